@@ -1,0 +1,1 @@
+"""Runs as data: their plans, schedules and checkpoints."""

@@ -1,0 +1,130 @@
+"""A set of runs: one plan each, and their checkpoints. A ladder and a hero are both one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+import pandas as pd
+
+from bayes_forecast.errors import InputError
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+SCHEDULES = ("cosine", "linear", "wsd", "constant", "other")
+PLAN_NUMBERS = (
+    "params",
+    "total_params",
+    "total_tokens",
+    "total_flops",
+    "batch_tokens",
+    "warmup_tokens",
+    "final_lr_fraction",
+    "decay_fraction",
+)
+PLAN_COLUMNS = (*PLAN_NUMBERS, "schedule")
+CHECKPOINT_NUMBERS = ("tokens", "step", "lr", "loss")
+
+
+@dataclass(frozen=True, eq=False)
+class RunSet:
+    """Runs with every column present: numbers are float64, and unknown is NaN ("" for a schedule).
+
+    `plans` is indexed by run name and has `PLAN_COLUMNS`. `checkpoints` has a categorical `run` and
+    `CHECKPOINT_NUMBERS`; a checkpoint without `tokens` is the end of its run.
+    """
+
+    plans: pd.DataFrame
+    checkpoints: pd.DataFrame
+
+    @classmethod
+    def from_table(cls, table: pd.DataFrame) -> Self:
+        """Split a clean table that has one row per checkpoint. Nothing is validated here."""
+        plans = table.filter(items=["run", *PLAN_COLUMNS]).groupby("run", sort=False, observed=True).first()
+        return cls(*complete_columns(plans, table))
+
+    def to_table(self) -> pd.DataFrame:
+        """One row per checkpoint, without the columns that nothing fills."""
+        plans = self.plans.assign(schedule=self.plans["schedule"].replace("", None))
+        rows = self.checkpoints.dropna(axis=1, how="all")
+        table = plans.dropna(axis=1, how="all").iloc[self.run_index].rename_axis("run").reset_index()
+        return pd.concat([table, rows.drop(columns="run").reset_index(drop=True)], axis=1)
+
+    @property
+    def run_index(self) -> np.ndarray:
+        """Each checkpoint's row in `plans`."""
+        runs = self.checkpoints["run"].cat
+        return self.plans.index.get_indexer(runs.categories)[runs.codes]
+
+    @property
+    def progress(self) -> np.ndarray:
+        """Each checkpoint's share of its run."""
+        share = self.checkpoints["tokens"].to_numpy() / self.plans["total_tokens"].to_numpy()[self.run_index]
+        return np.where(np.isnan(share), 1.0, share)
+
+    @property
+    def flops(self) -> pd.Series:
+        """Each run's planned compute: its own count, or else 6 x params x tokens."""
+        return self.plans["total_flops"].fillna(6.0 * self.plans["params"] * self.plans["total_tokens"])
+
+    def select(self, names: Iterable[str]) -> Self:
+        """Only these runs."""
+        wanted = list(names)
+        self._require(wanted)
+        plans = self.plans[self.plans.index.isin(wanted)]
+        plans, rows = complete_columns(plans, self.checkpoints[self.checkpoints["run"].isin(wanted)])
+        return replace(self, plans=plans, checkpoints=rows)
+
+    def without(self, names: Iterable[str]) -> Self:
+        """All runs but these."""
+        unwanted = list(names)
+        self._require(unwanted)
+        return self.select(self.plans.index.difference(unwanted))
+
+    def _require(self, names: list[str]) -> None:
+        if unknown := [name for name in names if name not in self.plans.index]:
+            known = ", ".join(self.plans.index[:20]) + (", ..." if len(self.plans) > 20 else "")
+            raise InputError(f"No run is named {unknown[0]!r}. The runs are: {known}.")
+
+    def to_dataset(self) -> xr.Dataset:
+        """The runs over the dimensions `run` and `checkpoint`."""
+        import xarray as xr
+
+        variables = {name: ("run", self.plans[name].to_numpy(float)) for name in PLAN_NUMBERS}
+        variables["schedule"] = ("run", self.plans["schedule"].to_numpy(object))
+        variables["run_index"] = ("checkpoint", self.run_index.astype(np.int32))
+        for name in CHECKPOINT_NUMBERS:
+            if self.checkpoints[name].notna().any():
+                variables[name] = ("checkpoint", self.checkpoints[name].to_numpy(float))
+        return xr.Dataset(variables, coords={"run": self.plans.index.to_numpy(object)})
+
+    @classmethod
+    def from_dataset(cls, dataset: xr.Dataset) -> Self:
+        names = [str(name) for name in dataset["run"].values]
+        plans = pd.DataFrame({name: dataset[name].values for name in PLAN_COLUMNS}, index=names)
+        rows = pd.DataFrame({name: dataset[name].values for name in CHECKPOINT_NUMBERS if name in dataset})
+        rows["run"] = pd.Categorical.from_codes(dataset["run_index"].values, names)
+        return cls(*complete_columns(plans, rows))
+
+
+@dataclass(frozen=True, eq=False)
+class Ladder(RunSet):
+    """Validated small runs, sorted by run and tokens. Every loss is positive and finite."""
+
+    metric: str = "loss"
+    notes: tuple[str, ...] = ()  # what reading dropped, converted or assumed, in sentences
+    hero: RunSet | None = None  # the plan that a ladder.toml names, if any
+
+
+def complete_columns(plans: pd.DataFrame, checkpoints: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Give a pair of tables exactly the columns and types that a `RunSet` holds."""
+    full = plans.reindex(columns=PLAN_NUMBERS).astype(float)
+    full["schedule"] = plans["schedule"].astype(object).fillna("").astype(str) if "schedule" in plans else ""
+    full.index = pd.Index([str(name) for name in plans.index], name="run")
+    rows = checkpoints.reindex(columns=CHECKPOINT_NUMBERS).astype(float).reset_index(drop=True)
+    runs = pd.Categorical(checkpoints["run"]).rename_categories(str).set_categories(full.index)
+    rows.insert(0, "run", runs)
+    return full, rows
