@@ -1,88 +1,106 @@
-"""Reads ladders, plans, live logs and events."""
+"""Reads ladders, hero plans, live logs and events from whatever the training stack wrote.
 
-from fnmatch import fnmatchcase
-from pathlib import Path
+A source is a path, a DataFrame, a W&B run, an MLflow store or a ladder.toml. It is opened as tables
+(`sources`), split into runs (`loading`, `gathering`), cleaned in one shared step (`cleaning`), and validated
+(`ladders`, `heroes`). Every problem with it is an `InputError`.
+"""
 
-import numpy as np
-import pandas as pd
+from dataclasses import replace
 
 from bayes_forecast.errors import InputError
-from bayes_forecast.runs.live import EVENT_KINDS, LiveLog
-from bayes_forecast.runs.runset import PLAN_COLUMNS, Ladder, RunSet
+from bayes_forecast.readers.events import read_events
+from bayes_forecast.readers.gathering import Gathered, gather, gather_entries, open_ladder_file
+from bayes_forecast.readers.heroes import build_live, plan_in_entry, plan_in_table
+from bayes_forecast.readers.ladders import build_ladder
+from bayes_forecast.readers.names import Wanted
+from bayes_forecast.readers.sources import Source
+from bayes_forecast.runs.live import LiveLog
+from bayes_forecast.runs.runset import Ladder, RunSet
 
-__all__ = ["Source", "read_events", "read_ladder", "read_ladders", "read_live", "read_lives", "read_plan"]
-
-type Source = str | Path | pd.DataFrame
-
-
-def _table(source: Source) -> pd.DataFrame:
-    if isinstance(source, pd.DataFrame):
-        return source.reset_index(drop=True)
-    try:
-        return pd.read_csv(source, keep_default_na=False, na_values=[""], dtype={"run": str})
-    except (OSError, ValueError) as problem:
-        raise InputError(f"Cannot read {source}: {problem}") from problem
-
-
-def _metric(table: pd.DataFrame, metric: str | None, expected: str | None = None) -> str:
-    found = [name for name in table if (name == metric if metric else "loss" in name)]
-    if expected in found:
-        return str(expected)
-    if len(found) != 1:
-        raise InputError(f"Choose one of the columns {', '.join(found or table)} with --metric.")
-    return found[0]
+__all__ = [
+    "Source",
+    "read_events",
+    "read_ladder",
+    "read_ladders",
+    "read_live",
+    "read_lives",
+    "read_plan",
+    "read_runs",
+]
 
 
 def read_ladder(source: Source, *, metric: str | None = None, perplexity: bool = False) -> Ladder:
-    table = _table(source)
-    metric = _metric(table, metric)
-    table = table.assign(loss=table[metric].astype(float)).dropna(subset="loss")
-    if perplexity:
-        table["loss"] = np.log(table["loss"])
-    if "tokens" not in table and "step" in table:
-        table["tokens"] = table["step"] * table["batch_tokens"]
-    if "tokens" in table and "total_tokens" not in table:
-        table["total_tokens"] = table["tokens"]
-    if "total_tokens" in table and "tokens" not in table:
-        table["tokens"] = table["total_tokens"]
-    runs = RunSet.from_table(table.sort_values([name for name in ("run", "tokens") if name in table]))
-    if len(runs.plans) < 2:
-        raise InputError("The ladder has one rung only. Add runs of another size.")
-    return Ladder(runs.plans, runs.checkpoints, metric)
+    """Read small runs for fitting. `notes` says what was dropped, converted or assumed."""
+    (found,) = _ladders(source, Wanted(metric), perplexity).values()
+    return _fittable(*found)
 
 
 def read_ladders(source: Source, *, metric: str, perplexity: bool = False) -> dict[str, Ladder]:
-    table = _table(source)
-    names = [name for name in table if fnmatchcase(name, metric)]
-    return {name: read_ladder(table, metric=name, perplexity=perplexity) for name in names}
+    """Read one ladder for each metric that matches a glob such as 'loss_*'."""
+    found = _ladders(source, Wanted(metric, many=True), perplexity)
+    return {name: _fittable(*pair) for name, pair in found.items()}
+
+
+def read_runs(source: Source, *, metric: str | None = None, perplexity: bool = False) -> dict[str, Ladder]:
+    """Read and clean runs, by metric, even if they cannot be fitted yet. Then the last note says why."""
+    found = _ladders(source, Wanted(metric, many=metric is not None), perplexity)
+    return {
+        name: replace(ladder, notes=(*ladder.notes, f"Not yet a ladder. {lack}")) if lack else ladder
+        for name, (ladder, lack) in found.items()
+    }
 
 
 def read_plan(source: Source) -> RunSet:
-    table = _table(source).assign(loss=np.nan)
-    return RunSet.from_table(table if "run" in table else table.assign(run="hero"))
+    """Read the plan of one or several heroes. Rows keep their order, and losses are never read."""
+    if not (opened := open_ladder_file(source)):
+        return plan_in_table(source)
+    path, file = opened
+    if not file.hero or not (plan := plan_in_entry(path, file.hero)):
+        raise InputError(f"{path} plans no hero. Add a [hero] section with its params and total_tokens.")
+    return plan
 
 
 def read_live(
     source: Source, *, metric: str | None = None, expected: str | None = None, perplexity: bool = False
 ) -> LiveLog:
-    table = _table(source)
-    metric = _metric(table, metric, expected)
-    table = table if "run" in table else table.assign(run="")
-    rows = table.reindex(columns=["run", "step", "tokens"]).astype({"step": float, "tokens": float})
-    loss = table[metric].astype(float)
-    rows = rows.assign(loss=np.log(loss) if perplexity else loss, logged=table[metric].notna())
-    has_plans = any(name in table for name in PLAN_COLUMNS)
-    return LiveLog(rows, metric, plans=read_plan(table).plans if has_plans else None)
+    """Read a running hero's log. Without a `metric`, `expected` picks among several candidates."""
+    (log,) = _lives(source, Wanted(metric, expected=expected), perplexity).values()
+    return log
 
 
 def read_lives(source: Source, *, metric: str, perplexity: bool = False) -> dict[str, LiveLog]:
-    table = _table(source)
-    names = [name for name in table if fnmatchcase(name, metric)]
-    return {name: read_live(table, metric=name, perplexity=perplexity) for name in names}
+    """Read a running hero's log for each metric that matches a glob."""
+    return _lives(source, Wanted(metric, many=True), perplexity)
 
 
-def read_events(source: Source) -> pd.DataFrame:
-    table = _table(source)[["step", "event", "kind"]].astype({"step": float})
-    if not table["kind"].isin(EVENT_KINDS).all():
-        raise InputError(f"An event's kind is one of {', '.join(EVENT_KINDS)}.")
-    return table
+def _ladders(source: Source, wanted: Wanted, perplexity: bool) -> dict[str, tuple[Ladder, str | None]]:
+    hero = None
+    if opened := open_ladder_file(source):
+        path, file = opened
+        hero = plan_in_entry(path, file.hero) if file.hero else None
+        gathered = gather_entries(path, file, [run.over(file.defaults) for run in file.runs], wanted)
+    else:
+        gathered = gather(source, wanted)
+    built = {metric: build_ladder(_in_unit(gathered, perplexity), metric) for metric in gathered.metrics}
+    return {metric: (replace(ladder, hero=hero), lack) for metric, (ladder, lack) in built.items()}
+
+
+def _lives(source: Source, wanted: Wanted, perplexity: bool) -> dict[str, LiveLog]:
+    if opened := open_ladder_file(source):
+        path, file = opened
+        if not file.hero or not file.hero.source:
+            raise InputError(f"{path} names no live log. Give its [hero] section a `source`.")
+        gathered = gather_entries(path, file, [file.hero], wanted)
+    else:
+        gathered = gather(source, wanted)
+    return {metric: build_live(_in_unit(gathered, perplexity), metric) for metric in gathered.metrics}
+
+
+def _in_unit(gathered: Gathered, perplexity: bool) -> Gathered:
+    return replace(gathered, perplexity=perplexity or gathered.perplexity)
+
+
+def _fittable(ladder: Ladder, lack: str | None) -> Ladder:
+    if lack:
+        raise InputError(lack)
+    return ladder

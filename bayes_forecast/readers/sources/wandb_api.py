@@ -1,0 +1,90 @@
+"""A Weights & Biases run, finished or live, through the `wandb` client."""
+
+import os
+import re
+from typing import Any
+from urllib.parse import urlsplit
+
+from bayes_forecast.errors import InputError
+from bayes_forecast.readers.names import AXES, Wanted
+from bayes_forecast.readers.plans import plan_in_config
+from bayes_forecast.readers.sources.extras import client_failures, import_extra, without_credentials
+from bayes_forecast.readers.sources.json_text import flatten
+from bayes_forecast.readers.table import Record, Table, batches_of, collect
+
+_HOSTS = ("wandb.ai", "www.wandb.ai", "app.wandb.ai", "forge.coreweave.com")
+_LINK = re.compile(r"https?://[^/]+(?:/wandb)?/([^/]+)/([^/]+)/runs/([^/?#]+)([/?#].*)?")
+_RUN_PATH = re.compile(r"(?:wandb://)?([\w-]+)/([\w.-]+)/(?:runs/)?([\w.=+-]+)")
+# A page is a range of steps, and the service thins out pages much wider than this.
+_PAGE_STEPS = 10_000
+_MOST_PAGES = 2000
+_ADVICE = (
+    "Check the run's path, and log in with `wandb login` or WANDB_API_KEY. A busy service usually means "
+    "W&B's rate limit: try again later."
+)
+
+
+def run_path(address: str) -> str | None:
+    """The entity/project/id that a link or run path names."""
+    match = _LINK.fullmatch(address) or _RUN_PATH.fullmatch(address)
+    return "/".join(match.groups()[:3]) if match else None
+
+
+def open_run(address: str, wanted: Wanted) -> Table:
+    origin = f"W&B run {run_path(address)}"
+    _check_host(address)
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    wandb = import_extra("wandb", "wandb", origin)
+    secrets: list[str] = []
+    with client_failures(origin, _ADVICE, secrets):
+        api = wandb.Api()
+        secrets.append(api.api_key or "")
+        run = api.run(run_path(address))
+        keys = _keys_to_scan(origin, run, wanted)
+        page = max(_PAGE_STEPS, run.lastHistoryStep // _MOST_PAGES + 1)
+        rows: dict[int, Record] = {}
+        for key in keys:  # one at a time: a live run returns only the rows that have every key asked for
+            for row in run.scan_history(keys=["_step", key], page_size=page, use_cache=False):
+                if row.get(key) is not None:
+                    rows.setdefault(int(row["_step"]), {"_step": row["_step"]})[key] = row[key]
+        table = collect(origin, batches_of(sorted(rows.items())), wanted, unit="_step", is_log=True)
+        table.run, table.run_id = without_credentials(run.name or run.id, tuple(secrets)), run.id
+        table.stated = plan_in_config(flatten(run.config))
+    if page > _PAGE_STEPS:
+        table.notes.append(f"The steps of {origin} are so far apart that W&B may have thinned its history.")
+    return table
+
+
+def _check_host(address: str) -> None:
+    """The key goes only to the server that the user configured, never to one that a link names."""
+    host = urlsplit(address).hostname
+    configured = urlsplit(os.environ.get("WANDB_BASE_URL", "")).hostname
+    if address.startswith("http") and host not in (*_HOSTS, configured):
+        raise InputError(f"{host} is not the W&B server in use. If it is yours, set WANDB_BASE_URL to it.")
+
+
+def _keys_to_scan(origin: str, run: Any, wanted: Wanted) -> list[str]:
+    logged = list(_dotted(run.summary_metrics))
+    logged += [key for key in (wanted.step_key, wanted.tokens_key) if key and key not in logged]
+    roles = wanted.find_roles(origin, logged)
+    axes = [logged[roles[role]] for role in (*AXES, "total_tokens") if role in roles]
+    others = [key for key in logged if key not in axes and not key.startswith("_")]
+    if wanted.metric and not any(map(wanted.names, others)) and not wanted.many:
+        # A metric can be left out of the summary and still have a history.
+        rows = run.scan_history(keys=["_step", wanted.metric], page_size=_PAGE_STEPS, use_cache=False)
+        if run.lastHistoryStep < _PAGE_STEPS * _MOST_PAGES and any(
+            row.get(wanted.metric) is not None for row in rows
+        ):
+            others.append(wanted.metric)
+    return [*wanted.choose(origin, others), *(key for key in axes if key != "_step")]
+
+
+def _dotted(summary: Record) -> Record:
+    """W&B names nested keys with dots, and writes a summary such as {"min": 2.1} in place of a value."""
+    flat: Record = {}
+    for key, value in summary.items():
+        if isinstance(value, dict) and not set(value) & {"_type", "min", "max", "mean", "last"}:
+            flat |= {f"{key}.{inner}": item for inner, item in _dotted(value).items()}
+        else:
+            flat[key] = value
+    return flat
