@@ -66,6 +66,11 @@ class RunSet:
         return np.where(np.isnan(share), 1.0, share)
 
     @property
+    def has_curves(self) -> bool:
+        """Whether any checkpoint lies well before the end of its run."""
+        return bool((self.progress < 0.9).any())
+
+    @property
     def flops(self) -> pd.Series:
         """Each run's planned compute: its own count, or else 6 x params x tokens."""
         return self.plans["total_flops"].fillna(6.0 * self.plans["params"] * self.plans["total_tokens"])

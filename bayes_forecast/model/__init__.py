@@ -1,0 +1,1 @@
+"""Model variants: their files, priors, laws and error model."""

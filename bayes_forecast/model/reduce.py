@@ -1,0 +1,72 @@
+"""Choose the few checkpoints of each run that a fit uses, and measure the evaluation noise."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from bayes_forecast.runs.runset import RunSet
+
+EARLIEST = 0.02  # before this share of a run, no law here describes the loss
+ROWS_IN_ALL, MOST_ROWS_IN_ALL = 300, 1200
+FEWEST_ROWS, MOST_ROWS = 4, 12
+SETTLED = 0.25  # past this share of a run, neighbouring checkpoints differ by noise and little else
+NOISE_FLOOR, ASSUMED_NOISE = 2e-4, 1e-3
+SMALLEST_SPIKE = 0.02
+SPIKE_SIGMAS = 8.0  # measured from the best level so far, which itself sits a few sigmas low
+
+
+@dataclass(frozen=True, eq=False)
+class Reduction:
+    """Positions in the ladder's checkpoints."""
+
+    kept: np.ndarray
+    spikes: np.ndarray
+    noise: float
+
+
+def reduce_ladder(ladder: RunSet, known_spikes: Collection[int] = ()) -> Reduction:
+    """Thin each run to the same few rows however often it was logged, leaving out spikes."""
+    log_loss, progress, owner = (
+        np.log(ladder.checkpoints["loss"].to_numpy()),
+        ladder.progress,
+        ladder.run_index,
+    )
+    runs = np.split(np.arange(len(owner)), np.flatnonzero(np.diff(owner)) + 1)
+    jitter = np.concatenate([_jitter(progress[rows], log_loss[rows]) for rows in runs])
+    noise = max(1.48 * float(np.median(np.abs(jitter))), NOISE_FLOOR) if len(jitter) > 3 else ASSUMED_NOISE
+    count = int(np.clip(ROWS_IN_ALL // len(runs), FEWEST_ROWS, MOST_ROWS))
+    count = max(min(count, MOST_ROWS_IN_ALL // len(runs)), 1)
+
+    spiked = np.zeros(len(owner), dtype=bool)
+    spiked[list(known_spikes)] = True
+    kept = []
+    for rows in runs:
+        rows = rows[~spiked[rows]]
+        spiked[rows] = _rise(log_loss[rows]) > max(SMALLEST_SPIKE, SPIKE_SIGMAS * noise)
+        rows = rows[~spiked[rows]]
+        usable = rows[progress[rows] >= min(EARLIEST, progress[rows[-1]])]
+        kept.append(usable[_spread(progress[usable], count)])
+    return Reduction(np.concatenate(kept), np.flatnonzero(spiked), noise)
+
+
+def _jitter(progress: np.ndarray, log_loss: np.ndarray) -> np.ndarray:
+    """Each checkpoint's distance from the line through its neighbours, scaled to one evaluation's noise."""
+    x, y = progress[progress > SETTLED], log_loss[progress > SETTLED]
+    share = (x[1:-1] - x[:-2]) / (x[2:] - x[:-2])
+    return (y[1:-1] - (1 - share) * y[:-2] - share * y[2:]) / np.sqrt(1 + share**2 + (1 - share) ** 2)
+
+
+def _rise(log_loss: np.ndarray) -> np.ndarray:
+    """How far each checkpoint is above the best level that two neighbouring earlier ones reached."""
+    level = np.maximum(log_loss, np.r_[log_loss[0], log_loss[:-1]])
+    return log_loss - np.r_[np.inf, np.minimum.accumulate(level)[:-1]]
+
+
+def _spread(progress: np.ndarray, count: int) -> np.ndarray:
+    """Positions of about `count` checkpoints, the last among them, a little denser where the curve bends."""
+    if len(progress) <= count:
+        return np.arange(len(progress))
+    warped = progress**0.7
+    targets = np.linspace(warped[-1], warped[0], count)
+    return np.unique(np.rint(np.interp(targets, warped, np.arange(len(warped)))).astype(int))
