@@ -1,5 +1,6 @@
 """Writing results so that an interruption or a full disk leaves earlier ones whole."""
 
+import hashlib
 import os
 import shutil
 import tempfile
@@ -50,3 +51,8 @@ def staged_file(path: Path) -> Iterator[Path]:
     """Give a scratch path that replaces `path` once it is written."""
     with staged_folder(path.parent) as stage:
         yield stage / path.name
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,1 @@
+"""Building and sampling the PyMC model."""

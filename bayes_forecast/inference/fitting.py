@@ -1,0 +1,62 @@
+"""Sample one problem's posterior."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from bayes_forecast.errors import InputError
+from bayes_forecast.inference.cache import compiled
+from bayes_forecast.inference.matrices import pack
+from bayes_forecast.inference.nuts import CHAINS, Density, sample
+from bayes_forecast.model.laws import Law
+from bayes_forecast.posterior.member import Member
+from bayes_forecast.posterior.pilot import find_pilot
+from bayes_forecast.posterior.problem import Problem
+from bayes_forecast.threads import single_threaded
+
+log = logging.getLogger(__name__)
+FEW_ROWS = 100  # up to here, draws cost next to nothing
+
+
+def density_of(problem: Problem) -> Density:
+    law = problem.law
+    key = (law.name, law.formula, tuple(law.parameters.items()))
+    callback = compiled(key, f"the law {law.name!r}", lambda: _build(law), keep_on_disk=law.built_in)
+    return Density(callback, pack(problem))
+
+
+def sample_member(problem: Problem, *, seed: int, draws: int | None = None) -> Member:
+    """Sample `draws` a chain; without a number, as many as it takes to trust them."""
+    prior, rows = problem.prior, len(problem.evidence.rows)
+    if not prior.free:
+        raise InputError("Every prior is pinned, so there is nothing to fit. Give at least one a range.")
+    with single_threaded():
+        pilot, density = find_pilot(problem), density_of(problem)
+        _require_agreement(problem, density, pilot.mode)
+        log.info("Sampling %d chains of %r on %d checkpoints", CHAINS, problem.variant.name, rows)
+        trace = sample(
+            density,
+            pilot,
+            lambda z: {name: values for name, values in prior.values(z).items() if name in prior.free},
+            seed=seed,
+            draws=draws or (1000 if rows <= FEW_ROWS else 600),
+            persist=draws is None,
+        )
+    return Member(problem, prior.values(trace.z), trace.sample_stats, trace.health)
+
+
+def _build(law: Law) -> Any:
+    from bayes_forecast.inference.pymc_model import build_model
+
+    return build_model(law)
+
+
+def _require_agreement(problem: Problem, density: Density, z: np.ndarray) -> None:
+    """Forecasts use the NumPy form of the law, so the compiled one has to be the same function."""
+    expected = problem.log_likelihood(problem.prior.values(z[None]))[0] - (z**2 + np.log(2 * np.pi)).sum() / 2
+    if not np.isclose(density(z)[0], expected, rtol=1e-5, atol=1e-4):
+        raise InputError(
+            f"The law {problem.law.name!r} gives other values compiled than in NumPy. Its formula must depend "
+            "on nothing but its arguments."
+        )

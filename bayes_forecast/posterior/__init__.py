@@ -1,0 +1,1 @@
+"""A fit as data: conditioning, saving and loading, in NumPy."""

@@ -1,0 +1,95 @@
+"""A quick Gaussian fit at the posterior's mode: it starts the sampler and finds the spikes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bayes_forecast.errors import InputError
+from bayes_forecast.model.evidence import gather_evidence, require_suitable
+from bayes_forecast.model.variant import Variant
+from bayes_forecast.posterior.problem import Problem
+from bayes_forecast.runs.runset import RunSet
+
+NUDGE = 1e-6
+STEP_SIZES = np.array([1.0, 0.5, 0.25, 0.1, 0.03, 0.01, 0.0])
+SPIKE_SIGMAS, SMALLEST_SPIKE, MOST_SPIKES = 4.0, 0.015, 5
+
+
+@dataclass(frozen=True, eq=False)
+class Pilot:
+    """In the prior's standard normal coordinates."""
+
+    mode: np.ndarray
+    covariance: np.ndarray
+
+
+def find_pilot(problem: Problem) -> Pilot:
+    """Fisher scoring with a line search; a dozen parameters make finite differences cheap."""
+
+    def log_density(z: np.ndarray) -> np.ndarray:
+        value = problem.log_likelihood(problem.prior.values(z)) - 0.5 * (z**2).sum(axis=1)
+        return np.where(np.isfinite(value), value, -np.inf)
+
+    mode = np.zeros(len(problem.prior.centre))
+    with np.errstate(all="ignore"):
+        if np.isinf(log_density(mode[None])[0]):
+            raise InputError(
+                f"The law {problem.law.name!r} gives a loss that is not positive and finite at the centre "
+                "of its priors. Check its formula and priors."
+            )
+        for _ in range(60):
+            nudged = _nudged(mode)
+            draws, density = problem.prior.values(nudged), log_density(nudged)
+            variances = problem.basis.variances(draws)
+            mean_slopes = _slopes(problem.residuals(draws)) @ problem.basis.rotation / np.sqrt(variances[0])
+            variance_slopes = _slopes(np.log(variances))
+            information = mean_slopes @ mean_slopes.T + variance_slopes @ variance_slopes.T / 2
+            covariance = np.linalg.inv(information + np.eye(len(mode)))
+            candidates = mode + STEP_SIZES[:, None] * (covariance @ _slopes(density))
+            reached = log_density(candidates)
+            mode = candidates[reached.argmax()]
+            if reached.max() - density[0] < 1e-3:
+                break
+    return Pilot(mode, covariance)
+
+
+def linearised_precision(problem: Problem, pilot: Pilot) -> tuple[np.ndarray, np.ndarray]:
+    """The rows' residuals and their precision, with the law's parameters integrated out around the mode."""
+    draws = problem.prior.values(_nudged(pilot.mode))
+    residuals = problem.residuals(draws)
+    slopes = -_slopes(residuals)
+    covariance = draws["law_scale"][0] ** 2 * problem.shared_covariance + slopes.T @ slopes
+    covariance += draws["run_scale"][0] ** 2 * problem.own_covariance
+    return residuals[0] + pilot.mode @ slopes, np.linalg.inv(covariance)
+
+
+def screened_problem(variant: Variant, ladder: RunSet) -> Problem:
+    """Set the variant against the ladder, without the checkpoints that their neighbours contradict."""
+    require_suitable(variant, ladder)
+    spikes: list[int] = []
+    while True:
+        problem = Problem(variant, gather_evidence(ladder, spikes))
+        spike = _worst_spike(problem) if len(spikes) < MOST_SPIKES else None
+        if spike is None:
+            return problem
+        spikes.append(int(problem.evidence.rows[spike]))
+
+
+def _worst_spike(problem: Problem) -> int | None:
+    _, run, counts = np.unique(problem.evidence.points.run, return_inverse=True, return_counts=True)
+    # Without neighbours, or a model of how they agree, a spike cannot be told from an unusual run.
+    has_neighbours = counts[run] >= 3
+    if problem.errors.independent or not has_neighbours.any():
+        return None
+    residuals, precision = linearised_precision(problem, find_pilot(problem))
+    left_out = precision @ residuals / np.diag(precision)
+    sigmas = np.abs(left_out) * np.sqrt(np.diag(precision)) * has_neighbours * (np.abs(left_out) > SMALLEST_SPIKE)
+    return int(sigmas.argmax()) if sigmas.max() > SPIKE_SIGMAS else None
+
+
+def _nudged(z: np.ndarray) -> np.ndarray:
+    return z + NUDGE * np.eye(len(z) + 1, len(z), k=-1)
+
+
+def _slopes(values: np.ndarray) -> np.ndarray:
+    return (values[1:] - values[0]) / NUDGE

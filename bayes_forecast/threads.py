@@ -1,0 +1,28 @@
+"""One BLAS thread: chains and batches already fill the cores, and sums then round alike wherever they run."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from threadpoolctl import ThreadpoolController
+
+_lock = threading.Lock()
+_users = 0
+_restore: list = []
+
+
+@contextmanager
+def single_threaded() -> Iterator[None]:
+    """The limit is the whole process's, so the last thread to leave lifts it."""
+    global _users
+    with _lock:
+        _users += 1
+        # Libraries load as they are needed, so each entry looks again.
+        _restore.append(ThreadpoolController().limit(limits=1, user_api="blas"))
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            while not _users and _restore:
+                _restore.pop().restore_original_limits()
