@@ -1,0 +1,1 @@
+"""Questions asked of a fit, answered as labelled arrays and plain sentences."""

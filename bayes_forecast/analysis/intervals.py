@@ -1,0 +1,33 @@
+"""Draws as medians and equal-tailed intervals, under the column names that every output uses."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayes_forecast.errors import InputError
+
+USUAL_INTERVALS = (50.0, 90.0)
+
+
+def interval_levels(intervals: Iterable[float] = ()) -> dict[str, float]:
+    """Quantile levels by column name: the median, the usual intervals, and these others (in percent)."""
+    levels = {"median": 0.5}
+    for width in sorted({*USUAL_INTERVALS, *intervals}):
+        if not 1 <= width < 100:
+            raise InputError(f"An interval of {width:g}% is not possible. Give a percentage from 1 to below 100.")
+        levels |= {f"lower_{width:g}": 0.5 - width / 200, f"upper_{width:g}": 0.5 + width / 200}
+    return levels
+
+
+def summarise(draws: np.ndarray, intervals: Iterable[float] = ()) -> dict[str, Any]:
+    """`median`, `lower_50`, `upper_50`, `lower_90`, ... over the first axis."""
+    levels = interval_levels(intervals)
+    values = np.quantile(draws, list(levels.values()), axis=0)
+    return dict(zip(levels, values.tolist() if values.ndim == 1 else values, strict=True))
+
+
+def records(table: pd.DataFrame) -> list[dict[str, Any]]:
+    """A table as JSON takes it: None stands for unknown."""
+    return table.astype(object).where(table.notna(), None).to_dict("records")

@@ -1,0 +1,7 @@
+"""The `demo` command."""
+
+import argparse
+
+
+def add_commands(commands: argparse._SubParsersAction) -> None:
+    pass

@@ -1,0 +1,93 @@
+"""The first and last steps of most commands: getting a fit, and delivering a result."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bayes_forecast.cli.options import fit_keywords, given, plan_keywords
+from bayes_forecast.errors import InputError
+
+if TYPE_CHECKING:
+    from bayes_forecast.posterior.fit import Fit
+
+SOURCE_HELP = "a saved fit.nc, or a ladder to fit first (a table, logs or a ladder.toml)"
+
+
+def is_saved(source: str) -> bool:
+    from bayes_forecast.posterior.storage import is_saved_fit
+
+    return source.endswith(".nc") or is_saved_fit(source) or is_saved_fit(Path(source) / "fit.nc")
+
+
+def obtain_fit(args: argparse.Namespace, *, check_hero: bool = False) -> Fit:
+    """Load `args.source` if it is a saved fit, and otherwise fit it, if asked only once the hero is sound."""
+    from bayes_forecast.analysis.fitting import as_ladder, fit
+    from bayes_forecast.analysis.forecast import resolve_hero
+    from bayes_forecast.analysis.loading import load_one
+
+    keywords = fit_keywords(args)
+    if not is_saved(args.source):
+        ladder = as_ladder(args.source, keywords.pop("metric", None), keywords.pop("perplexity", False))
+        if check_hero:
+            resolve_hero(ladder, None, args.hero, plan_keywords(args), **given(args, "every_tokens", "every_steps"))
+        return fit(ladder, **keywords)
+    metric = keywords.pop("metric", None)
+    refuse_refit(args.source, keywords)
+    return load_one(args.source, metric)
+
+
+def refuse_refit(source: str, keywords: dict[str, Any]) -> None:
+    if keywords:
+        flag = next(iter(keywords)).replace("priors", "prior")
+        raise InputError(f"--{flag} needs a new fit, and {source} is a saved one. Give the ladder instead.")
+
+
+def check_out(kind: str, args: argparse.Namespace) -> None:
+    """Refuse `--out` now rather than after the slow work."""
+    if args.out:
+        from bayes_forecast.presentation.outputs import check_folder
+
+        check_folder(kind, args.out, args.overwrite)
+
+
+def deliver(result: Any, args: argparse.Namespace) -> None:
+    """Write the result's files if there is an `--out`, then print it."""
+    from bayes_forecast.presentation.outputs import presenter, write_result
+
+    files = write_result(result, args.out, args.overwrite, args.command_line) if args.out else []
+    announce(result.to_dict if args.json else None, lambda: presenter(type(result).__name__).summary(result), files)
+
+
+def announce(as_json: Any, as_blocks: Any, files: list[Path]) -> None:
+    from bayes_forecast.files import sha256
+
+    hashes = {f"{path.stem}_sha256": sha256(path) for path in files if path.suffix == ".nc"}
+    if as_json:
+        print(json.dumps(_finite(as_json() | {"files": list(map(str, files))} | hashes), indent=1))
+        return
+    from bayes_forecast.presentation.blocks import Code, Paragraph
+    from bayes_forecast.presentation.terminal import show
+
+    wrote = [Paragraph(f"Wrote {', '.join(path.name for path in files)} in {files[0].parent}")] if files else []
+    show(
+        [
+            *as_blocks(),
+            *wrote,
+            *(Code(f"SHA-256 of {name.removesuffix('_sha256')}.nc: {digest}") for name, digest in hashes.items()),
+        ]
+    )
+
+
+def _finite(value: Any) -> Any:
+    """Strict JSON has no NaN or infinity, and knows no NumPy types."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    if hasattr(value, "tolist"):
+        return _finite(value.tolist())
+    return None if isinstance(value, float) and not math.isfinite(value) else value

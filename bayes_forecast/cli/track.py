@@ -1,0 +1,7 @@
+"""The `track` command."""
+
+import argparse
+
+
+def add_commands(commands: argparse._SubParsersAction) -> None:
+    pass

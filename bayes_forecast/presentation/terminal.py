@@ -1,0 +1,50 @@
+"""Print blocks with Rich. Charts are for the report, and are passed over."""
+
+from collections.abc import Iterable
+
+from rich import box
+from rich.console import Console, RenderableType
+from rich.table import Table as Grid
+from rich.text import Text
+
+from bayes_forecast.presentation.blocks import Alert, Answer, Block, Bullets, Code, Heading, Table
+from bayes_forecast.presentation.charts import Chart
+from bayes_forecast.presentation.text import printable
+
+STYLES = {Answer: "bold", Heading: "bold cyan", Alert: "yellow"}
+
+
+def show(blocks: Iterable[Block]) -> None:
+    console = Console(highlight=False, markup=False, emoji=False)
+    console.width = min(console.width, 120) if console.is_terminal else 120
+    previous = None
+    for block in blocks:
+        if isinstance(block, Chart):
+            continue
+        if previous and not isinstance(previous, Heading) and type(previous) is not type(block):
+            console.print()
+        console.print(_renderable(block), soft_wrap=isinstance(block, Code))
+        previous = block
+
+
+def _renderable(block: Answer | Heading | Bullets | Table | Block) -> RenderableType:
+    if isinstance(block, Bullets):
+        grid = Grid.grid(padding=(0, 1))
+        grid.add_column()
+        grid.add_column(overflow="fold")
+        for item in block.items:
+            grid.add_row("-", Text(printable(item)))
+        return grid
+    if isinstance(block, Table):
+        grid = Grid(box=box.SIMPLE_HEAD, show_edge=False)
+        for index, name in enumerate(block.header):
+            grid.add_column(
+                Text(printable(name)),
+                justify="left" if index < block.text_columns else "right",
+                overflow="fold",
+            )
+        for row in block.rows:
+            grid.add_row(*(Text(printable(cell)) for cell in row))
+        return grid
+    assert not isinstance(block, Chart)
+    return Text(("Warning: " if isinstance(block, Alert) else "") + printable(block.text), STYLES.get(type(block), ""))
