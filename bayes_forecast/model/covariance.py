@@ -8,7 +8,7 @@ from bayes_forecast.model.points import Frame, Points
 from bayes_forecast.model.variant import Errors
 
 SHAPE_LENGTH = 0.6
-SCHEDULE_LENGTH = 0.1
+SCHEDULE_LENGTH = 0.05
 WANDER_LENGTH, WANDER_SHARE = 0.5, 0.3
 HIGH_LOSS_POWER, HIGH_LOSS_LENGTH = 1.35, 1.5
 

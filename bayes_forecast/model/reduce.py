@@ -50,6 +50,17 @@ def reduce_ladder(ladder: RunSet, known_spikes: Collection[int] = ()) -> Reducti
     return Reduction(np.concatenate(kept), np.flatnonzero(spiked), noise)
 
 
+def bumps(ladder: RunSet, rows: np.ndarray) -> np.ndarray:
+    """How far these checkpoints are from the line through their neighbours: 0 for a run's first, inf for its last."""
+    owner = np.r_[-1, ladder.run_index, -1]
+    first, last = owner[rows] != owner[rows + 1], owner[rows + 2] != owner[rows + 1]
+    around = np.clip(rows + np.arange(-1, 2)[:, None], 0, len(owner) - 3)
+    x, y = np.log(ladder.progress[around]), np.log(ladder.checkpoints["loss"].to_numpy()[around])
+    with np.errstate(all="ignore"):
+        off_line = y[1] - y[0] - (y[2] - y[0]) * (x[1] - x[0]) / (x[2] - x[0])
+    return np.select([first, last], [0.0, np.inf], np.abs(off_line))
+
+
 def _jitter(progress: np.ndarray, log_loss: np.ndarray) -> np.ndarray:
     """Each checkpoint's distance from the line through its neighbours, scaled to one evaluation's noise."""
     x, y = progress[progress > SETTLED], log_loss[progress > SETTLED]

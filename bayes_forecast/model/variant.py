@@ -54,11 +54,11 @@ class Errors(Strict):
     """Standard deviations in log loss, but for `reach`. A file that leaves one out gets the value here."""
 
     kind: Literal["correlated", "independent"] = "correlated"
-    law: float = Field(default=0.013, ge=0)
+    law: float = Field(default=0.009, ge=0)
     reach: float = Field(default=5.0, gt=0)
     shape: float = Field(default=0.015, ge=0)
     shape_drift: float = Field(default=0.01, ge=0)
-    run: float = Field(default=0.003, gt=0)
+    run: float = Field(default=0.0025, gt=0)
     high_loss: float = Field(default=0.05, ge=0)
     early: float = Field(default=0.5, ge=0)
 

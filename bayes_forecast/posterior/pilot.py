@@ -6,6 +6,7 @@ import numpy as np
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.model.evidence import gather_evidence, require_suitable
+from bayes_forecast.model.reduce import bumps
 from bayes_forecast.model.variant import Variant
 from bayes_forecast.posterior.problem import Problem
 from bayes_forecast.runs.runset import RunSet
@@ -69,13 +70,13 @@ def screened_problem(variant: Variant, ladder: RunSet) -> Problem:
     spikes: list[int] = []
     while True:
         problem = Problem(variant, gather_evidence(ladder, spikes))
-        spike = _worst_spike(problem) if len(spikes) < MOST_SPIKES else None
+        spike = _worst_spike(problem, ladder) if len(spikes) < MOST_SPIKES else None
         if spike is None:
             return problem
         spikes.append(int(problem.evidence.rows[spike]))
 
 
-def _worst_spike(problem: Problem) -> int | None:
+def _worst_spike(problem: Problem, ladder: RunSet) -> int | None:
     _, run, counts = np.unique(problem.evidence.points.run, return_inverse=True, return_counts=True)
     # Without neighbours, or a model of how they agree, a spike cannot be told from an unusual run.
     has_neighbours = counts[run] >= 3
@@ -83,7 +84,9 @@ def _worst_spike(problem: Problem) -> int | None:
         return None
     residuals, precision = linearised_precision(problem, find_pilot(problem))
     left_out = precision @ residuals / np.diag(precision)
-    sigmas = np.abs(left_out) * np.sqrt(np.diag(precision)) * has_neighbours * (np.abs(left_out) > SMALLEST_SPIKE)
+    # The model also misses the steep start of a run; a spike has to stand out in the log itself.
+    stands_out = np.minimum(np.abs(left_out), bumps(ladder, problem.evidence.rows)) > SMALLEST_SPIKE
+    sigmas = np.abs(left_out) * np.sqrt(np.diag(precision)) * (has_neighbours & stands_out)
     return int(sigmas.argmax()) if sigmas.max() > SPIKE_SIGMAS else None
 
 
