@@ -22,17 +22,13 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     """Register the commands."""
     summary = "draft a ladder.toml from training logs, marking what is left to fill in"
     init = commands.add_parser("init", help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-    init.add_argument(
-        "sources", nargs="+", metavar="PATH", help="log files, folders, W&B runs or MLflow stores"
-    )
+    init.add_argument("sources", nargs="+", metavar="PATH", help="log files, folders, W&B runs or MLflow stores")
     _add_options(init, "ladder.toml", "the metric to forecast, where the logs have several")
     init.set_defaults(run=run_init)
 
     summary = "write logs as a tidy table, and say what was read and dropped"
     tidy = commands.add_parser("import", help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-    tidy.add_argument(
-        "source", metavar="SOURCE", help="a ladder.toml, log file, folder, W&B run or MLflow store"
-    )
+    tidy.add_argument("source", metavar="SOURCE", help="a ladder.toml, log file, folder, W&B run or MLflow store")
     _add_options(tidy, "ladder.csv", "the metric to read, or a pattern such as 'loss_*'")
     tidy.set_defaults(run=run_import)
 
@@ -101,8 +97,7 @@ def _summarise(ladder: Ladder) -> dict[str, Any]:
     last = by_run[["step", "tokens", "loss"]].last().add_prefix("last_")
     last["progress"] = last["last_tokens"].to_numpy() / ladder.plans["total_tokens"].to_numpy()
     runs = [
-        {"run": name, "points": int(points)}
-        | {key: None if math.isnan(value) else value for key, value in row.items()}
+        {"run": name, "points": int(points)} | {key: None if math.isnan(value) else value for key, value in row.items()}
         for (name, row), points in zip(last.iterrows(), by_run.size(), strict=True)
     ]
     return {"metric": ladder.metric, "runs": runs, "notes": list(ladder.notes)}
@@ -119,9 +114,7 @@ def _run_table(runs: list[dict[str, Any]]) -> list[str]:
     columns = [["run", *(printable(run["run"]) or "(unnamed)" for run in runs)]]
     for key, style in styles.items():
         if any(run[key] is not None for run in runs):
-            columns.append(
-                [key.replace("_", " "), *("" if run[key] is None else style(run[key]) for run in runs)]
-            )
+            columns.append([key.replace("_", " "), *("" if run[key] is None else style(run[key]) for run in runs)])
     widths = [max(map(len, column)) for column in columns]
     return [
         "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])

@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -43,24 +43,26 @@ def to_cells(values: Sequence[object]) -> pa.Array:
     return pa.array(texts, pa.string())
 
 
-def uses_decimal_comma(numbers: Iterable[pa.Array], losses: Iterable[pa.Array]) -> bool:
-    """Whether 1,234 means a little over one, judged by the cells that can only be read one way."""
-    loss_texts = _sample(losses)
-    texts = pa.concat_arrays([_sample(numbers), loss_texts])
-    if not _count(texts, r",|\..*\."):
-        return False
-    commas = _count(texts, f"{_COMMA_IS_DECIMAL}|{_POINTS_GROUP}")
-    points = _count(texts, _POINT_IS_DECIMAL)
-    if commas or points:
-        return commas > points
-    return _count(loss_texts, ",") > _count(loss_texts, r"\.")  # losses are not in the thousands
+def shows_decimal_comma(cells: pa.Array, *, is_loss: bool) -> bool | None:
+    """Whether 1,234 means a little over one, judged by the cells that can be read one way only, if any."""
+    texts = _sample(cells)
+    commas, points = _count(texts, f"{_COMMA_IS_DECIMAL}|{_POINTS_GROUP}"), _count(texts, _POINT_IS_DECIMAL)
+    if is_loss and not commas and not points:  # losses are not in the thousands
+        commas, points = _count(texts, ","), _count(texts, r"\.")
+    return commas > points if commas or points else None
 
 
-def read_numbers(cells: pa.Array, *, decimal_comma: bool = False, nan: float = math.nan) -> np.ndarray:
-    """Floats, with NaN for a blank and `nan` for a cell that spells NaN."""
+def holds_only_words(cells: pa.Array) -> bool:
+    texts = [text for text in _sample(cells).to_pylist() if not is_blank(text)]
+    return bool(texts) and not any(re.match(r"[-+.]*(\d|nan$|inf)", text, re.I) for text in texts)
+
+
+def read_numbers(cells: pa.Array, *, decimal_comma: bool, is_loss: bool) -> np.ndarray:
+    """Floats, with NaN for a blank. A cell that spells NaN is a blank too, unless it is a loss."""
+    nan = LOGGED_NAN if is_loss else math.nan
     if not _is_numeric(cells):
         cells = _as_text(cells)
-        cells = _cast_plain(cells, decimal_comma) or _parse_distinct(cells, decimal_comma)
+        cells = _cast_plain(cells, decimal_comma) or _parse_distinct(cells, decimal_comma, is_loss)
     values = pc.cast(cells, pa.float64(), safe=False)
     return np.array(pc.if_else(pc.is_nan(values), nan, values).to_numpy(zero_copy_only=False), float)
 
@@ -87,9 +89,8 @@ def _as_text(cells: pa.Array) -> pa.Array:
         return pa.array([None if cell is None else str(cell) for cell in cells.to_pylist()], pa.string())
 
 
-def _sample(columns: Iterable[pa.Array]) -> pa.Array:
-    texts = [_as_text(cells).drop_null()[:500] for cells in columns if not _is_numeric(cells)]
-    return pc.utf8_trim_whitespace(pa.concat_arrays([pa.array([], pa.string()), *texts]))
+def _sample(cells: pa.Array) -> pa.Array:
+    return pc.utf8_trim_whitespace(_as_text(cells[:0] if _is_numeric(cells) else cells.drop_null()[:500]))
 
 
 def _count(texts: pa.Array, pattern: str) -> int:
@@ -108,16 +109,17 @@ def _cast_plain(texts: pa.Array, decimal_comma: bool) -> pa.Array | None:
         return None
 
 
-def _parse_distinct(texts: pa.Array, decimal_comma: bool) -> pa.Array:
+def _parse_distinct(texts: pa.Array, decimal_comma: bool, is_loss: bool) -> pa.Array:
     codes, distinct = read_labels(texts)
     values = []
     for code, text in enumerate(distinct):
+        if is_loss and re.fullmatch(r"\d{1,3}\.\d{3}" if decimal_comma else r"\d{1,3},\d{3}", text):
+            cause = f"{text!r} is ambiguous. Use the column's decimal mark, and none between thousands."
+            raise BadCellError(int(np.argmax(codes == code)), cause)
         try:
             values.append(_parse(text, decimal_comma))
         except InputError:
-            style = (
-                "with a decimal comma, as in the other cells" if decimal_comma else "like 3.21, 23B or 2.7e24"
-            )
+            style = "with a decimal comma, as in the other cells" if decimal_comma else "like 3.21, 23B or 2.7e24"
             cause = f"{text[:60]!r} is not a number. Write it {style}, or remove the row if it is not data."
             raise BadCellError(int(np.argmax(codes == code)), cause) from None
     return pa.array(values, pa.float64()).take(codes)

@@ -14,9 +14,7 @@ from bayes_forecast.readers.plans import tokens_at
 from bayes_forecast.readers.restarts import is_shuffled, resumed_at, surviving
 from bayes_forecast.readers.table import Plan
 
-POINT = np.dtype(
-    [(name, float) for name in ("step", "tokens", "lr", "loss")] + [("row", int), ("segment", int)]
-)
+POINT = np.dtype([(name, float) for name in ("step", "tokens", "lr", "loss")] + [("row", int), ("segment", int)])
 _STORED_INFINITY = 3.4e38  # MLflow stores infinity as the largest float; this is float32's
 _DIVERGED = 1.25  # times the run's best loss
 _SUSPECT_PERPLEXITY = 12.0  # guessing among 160,000 tokens has a loss of 12 nats
@@ -114,9 +112,7 @@ def usable_for_fitting(run: Run, points: np.ndarray, tally: Tally) -> np.ndarray
             points = tally.drop(cause, run, points, np.arange(len(points)) > end)
     points = tally.drop("with the placeholder loss 0", run, points, points["loss"] == 0)
     points = tally.drop("whose loss was logged as NaN", run, points, points["loss"] == LOGGED_NAN)
-    return tally.drop(
-        "whose loss is infinite or a stand-in such as 1.8e308", run, points, np.isinf(points["loss"])
-    )
+    return tally.drop("whose loss is infinite or a stand-in such as 1.8e308", run, points, np.isinf(points["loss"]))
 
 
 def convert_perplexity(run: Run, metric: str, points: np.ndarray) -> None:
@@ -178,9 +174,7 @@ def _axis(run: Run, rows: np.ndarray) -> str | None:
     is_logged = ~np.isnan(rows["loss"])
     counts = is_logged if is_logged.any() else ~is_logged
     steps, tokens = ((counts & ~np.isnan(rows[name])).sum() for name in ("step", "tokens"))
-    if (
-        0 < steps < counts.sum() and tokens and "batch_tokens" in run.plan
-    ):  # some rows give one, some the other
+    if 0 < steps < counts.sum() and tokens and "batch_tokens" in run.plan:  # some rows give one, some the other
         rows["tokens"] = np.where(np.isnan(rows["tokens"]), tokens_at(rows["step"], run.plan), rows["tokens"])
         return "tokens"
     return "tokens" if tokens > steps else "step" if steps else None
@@ -236,9 +230,7 @@ def _final_loss(run: Run, metric: str, points: np.ndarray, tally: Tally) -> np.n
             f"{run.place(points[1])}: {run.label} has {len(points):,} values of {metric!r}, but no `step` or "
             "`tokens` column says when. Add one, or give each finished run its own name."
         )
-    return tally.drop(
-        "whose checkpoint is given again later", run, points, np.arange(len(points)) < len(points) - 1
-    )
+    return tally.drop("whose checkpoint is given again later", run, points, np.arange(len(points)) < len(points) - 1)
 
 
 def _fill_from_other_rows(run: Run, points: np.ndarray, rows: np.ndarray, tally: Tally) -> None:

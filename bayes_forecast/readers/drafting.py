@@ -44,9 +44,7 @@ _HERO = """\
 # params = "23B"
 # total_tokens = "18T"
 """
-_NOT_A_NAME = re.compile(
-    r"trainer_state|(eval_)?metrics|events\.out.*|checkpoint-\d+|version_\d+|lightning_logs"
-)
+_NOT_A_NAME = re.compile(r"trainer_state|(eval_)?metrics|events\.out.*|checkpoint-\d+|version_\d+|lightning_logs")
 
 
 @dataclass(frozen=True)
@@ -65,14 +63,10 @@ class _Entry:
     select: list[str] = field(default_factory=list)
 
 
-def draft_ladder(
-    sources: Sequence[str], folder: Path, *, metric: str | None = None, perplexity: bool = False
-) -> Draft:
+def draft_ladder(sources: Sequence[str], folder: Path, *, metric: str | None = None, perplexity: bool = False) -> Draft:
     """Draft the file that would be saved in `folder`; its paths are relative to that."""
     logs, tables, candidates, notes = _survey(sources, metric)
-    entries = _join_launches(
-        [entry for source, log in logs.items() for entry in _entries(source, log, folder)]
-    )
+    entries = _join_launches([entry for source, log in logs.items() for entry in _entries(source, log, folder)])
     _name_apart(entries)
     lines = [f"# A ladder for bayes-forecast. Replace every {FILL_IN} with its value.", f"format = {FORMAT}"]
     to_fill = []
@@ -91,16 +85,12 @@ def draft_ladder(
         lines += [f'{key} = "{FILL_IN}"  # {_ASKED[key]}' for key in unknown] + [""]
         to_fill += [f"{key} of {entry.name}" for key in unknown]
         if len(entry.select) > 1 or len(entry.sources) > 1:
-            notes.append(
-                f"Joined {len(entry.segments)} launches that follow one another into {entry.name!r}."
-            )
+            notes.append(f"Joined {len(entry.segments)} launches that follow one another into {entry.name!r}.")
     text = "\n".join([*lines, _HERO])
     return Draft(text, [entry.name for entry in entries], to_fill, list(dict.fromkeys(notes)))
 
 
-def _survey(
-    sources: Sequence[str], metric: str | None
-) -> tuple[dict[str, Log], dict[str, Plan], list[str], list[str]]:
+def _survey(sources: Sequence[str], metric: str | None) -> tuple[dict[str, Log], dict[str, Plan], list[str], list[str]]:
     """The logs by source, the plans that a table of runs gives by name, the candidate metrics, and notes."""
     logs: dict[str, Log] = {}
     failures: dict[str, NothingLoggedError] = {}
@@ -201,9 +191,7 @@ def _known_plan(entry: _Entry, tables: dict[str, Plan]) -> Plan:
 def _unknown(entry: _Entry, plan: Plan) -> list[str]:
     axes = {name for s in entry.segments for name, values in s.axes.items() if not np.isnan(values).all()}
     has_tokens = "tokens" in axes or ("samples" in axes and "sequence_length" in plan)
-    is_final = sum(len(segment.rows) for segment in entry.segments) == 1 and (
-        has_tokens or "total_flops" in plan
-    )
+    is_final = sum(len(segment.rows) for segment in entry.segments) == 1 and (has_tokens or "total_flops" in plan)
     known = {
         "params": {"params", "total_flops"} & set(plan),
         "total_tokens": is_final or {"total_tokens", "total_steps"} & set(plan),
@@ -216,7 +204,5 @@ def _toml(value: str | float | list[str]) -> str:
     if isinstance(value, list):
         return _toml(value[0]) if len(value) == 1 else f"[{', '.join(map(_toml, value))}]"
     if isinstance(value, str):  # a JSON string is a TOML string, once DEL is escaped too
-        return json.dumps(value.encode(errors="replace").decode(), ensure_ascii=False).replace(
-            "\x7f", "\\u007f"
-        )
+        return json.dumps(value.encode(errors="replace").decode(), ensure_ascii=False).replace("\x7f", "\\u007f")
     return f"{value:_.0f}" if value % 1 == 0 and value < 1e15 else repr(value)

@@ -28,11 +28,9 @@ def read_events(source: Source) -> pd.DataFrame:
     steps = arrays[step].astype(float)
     names, kinds = (np.array(list(reader.texts[column]), object)[arrays[column]] for column in (event, kind))
     for row, at, text in zip(arrays[ROW], steps, kinds, strict=True):
-        if not 0 <= at < np.inf:
-            raise reader.refusal(row, step, "give the step at which the event takes effect, 0 or more.")
+        if not (at >= 0 and at.is_integer()):
+            raise reader.refusal(row, step, "give the event's step as a whole number without separators.")
         if fold(text) not in EVENT_KINDS:
-            raise reader.refusal(
-                row, kind, f"{text[:60]!r} is not a kind. Use one of {', '.join(EVENT_KINDS)}."
-            )
+            raise reader.refusal(row, kind, f"{text[:60]!r} is not a kind. Use one of {', '.join(EVENT_KINDS)}.")
     events = pd.DataFrame({"step": steps, "event": names, "kind": [fold(text) for text in kinds]})
     return events.astype({"event": str, "kind": str})

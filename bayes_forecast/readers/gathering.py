@@ -57,9 +57,7 @@ def gather(source: Source, wanted: Wanted) -> Gathered:
     runs = by_run(log.segments)
     silent = [name for name, segments in runs.items() if _is_silent(segments, log.metrics)]
     if silent and len(silent) < len(runs):
-        gathered.notes.append(
-            f"Left out {counted(len(silent), 'run')} without the metric: {listing(silent)}."
-        )
+        gathered.notes.append(f"Left out {counted(len(silent), 'run')} without the metric: {listing(silent)}.")
         runs = {name: segments for name, segments in runs.items() if name not in silent}
     together = [segment for segment in log.segments if segment.name in runs]
     if len(runs) > 1 and are_one_run(together, log.metrics[0]):
@@ -69,9 +67,7 @@ def gather(source: Source, wanted: Wanted) -> Gathered:
     return gathered
 
 
-def gather_entries(
-    path: Path, file: LadderFile, entries: list[RunEntry | HeroEntry], wanted: Wanted
-) -> Gathered:
+def gather_entries(path: Path, file: LadderFile, entries: list[RunEntry | HeroEntry], wanted: Wanted) -> Gathered:
     """The runs that entries of a ladder.toml describe. Each source is read once."""
     gathered = Gathered(str(path), perplexity=file.perplexity)
     shared = wanted.metric or file.metric or file.defaults.metric
@@ -83,7 +79,7 @@ def gather_entries(
             raise InputError(f"{place} has no `source`. Give the path or link of its log.")
         own = None if wanted.metric and wanted.metric != file.metric else entry.metric
         asked = replace(wanted, metric=own or shared, step_key=entry.step_key, tokens_key=entry.tokens_key)
-        asked = replace(asked, runs=patterns if all(other.select for other in entries) else ())
+        asked = replace(asked, runs=patterns)
         found = []
         for source in (match for pattern in entry.source for match in _expand(pattern, path.parent)):
             if (source, asked) not in logs:
@@ -95,7 +91,7 @@ def gather_entries(
             raise InputError(f"{place}: {found[0]}")
         if usable:
             _agree_on_metrics(gathered, usable, wanted)
-        gathered.runs.append(_join(entry.name, _pick(place, entry, usable), entry.plan(), gathered.notes))
+        gathered.runs.append(_join(entry.name, _pick(place, entry, usable, patterns), entry.plan(), gathered.notes))
     if not gathered.metrics:
         raise InputError(f"{path}: {next(iter(logs.values()), 'it lists no runs. Add a [[runs]] for each.')}")
     return gathered
@@ -109,9 +105,7 @@ def _expand(pattern: str, folder: Path) -> list[str]:
     return sorted(glob.glob(pattern, root_dir=folder, recursive=True), key=natural_order) or [pattern]  # noqa: PTH207
 
 
-def _load_for(
-    place: str, source: str, wanted: Wanted, folder: Path, notes: list[str]
-) -> Log | NothingLoggedError:
+def _load_for(place: str, source: str, wanted: Wanted, folder: Path, notes: list[str]) -> Log | NothingLoggedError:
     try:
         log = load(source, wanted, folder)
     except NothingLoggedError as problem:
@@ -128,18 +122,14 @@ def _relabel(log: Log, metric: str) -> Log:
     if len(log.metrics) > 1:
         return log
     segments = [
-        replace(segment, metrics=dict.fromkeys([metric], *segment.metrics.values()))
-        if segment.metrics
-        else segment
+        replace(segment, metrics=dict.fromkeys([metric], *segment.metrics.values())) if segment.metrics else segment
         for segment in log.segments
     ]
     return replace(log, metrics=[metric], segments=segments)
 
 
 def _agree_on_metrics(gathered: Gathered, logs: list[Log], wanted: Wanted) -> None:
-    gathered.metrics = list(
-        dict.fromkeys([*gathered.metrics, *(name for log in logs for name in log.metrics)])
-    )
+    gathered.metrics = list(dict.fromkeys([*gathered.metrics, *(name for log in logs for name in log.metrics)]))
     if len(gathered.metrics) > 1 and not wanted.many:
         raise InputError(
             f"The sources in {gathered.origin} have different metrics: {listing(gathered.metrics)}. "
@@ -147,29 +137,27 @@ def _agree_on_metrics(gathered: Gathered, logs: list[Log], wanted: Wanted) -> No
         )
 
 
-def _pick(place: str, entry: RunEntry | HeroEntry, logs: list[Log]) -> list[Segment]:
+def _pick(place: str, entry: RunEntry | HeroEntry, logs: list[Log], claimed: tuple[str, ...]) -> list[Segment]:
     """The entry's segments, in the order of its sources and then of its `select`."""
     for pattern in entry.select or ():
         try:
             if logs:
-                select(
-                    listing(log.origin for log in logs), [s for log in logs for s in log.segments], pattern
-                )
+                select(listing(log.origin for log in logs), [s for log in logs for s in log.segments], pattern)
         except InputError as problem:
             raise InputError(f"{place}: {problem}") from None
     picked: list[Segment] = []
     for log in logs:
-        patterns = [
-            p for p in entry.select or () if any(is_selected(p, s.name, s.run_id) for s in log.segments)
-        ]
+        patterns = [p for p in entry.select or () if any(is_selected(p, s.name, s.run_id) for s in log.segments)]
         groups = [select(log.origin, log.segments, pattern) for pattern in patterns]
-        for group in groups if entry.select else [_only_run(place, entry.name, log)]:
+        for group in groups if entry.select else [_only_run(place, entry.name, log, claimed)]:
             picked += [segment for segment in oldest_first(group, log.metrics[0]) if segment not in picked]
     return picked
 
 
-def _only_run(place: str, name: str, log: Log) -> list[Segment]:
+def _only_run(place: str, name: str, log: Log, claimed: tuple[str, ...]) -> list[Segment]:
     named = [s for s in log.segments if s.name == name or s.name.startswith(f"{name}/")]
+    if not named and any(segment.name in claimed for segment in log.segments):
+        raise InputError(f"{place}: {log.origin} has no run of that name. Correct it, or add `select`.")
     segments = named or log.segments
     runs = [run for run, parts in by_run(segments).items() if not _is_silent(parts, log.metrics)]
     if len(runs) > 1 and not are_one_run(segments, log.metrics[0]):
@@ -182,9 +170,7 @@ def _only_run(place: str, name: str, log: Log) -> list[Segment]:
 
 def _is_silent(segments: list[Segment], metrics: list[str]) -> bool:
     """Whether a trainer logged none of the metrics. A table's blank rows do say something."""
-    return not any(
-        segment.blanks == "checkpoints" or segment.has(metric) for segment in segments for metric in metrics
-    )
+    return not any(segment.blanks == "checkpoints" or segment.has(metric) for segment in segments for metric in metrics)
 
 
 def _join(name: str, segments: list[Segment], given: Plan, notes: list[str]) -> Run:
@@ -197,11 +183,7 @@ def _join(name: str, segments: list[Segment], given: Plan, notes: list[str]) -> 
     for layer in (*(s.stated for s in segments), *(s.plan for s in segments), given):
         for length in ("total", "warmup"):  # a length replaces an earlier one, in either unit
             if {f"{length}_tokens", f"{length}_steps"} & set(layer):
-                plan = {
-                    key: value
-                    for key, value in plan.items()
-                    if key not in (f"{length}_tokens", f"{length}_steps")
-                }
+                plan = {key: value for key, value in plan.items() if key not in (f"{length}_tokens", f"{length}_steps")}
         plan |= layer
     told = {*given, *(key for segment in segments for key in segment.plan)}
     if from_logs := [key for key in plan if key not in told and key != "first_step"]:

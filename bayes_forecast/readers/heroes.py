@@ -70,9 +70,7 @@ def build_live(gathered: Gathered, metric: str) -> LiveLog:
             plans[run.name] = in_tokens(run.plan)
             check_plan(f"{gathered.origin}, {run.label}", plans[run.name])
     rows = pd.concat(pieces)
-    is_one_table = all(
-        len(run.segments) == 1 and run.segments[0].blanks == "checkpoints" for run in gathered.runs
-    )
+    is_one_table = all(len(run.segments) == 1 and run.segments[0].blanks == "checkpoints" for run in gathered.runs)
     if is_one_table:
         in_file_order = rows.sort_index(kind="stable")
         # A forecast has one row for each of the table's, so their order stands unless it is all history.
@@ -88,9 +86,7 @@ def build_live(gathered: Gathered, metric: str) -> LiveLog:
 def _live_points(gathered: Gathered, run: Run, metric: str, tally: Tally) -> np.ndarray:
     points = clean(run, metric, tally, keep_checkpoints=True)
     if not run.plan and len(points) and np.isnan(points["step"]).all() and np.isnan(points["tokens"]).all():
-        raise InputError(
-            f"{gathered.origin} has no `step` or `tokens` column to say when {metric!r} was logged."
-        )
+        raise InputError(f"{gathered.origin} has no `step` or `tokens` column to say when {metric!r} was logged.")
     # Trainers log 0 for a window in which no loss was finite.
     tally.count("Read {} with a loss of 0 as NaN", run, points[points["loss"] == 0])
     if gathered.perplexity:
@@ -102,9 +98,7 @@ def _checked(place: str, given: Plan) -> Plan:
     plan = in_tokens(given)
     for length in ("total", "warmup"):
         if f"{length}_steps" in plan and f"{length}_tokens" not in plan:
-            raise InputError(
-                f"{place} has {length}_steps but no batch_tokens. Add it, or give {length}_tokens."
-            )
+            raise InputError(f"{place} has {length}_steps but no batch_tokens. Add it, or give {length}_tokens.")
     check_plan(place, plan)
     return plan
 

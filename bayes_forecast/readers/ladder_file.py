@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -19,7 +20,7 @@ from pydantic import (
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.readers.limits import check_run_count, too_deep
-from bayes_forecast.readers.names import PLAN_ROLES, listing
+from bayes_forecast.readers.names import PLAN_ROLES, listing, tidy_text
 from bayes_forecast.readers.plans import out_of_range, parse_schedule
 from bayes_forecast.readers.sources.extras import without_credentials
 from bayes_forecast.readers.sources.text import TextFile
@@ -40,7 +41,10 @@ def _number(value: object, info: ValidationInfo) -> float:
 
 
 Number = Annotated[float, BeforeValidator(_number)]
-Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Name = Annotated[str, AfterValidator(tidy_text)]
+_ONE_OR_MORE = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+Texts = Annotated[list[str], _ONE_OR_MORE]
+Names = Annotated[list[Name], _ONE_OR_MORE]
 
 
 class _Strict(BaseModel):
@@ -60,7 +64,7 @@ class Settings(_Strict):
     """What `[defaults]`, each run and the hero may say."""
 
     source: Texts | None = Field(default=None, min_length=1)
-    select: Texts | None = Field(default=None, min_length=1)
+    select: Names | None = Field(default=None, min_length=1)
     metric: str | None = None
     step_key: str | None = None
     tokens_key: str | None = None
@@ -91,14 +95,10 @@ class Settings(_Strict):
     def over(self, defaults: "Settings") -> Self:
         given = set(self.model_fields_set)
         given.update(key for pair in _SAME_LENGTHS if self.model_fields_set & set(pair) for key in pair)
-        return self.model_copy(
-            update={key: getattr(defaults, key) for key in defaults.model_fields_set - given}
-        )
+        return self.model_copy(update={key: getattr(defaults, key) for key in defaults.model_fields_set - given})
 
     def plan(self) -> Plan:
-        plan = {
-            key: value for key in (*PLAN_ROLES, "first_step") if (value := getattr(self, key)) is not None
-        }
+        plan = {key: value for key in (*PLAN_ROLES, "first_step") if (value := getattr(self, key)) is not None}
         if self.batch_tokens:
             plan["batch_ramp"] = [(stage.from_step, stage.tokens) for stage in self.batch_tokens]
             plan["batch_tokens"] = self.batch_tokens[-1].tokens
@@ -106,11 +106,11 @@ class Settings(_Strict):
 
 
 class RunEntry(Settings):
-    name: str = Field(min_length=1)
+    name: Name = Field(min_length=1)
 
 
 class HeroEntry(Settings):
-    name: str = Field(default="hero", min_length=1)
+    name: Name = Field(default="hero", min_length=1)
     plan_file: str | None = None
 
 
@@ -170,14 +170,8 @@ def _refuse_unfilled(path: Path, document: dict[str, Any]) -> None:
 def _explain(document: dict[str, Any], error: dict[str, Any]) -> str:
     keys = [key for key in error["loc"] if isinstance(key, str)]
     place = f"key {'.'.join(keys)!r}"
-    if (
-        keys[0] == "runs"
-        and len(error["loc"]) > 1
-        and isinstance(run := document["runs"][error["loc"][1]], dict)
-    ):
-        place = f"run {run.get('name', error['loc'][1] + 1)!r}" + f", key {'.'.join(keys[1:])!r}" * (
-            len(keys) > 1
-        )
+    if keys[0] == "runs" and len(error["loc"]) > 1 and isinstance(run := document["runs"][error["loc"][1]], dict):
+        place = f"run {run.get('name', error['loc'][1] + 1)!r}" + f", key {'.'.join(keys[1:])!r}" * (len(keys) > 1)
     elif keys == ["runs"]:
         return f"{place}: start each run with a line [[runs]], and give it a name."
     if error["type"] == "extra_forbidden":

@@ -5,6 +5,7 @@ import pandas as pd
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.readers.cleaning import (
+    POINT,
     Run,
     Tally,
     clean,
@@ -25,12 +26,17 @@ _HOW_TO_ADD = "Add it to the table, or to a ladder.toml, which `bayes-forecast i
 def build_ladder(gathered: Gathered, metric: str) -> tuple[Ladder, str | None]:
     """The cleaned runs, and what still keeps them from being fitted, if anything. Wrong values raise."""
     tally, notes = Tally(), list(gathered.notes)
-    curves = {run: _curve(run, metric, gathered.perplexity, tally) for run in gathered.runs}
+    curves, rises = {}, []
+    for run in gathered.runs:
+        points = clean(run, metric, tally) if run.segments else np.empty(0, POINT)
+        if gathered.perplexity:
+            convert_perplexity(run, metric, points)
+        if len(finite := points["loss"][np.isfinite(points["loss"])]) > 2:
+            rises.append(finite[-1] > finite[0])
+        curves[run] = usable_for_fitting(run, points, tally)
     empty = [run.name for run, points in curves.items() if not len(points)]
     if len(empty) == len(curves):
-        raise InputError(
-            " ".join([f"{gathered.origin} has no usable value of {metric!r}.", *tally.sentences()])
-        )
+        raise InputError(" ".join([f"{gathered.origin} has no usable value of {metric!r}.", *tally.sentences()]))
     curves = {run: curves[run] for run in sorted(curves, key=lambda run: run.name) if len(curves[run])}
     finals_only = all(len(points) == 1 for points in curves.values())
     plans = {run.name: _settle_length(run, points, finals_only, tally) for run, points in curves.items()}
@@ -40,9 +46,7 @@ def build_ladder(gathered: Gathered, metric: str) -> tuple[Ladder, str | None]:
     if empty:
         notes.append(f"Left out {counted(len(empty), 'run')} without a usable loss: {listing(empty)}.")
 
-    columns = {
-        name: np.concatenate([points[name] for points in curves.values()]) for name in CHECKPOINT_NUMBERS
-    }
+    columns = {name: np.concatenate([points[name] for points in curves.values()]) for name in CHECKPOINT_NUMBERS}
     if not np.isnan(columns["lr"]).all() and not any(np.ptp(points["lr"]) > 0 for points in curves.values()):
         notes.append("Left out `lr`: it never changes within a run, so it is a setting, not the logged rate.")
         del columns["lr"]
@@ -51,16 +55,9 @@ def build_ladder(gathered: Gathered, metric: str) -> tuple[Ladder, str | None]:
     rows = pd.DataFrame({"run": pd.Categorical.from_codes(codes, list(plans)), **columns}, copy=False)
     table = pd.DataFrame([plan_columns(plan) for plan in plans.values()], index=list(plans))
     ladder = Ladder(*complete_columns(table, rows), metric, tuple(dict.fromkeys(notes)))
+    if len(rises) > 1 and all(rises):
+        return ladder, f"{gathered.origin}: {metric!r} rises in every run. Choose a loss with --metric."
     return ladder, _missing(gathered.origin, curves, plans) or _one_rung(gathered.origin, ladder, empty)
-
-
-def _curve(run: Run, metric: str, perplexity: bool, tally: Tally) -> np.ndarray:
-    if not run.segments:
-        return np.empty(0)
-    points = clean(run, metric, tally)
-    if perplexity:
-        convert_perplexity(run, metric, points)
-    return usable_for_fitting(run, points, tally)
 
 
 def _settle_length(run: Run, points: np.ndarray, finals_only: bool, tally: Tally) -> Plan:
@@ -77,9 +74,7 @@ def _settle_length(run: Run, points: np.ndarray, finals_only: bool, tally: Tally
             if f"{length}_steps" in plan and f"{length}_tokens" not in plan:
                 known, counts, at = np.append(0, done), np.append(0, tokens), plan[f"{length}_steps"]
                 slope = (counts[-1] - counts[-2]) / (known[-1] - known[-2])
-                plan[f"{length}_tokens"] = float(
-                    np.interp(at, known, counts) + slope * max(at - known[-1], 0)
-                )
+                plan[f"{length}_tokens"] = float(np.interp(at, known, counts) + slope * max(at - known[-1], 0))
                 tally.count(f"Turned {length}_steps into tokens at the rate logged for {{}}", run, points)
     if np.isnan(steps).all() and np.isnan(tokens).all():
         tokens[:] = plan.get("total_tokens", np.nan)
@@ -103,9 +98,7 @@ def _check_run(origin: str, run: Run, plan: Plan, points: np.ndarray, notes: lis
             first = points[np.argmax(tokens > planned)]
             raise past_the_end(run.place(first), run.name, first["tokens"], planned)
         plan["total_tokens"] = float(tokens[-1])
-        notes.append(
-            f"Took the total_tokens of {run.label} to be {tokens[-1]:,.0f}, rounded to {planned:,.0f}."
-        )
+        notes.append(f"Took the total_tokens of {run.label} to be {tokens[-1]:,.0f}, rounded to {planned:,.0f}.")
     if tokens[-1] < 0.02 * planned:
         notes.append(
             f"The log of {run.label} ends at {tokens[-1] / planned:.2%} of its planned length. "
@@ -115,9 +108,7 @@ def _check_run(origin: str, run: Run, plan: Plan, points: np.ndarray, notes: lis
         notes.append("Left out warmup_steps, which needs batch_tokens.")
     for name in ("params", "total_tokens"):
         if plan.get(name, np.inf) < 1e4:
-            notes.append(
-                f"Some {name} are under {format_count(1e4)}. If they are in millions, write 61M, not 61."
-            )
+            notes.append(f"Some {name} are under {format_count(1e4)}. If they are in millions, write 61M, not 61.")
 
 
 def _missing(origin: str, curves: dict[Run, np.ndarray], plans: dict[str, Plan]) -> str | None:
@@ -142,7 +133,4 @@ def _one_rung(origin: str, ladder: Ladder, empty: list[str]) -> str | None:
         return None
     others = f"; no usable loss in {listing(empty)}" if empty else ""
     names = listing(name or "its one run" for name in ladder.plans.index)
-    return (
-        f"{origin} has one rung only ({names}{others}), which cannot show how loss scales. "
-        "Add runs of another size."
-    )
+    return f"{origin} has one rung only ({names}{others}), which cannot show how loss scales. Add runs of another size."

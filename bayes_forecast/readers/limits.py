@@ -18,9 +18,7 @@ def check_document_size(origin: str, size: int) -> None:
 
 def check_line_length(origin: str, line: int, length: int) -> None:
     if length > MAX_LINE_LENGTH:
-        raise InputError(
-            f"{origin}, line {line} is longer than the limit of 16 MiB. Write one row or record a line."
-        )
+        raise InputError(f"{origin}, line {line} is longer than the limit of 16 MiB. Write one row or record a line.")
 
 
 def check_run_count(origin: str, count: int) -> None:

@@ -50,9 +50,7 @@ def _layout(table: Table, wanted: Wanted) -> LongLayout | WideLayout:
     return LongLayout(table, wanted, roles)
 
 
-def _choose_metrics(
-    origin: str, layouts: list[LongLayout | WideLayout], wanted: Wanted
-) -> tuple[list[str], list[str]]:
+def _choose_metrics(origin: str, layouts: list[LongLayout | WideLayout], wanted: Wanted) -> tuple[list[str], list[str]]:
     if not wanted.losses:
         return [], []
     if layouts and all(layout.available is None for layout in layouts):

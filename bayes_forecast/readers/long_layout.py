@@ -9,10 +9,10 @@ import pandas as pd
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.readers.cells import is_blank
-from bayes_forecast.readers.columns import ROW, Arrays, ColumnReader, is_summary
+from bayes_forecast.readers.columns import ROW, Arrays, ColumnReader
 from bayes_forecast.readers.limits import check_run_count
 from bayes_forecast.readers.log import Segment
-from bayes_forecast.readers.names import AXES, PLAN_ROLES, Wanted, counted, fold, is_loss, listing
+from bayes_forecast.readers.names import AXES, PLAN_ROLES, Wanted, counted, fold, is_loss, is_summary, listing
 from bayes_forecast.readers.plans import out_of_range, parse_schedule
 from bayes_forecast.readers.table import Plan, Table
 from bayes_forecast.runs.numbers import format_count
@@ -56,7 +56,10 @@ class LongLayout:
 
     def segments(self, metrics: list[str]) -> list[Segment]:
         values = self._metric_values(metrics)
+        self._recognise_counters()
         self._check_ranges()
+        if "schedule" in self.roles:
+            self._parse_schedules()
         self._note_conventions()
         runs = list(self._runs())
         order: Literal["log", "table", "either"] = "either" if len(runs) == 1 else "table"
@@ -122,9 +125,7 @@ class LongLayout:
         has_length = {"total_tokens", "total_steps"} & set(self.roles)
         if has_length and {"tokens", "step"} & set(self.roles):
             return
-        unfinished = np.array([state in _WANDB_STATES - {"finished"} for state in states])[
-            self._column("state")
-        ]
+        unfinished = np.array([state in _WANDB_STATES - {"finished"} for state in states])[self._column("state")]
         if unfinished.any():
             rows = listing(self.arrays[ROW][unfinished])
             self.table.notes.append(
@@ -138,12 +139,25 @@ class LongLayout:
             return True
         return "run" in self.roles and len(np.unique(self._column("run"))) == len(self.arrays[ROW])
 
+    def _recognise_counters(self) -> None:
+        """In a lone run's history, a total that changes from step to step is a running count."""
+        if "step" not in self.roles or {"run", "params"} & set(self.roles):
+            return
+        if self._varies("total_tokens"):
+            self.roles.setdefault("tokens", self.roles.pop("total_tokens"))
+        if self._varies("total_flops"):
+            name = self.table.header[self.roles.pop("total_flops")]
+            self.table.notes.append(f"Left out {name!r}, which counts up rather than give the planned compute.")
+
     def _check_ranges(self) -> None:
         for role, position in self.roles.items():
             if role not in _LABELS and (problem := out_of_range(role, self.arrays[position])):
                 raise self.reader.refusal(self.arrays[ROW][problem[0]], position, problem[1])
-        if "schedule" not in self.roles:
-            return
+        if "step" in self.roles and (split := self._column("step") % 1 > 0).any():
+            cause = f"{self._column('step')[split][0]:g} is not a whole step. Write it without separators."
+            raise self.reader.refusal(self.arrays[ROW][split][0], self.roles["step"], cause)
+
+    def _parse_schedules(self) -> None:
         position, shapes = self.roles["schedule"], []
         for code, text in enumerate(self._texts("schedule")):
             rows = self.arrays[ROW][self.arrays[position] == code]
@@ -249,8 +263,7 @@ class LongLayout:
                 continue
             other = known[(values[known] != values[known[0]]).argmax()]
             first, second = (
-                SCHEDULES[int(value)] if role == "schedule" else float(value)
-                for value in values[[known[0], other]]
+                SCHEDULES[int(value)] if role == "schedule" else float(value) for value in values[[known[0], other]]
             )
             if first == second:
                 plan[role] = first

@@ -51,12 +51,13 @@ _UNIT_SIZES = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 _LOSS_WORDS = re.compile(r"loss|perplexity|cross.?entropy|(?<![a-z])(?:ppl|bpb|nll|xent|ce)(?![a-z])")
 _NOT_LOSSES = re.compile(r"loss.?scale| vs samples$|__m(?:in|ax)$")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_INVISIBLE = str.maketrans("\u00a0\u202f", "  ", "\0\ufeff\u200b")
 _DEFUSED_FORMULA = re.compile(r"'+[=+\-@\t\r]")
 
 
 def tidy_text(text: str) -> str:
     """A name without what saving added: colour codes, padding, the apostrophe that defuses a formula."""
-    text = unicodedata.normalize("NFC", without_colour(text)).replace("\0", "").replace("\ufeff", "").strip()
+    text = unicodedata.normalize("NFC", without_colour(text)).translate(_INVISIBLE).strip()
     return text[1:] if _DEFUSED_FORMULA.match(text) else text
 
 
@@ -71,11 +72,7 @@ def fold(name: str) -> str:
     return "_" * name.startswith("_") + re.sub(r"[\W_]+", "", name)
 
 
-_ROLES = {
-    fold(name): (role, rank)
-    for role, names in _USUAL_NAMES.items()
-    for rank, name in enumerate(names.split())
-}
+_ROLES = {fold(name): (role, rank) for role, names in _USUAL_NAMES.items() for rank, name in enumerate(names.split())}
 
 
 def split_unit(name: str) -> tuple[str, float]:
@@ -94,6 +91,11 @@ def role_of(name: str) -> str | None:
 def is_loss(name: str) -> bool:
     lower = unicodedata.normalize("NFKC", name).casefold()
     return bool(_LOSS_WORDS.search(lower)) and not _NOT_LOSSES.search(lower)
+
+
+def is_summary(label: str) -> bool:
+    """Whether a row's label marks a spreadsheet's totals rather than data."""
+    return fold(label) in ("total", "totals", "grandtotal", "sum", "average")
 
 
 def listing(names: Iterable[object], most: int = 12) -> str:

@@ -59,7 +59,9 @@ def are_one_run(segments: Sequence[Segment], metric: str) -> bool:
     overlap = 0.0
     for (x, loss), (next_x, next_loss) in pairwise(curves):
         overlap += max(0.0, min(x[-1], next_x[-1]) - next_x[0])
-        if next_x[0] == x[0] or abs(next_loss[0] / np.interp(next_x[0], x, loss) - 1) > _MOST_JUMP:
+        # After a rollback, only the losses before the step gone back to are comparable.
+        levels = np.array([np.interp(next_x[0], x, loss), loss[np.searchsorted(x, next_x[0]) - 1]])
+        if next_x[0] == x[0] or np.abs(next_loss[0] / levels - 1).min() > _MOST_JUMP:
             return False
     return overlap <= _MOST_OVERLAP * (max(x[-1] for x, _ in curves) - curves[0][0][0])
 

@@ -6,6 +6,7 @@ from collections import Counter
 import numpy as np
 
 from bayes_forecast.errors import InputError
+from bayes_forecast.readers.cells import holds_only_words
 from bayes_forecast.readers.columns import ROW, Arrays, ColumnReader
 from bayes_forecast.readers.limits import check_run_count
 from bayes_forecast.readers.log import Segment
@@ -14,7 +15,7 @@ from bayes_forecast.readers.plans import out_of_range
 from bayes_forecast.readers.table import Table
 
 _PANEL_COLUMN = re.compile(r"(?P<run>.+) - (?P<metric>.+?)(?P<band>__MIN|__MAX)?", re.S)
-_NOT_RUNS = re.compile(r"_.*|epoch|(wall)?time(stamp)?|date|index|unnamed\d+|gradnorm|notes?|comments?")
+_NOT_RUNS = re.compile(r"_.*|epoch|(wall)?time(stamp)?|date|index|unnamed\d+|gradnorm")
 
 
 def is_panel(table: Table, wanted: Wanted) -> bool:
@@ -22,9 +23,7 @@ def is_panel(table: Table, wanted: Wanted) -> bool:
     matches = [match for name in series if (match := _PANEL_COLUMN.fullmatch(name))]
     if not matches or len(matches) < len(series) - 1 or wanted.metric in series:
         return False
-    return any(
-        match["band"] or is_loss(match["metric"]) or wanted.names(match["metric"]) for match in matches
-    )
+    return any(match["band"] or is_loss(match["metric"]) or wanted.names(match["metric"]) for match in matches)
 
 
 def is_headed_by_runs(table: Table, wanted: Wanted, roles: dict[str, int]) -> bool:
@@ -68,6 +67,8 @@ class WideLayout:
     def segments(self, metrics: list[str]) -> list[Segment]:
         table = self.table
         series = {key: position for key, position in self.series.items() if key[2] in (*metrics, "")}
+        if self.available is None and (top := next(iter(table.blocks(list(series.values()))), None)):
+            series = {key: at for key, at in series.items() if not holds_only_words(top.cells(at))}
         runs: dict[tuple[str, int], dict[str, int]] = {}
         for (run, occurrence, metric, band), position in series.items():
             if not band:

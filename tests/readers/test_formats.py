@@ -43,9 +43,7 @@ def test_one_column_per_run(tmp_path):
 
 def nested(table):
     plans = table.drop(columns=["tokens", "step", "loss"]).drop_duplicates().to_dict("records")
-    return [
-        p | {"history": table[table.run == p["run"]][["tokens", "loss"]].to_dict("records")} for p in plans
-    ]
+    return [p | {"history": table[table.run == p["run"]][["tokens", "loss"]].to_dict("records")} for p in plans]
 
 
 TABLE_WRITERS = {
@@ -58,9 +56,7 @@ TABLE_WRITERS = {
     "json lists": lambda table, path: path.write_text(json.dumps(table.to_dict("list"), indent=1)),
     "json nested": lambda table, path: path.write_text(json.dumps({"runs": nested(table)})),
     **{
-        f"json {orient}": lambda table, path, orient=orient: table.to_json(
-            path, orient=orient, double_precision=15
-        )
+        f"json {orient}": lambda table, path, orient=orient: table.to_json(path, orient=orient, double_precision=15)
         for orient in ("records", "columns", "index", "split", "table")
     },
 }
@@ -69,8 +65,7 @@ TABLE_WRITERS = {
 @pytest.mark.parametrize("kind", TABLE_WRITERS)
 def test_tables_are_recognised_by_content_and_the_later_row_wins(tmp_path, kind):
     rows = [
-        RUNS[run].iloc[0].to_dict()
-        | {"step": step, "tokens": step * RUNS[run].batch_tokens.iloc[0], "loss": loss}
+        RUNS[run].iloc[0].to_dict() | {"step": step, "tokens": step * RUNS[run].batch_tokens.iloc[0], "loss": loss}
         for run in RUNS
         for step, loss in history(run)
     ]

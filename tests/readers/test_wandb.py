@@ -44,9 +44,7 @@ def test_marin_from_live_and_finished_runs(server, tmp_path):
     for index, run in enumerate(RUNS):
         rows = [{"_step": n, "train/global_step": s, "eval/loss": v} for n, (s, v) in enumerate(history(run))]
         server.add(run, rows, finished=bool(index % 2))
-    ladder = read_ladder(
-        write_ladder_file(tmp_path, "eval/loss", lambda run: {"source": f"team/ladder/{run}"})
-    )
+    ladder = read_ladder(write_ladder_file(tmp_path, "eval/loss", lambda run: {"source": f"team/ladder/{run}"}))
     assert_is_marin(ladder)
     assert f"Dropped {ABANDONED} points that a restart" in " ".join(ladder.notes)
 

@@ -45,9 +45,7 @@ class StandIn(ThreadingHTTPServer):
             spec = json.loads(variables["spec"])
             page = [row for row in rows if spec["minStep"] <= row["_step"] <= spec["maxStep"]]
             complete = [row for row in page if set(spec["keys"]) <= set(row)]
-            fields = {
-                "sampledHistory": [[{key: _live(row[key]) for key in spec["keys"]} for row in complete]]
-            }
+            fields = {"sampledHistory": [[{key: _live(row[key]) for key in spec["keys"]} for row in complete]]}
         else:
             fields = {
                 "id": run_id,
@@ -55,9 +53,7 @@ class StandIn(ThreadingHTTPServer):
                 "displayName": run["name"],
                 "state": "finished" if run["finished"] else "running",
                 "config": json.dumps({key: {"value": value} for key, value in run["config"].items()}),
-                "summaryMetrics": json.dumps(
-                    {key: _live(value) for row in rows for key, value in row.items()}
-                ),
+                "summaryMetrics": json.dumps({key: _live(value) for row in rows for key, value in row.items()}),
             }
         return {"project": {"run": fields}}
 
@@ -88,9 +84,7 @@ class Handler(BaseHTTPRequestHandler):
         content = self.server.export(self.path.strip("/").removesuffix(".parquet"))
         if span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or ""):
             start, end = int(span[1]), min(int(span[2] or len(content)), len(content) - 1)
-            self._send(
-                206, content[start : end + 1], {"Content-Range": f"bytes {start}-{end}/{len(content)}"}
-            )
+            self._send(206, content[start : end + 1], {"Content-Range": f"bytes {start}-{end}/{len(content)}"})
         else:
             self._send(200, content, {"Accept-Ranges": "bytes"})
 

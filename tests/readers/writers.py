@@ -66,9 +66,7 @@ def write_events(folder, points, started):
     writer = EventFileWriter(str(folder))
     for step, scalars in points:
         for tag, value in scalars.items():
-            writer.add_event(
-                Event(step=step, summary=Summary(value=[Summary.Value(tag=tag, simple_value=value)]))
-            )
+            writer.add_event(Event(step=step, summary=Summary(value=[Summary.Value(tag=tag, simple_value=value)])))
     writer.close()
     (path,) = set(folder.glob("*")) - earlier
     return path.rename(folder / f"events.out.tfevents.{1772000000 + started}.host.1.0")
@@ -78,9 +76,7 @@ def tensorboard_events(folder):
     for run, rows in RUNS.items():
         batch = rows.batch_tokens.iloc[0]
         for number, launch in enumerate(launches(run)):
-            points = [
-                (step, {"eval/loss": loss, "loss": 9, "n_tokens_seen": step * batch}) for step, loss in launch
-            ]
+            points = [(step, {"eval/loss": loss, "loss": 9, "n_tokens_seen": step * batch}) for step, loss in launch]
             write_events(folder / "tb" / run / f"2026030{number + 1}-1000", points, number)
     return "eval/loss", lambda run: {"source": "tb"}
 
@@ -116,12 +112,8 @@ def hugging_face(folder):
             )
         ]
         for checkpoint, count in ((900, 4), (10000, len(entries))):
-            state = {
-                "log_history": [*entries[:count], {"train_loss": 4.0, "step": entries[count - 1]["step"]}]
-            }
-            write(
-                folder / run / f"checkpoint-{checkpoint}" / "trainer_state.json", json.dumps(state, indent=2)
-            )
+            state = {"log_history": [*entries[:count], {"train_loss": 4.0, "step": entries[count - 1]["step"]}]}
+            write(folder / run / f"checkpoint-{checkpoint}" / "trainer_state.json", json.dumps(state, indent=2))
     return "eval_loss", lambda run: {"source": run}
 
 
@@ -158,7 +150,7 @@ def lightning(folder):
 def megatron_line(step, samples, loss="lm loss: 9.000000E+00 | "):
     return (
         f" [2026-03-01 10:00:00.123456] iteration {step:8d}/   20000 | consumed samples: {samples:12d} | "
-        f"global batch size:   256 | {loss}loss scale: 1.0 | grad norm: 1.234 | number of nan iterations:   0 |\n"
+        f"global batch size:   256 | {loss}loss scale: 1.0 | number of nan iterations:   0 |\n"
     )
 
 
@@ -167,7 +159,7 @@ def megatron(folder):
         for number, launch in enumerate(launches(run), 9):
             lines = [
                 megatron_line(step, step * int(rows.batch_tokens.iloc[0]) // 4096)
-                + f" validation loss at iteration {step} | lm loss value: {loss:.6E} | lm loss PPL: 1.1E+01 | \n"
+                + f" validation loss at iteration {step} | lm loss value: {loss:.6E} | lm loss PPL: 11 | \n"
                 for step, loss in launch
             ]
             test = f" validation loss at iteration {launch[-1][0]} on test set | lm loss value: 8.0E+00 | \n"

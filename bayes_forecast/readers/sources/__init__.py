@@ -12,7 +12,6 @@ import pandas as pd
 import pyarrow as pa
 
 from bayes_forecast.errors import InputError
-from bayes_forecast.readers.limits import check_document_size
 from bayes_forecast.readers.names import NothingLoggedError, Wanted
 from bayes_forecast.readers.sources import (
     console,
@@ -33,6 +32,7 @@ type Source = str | os.PathLike[str] | pd.DataFrame
 
 _SCHEME = re.compile(r"^([a-z][a-z\d+]+):/(?!/)")
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*([\[{\]]|$))')
+_WRAPPED_JSON = re.compile(r"\s*(```|//).*\n\s*[\[{]\s*[\"{]")
 _FILE_SUFFIX = re.compile(r"\.[A-Za-z]\w{1,7}$")
 _UNREAD_FORMATS = {
     b"\x1f\x8b": "is compressed with gzip. Unpack it first",
@@ -53,7 +53,7 @@ def locate(source: str | os.PathLike[str], folder: Path | None = None) -> Path |
     folder = folder or Path()
     path = folder / os.path.expanduser(text)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     is_run_path = wandb_api.run_path(text) and not _FILE_SUFFIX.search(text)
-    return text if is_run_path and not (folder / text.partition("/")[0]).exists() else path
+    return text if is_run_path and not os.path.exists(folder / text.partition("/")[0]) else path  # noqa: PTH110
 
 
 def split_selection(source: Source, folder: Path | None = None) -> tuple[Source, str]:
@@ -63,6 +63,8 @@ def split_selection(source: Source, folder: Path | None = None) -> tuple[Source,
     place = locate(source, folder)
     if isinstance(place, Path) and os.path.exists(place):  # noqa: PTH110 (Path.exists can raise)
         return source, ""
+    if isinstance(place, str) and (link := mlflow_store.RUN_LINK.fullmatch(place)):
+        return f"mlflow+{link[1]}", link[2]
     if isinstance(place, str) and not place.startswith("mlflow+"):
         return source, ""
     text, _, selection = os.fspath(source).partition("#")
@@ -87,9 +89,7 @@ def read_failures(origin: str) -> Iterator[None]:
     except (OSError, pa.ArrowException, csv.Error) as problem:
         cause = getattr(problem, "strerror", None) or str(problem).partition("\n")[0]
         place = getattr(problem, "filename", None) or origin
-        raise InputError(
-            f"Cannot read {place}: {cause.rstrip('.')}. Check the path and the file."
-        ) from problem
+        raise InputError(f"Cannot read {place}: {cause.rstrip('.')}. Check the path and the file.") from problem
 
 
 def open_tables(source: Source, wanted: Wanted, folder: Path | None = None) -> list[Table]:
@@ -99,8 +99,6 @@ def open_tables(source: Source, wanted: Wanted, folder: Path | None = None) -> l
     place = locate(source, folder)
     if isinstance(place, Path):
         return _open_folder(place, wanted) if place.is_dir() else _open_file(place, wanted)
-    if link := mlflow_store.RUN_LINK.fullmatch(place):
-        return mlflow_store.open_store(link[1], origin, replace(wanted, runs=(link[2],)))
     if place.startswith("mlflow+"):
         return mlflow_store.open_store(place.removeprefix("mlflow+"), origin, wanted)
     if wandb_api.run_path(place):
@@ -141,13 +139,12 @@ def _open_file(path: Path, wanted: Wanted) -> list[Table]:
 
 
 def _open_text(file: TextFile, wanted: Wanted) -> Table:
-    if _JSON_START.match(file.start) and file.start.strip():
-        if file.start.lstrip()[0] == "[" or not json_lines.has_records(file.start):
-            check_document_size(file.origin, file.path.stat().st_size * ("}\n" not in _first_line(file)))
-        start = "".join(text for (_, text), _ in zip(file.blocks(), range(2), strict=False))
-        if start.lstrip()[0] == "[" or not json_lines.has_records(start):
-            return json_document.open_json(file, wanted)
-        return json_lines.open_json_lines(file, wanted)
+    if _JSON_START.match(file.start):
+        if file.start.lstrip()[0] == "{" and json_lines.has_records(file.first_lines(5)):
+            return json_lines.open_json_lines(file, wanted)
+        return json_document.open_json(file, wanted)
+    if _WRAPPED_JSON.match(file.start) and not json_lines.has_records(file.start):
+        raise InputError(f"{file.origin} has a comment or a code fence around its JSON. Remove it.")
     header, is_empty = None, True
     for line, text in file.blocks():  # a console log can print a great deal before its first step
         is_empty = is_empty and not text.strip()
@@ -159,16 +156,10 @@ def _open_text(file: TextFile, wanted: Wanted) -> Table:
         if header and header.score[0] > 1:
             break
     if header:
-        return delimited.open_delimited(file, header)
+        return delimited.open_delimited(file, header, wanted)
     if is_empty:
         raise NothingLoggedError(f"{file.origin} is empty. Export or save it again.")
     raise NothingLoggedError(
         f"{file.origin} has neither a header with columns such as run, step, tokens and loss, nor the lines "
         f"of a known trainer. It starts with {file.start.strip().partition(chr(10))[0][:80]!r}. Add a header."
     )
-
-
-def _first_line(file: TextFile) -> str:
-    """Enough to tell records with very long lines from one document."""
-    with file.path.open(encoding=file.encoding, errors="replace") as text:
-        return text.readline(2**24)

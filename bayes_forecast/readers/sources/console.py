@@ -28,9 +28,9 @@ def _megatron(match: re.Match[str]) -> Record:
 
 
 def _torchtitan(match: re.Match[str]) -> Record:
-    is_validation = match.string.endswith("validate ", 0, match.start())
-    name = "validation_metrics/loss" if is_validation else "loss_metrics/global_avg_loss"
-    return {"step": float(match[1]), name: float(match[2])}
+    is_validation, step, loss = match.groups()
+    name = "loss_metrics/global_avg_loss" if is_validation is None else "validation_metrics/loss"
+    return {"step": float(step), name: float(loss)}
 
 
 def _nanochat(match: re.Match[str]) -> Record:
@@ -54,21 +54,17 @@ class Trainer:
 
 _TRAINERS = (
     Trainer(
-        re.compile(
-            r"iteration +(?:(?P<step>\d+)/ *\d+ |(?P<at>\d+)(?P<split>(?: on \w+ set)?) )(?P<fields>\|.*)"
-        ),
+        re.compile(r"iteration +(?:(?P<step>\d+)/ *\d+ |(?P<at>\d+)(?P<split>(?: on \w+ set)?) )(?P<fields>\|.*)"),
         _megatron,
         {"total_steps": r"iteration +\d+/ *(\d+) \|", "sequence_length": r" seq_length \.+ (\d+)"},
     ),
     Trainer(
-        re.compile(rf"step: +(\d+) +loss: +({_NUMBER})"),
+        re.compile(rf"step:(?:(?<=validate step:)())? +(\d+) +loss: +({_NUMBER})"),
         _torchtitan,
         {"total_steps": r"total steps (\d+)", "sequence_length": r"sequence length (\d+)"},
     ),
     Trainer(
-        re.compile(
-            rf"step (\d+)/\d+ \([\d.]+%\) \| loss: ({_NUMBER})|Step (\d+) \| Validation bpb: ({_NUMBER})"
-        ),
+        re.compile(rf"step (\d+)/\d+ \([\d.]+%\) \| loss: ({_NUMBER})|Step (\d+) \| Validation bpb: ({_NUMBER})"),
         _nanochat,
         {"total_steps": r"step \d+/(\d+) \(", "total_tokens": r"Total number of training tokens: ([\d,]+)"},
     ),
@@ -99,11 +95,11 @@ def _batches(file: TextFile, trainer: Trainer, stated: Plan) -> Iterator[Batch]:
             return
         text = without_colour(text)
         for name, pattern in trainer.settings.items():
-            if found := re.search(pattern, text):
+            if name not in stated and (found := re.search(pattern, text)):
                 stated |= plan_in_config({name: found[1]})
-        matches = [
-            (number, match)
-            for number, line in enumerate(text.split("\n"), first)
-            if (match := trainer.line.search(line))
-        ]
-        yield [number for number, _ in matches], [trainer.to_record(match) for _, match in matches]
+        numbers, records = [], []
+        for number, line in enumerate(text.split("\n"), first):
+            if match := trainer.line.search(line):
+                numbers.append(number)
+                records.append(trainer.to_record(match))
+        yield numbers, records

@@ -12,7 +12,7 @@ import pyarrow.csv as arrow_csv
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.readers.limits import MAX_LINE_LENGTH
-from bayes_forecast.readers.names import Wanted, counted, tidy_text
+from bayes_forecast.readers.names import Wanted, counted, is_summary, role_of, tidy_text
 from bayes_forecast.readers.sources.text import TextFile
 from bayes_forecast.readers.table import Block, Table, header_score
 
@@ -48,9 +48,12 @@ def find_header(start: str, wanted: Wanted) -> Header | None:
     return best
 
 
-def open_delimited(file: TextFile, header: Header) -> Table:
-    table = Table(file.origin, header.names, lambda positions: _Reading(file, header, positions).blocks())
-    table.notes = file.notes
+def open_delimited(file: TextFile, header: Header, wanted: Wanted) -> Table:
+    def blocks(positions: list[int]) -> Iterator[Block]:
+        # Nothing appends to a plan or to events, and none of their rows may be dropped.
+        return _Reading(file, header, positions).blocks(may_be_cut=wanted.losses)
+
+    table = Table(file.origin, header.names, blocks, notes=file.notes)
     if header.line > 1:
         file.notes.append(f"Skipped {counted(header.line - 1, 'line')} above the header of {file.origin}.")
     if file.path.name == "metrics.csv" and {"epoch", "step"} <= set(header.names):
@@ -71,17 +74,17 @@ class _Reading:
         self.skipped: list[int] = []
         self.short: list[int] = []
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self, *, may_be_cut: bool) -> Iterator[Block]:
         previous = ""
         for line, text in self._texts():
             if not text.endswith("\n"):
                 text, _, last = text.rpartition("\n")
                 text += "\n" * bool(text)
-                if self._is_cut(last, previous + text):
+                if may_be_cut and self._is_cut(last, previous + text):
                     self.file.notes.append(self.file.half_written())
                 else:
                     text += last + "\n"
-            if text:
+            if text := self._without_totals(text):
                 yield self._regular(line, text) or self._irregular(line, text)
             previous = text[-(2**16) :]
         for rows, what in (
@@ -106,6 +109,14 @@ class _Reading:
         if held:
             yield held_line, held
 
+    def _without_totals(self, text: str) -> str:
+        *above, last = text.rstrip(f"\n {self.header.separator}").rsplit("\n", 2)
+        label, _, _ = last.partition(self.header.separator)
+        if not above or not is_summary(label) or above[-1].startswith(label):
+            return text
+        self.file.notes.append(f"Left out the last row of {self.file.origin}, labelled {label!r}.")
+        return "\n".join([*above, ""])
+
     def _is_cut(self, last: str, before: str) -> bool:
         """A file may end without a line end, so the last line is doubted only if it looks incomplete."""
         separator = self.header.separator
@@ -115,11 +126,12 @@ class _Reading:
         earlier = [_split(line, separator) for line in before.split("\n")[-6:-1]]
         if last.count('"') % 2 or len(cells) < min([self.width, *map(len, filter(None, earlier))]):
             return True
-        if len(cells) - 1 not in self.positions or not re.fullmatch(r"-|[-\d.,]+(e[-+]?)?", cells[-1], re.I):
+        if len(cells) - 1 not in self.positions or not re.fullmatch(r"-?[\d.,]+(e[-+]?)?", cells[-1], re.I):
             return False
         decimals = [_decimals(row[-1]) for row in earlier if len(row) == len(cells) and row[-1]]
         lost_digits = bool(decimals) and min(decimals) >= max(4, _decimals(cells[-1]) + 2)
-        return lost_digits or not cells[-1][-1].isdigit()
+        is_metric = role_of(self.header.names[len(cells) - 1]) in (None, "value")
+        return (is_metric and lost_digits) or not cells[-1][-1].isdigit()
 
     def _regular(self, line: int, text: str) -> Block | None:
         """The fast way, for a block in which every line is one full row."""
@@ -148,9 +160,7 @@ class _Reading:
             return None
         if len(table) != text.count("\n"):
             return None
-        return Block(
-            line + np.arange(len(table)), {int(name): table[name].combine_chunks() for name in names}
-        )
+        return Block(line + np.arange(len(table)), {int(name): table[name].combine_chunks() for name in names})
 
     def _irregular(self, line: int, text: str) -> Block:
         if self.header.separator == " ":
@@ -174,9 +184,7 @@ class _Reading:
     def _is_data(self, row: int, cells: list[str]) -> bool:
         if all(not cell.strip(" \t\0\x1a-:") for cell in cells):
             return False
-        is_remark = cells[0].startswith(("# ", "```")) or (
-            cells[0].startswith("#") and len(cells) != self.width
-        )
+        is_remark = cells[0].startswith(("# ", "```")) or (cells[0].startswith("#") and len(cells) != self.width)
         repeats_header = tidy_text(cells[0]) == self.header.names[0] and (
             [tidy_text(cell) for cell in cells] == self.header.names
         )

@@ -20,9 +20,7 @@ def open_json(file: TextFile, wanted: Wanted) -> Table:
     document = _load(file)
     is_trainer_state = isinstance(document, dict) and isinstance(document.get("log_history"), list)
     records = _history(document["log_history"]) if is_trainer_state else _records(document, {})
-    table = collect(
-        file.origin, batches_of(enumerate(records, 1)), wanted, unit="record", is_log=is_trainer_state
-    )
+    table = collect(file.origin, batches_of(enumerate(records, 1)), wanted, unit="record", is_log=is_trainer_state)
     table.notes = file.notes
     if is_trainer_state:
         table.stated = plan_in_config({"max_steps": document.get("max_steps")})
@@ -92,11 +90,7 @@ def _records_in_object(node: Record, shared: Record) -> Iterator[Record]:
             yield from _records(rows, ({"run": key.rpartition("/")[2]} if len(tables) > 1 else {}) | shared)
     elif any(role_of(key) or is_loss(key) for key in lists):
         longest = max(map(len, lists.values()))
-        columns = {
-            key: cells
-            for key, cells in lists.items()
-            if len(cells) == longest or role_of(key) or is_loss(key)
-        }
+        columns = {key: cells for key, cells in lists.items() if len(cells) == longest or role_of(key) or is_loss(key)}
         yield from (shared | dict(zip(columns, row, strict=True)) for row in zip_longest(*columns.values()))
     else:
         yield shared

@@ -1,7 +1,9 @@
 """JSON Lines: a tidy table, a history dump, or Levanter's logs with other lines between the records."""
 
 import json
+import re
 from collections.abc import Iterator
+from itertools import pairwise
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.readers.names import Wanted, counted
@@ -13,11 +15,11 @@ from bayes_forecast.readers.table import Batch, Plan, Record, Table, collect
 
 def has_records(text: str) -> bool:
     """Whether some line is a whole record, and the text is not one document spread over lines."""
-    if '"json_logger"' in text:
+    if re.search(r'"tracker": ?"json_logger"', text):
         return True
     lines = [line.strip() for line in text.lstrip().split("\n", 50)[:50]]
     whole = [line.startswith("{") and line.endswith("}") for line in lines if line]
-    return len(whole) > 1 and (whole[0] or sum(whole) > 1)
+    return len(whole) > 1 and (whole[0] or (True, True) in pairwise(whole))
 
 
 def open_json_lines(file: TextFile, wanted: Wanted) -> Table:
@@ -29,9 +31,7 @@ def open_json_lines(file: TextFile, wanted: Wanted) -> Table:
         table.stated["first_step"] = 0
     for (count, first), what in ((reading.broken, "of broken JSON"), (reading.other, "without a record")):
         if count:
-            table.notes.append(
-                f"Skipped {counted(count, 'line')} {what} (first at {file.origin}, line {first})."
-            )
+            table.notes.append(f"Skipped {counted(count, 'line')} {what} (first at {file.origin}, line {first}).")
     return table
 
 
@@ -87,12 +87,7 @@ class _Reading:
 
 def _flat_records(text: str, lines: list[str]) -> list[Record] | None:
     """The fast way, for a block in which every line is one record without nesting."""
-    if (
-        "[" in text
-        or text.count("{") != len(lines)
-        or text.count("}\n") != len(lines)
-        or "json_logger" in text
-    ):
+    if "[" in text or text.count("{") != len(lines) or text.count("}\n") != len(lines) or "json_logger" in text:
         return None
     try:
         records = json.loads(f"[{','.join(lines)}]")

@@ -45,7 +45,7 @@ def open_store(uri: str, origin: str, wanted: Wanted) -> list[Table]:
     with client_failures(origin, _ADVICE, [password, unquote(password)]):
         client = mlflow.MlflowClient(uri)
         runs = sorted(_runs(client, origin), key=lambda run: run.info.start_time or 0)
-        chosen = [run for run in runs if _is_wanted(run, wanted)]
+        chosen = [run for run in runs if len(runs) == 1 or _is_wanted(run, wanted)]
         if not chosen:
             names = listing(dict.fromkeys(run.info.run_name for run in runs)) or "none"
             raise InputError(f"{origin} has no run {listing(map(repr, wanted.runs))}. Its runs are: {names}.")
@@ -80,10 +80,7 @@ def _table(client: Any, run: Any, origin: str, metrics: list[str], wanted: Wante
     roles = wanted.find_roles(origin, logged)
     axes = [logged[roles[role]] for role in (*AXES, "total_tokens") if role in roles and role != "step"]
     points = [
-        point
-        for key in (*metrics, *axes)
-        if key in logged
-        for point in client.get_metric_history(run.info.run_id, key)
+        point for key in (*metrics, *axes) if key in logged for point in client.get_metric_history(run.info.run_id, key)
     ]
     points.sort(key=lambda point: (point.timestamp, point.step))
     records = ((point.step, {"step": point.step, point.key: point.value}) for point in points)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bayes_forecast.errors import InputError
-from bayes_forecast.readers.limits import check_document_size, check_line_length
+from bayes_forecast.readers.limits import MAX_LINE_LENGTH, check_document_size, check_line_length
 
 BLOCK_LENGTH = 2**21
 _MARKS = (
@@ -45,12 +45,22 @@ class TextFile:
         if rest:
             yield line, rest
 
+    def first_lines(self, count: int) -> str:
+        """Up to `count` lines, cut off a little past the longest that one may be."""
+        text = ""
+        with self.path.open(encoding=self.encoding, errors="replace") as file:
+            for _ in range(count):
+                text += file.readline(MAX_LINE_LENGTH + BLOCK_LENGTH - len(text))
+        return text
+
     def whole(self) -> str:
         check_document_size(self.origin, self.path.stat().st_size)
         return "".join(block for _, block in self.blocks())
 
     def half_written(self) -> str:
-        return f"Dropped the last line of {self.origin}, which has no line end and looks half written."
+        return (
+            f"Dropped the last line of {self.origin}: it looks half written. If it is whole, end it with a line break."
+        )
 
 
 def _guess_encoding(head: bytes) -> str:

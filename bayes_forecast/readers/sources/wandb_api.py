@@ -36,7 +36,8 @@ def open_run(address: str, wanted: Wanted) -> Table:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     wandb = import_extra("wandb", "wandb", origin)
     secrets: list[str] = []
-    with client_failures(origin, _ADVICE, secrets):
+    advice = _ADVICE if "://" in address else f"No file has that path either. {_ADVICE}"
+    with client_failures(origin, advice, secrets):
         api = wandb.Api()
         secrets.append(api.api_key or "")
         run = api.run(run_path(address))
@@ -72,9 +73,7 @@ def _keys_to_scan(origin: str, run: Any, wanted: Wanted) -> list[str]:
     if wanted.metric and not any(map(wanted.names, others)) and not wanted.many:
         # A metric can be left out of the summary and still have a history.
         rows = run.scan_history(keys=["_step", wanted.metric], page_size=_PAGE_STEPS, use_cache=False)
-        if run.lastHistoryStep < _PAGE_STEPS * _MOST_PAGES and any(
-            row.get(wanted.metric) is not None for row in rows
-        ):
+        if run.lastHistoryStep < _PAGE_STEPS * _MOST_PAGES and any(row.get(wanted.metric) is not None for row in rows):
             others.append(wanted.metric)
     return [*wanted.choose(origin, others), *(key for key in axes if key != "_step")]
 

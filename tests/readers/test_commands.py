@@ -1,0 +1,121 @@
+"""`init` and `import`."""
+
+import json
+import re
+import tomllib
+
+import pandas as pd
+import pytest
+
+from bayes_forecast.cli import main
+from bayes_forecast.presentation.text import printable
+from bayes_forecast.readers import read_ladder, read_ladders
+from tests.readers import writers
+from tests.readers.marin import RUNS, TABLE, assert_is_marin, write_ladder_file
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def fill_in(path):
+    """Answer a draft as its user would."""
+    top, *sections = path.read_text().split("[[runs]]")
+    for index, section in enumerate(sections):
+        plan = RUNS[re.search(r"d\d+", section)[0]].iloc[0]
+        sections[index] = re.sub(r'(\w+) = "FILL IN"', lambda key, p=plan: f"{key[1]} = {p[key[1]]}", section)
+    path.write_text("[[runs]]".join([top, *sections]))
+
+
+@pytest.mark.parametrize(
+    ("writer", "pattern"),
+    [
+        (writers.csv_per_run, "*.csv"),
+        (writers.wandb_panel, "*.csv"),
+        (writers.tensorboard_events, "tb"),
+        (writers.hugging_face, "*/checkpoint-10000/trainer_state.json"),
+        (writers.lightning, "*/lightning_logs"),
+        (writers.levanter_evaluations, "*/eval_metrics.jsonl"),
+        (writers.megatron, "*.out"),
+    ],
+)
+def test_a_filled_in_draft_reads_the_ladder(tmp_path, capsys, writer, pattern):
+    metric, _ = writer(tmp_path)
+    paths = [str(path.relative_to(tmp_path)) for path in tmp_path.glob(pattern)]
+    assert main(["init", *paths, "--metric", metric, "--out", "drafts/ladder.toml"]) == 0
+    assert "Fill in: params of d" in capsys.readouterr().out
+    assert main(["import", "drafts/ladder.toml"]) == 2
+    assert 'still says "FILL IN"' in capsys.readouterr().err
+    fill_in(tmp_path / "drafts" / "ladder.toml")
+    found, expected = read_ladder("drafts/ladder.toml").to_table(), TABLE.sort_values(["run", "tokens"])
+    assert found.run.tolist() == expected.run.tolist()
+    assert found.tokens.tolist() == expected.tokens.tolist()
+    assert found.loss.tolist() == pytest.approx(expected.loss.tolist(), rel=1e-6)
+
+
+def test_a_draft_lists_the_metrics_to_choose_from(tmp_path, capsys):
+    writers.hugging_face(tmp_path)
+    assert main(["init", *RUNS, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["to_fill"][0] == "metric"
+    assert '#   "eval_loss"' in (tmp_path / "ladder.toml").read_text()
+
+
+def test_a_draft_takes_plans_from_a_runs_table(tmp_path, saved):
+    saved("Step,a - loss,b - loss\n1,4,3.9\n2,3.8,3.7\n", "panel.csv")
+    saved("Name,State,n_params,max_steps\na,crashed,61M,10\nb,finished,162M,2\n", "table.csv")
+    assert main(["init", "panel.csv", "table.csv"]) == 0
+    runs = tomllib.loads((tmp_path / "ladder.toml").read_text())["runs"]
+    assert [(run["select"], run["params"], run["total_steps"]) for run in runs] == [("a", 61e6, 10), ("b", 162e6, 2)]
+
+
+def test_import_reports_and_writes_a_table_that_reads_back(tmp_path, capsys):
+    write_ladder_file(tmp_path, *writers.csv_per_run(tmp_path))
+    assert main(["import", "ladder.toml"]) == 0
+    printed = capsys.readouterr().out
+    assert re.search(r"d2048 +16 +16,064 +741B +80% +2\.\d{4}", printed)
+    assert "Dropped 12 points that a restart or rollback replaced (d768: 3," in printed
+    ladder = read_ladder("ladder.csv")
+    assert_is_marin(ladder)
+    assert (ladder.metric, ladder.notes) == ("val_loss", ())
+
+
+def test_import_takes_a_pattern(saved):
+    path = saved(TABLE.rename(columns={"loss": "loss_a"}).assign(loss_b=2 * TABLE.loss).to_csv())
+    assert main(["import", str(path), "--metric", "loss_*"]) == 0
+    ladders = read_ladders("ladder.csv", metric="loss_*")
+    assert_is_marin(ladders["loss_a"])
+    assert ladders["loss_b"].checkpoints.loss.tolist() == (2 * ladders["loss_a"].checkpoints.loss).tolist()
+
+
+def test_import_reads_a_log_that_is_not_yet_a_ladder(saved, capsys):
+    assert main(["import", str(saved("step,loss\n10,4\n20,3\n")), "--json"]) == 0
+    (summary,) = json.loads(capsys.readouterr().out)["metrics"]
+    assert summary["runs"][0]["last_step"] == 20
+    assert summary["notes"][-1].startswith("Not yet a ladder.")
+    assert pd.read_csv("ladder.csv").loss.tolist() == [4, 3]
+
+
+@pytest.mark.parametrize("command", ["init", "import"])
+def test_nothing_is_overwritten_unasked_or_written_on_failure(tmp_path, saved, command):
+    source, earlier = saved(TABLE.to_csv()), saved("mine", "earlier")
+    assert main([command, str(source), "--out", "earlier"]) == 2
+    assert main([command, str(saved("step,loss\n1,x\n", "bad.csv")), "--out", "earlier", "--overwrite"]) == 2
+    assert earlier.read_text() == "mine"
+    assert main([command, str(source), "--out", "earlier", "--overwrite"]) == 0
+    assert_is_marin(read_ladder(earlier))
+
+
+def test_run_names_stay_text(tmp_path, saved, capsys):
+    names = ["=cmd()", "+1", "-x", "@a", "[bold]\x07b", 'q"\\', "007"]
+    table = pd.DataFrame({"run": names, "total_flops": [10.0**n for n in range(18, 25)], "loss": 3.0})
+    source = str(saved(table.to_csv(index=False)))
+    assert main(["import", source]) == main(["init", source]) == 0
+    assert "[bold]\\x07b" in capsys.readouterr().out
+    assert not re.search(r"^[=+\-@]", (tmp_path / "ladder.csv").read_text(), re.M)
+    for written in ("ladder.csv", "ladder.toml"):
+        assert list(read_ladder(written).plans.index) == sorted(names)
+
+
+def test_printable_spells_out_control_characters():
+    assert printable("a\x1b[2J\n\u202eé") == "a\\x1b[2J\\n\\u202eé"

@@ -1,0 +1,142 @@
+"""Limits, streaming, missing extras, and files that try to run code."""
+
+import json
+import pickle
+import subprocess
+import sys
+import tracemalloc
+import zipfile
+
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+from bayes_forecast.errors import InputError
+from bayes_forecast.readers import limits, read_ladder, read_live
+from bayes_forecast.readers.sources import text
+from tests.readers.writers import json_lines, write_events
+
+UNDER_A_CAP = """
+import resource, sys
+if sys.platform == "linux":
+    resource.setrlimit(resource.RLIMIT_AS, (2 * 2**30, 2 * 2**30))
+from bayes_forecast.errors import InputError
+from bayes_forecast.readers import read_live
+for path in sys.argv[1:]:
+    try:
+        print(len(read_live(path).rows), "rows")
+    except InputError as problem:
+        print(problem)
+print("imported:", *sorted({"pydantic", "xarray", "openpyxl", "wandb", "mlflow", "tensorboard"} & set(sys.modules)))
+"""
+
+
+def test_limits_are_named_under_a_memory_cap(saved):
+    def huge(start, name):
+        with (path := saved(start, name)).open("r+b") as file:
+            file.truncate(3 * 2**30)  # sparse, so it takes no disk
+        return path
+
+    deep = "[" * 101 + "]" * 101
+    cases = {
+        saved("step,loss\n1,3\n", "small.csv"): "1 rows",
+        huge('{"log_history": [', "huge.json"): "limit of 2 GiB",
+        huge('[\n {"step": 1,\n', "huge-list.json"): "limit of 2 GiB",
+        huge("step,loss\n1,3\n", "huge.csv"): "line 3 is longer than the limit of 16 MiB",
+        huge('{"step": 1, "loss": 3}\n' * 2, "huge.jsonl"): "line 3 is longer than the limit of 16 MiB",
+        huge("step: 1  loss: 3.0\n", "huge.log"): "line 2 is longer than the limit of 16 MiB",
+        saved("run,step,loss\n" + "".join(f"r{n},1,3\n" for n in range(5001)), "long.csv"): "5,000 runs",
+        saved("step," + ",".join(f"r{n}" for n in range(5001)) + "\n", "wide.csv"): "5,000 runs",
+        saved(deep, "deep.json"): "limit of 100 levels",
+        saved("[" * 1_000_000, "deeper.json"): "limit of 100 levels",
+        saved(f'{{"step": 1}}\n{{"step": 2, "x": {deep}}}\n', "deep.jsonl"): "line 2 is nested past",
+    }
+    output = subprocess.check_output([sys.executable, "-c", UNDER_A_CAP, *cases], text=True).splitlines()
+    for message, expected in zip(output, cases.values(), strict=False):
+        assert expected in message
+    assert output[len(cases) :] == ["imported:"]
+
+
+def test_brackets_in_text_and_100_levels_are_allowed(saved):
+    record = {"step": 1, "loss": 3, "note": '\\"' + "[" * 200, "deep": json.loads("[" * 98 + "]" * 98)}
+    assert len(read_live(saved(json.dumps([record]))).rows) == 1
+
+
+def test_a_workbook_is_measured_unpacked(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_DOCUMENT_BYTES", 10_000)
+    with zipfile.ZipFile(tmp_path / "bomb.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("xl/sharedStrings.xml", " " * 20_000)
+    with pytest.raises(InputError, match="unpacked, cannot be streamed"):
+        read_live(tmp_path / "bomb.xlsx")
+
+
+@pytest.mark.parametrize("kind", ["csv", "json lines", "console", "events"])
+def test_memory_does_not_grow_with_unread_columns(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(text, "BLOCK_LENGTH", 2**14)
+
+    def peak_and_size(width):
+        other = {f"accuracy_{'x' * 150}{column}": 0.123456789 for column in range(width)}
+        records = [{"step": step, "loss": 3.0, **other} for step in range(1, 201)]
+        path = tmp_path / str(width)
+        if kind == "events":
+            path = write_events(path, [(record["step"], record) for record in records], 0)
+        elif kind == "csv":
+            pd.DataFrame(records).astype(object).replace(0.123456789, "0." + "1" * 150).to_csv(path)
+        elif kind == "console":
+            path.write_text("".join(f"step: {r['step']}  loss: 3.0  {other}\n" for r in records))
+        else:
+            path.write_text(json_lines(records))
+        assert len(read_live(path).rows) == 200  # and anything imported lazily is now loaded
+        pool, default = pa.proxy_memory_pool(pa.default_memory_pool()), pa.default_memory_pool()
+        pa.set_memory_pool(pool)
+        tracemalloc.start()
+        try:
+            read_live(path)
+            return tracemalloc.get_traced_memory()[1] + pool.max_memory(), path.stat().st_size
+        finally:
+            tracemalloc.stop()
+            pa.set_memory_pool(default)
+            POOLS.append(pool)
+
+    (narrow, small), (wide, large) = peak_and_size(10), peak_and_size(40)
+    assert wide - narrow < 0.1 * (large - small)
+
+
+POOLS = []  # Arrow needs a pool to outlive whatever was allocated from it
+
+
+class Payload:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+@pytest.mark.parametrize("protocol", [0, 5])
+def test_a_pickle_is_never_loaded(tmp_path, protocol):
+    (tmp_path / "runs.pkl").write_bytes(pickle.dumps(Payload(tmp_path / "ran"), protocol))
+    with pytest.raises(InputError):
+        read_ladder(tmp_path / "runs.pkl")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_cell_is_never_evaluated(saved):
+    with pytest.raises(InputError, match="is not a number"):
+        read_live(saved("step,loss\n1,1+2\n"))
+
+
+@pytest.mark.parametrize(
+    ("module", "extra", "source"),
+    [
+        ("wandb", "wandb", "wandb://team/project/run"),
+        ("mlflow", "mlflow", "mlflow+file:///nowhere"),
+        ("tensorboard.compat.proto.event_pb2", "tensorboard", "events.out.tfevents.1.host"),
+    ],
+)
+def test_a_missing_extra_gets_the_install_command(tmp_path, monkeypatch, module, extra, source):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "events.out.tfevents.1.host").write_bytes(bytes(40))
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(InputError, match=rf"pip install 'bayes-forecast\[{extra}\]'"):
+        read_live(source)

@@ -1,0 +1,185 @@
+"""Tables as people really save them give the clean result, or a message that names the cause."""
+
+import re
+
+import pandas as pd
+import pytest
+
+from bayes_forecast.errors import InputError
+from bayes_forecast.readers import read_ladder, read_ladders, read_live
+from bayes_forecast.readers.sources import text
+
+CLEAN = """\
+run,params,total_tokens,tokens,loss
+große,162000000,3200000000,1600000000,3.321
+große,162000000,3200000000,3200000000,3.154
+small,61000000,1200000000,600000000,3.702
+small,61000000,1200000000,1200000000,3.521
+"""
+HEADER, BODY = CLEAN.split("\n", 1)
+EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+def grouped(table, mark, quote=""):
+    return re.sub(r"\d{7,}", lambda number: quote + f"{int(number[0]):,}".replace(",", mark) + quote, table)
+
+
+SAME = {
+    "tabs": CLEAN.replace(",", "\t"),
+    "aligned with spaces": CLEAN.replace(",", "   "),
+    "spaces after commas": CLEAN.replace(",", ", "),
+    "quotes after spaces": re.sub(r"([^,\n]+)", r'"\1"', CLEAN).replace(",", ", "),
+    "decimal commas": EUROPEAN,
+    "thousands points": grouped(EUROPEAN, "."),
+    "thousands spaces": grouped(EUROPEAN, "\u00a0"),
+    "thousands commas": grouped(CLEAN, ",", '"'),
+    "suffixes": CLEAN.replace("162000000", "162M").replace("3200000000", "3.2 B").replace("61000000", "6.1e7"),
+    "units in the header": CLEAN.replace("params", "params (M)").replace("162000000", "162").replace("61000000", "61"),
+    "header case": f" Run ,PARAMS,Total Tokens,Tokens,Loss\n{BODY}",
+    "usual names": f"name,n_params,planned_tokens,D,val_loss\n{BODY}",
+    "title": f"Loss of our runs\nName,Somebody\n\n{CLEAN}",
+    "separator line": f"sep=;\n{EUROPEAN}",
+    "blank rows": CLEAN.replace("\nsmall", "\n\n,,,,\n  \nsmall"),
+    "comment": CLEAN.replace("\nsmall", "\n# retrained, twice\nsmall"),
+    "files joined": CLEAN.replace("3.154\n", f"3.154\n{HEADER}\n"),
+    "trailing commas": f"{HEADER}\n" + BODY.replace("\n", ",\n"),
+    "totals": f"{CLEAN}Total,446000000,8800000000,6600000000,13.698\n",
+    "no last line end": CLEAN.rstrip(),
+    "windows": CLEAN.replace("\n", "\r\n"),
+    "old mac": CLEAN.replace("\n", "\r"),
+    "note over two lines": f"{HEADER},note\n" + BODY.replace("\n", ',"one,\ntwo"\n'),
+    "markdown": "".join(f"| {row.replace(',', ' | ')} |\n" for row in [HEADER, "-,-,-,-,-", *BODY.split()]),
+}
+
+
+@pytest.mark.parametrize("block_length", [text.BLOCK_LENGTH, 120])
+@pytest.mark.parametrize("variant", SAME)
+def test_same_result(saved, monkeypatch, variant, block_length):
+    expected = read_ladder(saved(CLEAN)).to_table()
+    monkeypatch.setattr(text, "BLOCK_LENGTH", block_length)
+    pd.testing.assert_frame_equal(read_ladder(saved(SAME[variant])).to_table(), expected)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_encodings(tmp_path, encoding):
+    (tmp_path / "runs.csv").write_text(CLEAN, encoding=encoding)
+    ladder = read_ladder(tmp_path / "runs.csv")
+    assert list(ladder.plans.index) == ["große", "small"]
+    assert ladder.checkpoints.loss.tolist() == [3.321, 3.154, 3.702, 3.521]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("3.702", "-3.7", "row 4, column 'loss': -3.7 is not a positive loss"),
+        ("3.702", "#DIV/0!", "row 4, column 'loss': '#DIV/0!' is not a number"),
+        ("3.702", '"3,702"', "row 4, column 'loss': '3,702' is ambiguous"),
+        ("3.702", "3,702", "row 4 has 6 cells but the header has 5"),
+        ("61000000", "0", "row 4, column 'params': 0 cannot be a run's params. Give a positive"),
+        ("61000000", "inf", "row 4, column 'params': inf cannot be"),
+        ("61000000", "10\u2078", "row 4, column 'params': '10\u2078' is not a number"),
+        ("61000000", "", "row 4: run 'small' has no `params`"),
+        (",600000000", ",-6e8", "row 4, column 'tokens': -6e+08 cannot be"),
+        (",600000000", ",", "row 4, column 'tokens': it is blank"),
+        (",600000000", ",1.3B", "row 4, column 'tokens': run 'small' is at 1,300,000,000 tokens, past its"),
+        ("61000000,1200000000,6", "62M,1200000000,6", "row 5, column 'params': run 'small' has 61000000 here"),
+        ("small,61000000,1200000000,6", ",61M,1200000000,6", "row 4, column 'run': it is blank"),
+        ("small,61000000,1200000000,6", '"small,61M,1200000000,6', "row 4 opens a quote that never closes"),
+        ("loss", "accuracy", "has no `loss` column. Choose among these with --metric: accuracy"),
+        ("total_tokens", "notes", "has no `total_tokens`, its planned length"),
+        ("total_tokens", "tokens", "has two columns named 'tokens'"),
+        (",tokens", ",step", "has no `batch_tokens`"),
+        (BODY, BODY[: BODY.index("small")], "has one rung only (große)"),
+        (BODY, "", "has no rows of data"),
+        (CLEAN, "", "is empty"),
+        (CLEAN, BODY, "has neither a header"),
+    ],
+)
+def test_bad_input_names_the_file_and_the_place(saved, old, new, message):
+    path = saved(CLEAN.replace(old, new))
+    with pytest.raises(InputError, match=re.escape(message)) as failure:
+        read_ladder(path)
+    assert str(failure.value).startswith(str(path))
+
+
+def test_a_missing_file(tmp_path):
+    with pytest.raises(InputError, match=r"typo\.csv: No such file"):
+        read_ladder(tmp_path / "typo.csv")
+
+
+def test_repeated_seeds_of_one_size_are_one_rung(saved):
+    with pytest.raises(InputError, match="one rung only"):
+        read_ladder(saved("run,params,tokens,loss\na,1B,20B,3\nb,1B,20B,3.01\n"))
+
+
+@pytest.mark.parametrize("header", ["N,D,loss", "n,d,loss", "params,total_tokens,loss"])
+def test_final_losses_without_names(saved, header):
+    ladder = read_ladder(saved(f"{header}\n1B,20B,2.8\n1B,20B,2.81\n70B,15T,1.9\n"))
+    assert list(ladder.plans.index) == ["1B-20B", "1B-20B (2)", "70B-15T"]
+    assert ladder.progress.tolist() == [1, 1, 1]
+    assert ladder.flops.iloc[-1] == pytest.approx(6.3e24)
+
+
+def test_a_width_named_d_is_not_tokens(saved):
+    ladder = read_ladder(saved("run,params,total_tokens,d,loss\na,1B,20B,768,3\nb,2B,40B,1024,2.8\n"))
+    assert ladder.checkpoints.tokens.tolist() == [20e9, 40e9]
+
+
+def test_compute_only_past_int64(saved):
+    ladder = read_ladder(saved("run,total_flops,loss\na,120000000000000000000,3\nb,1e21,2.8\n"))
+    assert ladder.flops.tolist() == [1.2e20, 1e21]
+    assert ladder.plans.params.isna().all()
+
+
+def test_seeds_that_share_a_name_stay_apart(saved):
+    ladder = read_ladder(saved("run,seed,params,tokens,loss\na,1,1B,20B,3\na,2,1B,20B,3.1\nb,1,2B,40B,2.8\n"))
+    assert list(ladder.plans.index) == ["a seed 1", "a seed 2", "b seed 1"]
+
+
+def test_a_runs_table_loses_its_crashed_runs(saved):
+    rows = ["x,crashed,9,124M,2B,3e-4,3.41", "x,finished,9,51M,1B,3e-4,3.52", "x,finished,9,251M,5B,1e-4,3.12"]
+    ladder = read_ladder(saved("\n".join(["Name,State,Runtime,n_params,tokens,lr,eval/loss,Created", *rows, ""])))
+    assert ladder.checkpoints.loss.tolist() == [3.52, 3.12]
+    assert ladder.checkpoints.lr.isna().all()
+    assert "Dropped 1 run whose state is not 'finished'" in " ".join(ladder.notes)
+
+
+def test_a_rounded_planned_length_is_accepted_and_reported(saved):
+    ladder = read_ladder(saved(CLEAN.replace("1200000000,3.521", "1203000000,3.521")))
+    assert ladder.plans.total_tokens["small"] == 1.203e9
+    assert "1,203,000,000" in ladder.notes[0]
+
+
+def test_several_metrics_are_listed_or_read_by_pattern(saved):
+    path = saved(f"{HEADER}_web,loss_code,loss_scale\n" + BODY.replace("\n", ",1.5,65536\n"))
+    with pytest.raises(InputError, match=r"several metrics: loss_web, loss_code\. Choose one with --metric"):
+        read_ladder(path)
+    assert read_ladder(path, metric="Loss Code").metric == "loss_code"
+    ladders = read_ladders(path, metric="loss_*")
+    assert {name: ladder.checkpoints.loss[0] for name, ladder in ladders.items()} == {
+        "loss_web": 3.321,
+        "loss_code": 1.5,
+    }
+
+
+def test_one_row_per_metric(saved):
+    path = saved("key,value,step\nval_loss,3.5,10\nacc,0.2,10\nval_loss,3.4,20\n")
+    log = read_live(path)
+    assert (log.metric, log.rows.loss.tolist()) == ("val_loss", [3.5, 3.4])
+
+
+def test_a_column_of_remarks_is_not_a_run(saved):
+    log = read_live(saved("step,a,b,remarks\n1,4,3.9,fine\n2,3.8,3.7,\n"))
+    assert log.rows.run.tolist() == ["a", "a", "b", "b"]
+
+
+def test_averaged_and_sampled_exports_are_pointed_out(saved):
+    panel = read_live(saved("Step,a - loss,a - loss__MIN,a - loss__MAX\n1,4,3.9,4.1\n2,3,3,3\n"))
+    assert "1 point had a MIN below the MAX" in panel.notes[0]
+    download = read_live(saved("Wall time,Step,Value\n" + "".join(f"0,{n + 1},3\n" for n in range(1000))))
+    assert "exactly 1,000 points" in " ".join(download.notes)
+
+
+def test_a_panel_against_tokens_ignores_its_step_columns(saved):
+    log = read_live(saved("throughput/total_tokens,a - b - _step,a - b - loss\n1000,1,4\n2000,2,3\n"))
+    assert log.rows[["run", "tokens", "loss"]].values.tolist() == [["a - b", 1000, 4], ["a - b", 2000, 3]]
