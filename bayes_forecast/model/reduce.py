@@ -7,7 +7,7 @@ import numpy as np
 
 from bayes_forecast.runs.runset import RunSet
 
-EARLIEST = 0.02  # before this share of a run, no law here describes the loss
+EARLIEST = 0.045  # earlier rows are ruled by warm-up, and only densely logged ladders would have them
 ROWS_IN_ALL, MOST_ROWS_IN_ALL = 300, 1200
 FEWEST_ROWS, MOST_ROWS = 4, 12
 SETTLED = 0.25  # past this share of a run, neighbouring checkpoints differ by noise and little else
