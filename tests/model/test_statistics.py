@@ -1,0 +1,116 @@
+"""Properties of the default model, on fits that really sample."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import bayes_forecast as bf
+from tests.calibration import calibrate, coverage, is_uniform
+from tests.ladders import MARIN, SIZES, simulated_ladder, true_loss
+
+HERO = {"params": 1.5e10, "total_tokens": 3e11}
+
+
+def final(ladder, hero=HERO, **options):
+    return bf.forecast(bf.fit(ladder, **options), **hero).final.iloc[0]
+
+
+def width(row):
+    return np.log(row["upper_90"] / row["lower_90"])
+
+
+@pytest.mark.parametrize(("alpha", "beta"), [(0.3, 0.24), (0.17, 0.21)])
+def test_exponents_of_a_simulated_ladder_are_recovered(alpha, beta):
+    ladder = simulated_ladder(sizes=(2e7, *SIZES, 4e9), ratios=(5, 30, 200), alpha=alpha, beta=beta)
+    fit = bf.fit(ladder)
+    for name, truth in (("alpha", alpha), ("beta", beta)):
+        low, high = fit.posterior[name].quantile([0.025, 0.975]).values
+        assert low < truth < high
+        assert high / low < 1.7  # the prior's is 2.2
+    end = bf.forecast(fit, **HERO).final.iloc[0]
+    assert end["lower_90"] < true_loss(1.5e10, 3e11, alpha, beta) < end["upper_90"]
+
+
+def test_logging_ten_times_as_often_does_not_narrow_the_forecast():
+    sparse, dense = (width(final(simulated_ladder(checkpoints=count))) for count in (20, 200))
+    assert dense == pytest.approx(sparse, rel=0.1)
+
+
+def test_order_names_and_unit_change_nothing_but_the_scale():
+    ladder = simulated_ladder()
+    changed = ladder.sample(frac=1, random_state=1)
+    changed = changed.assign(run=changed["run"].str[::-1], loss=changed["loss"] * 1000)
+    before, after = final(ladder), final(changed)
+    for name in ("lower_90", "median", "upper_90"):
+        assert after[name] / 1000 == pytest.approx(before[name], rel=0.003)
+
+
+def test_the_interval_widens_with_distance_and_narrows_with_a_larger_rung():
+    fit = bf.fit(simulated_ladder())
+    widths = [
+        width(bf.forecast(fit, params=size, total_tokens=20 * size).final.iloc[0]) for size in (3e9, 1.5e10, 1e11)
+    ]
+    assert widths[0] * 1.2 < widths[1] < widths[2] / 1.2
+    assert width(final(simulated_ladder(sizes=(*SIZES, 5e9)))) < 0.8 * widths[1]
+
+
+def test_two_rungs_give_a_wider_forecast_and_say_why():
+    result = bf.forecast(bf.fit(simulated_ladder(sizes=SIZES[:2])), **HERO)
+    assert width(result.final.iloc[0]) > 1.3 * width(final(simulated_ladder()))
+    assert "two scales only" in result.warnings[0]
+
+
+def test_marin_with_its_own_floor_ends_where_marin_said():
+    assert final(MARIN / "ladder.csv", {"hero": MARIN / "hero.csv"}, floor=1.5)["median"] == pytest.approx(
+        2.039, abs=0.015
+    )
+
+
+def test_marin_by_size_and_tokens_agrees_with_its_plan(marin_fit, marin_forecast):
+    by_flags = bf.forecast(marin_fit, params="23B", total_tokens="18T")
+    assert by_flags.final["median"][0] == pytest.approx(marin_forecast.final["median"][0], abs=0.01)
+    assert by_flags.hero.flops.iloc[0] == pytest.approx(marin_forecast.hero.flops.iloc[0], rel=0.03)
+
+
+def test_a_heros_outcome_never_reaches_its_forecast(marin_fit, marin_forecast):
+    plan = pd.read_csv(MARIN / "hero.csv").assign(loss=9.0)
+    result = bf.forecast(marin_fit, plan)
+    pd.testing.assert_frame_equal(result.table, marin_forecast.table)
+    assert result.hero.checkpoints["loss"].isna().all()
+
+
+LADDERS = {
+    "final losses": lambda table: table.groupby("run").tail(1).drop(columns="tokens"),
+    "compute only": lambda table: (
+        table.groupby("run").tail(1).eval("total_flops = 6 * params * total_tokens")[["run", "total_flops", "loss"]]
+    ),
+    "crashed": lambda table: table[(table["params"] < 1e9) | (table["tokens"] < 0.4 * table["total_tokens"])],
+    "repeated seeds": lambda table: pd.concat([table, simulated_ladder(seed=1).assign(run=lambda t: t["run"] + "b")]),
+    "uneven grids": lambda table: table.sample(frac=0.6, random_state=0),
+    "unknown schedules": lambda table: table.assign(schedule=np.where(table["params"] < 1e8, "other", "constant")),
+    "bits": lambda table: table.assign(loss=table["loss"] / np.log(2)),
+}
+
+
+@pytest.mark.parametrize("kind", LADDERS)
+def test_every_kind_of_ladder_gives_an_interval_that_holds(kind):
+    result = bf.forecast(bf.fit(LADDERS[kind](simulated_ladder())), **HERO)
+    truth = true_loss(1.5e10, 3e11) / (np.log(2) if kind == "bits" else 1)
+    end = result.final.iloc[0]
+    assert end["lower_90"] < truth < end["upper_90"]
+    assert width(end) < 0.15
+    assert result.to_dict()["sampler_ok"]
+
+
+def test_a_curve_from_final_losses_is_wide_and_flagged():
+    fit = bf.fit(LADDERS["final losses"](simulated_ladder()))
+    result = bf.forecast(fit, **HERO, every_tokens="30B")
+    assert "cannot inform a curve" in " ".join(result.warnings)
+    assert width(result.table.iloc[0]) > 2 * width(result.table.iloc[-1])
+
+
+def test_the_posterior_is_calibrated_on_ladders_from_the_prior():
+    ranks = calibrate(40)
+    assert all(is_uniform(ranks[name], 0.999) for name in ranks)
+    assert 85 <= coverage(ranks).mean() <= 95
+    assert not is_uniform(ranks["alpha"] / 2, 0.999)

@@ -1,0 +1,104 @@
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.optimize import curve_fit
+
+import bayes_forecast as bf
+from bayes_forecast.model.catalogue import model_path
+from tests.ladders import MARIN, SIZES, simulated_ladder, true_loss
+
+
+@pytest.mark.parametrize("name", bf.list_models())
+def test_every_variant_is_explained_fitted_saved_and_reloaded(name, tmp_path):
+    assert all(prior.reason for prior in bf.load_model(name).priors.values())
+    result = bf.forecast(bf.fit(MARIN / "ladder.csv", model=name), MARIN / "hero.csv")
+    assert 1.95 < result.final["median"][0] < 2.1
+    bf.save(result.fit, tmp_path / "fit.nc")
+    pd.testing.assert_frame_equal(bf.forecast(bf.load(tmp_path / "fit.nc")).table, result.table, check_exact=True)
+
+
+def test_the_textbook_variant_agrees_with_least_squares():
+    ladder = simulated_ladder(np.geomspace(2e7, 2e10, 10), np.geomspace(3, 300, 8), 1, 0.003, alpha=0.35, beta=0.3)
+
+    def law(_, floor, a, alpha, b, beta):
+        return np.log(floor + a * (ladder["params"] / 3e8) ** -alpha + b * (ladder["tokens"] / 6e9) ** -beta)
+
+    best = curve_fit(law, ladder.index, np.log(ladder["loss"]), p0=[1.5, 0.7, 0.3, 0.7, 0.3])[0]
+    medians = bf.fit(ladder, model="textbook").posterior.median()
+    np.testing.assert_allclose([medians[name] for name in ("floor", "alpha", "beta")], best[::2], atol=0.01)
+
+
+def annealed_run(name, params, lr):
+    """Losses after Tissue et al.: a power law in the area under the rate, less the momentum of its drops."""
+    tokens, momentum = np.arange(1, 101) / 100 * 50 * params, pd.Series(lr).ewm(halflife=1.5).mean()
+    loss = true_loss(params, np.cumsum(lr) / 100 * 50 * params) * (1 + 0.05 * momentum)
+    return pd.DataFrame(
+        {"run": name, "params": params, "total_tokens": tokens[-1], "tokens": tokens, "lr": lr, "loss": loss}
+    )
+
+
+def test_the_annealing_variant_forecasts_a_schedule_that_no_rung_ran():
+    share = np.arange(1, 101) / 100
+    ran = {"cosine": 0.55 + 0.45 * np.cos(np.pi * share), "flat": np.ones(100)}
+    ladder = pd.concat(annealed_run(f"{name}{size}", size, lr) for size in SIZES for name, lr in ran.items())
+    hero = annealed_run("hero", 3e9, np.where(share > 0.6, 0.2, 1.0))
+    table = bf.forecast(bf.fit(ladder, model="annealing"), hero.drop(columns="loss")).table
+    assert hero["loss"][10:].between(table["lower_90"][10:], table["upper_90"][10:]).all()
+    drops = [np.log(losses[58] / losses[70]) for losses in (table["median"], hero["loss"])]
+    assert drops[0] == pytest.approx(drops[1], rel=0.3)
+
+
+@pytest.mark.parametrize(
+    ("model", "columns", "missing"),
+    [
+        ("chinchilla", ["run", "total_flops", "loss"], "params and total_tokens"),
+        ("annealing", ["run", "params", "total_tokens", "loss"], "checkpoints along the runs.*a schedule or an lr"),
+    ],
+)
+def test_a_variant_says_what_it_misses(model, columns, missing):
+    with pytest.raises(bf.InputError, match=missing):
+        bf.fit(pd.read_csv(MARIN / "ladder.csv").groupby("run").tail(1)[columns], model=model)
+
+
+def test_overridden_priors_take_effect_and_are_reported():
+    fit = bf.fit(MARIN / "ladder.csv", priors={"coupling": 1.0, "surprise": (0.01, 0.02)}, floor=1.4)
+    np.testing.assert_allclose(fit.posterior["coupling"], 1.0)
+    np.testing.assert_allclose(fit.posterior["floor"], 1.4)
+    np.testing.assert_allclose(fit.posterior["surprise"].quantile([0.05, 0.95]), [0.01, 0.02], rtol=0.05)
+    said = bf.forecast(fit, params="23B").assumptions
+    assert {"The floor is pinned at 1.4.", "The prior for surprise is set to 0.01 to 0.02."} <= set(said)
+
+
+def test_a_copy_with_one_line_changed_is_a_new_variant(tmp_path):
+    (tmp_path / "mine.toml").write_text(model_path("default").read_text().replace("reach = 5.0", "reach = 2.0"))
+    variant = bf.load_model(tmp_path / "mine.toml")
+    assert (variant.name, variant.errors.reach) == ("mine", 2.0)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        ("[priors.alpha]", "[priors.alfa]", "no prior named 'alfa'"),
+        ("reach =", "reech =", "errors.reech: this key is not known"),
+        ("[0.158, 0.306]", "[0.3, 0.1]", "priors.alpha: the range must run from low to high"),
+        ("[0.21, 0.79]", "[0.2, 1.5]", "size_share must lie between 0 and 1"),
+        ('law = "whole-curve"', 'law = "mine"', "register_law"),
+        ('law = "whole-curve"', 'format = 2\nlaw = "whole-curve"', "newer format"),
+        ("[errors]", "[errors", "TOML"),
+    ],
+)
+def test_a_bad_variant_file_names_its_fault(tmp_path, old, new, complaint):
+    (tmp_path / "bad.toml").write_text(model_path("default").read_text().replace(old, new))
+    with pytest.raises(bf.InputError, match=complaint):
+        bf.load_model(tmp_path / "bad.toml")
+
+
+def test_a_built_in_law_cannot_be_replaced():
+    with pytest.raises(bf.InputError, match="built-in"):
+        bf.register_law("chinchilla", lambda p, x, xp: x.progress, parameters={})
+
+
+def test_a_law_that_gives_no_loss_is_refused_before_compiling():
+    bf.register_law("negative", lambda p, x, xp: -p.amplitude * x.progress, parameters={"amplitude": "positive"})
+    with pytest.raises(bf.InputError, match="not positive and finite"):
+        bf.fit(MARIN / "ladder.csv", model=bf.load_model().with_law("negative"))

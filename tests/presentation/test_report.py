@@ -1,0 +1,71 @@
+"""The pages, in headless Chromium."""
+
+import os
+import shutil
+
+import pandas as pd
+import pytest
+from playwright.sync_api import sync_playwright
+
+import bayes_forecast as bf
+from tests.ladders import MARIN
+
+HOSTILE = ["<script>window.hacked=1</script>", "$x_$ '\"><img src=x onerror=window.hacked=1>", "[bold]b\x07", "=1+1"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if not path:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-background-networking"])
+
+
+def open_page(browser, path, width=1200):
+    page = browser.new_context(viewport={"width": width, "height": 900}, offline=True).new_page()
+    trouble = []
+    page.on("request", lambda request: request.url == path.as_uri() or trouble.append(request.url))
+    page.on("pageerror", trouble.append)
+    page.goto(path.as_uri())
+    assert trouble == []
+    return page
+
+
+def test_the_report_reads_from_the_answer_down(browser, marin_folder):
+    page = open_page(browser, marin_folder / "report.html")
+    assert "535B-A23B should end with loss 2.0" in page.locator("p").first.inner_text()
+    headings = ["At each checkpoint", "Whether to trust it", "What was assumed", "How to reproduce it"]
+    assert page.locator("h2").all_inner_texts() == headings
+    assert page.locator("tbody tr").count() == 86
+
+
+def test_hovering_shows_the_nearest_checkpoints_values(browser, marin_folder, marin_forecast):
+    plot = open_page(browser, marin_folder / "report.html").locator(".plot").last
+    plot.hover(position={"x": plot.bounding_box()["width"] - 5, "y": 200})
+    assert f"median {marin_forecast.table['median'].iloc[-1]:.3f}" in plot.locator("output").inner_text()
+
+
+def test_it_fits_a_phone_and_prints_every_row(browser, marin_folder):
+    page = open_page(browser, marin_folder / "report.html", width=360)
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    page.emulate_media(media="print")
+    assert page.locator(".table").evaluate("box => box.scrollHeight - box.clientHeight") == 0
+
+
+def test_run_names_stay_text_everywhere(browser, cli, tmp_path):
+    ladder = pd.read_csv(MARIN / "ladder.csv")
+    ladder["run"] = ladder["run"].map(dict(zip(ladder["run"].unique(), HOSTILE, strict=True)))
+    ladder.rename(columns={"loss": "$loss_$<b>"}).to_csv(tmp_path / "ladder.csv", index=False)
+    pd.DataFrame({"run": HOSTILE, "params": [5e9, 1e10, 2e10, 3e10]}).to_csv(tmp_path / "plan.csv", index=False)
+    words = [tmp_path / "ladder.csv", "--metric", "$loss_$<b>", "--hero", tmp_path / "plan.csv"]
+    status, out, _ = cli("forecast", *words, "--out", tmp_path / "out")
+    assert status == 0
+    assert r"[bold]b\x07" in out
+    assert "\n'=1+1," in (tmp_path / "out" / "forecast.csv").read_text()
+    page = open_page(browser, tmp_path / "out" / "report.html")
+    page.locator(".plot").first.hover(position={"x": 20, "y": 20})
+    assert HOSTILE[0] in page.locator("output").first.inner_text()
+    assert (page.evaluate("window.hacked"), page.locator("img, b").count()) == (None, 0)
+    legend = bf.plot(bf.forecast(bf.load(tmp_path / "out"))).axes[0].get_legend()
+    assert any(text.get_text().startswith(r"\$x_\$") for text in legend.get_texts())

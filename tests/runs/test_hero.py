@@ -1,0 +1,77 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import bayes_forecast as bf
+from bayes_forecast.analysis.caveats import hero_warnings
+from bayes_forecast.readers import read_plan
+from bayes_forecast.runs.hero import plan_hero
+from bayes_forecast.runs.hero_checkpoints import Spacing
+from bayes_forecast.runs.schedules import named_rate
+from tests.ladders import MARIN, simulated_ladder
+
+LADDER = bf.read_ladder(MARIN / "ladder.csv")
+
+
+def plan(base=None, spacing=None, ladder=LADDER, **changes):
+    hero, said = plan_hero(ladder, base, changes, spacing)
+    return hero, hero.plans.iloc[0], " ".join(said)
+
+
+def test_what_is_left_out_follows_the_ladder_and_is_said():
+    hero, run, said = plan(params="23B")
+    assert run["total_tokens"] / run["params"] == pytest.approx(788, abs=5)
+    assert (run["schedule"], run["final_lr_fraction"], len(hero.checkpoints)) == ("linear", 0.05, 20)
+    assert all(part in said for part in ("tokens a parameter", "ratio to 6ND", "linear schedule", "every 5%"))
+
+
+def test_compute_alone_gives_a_size_and_length_that_cost_it():
+    _, run, _ = plan(total_flops=2.6e24)
+    _, again, _ = plan(params=run["params"], total_tokens=run["total_tokens"])
+    assert again["total_flops"] == pytest.approx(2.6e24)
+
+
+def test_a_shorter_run_keeps_its_plan_and_costs_less():
+    first, before, _ = plan(read_plan(MARIN / "hero.csv"))
+    second, after, said = plan(first, total_tokens="15T")
+    assert after["total_flops"] == pytest.approx(before["total_flops"] * 15e12 / before["total_tokens"])
+    np.testing.assert_allclose(second.progress, first.progress)
+    assert second.checkpoints["step"].iloc[-1] < 0.85 * first.checkpoints["step"].iloc[-1]
+    assert "Kept from the earlier plan: params 22.8B" in said
+
+
+def test_a_new_schedule_does_not_inherit_the_old_ones_settings():
+    _, run, said = plan(plan(params="23B")[0], schedule="wsd")
+    assert np.isnan(run["final_lr_fraction"])
+    assert "No decay_fraction is given" in said
+
+
+def test_spacing_in_steps_ends_with_the_run():
+    hero, _, _ = plan(None, Spacing(steps=400), params="1B", total_tokens="1B", batch_tokens="1M")
+    assert list(hero.checkpoints["step"]) == [400, 800, 1000]
+
+
+def test_interleaved_plan_rows_keep_their_order():
+    rows = pd.DataFrame(
+        {"run": list("baba"), "params": [2e9, 1e9] * 2, "total_tokens": 9e9, "tokens": [9e9, 2e9, 1e9, 9e9]}
+    )
+    hero, _, _ = plan(read_plan(rows))
+    assert list(hero.checkpoints["run"]) == list("baba")
+    assert list(hero.checkpoints["tokens"]) == list(rows["tokens"])
+
+
+def test_total_parameters_typed_for_active_ones_draw_a_warning():
+    assert "active parameters" in " ".join(hero_warnings(LADDER, plan(params="535B", total_tokens="18T")[0]))
+    assert hero_warnings(LADDER, plan(params="23B", total_tokens="18T")[0]) == []
+
+
+def test_a_compute_only_ladder_needs_the_heros_compute():
+    table = simulated_ladder(checkpoints=1).eval("total_flops = 6 * params * total_tokens")
+    with pytest.raises(bf.InputError, match="--total-flops"):
+        plan(ladder=bf.read_ladder(table[["run", "total_flops", "loss"]]), params="7B")
+
+
+@pytest.mark.parametrize(("schedule", "area"), [("constant", 1.0), ("linear", 0.55), ("cosine", 0.55), ("wsd", 0.91)])
+def test_the_area_under_each_schedule(schedule, area):
+    settings = {"final_lr_fraction": 0.1, "decay_fraction": 0.2, "warmup_tokens": 0.0, "total_tokens": 1.0}
+    assert named_rate({"schedule": schedule, **settings}).area(np.ones(1)) == pytest.approx(area, abs=1e-3)
