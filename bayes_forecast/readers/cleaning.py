@@ -10,7 +10,7 @@ from bayes_forecast.errors import InputError
 from bayes_forecast.readers.cells import LOGGED_NAN
 from bayes_forecast.readers.log import Segment
 from bayes_forecast.readers.names import counted, listing
-from bayes_forecast.readers.plans import tokens_at
+from bayes_forecast.readers.plans import tokens_at, tokens_between
 from bayes_forecast.readers.restarts import is_shuffled, resumed_at, surviving
 from bayes_forecast.readers.table import Plan
 
@@ -65,10 +65,10 @@ class Tally:
         return sentences
 
 
-def clean(run: Run, metric: str, tally: Tally, *, keep_checkpoints: bool = False) -> np.ndarray:
+def clean(run: Run, metric: str, tally: Tally, *, live: bool = False) -> np.ndarray:
     """The run's points in order, with tokens where known. A failed one has an infinite or zero loss.
 
-    With `keep_checkpoints`, a table's blank rows after the last loss follow, with a NaN loss.
+    In a `live` log, a table's blank rows after the last loss follow, with a NaN loss.
     """
     rows = np.concatenate([_points(run, index, metric) for index in range(len(run.segments))])
     blanks = np.array([segment.blanks for segment in run.segments])
@@ -83,13 +83,14 @@ def clean(run: Run, metric: str, tally: Tally, *, keep_checkpoints: bool = False
     if is_blank.any():
         gaps = rows[is_blank & (blanks != "other series")[rows["segment"]]]
         ahead = np.zeros(len(gaps), bool)
-        if keep_checkpoints:
+        if live:
             beyond = ~(gaps[axis] <= points[axis].max(initial=-np.inf)) if axis else not len(points)
             ahead = beyond & (blanks == "checkpoints")[gaps["segment"]]
         tally.count("Skipped {} where the loss is blank", run, gaps[~ahead])
         points = np.concatenate([points, gaps[ahead]])
     if axis == "step":
-        _fill_from_other_rows(run, points, rows, tally)
+        for name in ("tokens",) if live else ("tokens", "lr"):
+            _fill_from_other_rows(run, name, points, rows, tally)
     _count_tokens(run, points, tally)
     points["loss"][points["loss"] >= _STORED_INFINITY] = np.inf
     untrained = (points["step"] == 0) | (points["tokens"] == 0)
@@ -233,24 +234,17 @@ def _final_loss(run: Run, metric: str, points: np.ndarray, tally: Tally) -> np.n
     return tally.drop("whose checkpoint is given again later", run, points, np.arange(len(points)) < len(points) - 1)
 
 
-def _fill_from_other_rows(run: Run, points: np.ndarray, rows: np.ndarray, tally: Tally) -> None:
+def _fill_from_other_rows(run: Run, name: str, points: np.ndarray, rows: np.ndarray, tally: Tally) -> None:
     """Trainers log tokens and the learning rate in records of their own, and not at every step."""
-    for name, what in (("tokens", "token count"), ("lr", "learning rate")):
-        missing = np.isnan(points[name])
-        if not missing.any() or not len(known := rows[~np.isnan(rows[name])]):
-            continue
-        known = known[surviving(known["step"])]
-        steps, values, at = known["step"], known[name], points["step"][missing]
-        filled = np.interp(at, steps, values)
-        if name == "tokens" and steps[-1] > 0:
-            if steps[0] > 0:
-                steps, values = np.append(run.plan.get("first_step", 1) - 1, steps), np.append(0, values)
-            slope = (values[-1] - values[-2]) / (steps[-1] - steps[-2])
-            filled = np.interp(at, steps, values) + slope * np.maximum(at - steps[-1], 0)
-        elif name == "tokens":
-            continue
-        points[name][missing] = filled
-        tally.count(f"Interpolated the {what} of {{}}", run, points[missing][~np.isin(at, known["step"])])
+    missing = np.isnan(points[name])
+    if not missing.any() or not len(known := rows[~np.isnan(rows[name]) & (rows["step"] > 0)]):
+        return
+    known, at = known[surviving(known["step"])], points["step"][missing]
+    if name == "tokens":
+        points[name][missing] = tokens_between(at, known["step"], known[name], run.plan)
+    else:
+        points[name][missing] = np.interp(at, known["step"], known[name])
+    tally.count(f"Interpolated `{name}` for {{}}", run, points[missing][~np.isin(at, known["step"])])
 
 
 def _count_tokens(run: Run, points: np.ndarray, tally: Tally) -> None:

@@ -84,7 +84,7 @@ def build_live(gathered: Gathered, metric: str) -> LiveLog:
 
 
 def _live_points(gathered: Gathered, run: Run, metric: str, tally: Tally) -> np.ndarray:
-    points = clean(run, metric, tally, keep_checkpoints=True)
+    points = clean(run, metric, tally, live=True)
     if not run.plan and len(points) and np.isnan(points["step"]).all() and np.isnan(points["tokens"]).all():
         raise InputError(f"{gathered.origin} has no `step` or `tokens` column to say when {metric!r} was logged.")
     # Trainers log 0 for a window in which no loss was finite.

@@ -154,7 +154,7 @@ def read_ladder_file(path: Path) -> LadderFile:
 
 def _refuse_unfilled(path: Path, document: dict[str, Any]) -> None:
     runs = document["runs"] if isinstance(document.get("runs"), list) else []
-    sections = [("the top", document), *((f"[{key}]", document.get(key)) for key in ("defaults", "hero"))]
+    sections = [("the first lines", document), *((f"[{key}]", document.get(key)) for key in ("defaults", "hero"))]
     sections += [(f"run {run.get('name')!r}", run) for run in runs if isinstance(run, dict)]
     unfilled = [
         f"{key} in {label}"

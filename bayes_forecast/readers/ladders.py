@@ -15,7 +15,7 @@ from bayes_forecast.readers.cleaning import (
 )
 from bayes_forecast.readers.gathering import Gathered
 from bayes_forecast.readers.names import counted, listing
-from bayes_forecast.readers.plans import check_plan, in_tokens, past_the_end, plan_columns, tokens_at
+from bayes_forecast.readers.plans import check_plan, in_tokens, past_the_end, plan_columns, tokens_at, tokens_between
 from bayes_forecast.readers.table import Plan
 from bayes_forecast.runs.numbers import format_count
 from bayes_forecast.runs.runset import CHECKPOINT_NUMBERS, Ladder, complete_columns
@@ -64,17 +64,15 @@ def _settle_length(run: Run, points: np.ndarray, finals_only: bool, tally: Tally
     """The run's plan in tokens. Fills in the points' tokens where the plan implies them."""
     plan = in_tokens(run.plan)
     steps, tokens = points["step"], points["tokens"]
-    done = steps + 1 - plan.get("first_step", 1)
     if np.isnan(tokens).all() and {"total_tokens", "total_steps"} <= set(plan) and not np.isnan(steps).any():
         plan = in_tokens(plan | {"batch_tokens": plan["total_tokens"] / plan["total_steps"]})
         tokens[:] = tokens_at(steps, plan)
         tally.count("Assumed equal steps, from total_tokens and total_steps, for {}", run, points)
-    if not np.isnan(done + tokens).any():
+    if not np.isnan(steps + tokens).any():
         for length in ("total", "warmup"):
             if f"{length}_steps" in plan and f"{length}_tokens" not in plan:
-                known, counts, at = np.append(0, done), np.append(0, tokens), plan[f"{length}_steps"]
-                slope = (counts[-1] - counts[-2]) / (known[-1] - known[-2])
-                plan[f"{length}_tokens"] = float(np.interp(at, known, counts) + slope * max(at - known[-1], 0))
+                last = np.array([plan[f"{length}_steps"] + plan.get("first_step", 1) - 1])
+                plan[f"{length}_tokens"] = float(tokens_between(last, steps, tokens, plan)[0])
                 tally.count(f"Turned {length}_steps into tokens at the rate logged for {{}}", run, points)
     if np.isnan(steps).all() and np.isnan(tokens).all():
         tokens[:] = plan.get("total_tokens", np.nan)

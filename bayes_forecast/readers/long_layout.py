@@ -125,7 +125,7 @@ class LongLayout:
         has_length = {"total_tokens", "total_steps"} & set(self.roles)
         if has_length and {"tokens", "step"} & set(self.roles):
             return
-        unfinished = np.array([state in _WANDB_STATES - {"finished"} for state in states])[self._column("state")]
+        unfinished = np.array([state not in ("finished", "") for state in states])[self._column("state")]
         if unfinished.any():
             rows = listing(self.arrays[ROW][unfinished])
             self.table.notes.append(

@@ -71,6 +71,13 @@ def tokens_at(steps: np.ndarray, plan: Plan) -> np.ndarray:
     return tokens
 
 
+def tokens_between(at: np.ndarray, steps: np.ndarray, tokens: np.ndarray, plan: Plan) -> np.ndarray:
+    """Tokens at other steps than those logged, going on at the last rate. The logged steps are above 0."""
+    steps, tokens = np.append(plan.get("first_step", 1) - 1, steps), np.append(0, tokens)
+    rate = (tokens[-1] - tokens[-2]) / (steps[-1] - steps[-2])
+    return np.interp(at, steps, tokens) + rate * np.maximum(at - steps[-1], 0)
+
+
 def in_tokens(plan: Plan) -> Plan:
     """The plan with its lengths in tokens, where they are given in steps and the batch size is known."""
     plan = dict(plan)

@@ -15,7 +15,9 @@ from bayes_forecast.readers.plans import out_of_range
 from bayes_forecast.readers.table import Table
 
 _PANEL_COLUMN = re.compile(r"(?P<run>.+) - (?P<metric>.+?)(?P<band>__MIN|__MAX)?", re.S)
-_NOT_RUNS = re.compile(r"_.*|epoch|(wall)?time(stamp)?|date|index|unnamed\d+|gradnorm")
+_NOT_RUNS = re.compile(
+    r"_.*|epoch|(wall)?time(stamp)?|date|index|unnamed\d+|.*(acc|accuracy|norm|mfu|throughput|reward|score)"
+)
 
 
 def is_panel(table: Table, wanted: Wanted) -> bool:

@@ -139,7 +139,14 @@ def test_tokens_and_learning_rate_come_from_neighbouring_records(saved):
     records += [{"step": 25, "loss": 3}]
     runs = read_runs(saved(json_lines(records)))["loss"]
     assert runs.checkpoints[["tokens", "lr"]].values.tolist() == [[100, 0.1], [400, 0.05]]
-    assert "Interpolated the token count of 1 point" in " ".join(runs.notes)
+    assert "Interpolated `tokens` for 1 point" in " ".join(runs.notes)
+
+
+def test_a_planned_step_count_becomes_tokens_at_the_logged_rate(saved):
+    log = "  seq_length .... 10\n" + megatron_line(100, 100) + megatron_line(200, 500)
+    runs = read_runs(saved(log))["lm loss"]
+    assert runs.checkpoints.tokens.tolist() == [1000, 5000]
+    assert runs.plans.total_tokens.tolist() == [5000 + 40 * 19_800]
 
 
 def test_hugging_faces_closing_mean_is_not_a_metric(saved):

@@ -173,6 +173,11 @@ def test_a_column_of_remarks_is_not_a_run(saved):
     assert log.rows.run.tolist() == ["a", "a", "b", "b"]
 
 
+def test_other_measures_are_not_runs(saved):
+    with pytest.raises(InputError, match="no `loss` column"):
+        read_live(saved("step,val_acc,mfu\n1,0.3,0.4\n"))
+
+
 def test_averaged_and_sampled_exports_are_pointed_out(saved):
     panel = read_live(saved("Step,a - loss,a - loss__MIN,a - loss__MAX\n1,4,3.9,4.1\n2,3,3,3\n"))
     assert "1 point had a MIN below the MAX" in panel.notes[0]

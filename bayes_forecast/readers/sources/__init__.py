@@ -46,6 +46,8 @@ _UNREAD_FORMATS = {
 def locate(source: str | os.PathLike[str], folder: Path | None = None) -> Path | str:
     """A path for something on disk, or the address of something that a client fetches."""
     text = _SCHEME.sub(r"\1://", os.fspath(source))  # Path() turns // into /
+    if not text or "\0" in text:
+        raise InputError(f"{text!r} is not a path. Name a file, a folder or a run.")
     if text.startswith("sqlite://"):
         text = text.removeprefix("sqlite://").removeprefix("/")
     elif "://" in text:
