@@ -1,6 +1,7 @@
 """Sample one problem's posterior."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,9 @@ def density_of(problem: Problem) -> Density:
     return Density(callback, pack(problem))
 
 
-def sample_member(problem: Problem, *, seed: int, draws: int | None = None) -> Member:
+def sample_member(
+    problem: Problem, *, seed: int, draws: int | None = None, density_of: Callable[[Any], Density] = density_of
+) -> Member:
     """Sample `draws` a chain; without a number, as many as it takes to trust them."""
     prior, rows = problem.prior, len(problem.evidence.rows)
     if not prior.free:
