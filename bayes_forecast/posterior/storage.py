@@ -1,13 +1,11 @@
 """The saved fit: one netCDF file of arrays and JSON, laid out as ArviZ expects. docs/api.md has the layout."""
 
-import io
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
-import numpy as np
 import xarray as xr
 
 from bayes_forecast.errors import InputError
@@ -17,14 +15,13 @@ from bayes_forecast.model.points import FEATURES, Frame, Points
 from bayes_forecast.model.variant import validated
 from bayes_forecast.posterior.fit import ISSUED_LEVELS, Fit, Issued
 from bayes_forecast.posterior.member import Member, SamplerHealth, by_chain_and_draw
+from bayes_forecast.posterior.netcdf import Groups, read_netcdf, write_netcdf
 from bayes_forecast.posterior.problem import Problem
 from bayes_forecast.runs.runset import Ladder, RunSet
 
 FORMAT = 1
 FORMAT_KEY = "bayes_forecast_format"
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
-
-Groups = dict[str, xr.Dataset]  # by path, with "" for the root
 
 
 def is_saved_fit(path: str | Path) -> bool:
@@ -36,10 +33,7 @@ def is_saved_fit(path: str | Path) -> bool:
 
 
 def write_groups(groups: Groups, path: Path) -> None:
-    root = groups[""].assign_attrs({FORMAT_KEY: FORMAT})
-    tree = xr.DataTree.from_dict({f"/{name}": group for name, group in (groups | {"": root}).items()})
-    # In memory first: HDF5 does not recover from a full disk.
-    path.write_bytes(tree.to_netcdf(engine="h5netcdf"))
+    write_netcdf(groups | {"": groups[""].assign_attrs({FORMAT_KEY: FORMAT})}, path)
 
 
 @contextmanager
@@ -49,10 +43,7 @@ def opened_groups(path: Path) -> Iterator[Groups]:
         cause = "is not a saved fit" if path.exists() else "does not exist"
         raise InputError(f"{path} {cause}. Give the fit.nc that `bayes-forecast forecast` wrote.")
     try:
-        opened = xr.open_groups(io.BytesIO(path.read_bytes()), engine="h5netcdf", decode_cf=False)
-        groups = {name.strip("/"): group.load() for name, group in opened.items()}
-        for group in opened.values():
-            group.close()
+        groups = read_netcdf(path)
         if (found := int(groups[""].attrs[FORMAT_KEY])) > FORMAT:
             raise InputError(f"{path} has format {found}, newer than {FORMAT}, so upgrade bayes-forecast to open it.")
         yield groups
@@ -140,8 +131,7 @@ def _member_from(groups: Groups, ladder: Ladder) -> Member:
         spikes=constants["spike_index"].values,
     )
     posterior = {name: groups["posterior"][name].values for name in find_law(variant.law).kinds}
-    sample_stats: dict[str, np.ndarray] = {str(name): stats[name].values for name in stats.data_vars}
-    sample_stats["diverging"] = sample_stats["diverging"].astype(bool)
+    sample_stats = {str(name): stats[name].values for name in stats.data_vars}
     return Member(
         Problem(variant, evidence),
         posterior,
