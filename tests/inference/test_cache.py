@@ -73,6 +73,6 @@ def test_the_compiled_gradient_is_that_of_the_density():
 def test_code_that_disagrees_with_the_law_is_caught(monkeypatch):
     ladder = bf.read_ladder(MARIN / "ladder.csv")
     density_of(screened_problem(bf.load_model(), ladder))
-    monkeypatch.setattr("bayes_forecast.model.laws.chinchilla.OVERTRAINING_TILT", 1.0)
+    monkeypatch.setattr("bayes_forecast.model.laws.chinchilla.floor_and_room", lambda p, x: (0.1, p.amplitude))
     with pytest.raises(bf.InputError, match="other values compiled than in NumPy"):
         bf.fit(ladder)

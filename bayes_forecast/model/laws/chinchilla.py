@@ -11,8 +11,6 @@ PARAMETERS: dict[str, Kind] = {
     "alpha": "exponent",
     "beta": "exponent",
 }
-# The size term's odds grow with over-training at about the rate that the exponents imply.
-OVERTRAINING_TILT = 0.3
 
 
 def floor_and_room(p: Any, x: Any) -> tuple[Any, Any]:
@@ -23,7 +21,9 @@ def floor_and_room(p: Any, x: Any) -> tuple[Any, Any]:
 
 def reducible(p: Any, x: Any, xp: Any, log_data: Any, coupling: Any) -> Any:
     """The loss above the floor, relative to its value at the ladder's centre."""
-    size_odds = p.size_share / (1 - p.size_share) * xp.exp(OVERTRAINING_TILT * x.log_overtraining)
+    # size_share is for 20 tokens a parameter at the centre's compute, where its prior is known; move it to the centre.
+    shift = (p.alpha + p.beta) / (2 * coupling) * x.log_overtraining
+    size_odds = p.size_share / (1 - p.size_share) * xp.exp(shift)
     terms = size_odds * xp.exp(-p.alpha / coupling * x.log_size) + xp.exp(-p.beta / coupling * log_data)
     return xp.exp(coupling * xp.log(terms / (1 + size_odds)))
 
