@@ -38,11 +38,15 @@ def fit(
     return fit_variant(variant, as_ladder(ladder, metric, perplexity, exclude), seed, draws)
 
 
-def fit_variant(variant: Variant, ladder: Ladder, seed: int = DEFAULT_SEED, draws: int | None = None) -> Fit:
+def check_sampling(seed: int, draws: int | None) -> None:
     if not 0 <= seed < 2**63:
         raise InputError(f"The seed is {seed}. Give a whole number from 0 to 2^63 - 1.")
     if draws is not None and draws < FEWEST_DRAWS:
         raise InputError(f"{draws} draws a chain are too few to check. Give at least {FEWEST_DRAWS}.")
+
+
+def fit_variant(variant: Variant, ladder: Ladder, seed: int = DEFAULT_SEED, draws: int | None = None) -> Fit:
+    check_sampling(seed, draws)
     with single_threaded():
         problem = screened_problem(variant, ladder)
     from bayes_forecast.inference.fitting import sample_member
