@@ -58,7 +58,7 @@ def add_hero_options(parser: argparse.ArgumentParser, *, checkpoints: bool = Tru
         group.add_argument("--every-steps", type=number, metavar="N", help="a checkpoint every so many steps")
 
 
-def add_fit_options(parser: argparse.ArgumentParser, *, model: bool = True) -> None:
+def add_fit_options(parser: argparse.ArgumentParser, *, model: bool = True, draws: bool = True) -> None:
     group = parser.add_argument_group("the fit")
     if model:
         group.add_argument(
@@ -75,7 +75,8 @@ def add_fit_options(parser: argparse.ArgumentParser, *, model: bool = True) -> N
     group.add_argument("--floor", type=number, metavar="LOSS", help="pin the loss that no scale gets below")
     group.add_argument("--exclude", action="append", metavar="RUN", help="leave out a run; may be repeated")
     group.add_argument("--seed", type=int, metavar="N", help="the default is fixed, so a rerun gives the same numbers")
-    group.add_argument("--draws", type=int, metavar="N", help="draws a chain (default: until they can be trusted)")
+    if draws:
+        group.add_argument("--draws", type=int, metavar="N", help="draws a chain (default: until they can be trusted)")
 
 
 def add_output_options(parser: argparse.ArgumentParser, default_folder: str | None = None) -> None:
