@@ -1,0 +1,149 @@
+"""Every check of a fit, gathered into one verdict."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+
+from bayes_forecast.analysis.batch import Job, fit_all
+from bayes_forecast.analysis.caveats import hero_warnings, ladder_assumptions, reach
+from bayes_forecast.analysis.diagnose.datatree import datatree
+from bayes_forecast.analysis.diagnose.parameters import energy_findings, lowest_bfmi, parameter_table, prior_findings
+from bayes_forecast.analysis.diagnose.replication import replicate
+from bayes_forecast.analysis.diagnose.sensitivity import Ending, floor_finding, shares_finding, strength_finding
+from bayes_forecast.analysis.fitting import as_ladder
+from bayes_forecast.analysis.forecast import HeroSource
+from bayes_forecast.analysis.intervals import interval_levels, records
+from bayes_forecast.analysis.off_trend import rung_offsets
+from bayes_forecast.analysis.stand_in import hero_or_stand_in
+from bayes_forecast.analysis.trust import Finding, design_findings, rung_findings, sampler_findings, spike_findings
+from bayes_forecast.errors import InputError
+from bayes_forecast.posterior.fit import Fit
+from bayes_forecast.threads import single_threaded
+
+TOPICS = ("sampler", "fit", "rungs", "spikes", "identification", "sensitivity")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Diagnosis:
+    """Whether to believe a fit. docs/diagnostics.md describes each table.
+
+    `final`, `by_floor`, `by_prior_strength` and `variance_shares` are about the final loss of the largest hero
+    run. In a combination, `rungs` and `residuals` are the heaviest variant's.
+    """
+
+    fit: Fit
+    findings: tuple[Finding, ...]
+    parameters: pd.DataFrame
+    rungs: pd.DataFrame
+    residuals: pd.DataFrame
+    final: pd.DataFrame
+    by_floor: pd.DataFrame
+    by_prior_strength: pd.DataFrame
+    variance_shares: dict[str, float]
+    warnings: tuple[str, ...]
+    assumptions: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        doubts = [f"{each.text} {each.remedy}" for each in self.findings if each.level != "ok"]
+        return "\n".join([self.verdict, *doubts])
+
+    @property
+    def ok(self) -> bool:
+        """Whether no check found a problem."""
+        return all(finding.level != "problem" for finding in self.findings)
+
+    @property
+    def verdict(self) -> str:
+        levels = [finding.level for finding in self.findings]
+        if problems := levels.count("problem"):
+            return f"Do not rely on this fit yet: it has {problems} problem{'s' * (problems > 1)}."
+        notes = levels.count("note")
+        return "This fit passes every check" + (f", with {notes} note{'s' * (notes > 1)} to read." if notes else ".")
+
+    def to_datatree(self, model: str | None = None) -> xr.DataTree:
+        """The draws for ArviZ, with `log_likelihood`, `posterior_predictive` and `prior` groups.
+
+        `model` picks a variant of a combination; the default is the heaviest.
+        """
+        members = {member.name: member for member in self.fit.members}
+        if model is not None and model not in members:
+            raise InputError(f"This fit has no variant {model!r}. It has: {', '.join(members)}.")
+        with single_threaded():
+            return datatree(members[model] if model else self.fit.members[0], self.fit.seed)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        members = self.fit.members
+        tables = ("parameters", "rungs", "residuals", "final", "by_floor", "by_prior_strength")
+        return {
+            "metric": self.fit.metric,
+            "model": self.fit.model,
+            "seed": self.fit.seed,
+            "ok": self.ok,
+            "verdict": self.verdict,
+            "findings": [asdict(finding) for finding in self.findings],
+            "sampler_ok": not any(each.topic == "sampler" and each.level == "problem" for each in self.findings),
+            "sampler": [{"model": each.name, **asdict(each.health), "bfmi": lowest_bfmi(each)} for each in members],
+            **{name: records(getattr(self, name)) for name in tables},
+            "variance_shares": self.variance_shares,
+            "warnings": list(self.warnings),
+            "assumptions": list(self.assumptions),
+        }
+
+
+def diagnose(
+    fit: Fit, hero: HeroSource | None = None, *, exclude: Iterable[str] = (), **plan: float | str | None
+) -> Diagnosis:
+    """Check a fit's sampler, its agreement with the ladder, what the ladder informed, and what the hero hangs on.
+
+    The hero is given as to `forecast`; without one, the fit's saved plan serves, or else a stand-in. `exclude`
+    fits the same variants again without those runs, and diagnoses that fit.
+    """
+    if not isinstance(fit, Fit):
+        raise InputError("diagnose() takes the result of fit() or load(). Fit the ladder first.")
+    runs, assumed = hero_or_stand_in(fit.ladder, fit.issued, hero, plan)
+    fit = _without(fit, exclude)
+    times = reach(fit.ladder, runs)
+    largest = runs.select([runs.plans.index[times.argmax()]])
+    with single_threaded():
+        offsets, ending = rung_offsets(fit.members[0]), Ending.of(fit, largest)
+        by_floor, by_strength, shares = ending.by_floor(), ending.by_prior_strength(), ending.shares()
+        replicated = [replicate(member, fit.seed) for member in fit.members]
+    final = by_strength.loc[by_strength["strength"] == 1, list(interval_levels())].reset_index(drop=True)
+    final.insert(0, "run", largest.plans.index)
+    width = (final["upper_90"] - final["lower_90"]).item()
+
+    findings = [*sampler_findings(fit), *rung_findings(fit.ladder, offsets), *spike_findings(fit)]
+    findings += design_findings(fit)
+    for member, (_, checked) in zip(fit.members, replicated, strict=True):
+        own = [*energy_findings(member), *checked, *prior_findings(member)]
+        findings += [replace(each, text=f"{member.name}: {each.text}") for each in own] if fit.members[1:] else own
+    findings += [floor_finding(by_floor, width), strength_finding(by_strength, width), shares_finding(shares)]
+    if fit.members[1:]:
+        assumed.append(f"Rungs and residuals are judged by the heaviest variant, {fit.members[0].name}.")
+    return Diagnosis(
+        fit=fit,
+        findings=tuple(sorted(findings, key=lambda finding: TOPICS.index(finding.topic))),
+        parameters=pd.concat(map(parameter_table, fit.members), ignore_index=True),
+        rungs=offsets,
+        residuals=replicated[0][0],
+        final=final.assign(times_largest_rung=times.max()),
+        by_floor=by_floor,
+        by_prior_strength=by_strength,
+        variance_shares=shares,
+        warnings=tuple(hero_warnings(fit.ladder, largest)),
+        assumptions=(*assumed, *ladder_assumptions(fit)),
+    )
+
+
+def _without(fit: Fit, exclude: Iterable[str]) -> Fit:
+    ladder = as_ladder(fit.ladder, exclude=exclude)
+    if ladder is fit.ladder:
+        return fit
+    fits, failures = fit_all({i: Job(member.problem.variant, ladder, fit.seed) for i, member in enumerate(fit.members)})
+    if failures:
+        raise InputError(f"The fit cannot be repeated without those runs. {next(iter(failures.values()))}")
+    return Fit(ladder, tuple(each.members[0] for each in fits.values()), fit.weights, fit.seed)

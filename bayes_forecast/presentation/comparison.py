@@ -1,0 +1,128 @@
+"""A comparison in the terminal, as a figure, and as the files of its folder."""
+
+from itertools import cycle
+from pathlib import Path
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from bayes_forecast.analysis.compare import Comparison
+from bayes_forecast.analysis.compare.comparison import COMBINATION
+from bayes_forecast.analysis.forecast import final_sentence, loss_text
+from bayes_forecast.analysis.intervals import records
+from bayes_forecast.files import sha256
+from bayes_forecast.posterior.storage import fit_groups, write_groups
+from bayes_forecast.presentation.blocks import Alert, Answer, Block, Code, Heading, Paragraph, Table, section
+from bayes_forecast.presentation.charts import INK, PALETTE, Band, Chart, Dots, Layer, Line, Tip
+from bayes_forecast.presentation.common import finding_text, problem_alerts, reproduction, span
+from bayes_forecast.presentation.figures import figure_of, save_figure
+from bayes_forecast.presentation.forecast_charts import flops_text
+from bayes_forecast.presentation.page import write_page
+from bayes_forecast.presentation.text import write_csv
+
+FILES = ("comparison.csv", "held_out.csv", "final.csv", "comparison.png", "report.html", "fit.nc")
+SCORE_COLUMNS = {
+    "log_score": ("log score", "{:.2f}"),
+    "crps": ("CRPS", "{:.2f}%"),
+    "error": ("error", "{:.2f}%"),
+    "in_50": ("in 50%", "{:.0f}%"),
+    "in_90": ("in 90%", "{:.0f}%"),
+}
+READING = (
+    "Each variant was fitted on the smaller rungs and scored on the larger. A higher log score is better, and decides "
+    "the order; CRPS and error are shares of the loss, and lower is better."
+)
+
+
+def summary(comparison: Comparison) -> list[Block]:
+    """The terminal passes over the charts."""
+    largest, scored = _largest_hero(comparison), not comparison.held_out.empty
+    combined = final_sentence(records(largest)[-1], comparison.fit.metric)
+    return [
+        Answer(comparison.verdict),
+        Paragraph(f"The combination is {comparison.fit.model}. {combined}"),
+        *problem_alerts(comparison.findings),
+        *map(Alert, comparison.warnings),
+        *([Heading("How each variant extrapolates"), _ranking(comparison), Paragraph(READING)] if scored else []),
+        *_score_charts(comparison),
+        Heading("What each variant forecasts"),
+        _hero_chart(comparison),
+        _forecasts(comparison.final),
+        *section("Not compared", [f"{name}: {reason}" for name, reason in comparison.skipped.items()]),
+        *section("Whether to trust it", [finding_text(finding) for finding in comparison.findings]),
+        *section("What was assumed", comparison.assumptions),
+    ]
+
+
+def figure(comparison: Comparison) -> Figure:
+    doubts = [finding.text for finding in comparison.findings if finding.level == "problem"]
+    caption = " ".join([*doubts[:2], f"Combination: {comparison.fit.model}, bayes-forecast."])
+    return figure_of([*_score_charts(comparison), _hero_chart(comparison)], comparison.verdict, caption)
+
+
+def write(comparison: Comparison, folder: Path, command: str | None) -> None:
+    for name, table in zip(FILES, (comparison.table, comparison.held_out, comparison.final), strict=False):
+        write_csv(table, folder / name)
+    write_groups(fit_groups(comparison.fit), folder / "fit.nc")
+    save_figure(figure(comparison), folder / "comparison.png")
+    blocks = [*summary(comparison), *reproduction(comparison.fit, command)]
+    blocks.append(Code(f"SHA-256 of fit.nc: {sha256(folder / 'fit.nc')}"))
+    write_page(f"Comparison of models for {comparison.fit.metric}", blocks, folder / "report.html")
+
+
+def _ranking(comparison: Comparison) -> Table:
+    rows = [
+        [
+            row["model"] + (" (clearly worse)" if row["clearly_worse"] else ""),
+            f"{row['weight']:.0%}",
+            *(form.format(row[name]) for name, (_, form) in SCORE_COLUMNS.items()),
+        ]
+        for row in comparison.table.to_dict("records")
+    ]
+    return Table(["model", "weight", *(title for title, _ in SCORE_COLUMNS.values())], rows, 1)
+
+
+def _forecasts(final: pd.DataFrame) -> Table:
+    names = ["run", "model"] if final["run"].nunique() > 1 else ["model"]
+    rows = [
+        [*(row[name] for name in names), loss_text(row["median"]), span(row, "50"), span(row)]
+        for row in records(final.sort_values("times_largest_rung", kind="stable"))
+    ]
+    return Table([*names, "final median", "50% interval", "90% interval"], rows, len(names))
+
+
+def _largest_hero(comparison: Comparison) -> pd.DataFrame:
+    final = comparison.final
+    return final[final["run"] == final.at[final["times_largest_rung"].idxmax(), "run"]]
+
+
+def _colours(comparison: Comparison) -> dict[str, str]:
+    return dict(zip(comparison.table["model"], cycle(PALETTE))) | {COMBINATION: INK}
+
+
+def _score_charts(comparison: Comparison) -> list[Chart]:
+    layers: list[Layer] = []
+    tips, colours = [], _colours(comparison)
+    if comparison.held_out.empty:
+        return []
+    by_scale = comparison.held_out.groupby(["model", "scale"])["crps"].mean()
+    for name in comparison.table["model"]:
+        scores = by_scale[name]
+        layers += [Line(scores.index, scores, colours[name], 1.3), Dots(scores.index, scores, colours[name], 6, name)]
+        tips += [Tip(scale, score, f"{name}\nCRPS {score:.2f}%") for scale, score in scores.items()]
+    labels = ("Score on held-out rungs (lower is better)", "their compute (FLOPs)", "CRPS (% of the loss)")
+    return [Chart(*labels, layers, tips, True, flops_text, (0, 1.1 * by_scale.max()))]
+
+
+def _hero_chart(comparison: Comparison) -> Chart:
+    layers: list[Layer] = []
+    tips, colours, rows = [], _colours(comparison), records(_largest_hero(comparison))
+    for place, row in enumerate(rows, start=1):
+        colour = colours[row["model"]]
+        for width, opacity in (("90", 0.25), ("50", 0.45)):
+            layers.append(Band([place], [row[f"lower_{width}"]], [row[f"upper_{width}"]], colour, opacity, bars=True))
+        layers.append(Dots([place], [row["median"]], colour, 7, row["model"]))
+        tips.append(Tip(place, row["median"], f"{row['model']}\nmedian {loss_text(row['median'])}\n90%: {span(row)}"))
+    title = f"{rows[0]['run']}: median, 50% and 90% intervals"
+    labels = ("variants from the best, then their combination", f"final {comparison.fit.metric}")
+    return Chart(title, *labels, layers, tips, x_text=lambda _: "")
