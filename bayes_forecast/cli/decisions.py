@@ -1,7 +1,86 @@
 """The `allocate`, `target`, `speedup` and `next-rung` commands."""
 
 import argparse
+from collections.abc import Callable
+
+from bayes_forecast.cli import options, steps
 
 
 def add_commands(commands: argparse._SubParsersAction) -> None:
-    pass
+    def add(name: str, text: str, example: str) -> argparse.ArgumentParser:
+        description, epilog = f"{text[0].upper()}{text[1:]}.", f"example: bayes-forecast {name} {example}"
+        parser = commands.add_parser(name, help=text, description=description, epilog=epilog)
+        if name != "speedup":
+            parser.add_argument("source", metavar="LADDER|FIT", help=steps.SOURCE_HELP)
+        return parser
+
+    parser = add("allocate", "split a budget of compute between size and tokens", "ladder.csv --total-flops 1e23")
+    parser.add_argument(
+        "--within", type=options.number, metavar="LOSS", help="the loss a nearly best size may give up (default: 0.01)"
+    )
+    _finish(parser, run_allocate)
+
+    parser = add("target", "say whether, when and with what compute a loss is reached", "hero/fit.nc --loss 2.05")
+    parser.add_argument("--loss", type=options.number, required=True, metavar="LOSS", help="the loss to reach")
+    parser.add_argument(
+        "--probability", type=options.number, metavar="P", help="find the compute that gives this (default: 0.9)"
+    )
+    _finish(parser, run_target, checkpoints=True)
+
+    parser = add("speedup", "say how much compute a new recipe saves", "old.csv new.csv --total-flops 1e23")
+    parser.add_argument("baseline", metavar="BASELINE", help="the old recipe's ladder, or a saved fit of it")
+    parser.add_argument("recipes", nargs="+", metavar="RECIPE", help="the same for each new recipe")
+    _finish(parser, run_speedup)
+
+    parser = add("next-rung", "rank runs by how much they would narrow the forecast", "hero/fit.nc --budget 1e22")
+    parser.add_argument("--budget", type=options.number, metavar="FLOPS", help="the most that the next run may cost")
+    parser.add_argument("--candidates", metavar="PLAN", help="a plan file of runs to rank (default: a spread of runs)")
+    _finish(parser, run_next_rung)
+
+
+def _finish(
+    parser: argparse.ArgumentParser, run: Callable[[argparse.Namespace], None], checkpoints: bool = False
+) -> None:
+    options.add_reading_options(parser)
+    options.add_hero_options(parser, checkpoints=checkpoints)
+    options.add_fit_options(parser)
+    options.add_output_options(parser)
+    parser.set_defaults(run=run)
+
+
+def run_allocate(args: argparse.Namespace) -> None:
+    from bayes_forecast.analysis.decisions.allocate import allocate
+
+    _decide(args, "Allocation", allocate, "within")
+
+
+def run_target(args: argparse.Namespace) -> None:
+    from bayes_forecast.analysis.decisions.target import target
+
+    _decide(args, "Target", target, "loss", "probability")
+
+
+def run_next_rung(args: argparse.Namespace) -> None:
+    from bayes_forecast.analysis.decisions.next_rung import next_rung
+
+    _decide(args, "NextRung", next_rung, "budget", "candidates")
+
+
+def run_speedup(args: argparse.Namespace) -> None:
+    from bayes_forecast.analysis.decisions.recipes import recipe_names
+    from bayes_forecast.analysis.decisions.speedup import speedup
+    from bayes_forecast.analysis.loading import load_one
+
+    steps.check_out("Speedup", args)
+    sources = [args.baseline, *args.recipes]
+    ladders = {
+        name: load_one(source, args.metric) if steps.is_saved(source) else source
+        for name, source in zip(recipe_names(sources), sources, strict=True)
+    }
+    steps.deliver(speedup(ladders, **options.hero_keywords(args), **options.fit_keywords(args)), args)
+
+
+def _decide(args: argparse.Namespace, kind: str, decide: Callable[..., object], *own_options: str) -> None:
+    steps.check_out(kind, args)
+    fit = steps.obtain_fit(args, check_hero=True)
+    steps.deliver(decide(fit, **options.hero_keywords(args), **options.given(args, *own_options)), args)

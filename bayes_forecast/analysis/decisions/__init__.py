@@ -1,0 +1,1 @@
+"""Decisions taken from a posterior: how to spend a budget, what it reaches, which recipe, which rung."""

@@ -1,0 +1,71 @@
+"""Runs that are planned like a given one, at other sizes and lengths."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayes_forecast.model.points import Frame, Points, run_points
+from bayes_forecast.runs.runset import RunSet
+from bayes_forecast.runs.schedules import LearningRate, learning_rate
+from bayes_forecast.runs.sizing import Sizing, flops_ratio, size_and_length
+
+LOG_PARAMS = np.log(10) * np.r_[-12, 5:14:0.25, 30]  # finely wherever a ladder can have rungs
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    """`size` is what the laws see, so that every run costs 6 x size x length as the ladder counts FLOPs."""
+
+    ladder: RunSet
+    run: RunSet  # one fully planned run
+    sizing: Sizing
+
+    @property
+    def size(self) -> float:
+        return size_and_length(self.run, self.sizing)[0].item()
+
+    @property
+    def length(self) -> float:
+        return size_and_length(self.run, self.sizing)[1].item()
+
+    @property
+    def flops(self) -> float:
+        return 6 * self.size * self.length
+
+    @cached_property
+    def rate(self) -> LearningRate:
+        return learning_rate(self.run.plans.iloc[0], self.run.progress, self.run.checkpoints["lr"].to_numpy())
+
+    def scaled(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Sizes and lengths with these multiples of the compute, split as this run splits it."""
+        return self.size * np.sqrt(times), self.length * np.sqrt(times)
+
+    def ends(self, frame: Frame, sizes: Any, lengths: Any, name: str = "") -> Points:
+        """The last checkpoints of such runs. They share one name, and so one run's luck, which then cancels."""
+        return run_points(frame, name, sizes, lengths, self.rate, np.ones(len(sizes)))
+
+    def params(self, sizes: np.ndarray) -> np.ndarray:
+        if self.sizing == "compute":
+            return np.full(np.shape(sizes), np.nan)
+        if self.sizing == "params":
+            return sizes
+        return np.exp(np.interp(np.log(sizes), self._log_sizes, self._log_params))
+
+    def plans(self, sizes: np.ndarray, lengths: np.ndarray) -> pd.DataFrame:
+        """`params`, `total_tokens` and `total_flops`; the first two are unknown where the ladder has compute alone."""
+        tokens = np.nan if self.sizing == "compute" else lengths
+        return pd.DataFrame({"params": self.params(sizes), "total_tokens": tokens, "total_flops": 6 * sizes * lengths})
+
+    @cached_property
+    def _log_params(self) -> np.ndarray:
+        return np.union1d(LOG_PARAMS, np.log(self.run.plans["params"]))
+
+    @cached_property
+    def _log_sizes(self) -> np.ndarray:
+        """The ladder's count at each of `_log_params`, moved to agree with this run's own."""
+        log_sizes = self._log_params + np.log([flops_ratio(self.ladder, params) for params in np.exp(self._log_params)])
+        own = np.interp(np.log(self.run.plans["params"].item()), self._log_params, log_sizes)
+        return np.maximum.accumulate(log_sizes) + np.log(self.size) - own

@@ -1,0 +1,31 @@
+"""The PyMC model of several ladders. Their number is in the data too, so that it compiles once per law."""
+
+from types import SimpleNamespace
+
+import pymc as pm
+import pytensor.tensor as pt
+
+from bayes_forecast.inference.matvec import vector_times
+from bayes_forecast.inference.pymc_model import data_matrices, observe
+from bayes_forecast.model.laws import Law
+from bayes_forecast.model.laws.registry import ERROR_PARAMETERS
+from bayes_forecast.model.points import FEATURES, law_inputs
+from bayes_forecast.model.priors import bound, named_parameters
+
+
+def build_joint_model(law: Law) -> pm.Model:
+    """`rows` ends in one row for each ladder, which is 1 at that ladder's checkpoints."""
+    with pm.Model() as model:
+        rows, constants, prior, rotation = data_matrices()
+        membership = rows[len(FEATURES) + 2 :]
+        z = pm.Normal("z", shape=(prior.shape[1],))
+        unbounded = prior[0] + vector_times(z, prior[1:])
+        by_ladder = unbounded[: -len(ERROR_PARAMETERS)].reshape((len(law.parameters), -1))
+        by_row = {
+            name: vector_times(bound(kind, by_ladder[i], pt), membership)
+            for i, (name, kind) in enumerate(law.parameters.items())
+        }
+        scales = named_parameters(ERROR_PARAMETERS, unbounded[-len(ERROR_PARAMETERS) :], pt)
+        log_law = pt.log(law.formula(SimpleNamespace(**by_row), law_inputs(rows, constants[0]), pt))
+        observe(log_law, rows, rotation, scales.law_scale, scales.run_scale)
+    return model
