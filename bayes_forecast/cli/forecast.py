@@ -14,14 +14,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     )
     parser.add_argument("source", metavar="LADDER|FIT", help=steps.SOURCE_HELP)
     options.add_reading_options(parser)
-    parser.add_argument(
-        "--interval",
-        type=float,
-        action="append",
-        dest="intervals",
-        metavar="PERCENT",
-        help="another interval beside 50 and 90, such as 99; may be repeated",
-    )
+    options.add_interval_option(parser)
     options.add_hero_options(parser)
     options.add_fit_options(parser)
     options.add_output_options(parser)

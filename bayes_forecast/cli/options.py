@@ -40,6 +40,17 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--perplexity", action="store_true", help="the metric is a perplexity: take its log")
 
 
+def add_interval_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--interval",
+        type=float,
+        action="append",
+        dest="intervals",
+        metavar="PERCENT",
+        help="another interval beside 50 and 90, such as 99; may be repeated",
+    )
+
+
 def add_plan_options(parser: Any) -> None:
     """One flag for each plan column."""
     for name, text in PLAN_HELP.items():
