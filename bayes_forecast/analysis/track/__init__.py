@@ -1,0 +1,11 @@
+"""Track a live run: where it stands, where it will end, and whether it has left its course.
+
+The log is placed along the plan (`inputs`, `placing`, `route`), screened and searched for changes
+(`examination`, `screening`, `changes`), and then updates the fit's expectation (`course`, `update`, `refit`).
+"""
+
+from bayes_forecast.analysis.track.result import Tracking
+from bayes_forecast.analysis.track.tracking import track
+from bayes_forecast.analysis.track.voyage import marin_voyage
+
+__all__ = ["Tracking", "marin_voyage", "track"]

@@ -1,0 +1,89 @@
+"""False alarms and detection on simulated runs, then the alarms of real heroes.
+
+    python -m tests.benchmarks.alarms LADDERS [--runs 500] [--only simulated|real|marin]
+
+LADDERS is the folder that holds cases/ and extra/.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import bayes_forecast as bf
+from tests.ladders import MARIN
+from tests.track.simulation import TOTAL, live_log, scaled
+
+EVALUATIONS, WITHIN = 130, 5
+WANDERS = [(0.001, 0.5), (0.001, 0.9), (0.0015, 0.8), (0.002, 0.9), (0.003, 0.97)]  # size, and correlation
+SHOWN = ["run", "kind", "status", "step", "noticed_step", "size"]
+
+
+def simulated(fit, runs):
+    """Detection goes through the log in order, so one look at a whole run shows every alarm that it ever raised."""
+    forecast = bf.forecast(fit, MARIN / "hero.csv", every_tokens=TOTAL / EVALUATIONS)
+    rows = []
+    for seed in range(runs):
+        wander, correlation = WANDERS[seed % len(WANDERS)]
+        log = live_log(forecast, seed, draw=seed, wander=wander, correlation=correlation)
+        start = np.random.default_rng([seed, 1]).integers(20, EVALUATIONS - WITHIN)
+        shifted = scaled(log, 1.01 if seed % 2 else 0.99, start)[: start + WITHIN]
+        quiet, found = bf.track(forecast.fit, log).alarms, bf.track(forecast.fit, shifted).alarms
+        found = found[found["noticed_step"] >= log["step"][start]]
+        rows.append(
+            {
+                "wander": f"{wander:.2%}, correlated {correlation}",
+                "false shift or drift": quiet["kind"].isin(["shift", "drift"]).any(),
+                "any false alarm": len(quiet) > 0,
+                "caught as a shift": (found["kind"] == "shift").any(),
+                "caught at all": (found["status"] == "open").any(),
+            }
+        )
+    table = pd.DataFrame(rows).set_index("wander")
+    print(f"Percent of {runs} runs of {EVALUATIONS} evaluations with 0.15% noise; the shifts are 1%")
+    print((100 * pd.concat([table.groupby("wander").mean(), table.mean().to_frame("all").T])).round(1).to_string())
+
+
+def real(folder):
+    for case in sorted((folder / "cases").iterdir()):
+        hero = pd.read_csv(case / "hero.csv")
+        if hero["run"].is_unique:
+            continue
+        tracking = bf.track(bf.forecast(bf.fit(case / "ladder.csv"), hero).fit, hero)
+        alarms = tracking.alarms.assign(
+            share=lambda a, hero=hero: a["tokens"] / a["run"].map(hero.groupby("run")["total_tokens"].first())
+        )
+        print(f"\n{case.name}: {len(alarms)} alarms in {hero['run'].nunique()} runs")
+        if len(alarms):
+            print(alarms[[*SHOWN, "share"]].to_string(index=False))
+
+
+def marin(fit, folder):
+    fit = bf.forecast(fit, MARIN / "hero.csv").fit
+    log, events = pd.read_csv(folder / "extra/marin535b_as_logged.csv"), folder / "extra/marin535b_events.csv"
+    for until in (200_000, 270_000, np.inf):
+        for declared in (None, events):
+            tracking = bf.track(fit, log[log["step"] <= until], events=declared)
+            print(f"\nMarin as logged, up to step {until:,}, {'with' if declared else 'without'} events")
+            print(tracking.alarms[SHOWN].to_string(index=False) if len(tracking.alarms) else "no alarms")
+    print(tracking.events.dropna(subset="median")[["step", "kind", "median", "lower_90", "upper_90"]].to_string())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ladders", type=Path)
+    parser.add_argument("--runs", type=int, default=500)
+    parser.add_argument("--only", choices=["simulated", "real", "marin"])
+    args = parser.parse_args()
+    fit = bf.fit(MARIN / "ladder.csv")
+    if args.only in (None, "marin"):
+        marin(fit, args.ladders)
+    if args.only in (None, "real"):
+        real(args.ladders)
+    if args.only in (None, "simulated"):
+        simulated(fit, args.runs)
+
+
+if __name__ == "__main__":
+    main()
