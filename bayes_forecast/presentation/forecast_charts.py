@@ -50,7 +50,7 @@ def rung_layers(ladder: Ladder) -> tuple[list[Layer], list[Tip]]:
     layers: list[Layer] = []
     tips, ends, flops = [], [], ladder.flops
     for name, run in rows.groupby("run", observed=True):
-        run = _shown(run)
+        run = past_the_start(run)
         run = run.iloc[np.unique(np.linspace(len(run) - 1, 0, MOST_POINTS).astype(int))]
         progress, loss = run["progress"].to_numpy(), run["loss"].to_numpy()
         x = flops[name] * progress
@@ -65,7 +65,7 @@ def rung_layers(ladder: Ladder) -> tuple[list[Layer], list[Tip]]:
 
 
 def _hero_layers(table: pd.DataFrame) -> tuple[list[Layer], list[Tip]]:
-    runs = [_shown(run) for _, run in table.sort_values("x").groupby("run", sort=False)]
+    runs = [past_the_start(run) for _, run in table.sort_values("x").groupby("run", sort=False)]
     few = len(runs) <= len(PALETTE)
     layers, tips = [], []
     for run, colour in zip(runs, cycle(PALETTE if few else PALETTE[:1])):
@@ -75,5 +75,5 @@ def _hero_layers(table: pd.DataFrame) -> tuple[list[Layer], list[Tip]]:
     return layers, tips
 
 
-def _shown(run: pd.DataFrame) -> pd.DataFrame:
+def past_the_start(run: pd.DataFrame) -> pd.DataFrame:
     return run[run["progress"] >= EARLIEST_SHOWN * run["progress"].max()]

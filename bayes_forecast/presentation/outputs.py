@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # By class name, so that showing one result does not import the code of every other.
 PRESENTERS = {
     "Forecast": "forecast",
+    "Demo": "demo",
     "Diagnosis": "diagnosis",
     "PriorPredictive": "prior_predictive",
     "Comparison": "comparison",

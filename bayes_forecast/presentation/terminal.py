@@ -1,5 +1,6 @@
 """Print blocks with Rich. Charts are for the report, and are passed over."""
 
+import textwrap
 from collections.abc import Iterable
 
 from rich import box
@@ -21,20 +22,19 @@ def show(blocks: Iterable[Block]) -> None:
     for block in blocks:
         if isinstance(block, Chart):
             continue
-        if previous and not isinstance(previous, Heading) and type(previous) is not type(block):
+        if (
+            previous
+            and not isinstance(previous, Heading)
+            and not (isinstance(previous, Alert) and isinstance(block, Alert))
+        ):
             console.print()
-        console.print(_renderable(block), soft_wrap=isinstance(block, Code))
+        console.print(_renderable(block, console.width), soft_wrap=isinstance(block, Code))
         previous = block
 
 
-def _renderable(block: Answer | Heading | Bullets | Table | Block) -> RenderableType:
+def _renderable(block: Block, width: int) -> RenderableType:
     if isinstance(block, Bullets):
-        grid = Grid.grid(padding=(0, 1))
-        grid.add_column()
-        grid.add_column(overflow="fold")
-        for item in block.items:
-            grid.add_row("-", Text(printable(item)))
-        return grid
+        return Text("\n".join(_wrapped(f"- {item}", width, "  ") for item in block.items))
     if isinstance(block, Table):
         grid = Grid(box=box.SIMPLE_HEAD, show_edge=False)
         for index, name in enumerate(block.header):
@@ -47,4 +47,11 @@ def _renderable(block: Answer | Heading | Bullets | Table | Block) -> Renderable
             grid.add_row(*(Text(printable(cell)) for cell in row))
         return grid
     assert not isinstance(block, Chart)
-    return Text(("Warning: " if isinstance(block, Alert) else "") + printable(block.text), STYLES.get(type(block), ""))
+    if isinstance(block, Code):
+        return Text(printable(block.text))
+    text = f"Warning: {block.text}" if isinstance(block, Alert) else block.text
+    return Text(_wrapped(text, width), STYLES.get(type(block), ""))
+
+
+def _wrapped(text: str, width: int, indent: str = "") -> str:
+    return textwrap.fill(printable(text), width, subsequent_indent=indent, break_on_hyphens=False)
