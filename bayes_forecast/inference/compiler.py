@@ -26,12 +26,13 @@ def compile_callback(model: pm.Model) -> Any:
     """A Numba `CFunc` for a model with the one vector `z` and the data in `MATRICES`."""
     (z,) = model.value_vars
     inputs = [model[name].type() for name in MATRICES]
-    logp = graph_replace(model.logp(), dict(zip((model[name] for name in MATRICES), inputs, strict=True)))
+    replacements = dict(zip((model[name] for name in MATRICES), inputs, strict=True))
+    logp = graph_replace(model.logp(), replacements, strict=False)  # a law need not read the constants
     logp = rewrite_pregrad(logp)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", numba.NumbaWarning)
         outputs: list[Any] = [logp, pytensor.grad(logp, z)]
-        graph = pytensor.function([z, *inputs], outputs, mode="NUMBA").vm.jit_fn
+        graph = pytensor.function([z, *inputs], outputs, mode="NUMBA", on_unused_input="ignore").vm.jit_fn
 
         @numba.njit
         def matrix(table: Any, i: int) -> Any:
