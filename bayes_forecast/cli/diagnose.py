@@ -38,7 +38,7 @@ def run_diagnose(args: argparse.Namespace) -> None:
     from bayes_forecast.analysis.diagnose import diagnose
 
     steps.check_out("Diagnosis", args)
-    exclude = []
+    exclude: list[str] = []
     if steps.is_saved(args.source):  # it holds its ladder, so it can be fitted again without a run
         exclude, args.exclude = args.exclude or [], None
     hero = options.hero_keywords(args)

@@ -15,7 +15,7 @@ from bayes_forecast.posterior.storage import fit_groups, write_groups
 from bayes_forecast.presentation.blocks import Alert, Answer, Block, Code, Heading, Paragraph, Table, section
 from bayes_forecast.presentation.charts import INK, PALETTE, Band, Chart, Dots, Layer, Line, Tip
 from bayes_forecast.presentation.common import finding_text, problem_alerts, reproduction, span
-from bayes_forecast.presentation.figures import figure_of, save_figure
+from bayes_forecast.presentation.figures import figure_of, plain, save_figure
 from bayes_forecast.presentation.forecast_charts import flops_text
 from bayes_forecast.presentation.page import write_page
 from bayes_forecast.presentation.text import write_csv
@@ -36,14 +36,13 @@ READING = (
 
 def summary(comparison: Comparison) -> list[Block]:
     """The terminal passes over the charts."""
-    largest, scored = _largest_hero(comparison), not comparison.held_out.empty
-    combined = final_sentence(records(largest)[-1], comparison.fit.metric)
+    combined = final_sentence(records(_largest_hero(comparison))[-1], comparison.fit.metric)
     return [
         Answer(comparison.verdict),
         Paragraph(f"The combination is {comparison.fit.model}. {combined}"),
         *problem_alerts(comparison.findings),
         *map(Alert, comparison.warnings),
-        *([Heading("How each variant extrapolates"), _ranking(comparison), Paragraph(READING)] if scored else []),
+        *_ranking(comparison),
         *_score_charts(comparison),
         Heading("What each variant forecasts"),
         _hero_chart(comparison),
@@ -57,7 +56,13 @@ def summary(comparison: Comparison) -> list[Block]:
 def figure(comparison: Comparison) -> Figure:
     doubts = [finding.text for finding in comparison.findings if finding.level == "problem"]
     caption = " ".join([*doubts[:2], f"Combination: {comparison.fit.model}, bayes-forecast."])
-    return figure_of([*_score_charts(comparison), _hero_chart(comparison)], comparison.verdict, caption)
+    drawn = figure_of([*_score_charts(comparison), _hero_chart(comparison)], comparison.verdict, caption)
+    # A legend would cover the bars, and here there is room to name them in place.
+    bars, names = drawn.axes[-1], [plain(name, 16) for name in _largest_hero(comparison)["model"]]
+    bars.set_xticks(range(1, len(names) + 1), names, rotation=25, ha="right", size=9)
+    bars.set_xlabel("")
+    bars.legend([], []).remove()
+    return drawn
 
 
 def write(comparison: Comparison, folder: Path, command: str | None) -> None:
@@ -70,7 +75,9 @@ def write(comparison: Comparison, folder: Path, command: str | None) -> None:
     write_page(f"Comparison of models for {comparison.fit.metric}", blocks, folder / "report.html")
 
 
-def _ranking(comparison: Comparison) -> Table:
+def _ranking(comparison: Comparison) -> list[Block]:
+    if comparison.held_out.empty:
+        return []
     rows = [
         [
             row["model"] + (" (clearly worse)" if row["clearly_worse"] else ""),
@@ -79,7 +86,8 @@ def _ranking(comparison: Comparison) -> Table:
         ]
         for row in comparison.table.to_dict("records")
     ]
-    return Table(["model", "weight", *(title for title, _ in SCORE_COLUMNS.values())], rows, 1)
+    header = ["model", "weight", *(title for title, _ in SCORE_COLUMNS.values())]
+    return [Heading("How each variant extrapolates"), Table(header, rows, 1), Paragraph(READING)]
 
 
 def _forecasts(final: pd.DataFrame) -> Table:

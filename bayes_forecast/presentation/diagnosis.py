@@ -16,6 +16,10 @@ from bayes_forecast.presentation.text import write_csv
 
 # None shares a name with a forecast's files, so both fit in one folder.
 FILES = ("diagnosis.html", "diagnosis.png", "ranks.png", "energy.png", "parameters.csv", "rungs.csv", "residuals.csv")
+READING = (
+    "Look for a run that parts from the others. A pattern that all runs share is no fault: a model with correlated "
+    "errors learns it, and carries it to the hero."
+)
 
 
 def summary(diagnosis: Diagnosis) -> list[Block]:
@@ -48,7 +52,7 @@ def _blocks(diagnosis: Diagnosis, *, illustrated: bool) -> list[Block]:
     blocks += [*map(Alert, diagnosis.warnings), Heading("Did the sampler work?"), said("sampler")]
     blocks += [Paragraph("The rank and energy plots are in ranks.png and energy.png.")] if illustrated else []
     blocks += [Heading("Does the model fit the ladder?"), said("fit", "rungs", "spikes")]
-    blocks += fit_charts(diagnosis) if illustrated else []
+    blocks += [*fit_charts(diagnosis), Paragraph(READING)] if illustrated else []
     blocks += [Heading("What did the ladder inform?"), said("identification")]
     blocks += exponent_charts(diagnosis) if illustrated else []
     blocks += [_parameter_table(diagnosis, everything=illustrated), Heading("What does the forecast hang on?")]

@@ -1,6 +1,7 @@
 """ArviZ's rank and energy plots."""
 
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import arviz_plots
@@ -18,7 +19,7 @@ def write_sampler_plots(fit: Fit, folder: Path) -> None:
     posterior = by_chain_and_draw({name: member.posterior[name] for name in member.problem.prior.free})
     tree = xr.DataTree.from_dict({"posterior": posterior, "sample_stats": by_chain_and_draw(member.sample_stats)})
     rows = -(-len(posterior.data_vars) // 4)
-    plots = [
+    plots: list[tuple[str, Callable, float, str]] = [
         ("ranks.png", arviz_plots.plot_rank, 2.4 * rows + 0.5, "chains that agree stay near zero, with no dots"),
         ("energy.png", arviz_plots.plot_energy, 4.0, "the two curves should be alike, and BFMI over 0.3"),
     ]

@@ -98,7 +98,8 @@ def compare(
     folds = dict(enumerate(rolling_folds(rungs), start=1))
     ladders = {WHOLE: rungs} | {number: fold.fitted for number, fold in folds.items()}
 
-    jobs, skipped = {}, {}
+    jobs: dict[tuple[str, int], Job] = {}
+    skipped = {}
     for name, variant in variants.items():
         try:
             require_suitable(variant, rungs)

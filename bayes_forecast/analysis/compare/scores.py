@@ -12,7 +12,7 @@ from bayes_forecast.runs.runset import Ladder
 
 SCORES = ["log_score", "crps", "error", "in_50", "in_90"]
 DRAWS, RESAMPLES = 2000, 4000
-# A variant is clearly worse once the held-out scales are 20 times likelier under the best, and not through one fluke.
+# A variant is clearly worse once the held-out scales are 20 times likelier under the best, in nearly every resampling.
 CLEAR_LOG_ODDS, CLEAR_SHARE, FEWEST_SCALES = np.log(20), 0.9, 2
 
 

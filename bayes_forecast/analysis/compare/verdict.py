@@ -18,8 +18,16 @@ def verdict(table: pd.DataFrame) -> str:
     if table["log_score"].isna().all():
         return "The ladder is too short to tell the variants apart: holding out a rung takes three scales of compute."
     if not rivals:
-        return f"{best} extrapolates best on this ladder, and every other variant is clearly worse."
-    return f"{best} extrapolates best, but the ladder is too short to tell it from {listed(rivals, len(rivals))}."
+        return f"The variant that extrapolates best is {best}, and every other is clearly worse."
+    if not table["clearly_worse"].any():
+        return f"The ladder is too short to tell the variants apart: {best} leads, but not clearly."
+    return (
+        f"The variant that extrapolates best is {best}, but the ladder is too short to tell it from {_either(rivals)}."
+    )
+
+
+def _either(names: list[str]) -> str:
+    return " or ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def ranking_findings(
