@@ -21,6 +21,11 @@ def diagnosis(marin_forecast):
     return bf.diagnose(marin_forecast.fit)
 
 
+@pytest.fixture(scope="module")
+def textbook_fit():
+    return bf.fit(LADDER, model="textbook")
+
+
 def said(diagnosis, level):
     return " ".join(finding.text for finding in diagnosis.findings if finding.level == level)
 
@@ -69,11 +74,18 @@ def test_the_variance_is_shared_out_whole(diagnosis, marin_forecast):
     assert shares["law"] > shares["noise"] > 0
 
 
-def test_the_textbook_model_is_told_that_its_rows_are_not_independent():
-    textbook = bf.diagnose(bf.fit(LADDER, model="textbook"))
+def test_the_textbook_model_is_told_that_its_rows_are_not_independent(textbook_fit):
+    textbook = bf.diagnose(textbook_fit)
     assert "intervals are too narrow" in said(textbook, "problem")
     assert textbook.variance_shares["law"] == pytest.approx(0)
     assert bf.diagnose(bf.fit(simulated_ladder(ratios=(10, 80)), model="textbook")).ok
+
+
+def test_a_light_variants_misfit_does_not_condemn_a_combination(marin_fit, textbook_fit):
+    members = (*marin_fit.members, *textbook_fit.members)
+    light, heavy = (bf.diagnose(replace(marin_fit, members=members, weights=(1 - each, each))) for each in (0.1, 0.4))
+    assert (light.ok, heavy.ok) == (True, False)
+    assert "textbook: Neighbouring checkpoints" in said(light, "note")
 
 
 def test_a_ladder_noisier_than_the_model_allows_fails_the_predictive_check():

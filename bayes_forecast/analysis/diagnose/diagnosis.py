@@ -24,6 +24,7 @@ from bayes_forecast.posterior.fit import Fit
 from bayes_forecast.threads import single_threaded
 
 TOPICS = ("sampler", "fit", "rungs", "spikes", "identification", "sensitivity")
+LIGHT_WEIGHT = 0.25  # a lighter variant that fits badly is outvoted by the rest of its combination
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -118,7 +119,9 @@ def diagnose(
 
     findings = [*sampler_findings(fit), *rung_findings(fit.ladder, offsets), *spike_findings(fit)]
     findings += design_findings(fit)
-    for member, (_, checked) in zip(fit.members, replicated, strict=True):
+    for (member, weight), (_, checked) in zip(fit.weighted, replicated, strict=True):
+        if weight < LIGHT_WEIGHT:
+            checked = [replace(each, level="note") if each.level == "problem" else each for each in checked]
         own = [*energy_findings(member), *checked, *prior_findings(member)]
         findings += [replace(each, text=f"{member.name}: {each.text}") for each in own] if fit.members[1:] else own
     findings += [floor_finding(by_floor, width), strength_finding(by_strength, width), shares_finding(shares)]
