@@ -1,4 +1,4 @@
-"""What a refit would say of one point, without sampling: the posterior as a Gaussian around its mode."""
+"""A refit with one more rung, without sampling: what the rung may measure, and the forecast that would follow."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,7 +8,7 @@ from scipy.special import ndtr, ndtri
 
 from bayes_forecast.model.points import Points
 from bayes_forecast.posterior.pilot import find_pilot
-from bayes_forecast.posterior.predictive import Predictive
+from bayes_forecast.posterior.predictive import Predictive, gaussian_draws
 from bayes_forecast.posterior.problem import Basis, Problem
 
 NUDGE = 1e-4
@@ -31,8 +31,29 @@ class OtherOutcome(Problem):
         return self.design.basis
 
 
+def rung_outcomes(part: Predictive, rng: np.random.Generator) -> np.ndarray:
+    """Log losses that a new rung may measure, by draw and point.
+
+    Unlike a hero, a rung far above the best loss shares its neighbours' departure from the law. Drawn without
+    it, a small rung would contradict them, and seem to widen the forecast.
+    """
+    problem, evidence, draws = part.problem, part.problem.evidence, part.draws
+    excess = np.maximum(np.median(part.mean, axis=0) - np.log(evidence.frame.lowest_loss), 0)
+    points = Points.join([evidence.points, part.points])
+    basis = Problem(problem.variant, replace(evidence, points=points, excess=np.r_[evidence.excess, excess])).basis
+    (old, new), variances = np.split(basis.rotation, [len(evidence.points)]), basis.variances(draws)
+    # Conditioning through the precision: this solves for the mean and for a draw around it at once.
+    pull = rng.standard_normal(variances.shape) / np.sqrt(variances) - problem.residuals(draws) @ old / variances
+    residuals = np.linalg.solve((new / variances[:, None]) @ new.T, (pull @ new.T)[..., None])[..., 0]
+    surprise = draws["surprise"][:, None] * gaussian_draws(part.surprise_covariance, len(variances), rng)
+    return problem.log_law(draws, part.points) + residuals + surprise
+
+
 def approximate_forecast(problem: Problem, point: Points) -> tuple[float, np.ndarray]:
-    """The point's measured log loss, as a mean and the standard deviations of equally likely Gaussians."""
+    """The point's measured log loss, as a mean and the standard deviations of equally likely Gaussians.
+
+    The posterior is taken as Gaussian around its mode, and the forecast as linear there.
+    """
     pilot, prior = find_pilot(problem), problem.prior
     steps = NUDGE * np.linalg.cholesky(pilot.covariance).T
     means = Predictive(problem, prior.values(np.vstack([pilot.mode, pilot.mode + steps])), point).mean[:, 0]

@@ -12,6 +12,7 @@ from bayes_forecast.analysis.decisions.curves import first_below, lowest
 from bayes_forecast.analysis.decisions.decision import DRAWS, Decision, end_warnings, one_hero, positive, require_fit
 from bayes_forecast.analysis.decisions.family import Family
 from bayes_forecast.analysis.forecast import HeroSource
+from bayes_forecast.analysis.identification import lies_on_one_line
 from bayes_forecast.analysis.intervals import records, summarise
 from bayes_forecast.errors import InputError
 from bayes_forecast.posterior.fit import Fit
@@ -26,7 +27,7 @@ from bayes_forecast.threads import single_threaded
 LOG_SIZES = np.linspace(-8, 8, 161)  # around the size that gets the usual tokens a parameter
 LOG_BUDGETS = np.array([-14, -9, -6, -4, -2.5, -1.5, -0.7, 0])  # below the budget, to price a worse split in compute
 SIZES_SHOWN = 2.0 ** np.arange(3, -6, -1)  # multiples of the best size
-ONE_RATIO = 2.0  # rungs whose tokens a parameter span less than this lie on one line for the law
+ALIKE = 2.0  # rungs within this factor of each other have one ratio, or one budget, for the law
 LITTLE_LEARNT = 0.8  # a posterior interval that keeps this share of the prior's width is the prior's
 
 
@@ -194,10 +195,17 @@ def _unlearnt(fit: Fit, family: Family, rng: np.random.Generator) -> list[str]:
     plans, member = fit.ladder.plans, fit.members[0]
     ratios = plans["total_tokens"] / plans["params"].fillna(fit.ladder.flops / (6 * plans["total_tokens"]))
     remedy = "Add rungs with several times fewer and more tokens a parameter."
-    if ratios.max() < ONE_RATIO * ratios.min():
+    if ratios.max() < ALIKE * ratios.min():
+        about = format_count(float(f"{ratios.median():.2g}"))
         return [
-            f"All rungs have about {format_count(ratios.median())} tokens a parameter, so the ladder cannot tell "
-            f"what size gives from what data gives. This answer is the prior's. {remedy}"
+            f"All rungs have about {about} tokens a parameter, so the ladder cannot tell what size gives from what "
+            f"data gives. This answer is the prior's. {remedy}"
+        ]
+    # A sweep at one budget is a line too, but it runs across the best size.
+    if lies_on_one_line(member) and fit.ladder.flops.max() > ALIKE * fit.ladder.flops.min():
+        return [
+            "A rung's size all but fixes its length here, so the ladder cannot tell what size gives from what data "
+            "gives. This answer is mostly the prior's. Add rungs that vary the two apart."
         ]
     before, after = (
         np.ptp(np.quantile(lowest(*_law_along(member.problem, draws, family, family.flops))[0], [0.05, 0.95]))

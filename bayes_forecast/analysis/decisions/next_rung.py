@@ -10,7 +10,6 @@ import pandas as pd
 from bayes_forecast.analysis.caveats import ladder_assumptions
 from bayes_forecast.analysis.decisions.candidates import plan_candidates
 from bayes_forecast.analysis.decisions.decision import (
-    DRAWS,
     Decision,
     end_warnings,
     one_hero,
@@ -24,13 +23,14 @@ from bayes_forecast.analysis.intervals import records, summarise
 from bayes_forecast.model.evidence import Evidence, gather_evidence
 from bayes_forecast.posterior.fit import Fit
 from bayes_forecast.posterior.problem import Problem
-from bayes_forecast.posterior.refit import OtherOutcome, approximate_forecast, mixture_width
-from bayes_forecast.runs.runset import Ladder, RunSet, complete_columns
+from bayes_forecast.posterior.refit import OtherOutcome, approximate_forecast, mixture_width, rung_outcomes
+from bayes_forecast.runs.runset import RunSet, complete_columns
 from bayes_forecast.runs.sizing import sizing_of
 from bayes_forecast.threads import single_threaded
 
 log = logging.getLogger(__name__)
 OUTCOMES = 40  # simulated for each candidate: the fewest that leave two beyond each end of a 90% interval
+DRAWS_AN_OUTCOME = 10
 WORTHWHILE = 0.01  # a smaller narrowing is lost in the rounding of the interval itself
 
 
@@ -119,38 +119,36 @@ def advice(result: NextRung) -> list[str]:
     ]
     if strongest is not thrifty:
         said.append(f"The most narrowing, {strongest['narrowing']:.0%}, comes from {run_text(strongest)}.")
+    if thrifty["run"] != result.table["run"].iloc[0]:
+        said.append(f"Candidates that narrow it by under {WORTHWHILE:.0%} are passed over.")
     return said
 
 
-def with_rung(ladder: Ladder, run: RunSet, loss: np.ndarray) -> Ladder:
-    """The ladder with this run, and these losses at its checkpoints, as its last."""
-    name = max(ladder.plans.index, key=len) + "+"
-    rows = run.checkpoints.assign(run=name, loss=loss).sort_values("tokens", kind="stable")
-    plans = pd.concat([ladder.plans, run.plans.set_axis([name])])
-    plans, rows = complete_columns(plans, pd.concat([ladder.checkpoints.astype({"run": str}), rows]))
-    return replace(ladder, plans=plans, checkpoints=rows)
-
-
-def _widths_after(fit: Fit, run: RunSet, hero: Family) -> np.ndarray:
-    """The hero's width after each of the run's likely outcomes.
+def _widths_after(fit: Fit, candidate: RunSet, hero: Family) -> np.ndarray:
+    """The hero's width after each of the candidate's likely outcomes.
 
     A rung also moves what is scaled to the ladder, such as the floor's prior and the distance to the nearest
     rung. Reweighting the present draws would miss that, so the larger ladder is set up as a refit would do it.
     """
-    run = replace(run, checkpoints=run.checkpoints.iloc[np.argsort(run.progress, kind="stable")])
-    log_loss = np.log(fit.sample(run, DRAWS)[1])
-    evidence = _evidence_with(fit, run, np.exp(np.median(log_loss, axis=0)))
-    designs = [Problem(member.problem.variant, evidence) for member in fit.members]
-    position = evidence.rows - len(fit.ladder.checkpoints)
+    name = max(fit.ladder.plans.index, key=len) + "+"  # which no rung can have
+    rows = candidate.checkpoints.iloc[np.argsort(candidate.progress, kind="stable")].assign(run=name)
+    run = RunSet(*complete_columns(candidate.plans.set_axis([name]), rows))
+    parts, rng = list(fit.predict(run, OUTCOMES * DRAWS_AN_OUTCOME)), np.random.default_rng(fit.seed)
+    evidence = _evidence_with(fit, run, np.exp(np.median(np.concatenate([part.mean for part in parts]), axis=0)))
+    old, new = np.split(evidence.rows, [np.searchsorted(evidence.rows, len(fit.ladder.checkpoints))])
+    used = new - len(fit.ladder.checkpoints)
+    drawn = np.concatenate([rung_outcomes(replace(part, points=part.points[used]), rng) for part in parts])
     # Evenly spaced in the final loss, so that a few outcomes stand for all of them.
-    outcomes = log_loss[np.argsort(log_loss[:, -1])[DRAWS // OUTCOMES // 2 :: DRAWS // OUTCOMES]]
-    ladders = np.where(position >= 0, outcomes[:, np.maximum(position, 0)], evidence.log_loss)
+    outcomes = drawn[np.argsort(drawn[:, -1])[DRAWS_AN_OUTCOME // 2 :: DRAWS_AN_OUTCOME]]
+    designs = [Problem(member.problem.variant, evidence) for member in fit.members]
+    ladders = (np.r_[evidence.log_loss[: len(old)], outcome] for outcome in outcomes)
     return np.array([_width(fit, [OtherOutcome.of(design, rows) for design in designs], hero) for rows in ladders])
 
 
 def _evidence_with(fit: Fit, run: RunSet, loss: np.ndarray) -> Evidence:
-    before = fit.members[0].problem.evidence
-    after = gather_evidence(with_rung(fit.ladder, run, loss), list(before.spikes))
+    ladder, before = fit.ladder, fit.members[0].problem.evidence
+    rows = pd.concat([ladder.checkpoints.astype({"run": str}), run.checkpoints.astype({"run": str}).assign(loss=loss)])
+    after = gather_evidence(RunSet(*complete_columns(pd.concat([ladder.plans, run.plans]), rows)), list(before.spikes))
     return replace(after, frame=replace(after.frame, noise=before.frame.noise))  # a median curve has no noise
 
 

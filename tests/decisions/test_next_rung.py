@@ -1,0 +1,54 @@
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import bayes_forecast as bf
+from bayes_forecast.posterior.refit import rung_outcomes
+from tests.decisions.refits import against_refits
+from tests.ladders import simulated_ladder
+
+HERO = {"params": "30B", "total_tokens": "600B"}
+CANDIDATES = pd.DataFrame({"run": ["again", "next", "far"], "params": [4.5e8, 3e9, 7e9]})
+
+
+def test_the_predicted_narrowing_is_what_refitting_gives():
+    found = against_refits(simulated_ladder(checkpoints=1, noise=0.003), 4, candidates=CANDIDATES[1:], **HERO)
+    assert found["agrees"].all() and (found["refitted"] > 0.2).all()
+
+
+def test_a_new_rung_beyond_the_ladder_measures_what_a_forecast_says(marin_fit):
+    outlook = bf.forecast(marin_fit, params="3B", total_tokens="2.4T", every_tokens="1.2T")
+    (part,) = marin_fit.predict(outlook.hero, 4000)
+    part = replace(part, points=part.points[1:])
+    outcomes, expected = np.exp(rung_outcomes(part, np.random.default_rng(0))), outlook.draws["loss"].values[:, 1]
+    assert outcomes.mean() == pytest.approx(expected.mean(), rel=1e-3)
+    assert outcomes.std() == pytest.approx(expected.std(), rel=0.1)
+
+
+def test_candidates_stay_within_the_budget_and_are_ranked_per_flop(compute_only_fit):
+    result = bf.next_rung(compute_only_fit, total_flops=1e23, budget="2e21")
+    table = result.table
+    assert table["total_flops"].max() == pytest.approx(2e21) and table["params"].isna().all()
+    assert table["narrowing_per_flop"].is_monotonic_decreasing
+    by_cost = table.sort_values("total_flops")
+    assert by_cost["narrowing"].is_monotonic_increasing and by_cost["width_90"].is_monotonic_decreasing
+    assert repr(result).startswith("Per FLOP, train ")
+
+
+def test_a_hero_of_another_ratio_calls_for_a_rung_of_that_ratio():
+    fit = bf.fit(simulated_ladder(checkpoints=1))
+    table = bf.next_rung(fit, params="2B", total_tokens="4T", budget=fit.ladder.flops.min()).table
+    assert (table["total_tokens"] / table["params"]).iloc[0] == pytest.approx(2000)
+
+
+def test_own_candidates_over_the_budget_are_left_out_by_name(combination):
+    result = bf.next_rung(combination, candidates=CANDIDATES, budget=2e21, **HERO)
+    narrowing = result.table.set_index("run")["narrowing"]
+    assert set(narrowing.index) == {"again", "next"} and abs(narrowing["again"]) < 0.03 < narrowing["next"]
+    assert "Left out for costing more than the budget: far." in result.assumptions
+
+
+def test_a_useless_candidate_is_not_recommended(grid_fit):
+    assert repr(bf.next_rung(grid_fit, candidates=CANDIDATES[:1], **HERO)).startswith("No candidate is expected")

@@ -1,0 +1,104 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import bayes_forecast as bf
+from bayes_forecast.analysis.decisions.recipes import joint_problem, merge, recipe_names
+from bayes_forecast.model.variant import joint_prior
+from bayes_forecast.posterior.joint import LIKENESS
+from tests.decisions.pairs import trials
+from tests.ladders import MARIN, simulated_ladder, true_loss
+
+
+def recipe(speedup, seed=0, **design):
+    """The true law, on that many times the compute."""
+    table = simulated_ladder(**{"checkpoints": 1, **design})
+    loss = true_loss(table["params"] * speedup**0.5, table["tokens"] * speedup**0.5)
+    return table.assign(loss=loss * np.exp(0.001 * np.random.default_rng(seed).standard_normal(len(table))))
+
+
+def test_each_ladder_keeps_its_prior_and_they_are_tied_as_documented():
+    ladders = {name: bf.read_ladder(recipe(1)) for name in "abc"}
+    problem = joint_problem(bf.load_model(), ladders, merge(ladders))
+    single, joint = joint_prior(problem.variant, problem.evidence.frame.lowest_loss), problem.prior
+    covariance = pd.DataFrame(joint.factor @ joint.factor.T, list(joint.kinds), list(joint.kinds))
+    own = [f"{name}[2]" if name in problem.law.parameters else name for name in single.kinds]
+    assert np.allclose(covariance.loc[own, own], single.factor @ single.factor.T)
+    for name, expected in {"floor_share": 1, "alpha": LIKENESS, "amplitude": 0}.items():
+        across, within = covariance.loc[f"{name}[0]", [f"{name}[1]", f"{name}[0]"]]
+        assert across / within == pytest.approx(expected, abs=1e-9)
+
+
+def test_every_pair_of_three_recipes_gets_its_true_speedup():
+    result = bf.speedup({"old": recipe(1), "fast": recipe(1.5, 1), "slow": recipe(0.8, 2)}, total_flops="1e22")
+    truth = [1.5, 0.8, 0.8 / 1.5] * 2
+    table = result.table
+    assert list(table["scale"]) == ["ladder"] * 3 + ["hero"] * 3
+    assert ((table["lower_90"] < truth) & (table["upper_90"] > truth)).all()
+    assert np.allclose(table["median"][:3], truth[:3], rtol=0.04)
+    assert list(table["probability_better"][:3].round(2)) == [1, 0, 0]
+    width = (table["upper_90"] / table["lower_90"]).to_numpy()
+    assert (width[3:] > width[:3]).all()
+    assert np.allclose(result.draws["speedup"].median("draw"), table["median"])
+    assert result.to_dict()["sampler_ok"] and not result.warnings
+
+
+def test_an_unfinished_ladder_is_compared_at_its_end():
+    new = recipe(1.3, 1, checkpoints=10)
+    result = bf.speedup([recipe(1, checkpoints=10), new[new["tokens"] < 0.65 * new["total_tokens"]]], draws=300)
+    (row,) = result.table.itertuples()
+    assert row.lower_90 < 1.3 < row.upper_90 and row.probability_better > 0.95
+    assert any("as far as they got" in note and "recipe 2/50M-20x (60%)" in note for note in result.assumptions)
+    assert any("ladder scale only" in note for note in result.assumptions)
+
+
+def test_a_recipe_pays_for_its_own_flops():
+    old = recipe(1).eval("total_flops = 6 * params * total_tokens")
+    dear = old.assign(total_flops=1.25 * old["total_flops"])
+    table = bf.speedup([old, dear], params="10B", total_tokens="200B", draws=300).table
+    assert np.allclose(table["median"], 0.8, rtol=0.04)
+    assert table["total_flops"].iloc[1] == pytest.approx(1.25 * 6 * 1e10 * 2e11)
+    assert "count their own FLOPs" in bf.speedup([recipe(1), dear], draws=20).warnings[0]
+
+
+@pytest.mark.parametrize("truth", [1.2, 1.0])
+def test_intervals_hold_the_truth_and_beat_two_separate_fits(truth):
+    found = trials(truth, 10, separately=1, draws=100)
+    # Of ten trials at 90%, fewer than seven hold it about once in eighty.
+    assert (found.groupby("scale")["covered"].sum() >= 7).all()
+    assert (found["width"] < 0.7 * found["separate_width"])[:2].all()
+
+
+def test_a_rung_that_is_off_trend_is_named_and_can_be_excluded():
+    new = recipe(1.2, 1)
+    new.loc[2, "loss"] *= 1.08
+    ladders = {"old": recipe(1), "new": new}
+    assert "Warning: new/450M-20x is off trend" in repr(bf.speedup(ladders))
+    result = bf.speedup(ladders, exclude=["new/450M-20x"])
+    assert [len(ladder.plans) for ladder in result.ladders.values()] == [4, 3] and "Warning" not in repr(result)
+
+
+def test_losses_in_another_unit_are_not_taken_for_a_speedup():
+    old = recipe(1)
+    assert "share their evaluation data" in repr(bf.speedup([old, old.assign(loss=old["loss"] * 0.3)], draws=100))
+
+
+def test_recipes_are_named_by_what_tells_them_apart():
+    assert recipe_names(["x/old.csv", "x/new.csv"]) == ["old", "new"]
+    assert recipe_names(["old/fit.nc", "new/fit.nc", recipe(1)]) == ["old", "new", "recipe 3"]
+
+
+@pytest.mark.parametrize(
+    ("ladders", "settings", "message"),
+    [
+        ([MARIN / "ladder.csv"], {}, "two or more ladders"),
+        (MARIN / "ladder.csv", {}, "two or more ladders"),
+        ([MARIN / "ladder.csv"] * 2, {}, "given twice"),
+        ([recipe(1), recipe(2)], {"exclude": ["nobody"]}, "No ladder has a run named 'nobody'"),
+        ([MARIN / "ladder.csv", recipe(2)], {"model": "annealing"}, "recipe 2: The model 'annealing' needs"),
+        ([recipe(1), recipe(2)], {"seed": -1}, "The seed is -1"),
+    ],
+)
+def test_bad_requests_say_what_to_do(ladders, settings, message):
+    with pytest.raises(bf.InputError, match=message):
+        bf.speedup(ladders, **settings)
