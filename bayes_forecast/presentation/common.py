@@ -10,7 +10,7 @@ from bayes_forecast.analysis.forecast import loss_text
 from bayes_forecast.analysis.intervals import records
 from bayes_forecast.analysis.trust import Finding
 from bayes_forecast.posterior.fit import Fit
-from bayes_forecast.presentation.blocks import Alert, Block, Code, Heading, Paragraph, Table
+from bayes_forecast.presentation.blocks import Alert, Block, Code, Heading, Paragraph, Table, section
 from bayes_forecast.presentation.charts import Tip
 from bayes_forecast.runs.numbers import format_count
 
@@ -62,6 +62,12 @@ def finding_text(finding: Finding) -> str:
 def problem_alerts(findings: Iterable[Finding]) -> list[Block]:
     """Problems go right under the answer, so that a bad fit never reads as a good one."""
     return [Alert(finding.text) for finding in findings if finding.level == "problem"]
+
+
+def small_print(result: Any) -> list[Block]:
+    """The `findings` and `assumptions` of a result."""
+    trust = section("Whether to trust it", [finding_text(finding) for finding in result.findings])
+    return [*trust, *section("What was assumed", result.assumptions)]
 
 
 def reproduction(fit: Fit, command: str | None) -> list[Block]:

@@ -9,14 +9,14 @@ from bayes_forecast.analysis.forecast import Forecast, final_sentence, loss_text
 from bayes_forecast.analysis.intervals import records
 from bayes_forecast.files import sha256
 from bayes_forecast.posterior.storage import fit_groups, write_groups
-from bayes_forecast.presentation.blocks import Alert, Answer, Block, Code, Heading, Paragraph, Table, section
+from bayes_forecast.presentation.blocks import Alert, Answer, Block, Code, Heading, Paragraph, Table
 from bayes_forecast.presentation.charts import Chart
 from bayes_forecast.presentation.common import (
     checkpoint_table,
-    finding_text,
     interval_widths,
     problem_alerts,
     reproduction,
+    small_print,
     span,
 )
 from bayes_forecast.presentation.figures import figure_of, save_figure
@@ -85,11 +85,6 @@ def answer(forecast: Forecast) -> list[Block]:
             Paragraph(_reach(forecast)),
         ]
     return [*blocks, *problem_alerts(forecast.findings), *map(Alert, forecast.warnings)]
-
-
-def small_print(forecast: Forecast) -> list[Block]:
-    trust = section("Whether to trust it", [finding_text(finding) for finding in forecast.findings])
-    return [*trust, *section("What was assumed", forecast.assumptions)]
 
 
 def _reach(forecast: Forecast) -> str:

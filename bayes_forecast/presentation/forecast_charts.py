@@ -27,7 +27,7 @@ def forecast_charts(forecast: Forecast) -> list[Chart]:
 def ladder_chart(forecast: Forecast) -> Chart:
     layers, tips = rung_layers(forecast.fit.ladder)
     flops = forecast.hero.flops[forecast.table["run"]].to_numpy() * forecast.table["progress"]
-    hero, hero_tips = _hero_layers(forecast.table.assign(x=flops))
+    hero, hero_tips = hero_layers(forecast.table.assign(x=flops))
     return Chart(
         "From the ladder to the hero",
         "compute spent (FLOPs)",
@@ -40,7 +40,7 @@ def ladder_chart(forecast: Forecast) -> Chart:
 
 
 def hero_chart(forecast: Forecast) -> Chart:
-    layers, tips = _hero_layers(forecast.table.assign(x=forecast.table["tokens"]))
+    layers, tips = hero_layers(forecast.table.assign(x=forecast.table["tokens"]))
     return Chart("Along the hero run", "tokens", forecast.fit.metric, layers, tips, x_text=format_count)
 
 
@@ -64,7 +64,7 @@ def rung_layers(ladder: Ladder) -> tuple[list[Layer], list[Tip]]:
     return [*layers, Dots(end_x, end_y, "#55606e", 4.5, f"{len(ends)} rungs")], tips
 
 
-def _hero_layers(table: pd.DataFrame) -> tuple[list[Layer], list[Tip]]:
+def hero_layers(table: pd.DataFrame) -> tuple[list[Layer], list[Tip]]:
     runs = [past_the_start(run) for _, run in table.sort_values("x").groupby("run", sort=False)]
     few = len(runs) <= len(PALETTE)
     layers, tips = [], []

@@ -27,6 +27,7 @@ __all__ = [
     "read_plan",
     "read_runs",
 ]
+NOT_YET = "Not yet a ladder."
 
 
 def read_ladder(source: Source, *, metric: str | None = None, perplexity: bool = False) -> Ladder:
@@ -45,7 +46,7 @@ def read_runs(source: Source, *, metric: str | None = None, perplexity: bool = F
     """Read and clean runs, by metric, even if they cannot be fitted yet. Then the last note says why."""
     found = _ladders(source, Wanted(metric, many=metric is not None), perplexity)
     return {
-        name: replace(ladder, notes=(*ladder.notes, f"Not yet a ladder. {lack}")) if lack else ladder
+        name: replace(ladder, notes=(*ladder.notes, f"{NOT_YET} {lack}")) if lack else ladder
         for name, (ladder, lack) in found.items()
     }
 
