@@ -10,7 +10,7 @@ from bayes_forecast.analysis.decisions.decision import chance_text, times_text
 from bayes_forecast.analysis.decisions.speedup import Speedup, speedup_sentences
 from bayes_forecast.analysis.forecast import loss_text
 from bayes_forecast.analysis.intervals import records
-from bayes_forecast.presentation.blocks import Answer, Block, Paragraph, Table
+from bayes_forecast.presentation.blocks import Answer, Block, Bullets, Paragraph, Table
 from bayes_forecast.presentation.charts import GREY, PALETTE, Band, Chart, Dots, Layer, Line, Rule, Tip
 from bayes_forecast.presentation.decision import decision_blocks, decision_figure, file_names, write_decision
 from bayes_forecast.runs.numbers import format_count
@@ -33,7 +33,10 @@ def summary(result: Speedup) -> list[Block]:
         for row in records(result.table)
     ]
     details: list[Block] = [_ladder_chart(result), _speedup_chart(result), Table(header, rows, 3), Paragraph(MEANING)]
-    return decision_blocks(result, [Answer(sentence) for sentence in speedup_sentences(result)], details)
+    sentences = speedup_sentences(result)
+    if len(result.ladders) == 2:
+        return decision_blocks(result, list(map(Answer, sentences)), details)
+    return decision_blocks(result, [Answer(_leader(result)), Bullets(sentences)], details)
 
 
 def figure(result: Speedup) -> Figure:
@@ -50,6 +53,21 @@ def _title(result: Speedup) -> str:
         return f"Speedups of {len(result.ladders) - 1} recipes over {row['baseline']}"
     speedup = f"{times_text(row['median'])}, 90% interval {_span(row)}"
     return f"{row['recipe']} over {row['baseline']} at ladder scale: {speedup}"
+
+
+def _leader(result: Speedup) -> str:
+    """Which recipe is ahead at each scale, and how surely it beats its closest rival."""
+    parts = []
+    for scale, rows in result.table.groupby("scale", sort=False):
+        chances = {(row.recipe, row.baseline): row.probability_better for row in rows.itertuples()}
+        chances |= {(baseline, recipe): 1 - chance for (recipe, baseline), chance in chances.items()}
+        closest = {
+            name: min((chances[name, other], other) for other in result.ladders if other != name)
+            for name in result.ladders
+        }
+        name, (chance, rival) = max(closest.items(), key=lambda item: item[1])
+        parts.append(f"At {scale} scale {name} leads, and beats {rival} with probability {chance_text(chance)}.")
+    return " ".join(parts)
 
 
 def _span(row: dict[str, Any], width: int = 90) -> str:

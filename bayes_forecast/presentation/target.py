@@ -80,7 +80,9 @@ def _needed(result: Target) -> list[Block]:
             if row["total_flops"] is None
             else [run_text(row), times_text(row["times_hero"])]
         )
-        rows.append([row["run"], SCALINGS[row["scaling"]][0], *run, f"{median} ({low} to {high})"])
+        rows.append(
+            [row["run"], SCALINGS[row["scaling"]][0], *run, median if low == high else f"{median} ({low} to {high})"]
+        )
     header = ["run", "changing", f"for {result.probability:.0%} probability", "of its compute", "FLOPs needed (90%)"]
     return [Heading("The compute that gets there"), Table(header, rows, 3)]
 

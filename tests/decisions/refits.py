@@ -19,7 +19,7 @@ def width(fit, hero):
 
 def against_refits(table, outcomes, draws=400, seed=0, **request):
     """Each candidate's predicted narrowing, beside the mean over refits of the ladder `table` with it added."""
-    rng, fit = np.random.default_rng(seed), bf.fit(table, draws=5000)
+    rng, fit = np.random.default_rng(seed), bf.fit(table, draws=12 * draws)  # its error is in every figure
     advice = bf.next_rung(fit, **request)
     today, rows = width(fit, advice.hero), []
     for name, predicted in advice.table.set_index("run")["narrowing"].items():

@@ -14,7 +14,7 @@ CANDIDATES = pd.DataFrame({"run": ["again", "next", "far"], "params": [4.5e8, 3e
 
 
 def test_the_predicted_narrowing_is_what_refitting_gives():
-    found = against_refits(simulated_ladder(checkpoints=1, noise=0.003), 4, candidates=CANDIDATES[1:], **HERO)
+    found = against_refits(simulated_ladder(checkpoints=1, noise=0.003), 4, 120, candidates=CANDIDATES[1:], **HERO)
     assert found["agrees"].all() and (found["refitted"] > 0.2).all()
 
 
@@ -34,7 +34,7 @@ def test_candidates_stay_within_the_budget_and_are_ranked_per_flop(compute_only_
     assert table["narrowing_per_flop"].is_monotonic_decreasing
     by_cost = table.sort_values("total_flops")
     assert by_cost["narrowing"].is_monotonic_increasing and by_cost["width_90"].is_monotonic_decreasing
-    assert repr(result).startswith("Per FLOP, train ")
+    assert repr(result).startswith("The best per FLOP is a run of ")
 
 
 def test_a_hero_of_another_ratio_calls_for_a_rung_of_that_ratio():

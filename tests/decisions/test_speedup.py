@@ -6,6 +6,7 @@ import bayes_forecast as bf
 from bayes_forecast.analysis.decisions.recipes import joint_problem, merge, recipe_names
 from bayes_forecast.model.variant import joint_prior
 from bayes_forecast.posterior.joint import LIKENESS
+from bayes_forecast.presentation.speedup import summary
 from tests.decisions.pairs import trials
 from tests.ladders import MARIN, simulated_ladder, true_loss
 
@@ -40,6 +41,7 @@ def test_every_pair_of_three_recipes_gets_its_true_speedup():
     width = (table["upper_90"] / table["lower_90"]).to_numpy()
     assert (width[3:] > width[:3]).all()
     assert np.allclose(result.draws["speedup"].median("draw"), table["median"])
+    assert summary(result)[0].text.startswith("At ladder scale fast leads, and beats old with probability over 99%.")
     assert result.to_dict()["sampler_ok"] and not result.warnings
 
 

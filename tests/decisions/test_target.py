@@ -47,6 +47,11 @@ def test_a_target_that_the_ladder_has_passed_is_questioned(grid_fit):
     assert "Is the unit the same?" in repr(bf.target(grid_fit, loss=20, **HERO))
 
 
+def test_a_long_stretch_without_checkpoints_is_pointed_out(marin_forecast):
+    assert "no checkpoint between 65% and 100%" in repr(bf.target(marin_forecast.fit, loss=2.05))
+    assert "no checkpoint" not in repr(bf.target(marin_forecast.fit, loss=2.05, every_tokens="1T"))
+
+
 def test_each_run_of_a_plan_has_its_own_answer(marin_fit):
     plan = pd.DataFrame({"run": ["big", "small"], "params": [2e10, 4e9], "total_tokens": [1.6e13, 3e12]})
     result = bf.target(marin_fit, plan, loss=2.15)

@@ -93,5 +93,5 @@ def run_text(row: Mapping[str, Any]) -> str:
     """A run by its size and length where they are known, and by its compute."""
     flops = f"{format_count(row['total_flops'])} FLOPs"
     if row["params"] is None or row["total_tokens"] is None:
-        return flops
+        return f"a run of {flops}"
     return f"{format_count(row['params'])} parameters on {format_count(row['total_tokens'])} tokens ({flops})"

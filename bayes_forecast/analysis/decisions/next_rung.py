@@ -114,9 +114,8 @@ def advice(result: NextRung) -> list[str]:
     if not rows:
         return [f"No candidate is expected to narrow the hero's 90% interval by even {WORTHWHILE:.0%}."]
     thrifty, strongest = rows[0], max(rows, key=lambda row: row["narrowing"])
-    said = [
-        f"Per FLOP, train {run_text(thrifty)}: it should narrow the hero's 90% interval by {thrifty['narrowing']:.0%}."
-    ]
+    gain = f"it should narrow the hero's 90% interval by {thrifty['narrowing']:.0%}"
+    said = [f"The best per FLOP is {run_text(thrifty)}: {gain}."]
     if strongest is not thrifty:
         said.append(f"The most narrowing, {strongest['narrowing']:.0%}, comes from {run_text(strongest)}.")
     if thrifty["run"] != result.table["run"].iloc[0]:

@@ -21,6 +21,7 @@ from bayes_forecast.runs.sizing import sizing_of
 from bayes_forecast.threads import single_threaded
 
 LOG_TIMES = np.log(10) * np.linspace(-6, 6, 193)  # of the hero's compute
+LONG_GAP = 0.2  # of a run
 FEWEST_REACHING = 0.01  # below this share of the draws, too few are left to say when
 
 
@@ -78,7 +79,7 @@ def target(fit: Fit, hero: HeroSource | None = None, *, loss: float, probability
     return Target(
         fit,
         assumptions=outlook.assumptions,
-        warnings=(*outlook.warnings, *_warnings(outlook, loss, needed)),
+        warnings=(*outlook.warnings, *_warnings(outlook, loss, needed), *_gap_warnings(table)),
         hero=outlook.hero,
         loss=loss,
         probability=probability,
@@ -116,6 +117,22 @@ def _when(table: pd.DataFrame) -> pd.DataFrame:
             units = places.drop(columns=["run", "probability"]).dropna(axis=1).astype(float)
             rows += [(name, unit, *values) for unit, values in units.items()]
     return pd.DataFrame(rows, columns=["run", "quantity", *levels])
+
+
+def _gap_warnings(table: pd.DataFrame) -> list[str]:
+    """Where a run may well pass the target during a long stretch without checkpoints."""
+    found = []
+    for name, run in table.sort_values("progress").groupby("run", sort=False):
+        steps = run[["progress", "probability"]].diff()
+        for end, gap in zip(
+            run["progress"], steps["progress"].where(steps["probability"] > FEWEST_REACHING), strict=True
+        ):
+            if gap > LONG_GAP:
+                found.append(
+                    f"{name} has no checkpoint between {end - gap:.0%} and {end:.0%}, where it may pass the target. "
+                    "Add --every-tokens to see when."
+                )
+    return found
 
 
 def _scalings(family: Family) -> list[str]:
