@@ -1,8 +1,15 @@
 """The `forecast` command."""
 
+from __future__ import annotations
+
 import argparse
+from typing import TYPE_CHECKING
 
 from bayes_forecast.cli import options, steps
+
+if TYPE_CHECKING:
+    from bayes_forecast.posterior.fit import Fit
+    from bayes_forecast.posterior.metrics_fit import MetricsFit
 
 
 def add_commands(commands: argparse._SubParsersAction) -> None:
@@ -23,7 +30,37 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from bayes_forecast.analysis.forecast import forecast
+    from bayes_forecast.posterior.fit import Fit
 
     steps.check_out("Forecast", args)
-    fit = steps.obtain_fit(args, check_hero=True)
-    steps.deliver(forecast(fit, **options.hero_keywords(args), **options.given(args, "intervals")), args)
+    fit, keywords = _obtain(args), options.hero_keywords(args) | options.given(args, "intervals")
+    if isinstance(fit, Fit):
+        steps.deliver(forecast(fit, **keywords), args)
+    else:
+        from bayes_forecast.analysis.metrics import forecast_metrics
+
+        steps.deliver(forecast_metrics(fit, **keywords), args)
+
+
+def _obtain(args: argparse.Namespace) -> Fit | MetricsFit:
+    from bayes_forecast.analysis.forecast import resolve_hero
+    from bayes_forecast.analysis.loading import is_pattern, load_some, one_of
+    from bayes_forecast.posterior.metrics_fit import MetricsFit
+
+    keywords = options.fit_keywords(args)
+    keywords.pop("metric", None)
+    if steps.is_saved(args.source):
+        steps.refuse_refit(args.source, keywords)
+        fit = load_some(args.source, args.metric)
+        return fit if isinstance(fit, MetricsFit) else one_of(fit, args.source, args.metric)
+    if not is_pattern(args.metric):
+        return steps.obtain_fit(args, check_hero=True)
+    from bayes_forecast.analysis.metrics import fit_metrics
+    from bayes_forecast.readers import read_runs
+
+    ladders = read_runs(args.source, metric=args.metric, perplexity=keywords.pop("perplexity", False))
+    fullest = max(ladders.values(), key=lambda ladder: len(ladder.plans))
+    spacing = options.given(args, "every_tokens", "every_steps")
+    if len(fullest.plans) > 1:
+        resolve_hero(fullest, None, args.hero, options.plan_keywords(args), **spacing)
+    return fit_metrics(ladders, args.metric, **keywords)

@@ -47,10 +47,15 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from bayes_forecast.analysis.loading import load
+    from bayes_forecast.analysis.loading import load_some
+    from bayes_forecast.analysis.metrics import MetricsFit, track_metrics
     from bayes_forecast.analysis.track import track
 
     steps.check_out("Tracking", args)
-    result = track(load(args.source), args.live, **options.given(args, *KEYWORDS))
+    keywords = options.given(args, *KEYWORDS)
+    fit = load_some(args.source, args.metric)
+    result = (
+        track_metrics(fit, args.live, **keywords) if isinstance(fit, MetricsFit) else track(fit, args.live, **keywords)
+    )
     steps.deliver(result, args)
     return ALARM_STATUS if args.fail_on_alarm and result.status == "alarm" else 0

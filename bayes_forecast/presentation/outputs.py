@@ -48,13 +48,14 @@ def plot(result: Any) -> Figure:
 def save(result: Any, path: str | Path, *, overwrite: bool = False) -> list[Path]:
     """Write what the command of that name writes into the folder `path`; a fit alone goes to the file `path`."""
     from bayes_forecast.posterior.fit import Fit
-    from bayes_forecast.posterior.storage import fit_groups, write_groups
+    from bayes_forecast.posterior.metrics_fit import MetricsFit, saved_groups
+    from bayes_forecast.posterior.storage import write_groups
 
-    if not isinstance(result, Fit):
+    if not isinstance(result, Fit | MetricsFit):
         return write_result(result, Path(path), overwrite)
     refuse_existing([] if overwrite else [Path(path)])
     with staged_file(Path(path)) as scratch:
-        write_groups(fit_groups(result), scratch)
+        write_groups(saved_groups(result), scratch)
     return [Path(path)]
 
 

@@ -12,8 +12,14 @@ from bayes_forecast.analysis.intervals import records
 from bayes_forecast.analysis.track.result import Tracking, alarm_sentence, place_text, standing_sentence
 from bayes_forecast.errors import InputError
 from bayes_forecast.files import refuse_existing
-from bayes_forecast.presentation.blocks import Alert, Answer, Block, Heading, Paragraph, Table, section
-from bayes_forecast.presentation.common import checkpoint_table, finding_text, problem_alerts, reproduction, span
+from bayes_forecast.presentation.blocks import Alert, Answer, Block, Heading, Paragraph, Table
+from bayes_forecast.presentation.common import (
+    checkpoint_table,
+    problem_alerts,
+    reproduction,
+    small_print,
+    span,
+)
 from bayes_forecast.presentation.figures import figure_of, save_figure
 from bayes_forecast.presentation.page import write_page
 from bayes_forecast.presentation.text import write_csv
@@ -82,11 +88,6 @@ def answer(tracking: Tracking) -> list[Block]:
     return [*blocks, *alarms, *problem_alerts(tracking.findings), *map(Alert, tracking.warnings)]
 
 
-def small_print(tracking: Tracking) -> list[Block]:
-    trust = section("Whether to trust it", [finding_text(finding) for finding in tracking.findings])
-    return [*trust, *section("What was assumed", tracking.assumptions)]
-
-
 def alarm_blocks(alarms: pd.DataFrame, most: int) -> list[Block]:
     if alarms.empty:
         return [Heading("Alarms"), Paragraph("None.")]
@@ -97,12 +98,16 @@ def alarm_blocks(alarms: pd.DataFrame, most: int) -> list[Block]:
             row["kind"],
             f"explained by {row['event']}" if row["status"] == "explained" else row["status"],
             place_text(row),
-            "" if row["size"] is None else f"{row['size']:+.2g}",
+            size_text(row["size"]),
         ]
         for row in records(alarms.tail(most))
     ]
     title = "Alarms" if len(alarms) <= most else f"The latest {most} of {len(alarms):,} alarms (--json has all)"
     return [Heading(title), Table([*names, "kind", "status", "began at", "size"], cells, len(names) + 2)]
+
+
+def size_text(size: float | None) -> str:
+    return "" if size is None else f"{size:+.2g}"
 
 
 def _verdict(standing: Mapping[str, Any]) -> list[str]:
@@ -123,7 +128,7 @@ def _details(tracking: Tracking, most: int) -> list[Block]:
     events = tracking.events if most > MOST_IN_TERMINAL else tracking.events[tracking.events["kind"] != "note"]
     if len(events):
         names = ["run"] * (len(tracking.final) > 1) + ["event", "kind"]
-        cells = [[*(row[name] for name in names), f"{row['step']:,}", _size_text(row)] for row in records(events)]
+        cells = [[*(row[name] for name in names), f"{row['step']:,}", _event_size(row)] for row in records(events)]
         blocks += [Heading("Declared events"), Table([*names, "step", "size (90% interval)"], cells, len(names))]
     if len(tracking.history) > 1 and len(tracking.final) <= 3:
         blocks += [
@@ -133,7 +138,7 @@ def _details(tracking: Tracking, most: int) -> list[Block]:
     return blocks
 
 
-def _size_text(event: Mapping[str, Any]) -> str:
+def _event_size(event: Mapping[str, Any]) -> str:
     if event["status"] != "estimated":
         return "" if event["status"] == "noted" else event["status"]
     text = f"{event['median']:+.3f} ({event['lower_90']:+.3f} to {event['upper_90']:+.3f})"

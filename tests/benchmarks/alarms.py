@@ -21,12 +21,15 @@ SHOWN = ["run", "kind", "status", "step", "noticed_step", "size"]
 
 
 def simulated(fit, runs):
-    """Detection goes through the log in order, so one look at a whole run shows every alarm that it ever raised."""
+    """Detection goes through the log in order, so one look at a whole run shows every alarm that it ever raised.
+
+    A shift that faded is listed as a spike by then, so false alarms of all kinds are counted.
+    """
     forecast = bf.forecast(fit, MARIN / "hero.csv", every_tokens=TOTAL / EVALUATIONS)
     rows = []
     for seed in range(runs):
         wander, correlation = WANDERS[seed % len(WANDERS)]
-        log = live_log(forecast, seed, draw=seed, wander=wander, correlation=correlation)
+        log = live_log(forecast, seed, wander=wander, correlation=correlation)
         start = np.random.default_rng([seed, 1]).integers(20, EVALUATIONS - WITHIN)
         shifted = scaled(log, 1.01 if seed % 2 else 0.99, start)[: start + WITHIN]
         quiet, found = bf.track(forecast.fit, log).alarms, bf.track(forecast.fit, shifted).alarms
@@ -34,8 +37,7 @@ def simulated(fit, runs):
         rows.append(
             {
                 "wander": f"{wander:.2%}, correlated {correlation}",
-                "false shift or drift": quiet["kind"].isin(["shift", "drift"]).any(),
-                "any false alarm": len(quiet) > 0,
+                "false alarm": len(quiet) > 0,
                 "caught as a shift": (found["kind"] == "shift").any(),
                 "caught at all": (found["status"] == "open").any(),
             }

@@ -14,11 +14,11 @@ def wandering(count, rng, noise=0.0015, wander=0.0015, correlation=0.8):
     return slow + noise * rng.standard_normal(count)
 
 
-def live_log(forecast, seed=0, draw=None, **scatter):
-    """One of the forecast's own curves, or else its median, as logged at every checkpoint."""
-    curves = forecast.draws["curve"].values
-    curve = np.median(curves, axis=0) if draw is None else curves[draw]
-    loss = curve * np.exp(wandering(len(curve), np.random.default_rng(seed), **scatter))
+def live_log(forecast, seed=0, **scatter):
+    """The forecast's median at a level and a tilt of its own, about 1% each, as logged at every checkpoint."""
+    rng, table = np.random.default_rng(seed), forecast.table
+    level, tilt = 0.01 * rng.standard_normal(2)
+    loss = table["median"] * np.exp(level + tilt * (table["progress"] - 0.5) + wandering(len(table), rng, **scatter))
     return pd.DataFrame({"step": forecast.table["step"].astype(int), "loss": loss})
 
 

@@ -1,8 +1,8 @@
 """Find where a run leaves its own course.
 
-After each reading, the odds of "a shift or drift began at some earlier reading" against "nothing happened" are
-summed over all beginnings. While nothing happens those odds are a fair bet, so by Ville's inequality they ever
-reach `ALARM_ODDS` in at most one run in that many, however often one looks.
+After each reading, the odds of "a change began at some earlier reading" against "nothing happened" are summed
+over all beginnings. While nothing happens those odds are a fair bet, so the chance that they ever reach a
+threshold is bounded (Ville's inequality) however often one looks.
 """
 
 from dataclasses import dataclass, replace
@@ -12,14 +12,18 @@ import numpy as np
 from bayes_forecast.analysis.track.scatter import Scatter, log_densities, normalised, whiten
 from bayes_forecast.analysis.track.screening import Episode
 
-ALARM_ODDS = 15.0
-DRIFT_SHARE = 0.3  # of the prior odds; the rest is on shifts
+# The bound is loose for lasting shifts, so theirs is set by simulation: about one false alarm in thirty runs.
+SHIFT_ODDS, DRIFT_ODDS, JUMP_ODDS = 3.0, 30.0, 100.0
+RECOVERY_ODDS = 15.0
+# Most runs bend less than the error model allows, and a change stands out more against a stiffer course.
+FLEXIBILITIES = np.array([1.0, 0.3])
 SHIFT_SIZE, DRIFT_SIZE = 0.015, 0.1  # prior standard deviations in log loss; a drift's is over a whole run
 SHIFT_WINDOW, DRIFT_STRIDE = 12, 3  # which beginnings are tried: the latest few, and every third
 LASTING = 3  # readings before a jump is called a shift
 LONGEST_SPIKE = 20
 BACK_ON_COURSE = 2.5  # standard deviations
 HINDSIGHT = 4  # further readings that tell a shift from a drift
+LONG_GAP = 10  # times the usual one; what comes after it says little about what came before
 NEGLIGIBLE = 1e-3
 
 
@@ -38,14 +42,14 @@ def find_changes(scatter: Scatter, residuals: np.ndarray, grouped: bool = False)
     Each one is allowed for before the search goes on. With `grouped` readings, a shift blurs two of them.
     """
     found: list[Episode] = []
-    kept, shared, earliest = np.ones(len(residuals), dtype=bool), scatter.shared.copy(), 1
+    kept, shared, earliest = np.ones(len(residuals), dtype=bool), scatter.fixed.copy(), 1
     while kept[earliest:].any():
         rows = np.flatnonzero(kept)
         block = np.ix_(rows, rows)
         view = replace(
             scatter,
-            shared=shared[block],
-            own=scatter.own[block],
+            fixed=shared[block],
+            scaled=scatter.scaled[block],
             share=scatter.share[rows],
             noise_shares=scatter.noise_shares[rows],
         )
@@ -85,19 +89,24 @@ def signature(kind: str, share: np.ndarray, start: float | np.ndarray) -> np.nda
 
 def _first_change(scatter: Scatter, residuals: np.ndarray, earliest: int) -> Episode | None:
     odds, count = _odds(scatter, residuals, earliest), len(residuals)
-    total = np.logaddexp.reduce(np.hstack([odds.shift, odds.drift]), axis=1)
-    if not (total > np.log(ALARM_ODDS)).any():
+    drifted = _total(odds.drift, LASTING) > np.log(DRIFT_ODDS)
+    raised = drifted | (_total(odds.shift, LASTING) > np.log(SHIFT_ODDS)) | (_total(odds.shift, 1) > np.log(JUMP_ODDS))
+    if not raised.any():
         return None
-    noticed = int((total > np.log(ALARM_ODDS)).argmax())
+    noticed = int(raised.argmax())
+    gaps = np.diff(scatter.share)
+    later = noticed + int(np.cumprod(gaps[noticed : noticed + HINDSIGHT] < LONG_GAP * np.median(gaps)).sum())
+    shifts, drifts = odds.shift[later, : noticed + 1], odds.drift[later, :noticed]
     start, drift_start = int(odds.shift[noticed].argmax()), int(odds.drift[noticed].argmax())
-    if odds.shift[noticed, start] > odds.drift[noticed, drift_start] or noticed - drift_start < LASTING:
+    is_gradual = odds.drift[noticed, drift_start] > odds.shift[noticed, start] and noticed - drift_start >= LASTING - 1
+    if not (drifted[noticed] and is_gradual):
         off, covariance = _off_course(scatter, odds, residuals, start)
         end = _recovery(off[:LONGEST_SPIKE], covariance, noticed - start + 1)
+        if end is None and later > noticed and np.logaddexp.reduce(np.r_[shifts, drifts]) < 0:
+            end = later - start  # it has faded, until "nothing happened" is likelier again
         if end or count - start < LASTING:
             peak = off[np.abs(off[:end]).argmax()]
             return Episode("spike", start, noticed, start + end if end else None, peak)
-    later = min(noticed + HINDSIGHT, count - 1)
-    shifts, drifts = odds.shift[later, : noticed + 1], odds.drift[later, : noticed + 1]
     if np.logaddexp.reduce(shifts) >= np.logaddexp.reduce(drifts):
         start = int(shifts.argmax())
         off = _off_course(scatter, odds, residuals, start)[0]
@@ -105,6 +114,11 @@ def _first_change(scatter: Scatter, residuals: np.ndarray, earliest: int) -> Epi
     start = int(drifts.argmax())
     off = _off_course(scatter, odds, residuals, start)[0]
     return Episode("drift", start, noticed, size=off[later - start] / (scatter.share[later] - scatter.share[start - 1]))
+
+
+def _total(odds: np.ndarray, readings: int) -> np.ndarray:
+    """After each reading, the log odds of any change that has lasted for so many readings."""
+    return np.logaddexp.reduce(np.where(np.tri(len(odds), k=1 - readings, dtype=bool), odds, -np.inf), axis=1)
 
 
 def _odds(scatter: Scatter, residuals: np.ndarray, earliest: int) -> Odds:
@@ -135,8 +149,8 @@ def _odds(scatter: Scatter, residuals: np.ndarray, earliest: int) -> Odds:
     # A change is as likely to begin in one stretch of the run as in any other, so the prior odds sum to 1.
     stretch = np.log(np.maximum(np.diff(share, prepend=0), 1e-12))
     shift, drift = np.full((2, count, count), -np.inf)
-    shift[:, starts] = evidence[:, : len(starts)] + stretch[starts] + np.log(1 - DRIFT_SHARE)
-    drift[:, drift_starts] = evidence[:, len(starts) :] + stretch[drift_starts] + np.log(DRIFT_SHARE * DRIFT_STRIDE)
+    shift[:, starts] = evidence[:, : len(starts)] + stretch[starts]
+    drift[:, drift_starts] = evidence[:, len(starts) :] + stretch[drift_starts] + np.log(DRIFT_STRIDE)
     age = np.arange(count)[:, None] - np.arange(count)
     shift[(age < 0) | (age >= SHIFT_WINDOW + HINDSIGHT)], drift[age < 0] = -np.inf, -np.inf
     return Odds(shift, drift, weights.argmax(axis=0))
@@ -157,6 +171,6 @@ def _recovery(off: np.ndarray, covariance: np.ndarray, first: int) -> int | None
     shifted = log_densities(np.linalg.cholesky(covariance + max(np.abs(off).max(), SHIFT_SIZE) ** 2), off)
     for row in range(first, len(off)):
         is_back = abs(off[row]) < min(BACK_ON_COURSE * spread[row], np.abs(off[:row]).max() / 2)
-        if is_back and on_course[row] - shifted[row] > (0 if row == 1 else np.log(ALARM_ODDS)):
+        if is_back and on_course[row] - shifted[row] > (0 if row == 1 else np.log(RECOVERY_ODDS)):
             return row
     return None

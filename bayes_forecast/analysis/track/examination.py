@@ -14,6 +14,7 @@ from bayes_forecast.analysis.track.screening import Episode, divergence, failure
 
 # Prior standard deviations in log loss. A new data mix moves it about 1%, a new way to evaluate it more.
 EVENT_SIZES = {"training": 0.01, "measurement": 0.02}
+ANY_LEVEL = 0.1
 
 
 @dataclass(frozen=True)
@@ -112,14 +113,18 @@ def examine(screened: Screened, courses: list[Course], knots: np.ndarray, column
     residuals, grouped = readings.log_loss - mean, readings.group_size > 1
     terms = _event_terms(screened, residuals)
 
-    def scatter(rows: np.ndarray, own_factors: np.ndarray) -> Scatter:
+    def scatter(rows: np.ndarray, fixed: np.ndarray, scaled: np.ndarray, factors: np.ndarray) -> Scatter:
         added = design(terms, route, readings.tokens[rows]) * [term.prior_size for term in terms]
         block, noise = np.ix_(rows, rows), courses[0].noise / np.sqrt(readings.group_size)
         share, noise_shares = route.share(readings.tokens[rows]), readings.noise_shares[rows]
-        return Scatter(shared[block] + added @ added.T, own[block], share, noise_shares, noise, own_factors)
+        return Scatter(fixed[block] + added @ added.T, scaled[block], share, noise_shares, noise, factors)
 
+    # A run's own course can lie at any level, however far that is from the forecast.
+    own_course = scatter(
+        np.arange(len(readings)), np.full_like(shared, ANY_LEVEL**2), shared + own, changes.FLEXIBILITIES
+    )
     episodes, kept = list(screened.episodes), np.ones(len(readings), dtype=bool)
-    for change in changes.find_changes(scatter(np.flatnonzero(kept), OWN_FACTORS[:1]), residuals, grouped):
+    for change in changes.find_changes(own_course, residuals, grouped):
         kept[changes.left_out(change, grouped)] = False
         episode = _among_evaluations(change, screened)
         if change.kind != "spike":
@@ -128,7 +133,7 @@ def examine(screened: Screened, courses: list[Course], knots: np.ndarray, column
             terms.append(Term(change.kind, start, changes.prior_size(change), len(episodes)))
         episodes.append(episode)
     used = np.flatnonzero(kept)
-    final = scatter(used, OWN_FACTORS)
+    final = scatter(used, shared, own, OWN_FACTORS)
     return Examined(screened, knots, columns, used, episodes, terms, final.grid, final.weights(residuals[used]))
 
 

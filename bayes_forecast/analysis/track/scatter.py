@@ -19,17 +19,17 @@ LOG_SPREAD = 1.0  # of each of the three priors: a factor of five either way is 
 class Scatter:
     """The candidates for one run, and the parts of its readings' covariance."""
 
-    shared: np.ndarray
-    own: np.ndarray
+    fixed: np.ndarray
+    scaled: np.ndarray  # by the square of one of `factors`
     share: np.ndarray  # of the run, at each reading
     noise_shares: np.ndarray
     usual_noise: float
-    own_factors: np.ndarray
+    factors: np.ndarray
 
     @cached_property
     def grid(self) -> np.ndarray:
-        """Noise, wander and the factor on `own`, a row for each candidate."""
-        return np.array(list(product(NOISES, WANDERS, self.own_factors)))
+        """Noise, wander and the factor on `scaled`, a row for each candidate."""
+        return np.array(list(product(NOISES, WANDERS, self.factors)))
 
     @cached_property
     def log_prior(self) -> np.ndarray:
@@ -42,7 +42,7 @@ class Scatter:
 
     def covariance(self, candidate: int) -> np.ndarray:
         noise, wander, factor = self.grid[candidate]
-        covariance = self.shared + factor**2 * self.own + wander**2 * self._wander
+        covariance = self.fixed + factor**2 * self.scaled + wander**2 * self._wander
         covariance.flat[:: len(covariance) + 1] += noise**2 * self.noise_shares
         return covariance
 
