@@ -1,10 +1,12 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pandas as pd
 import pytest
 
 import bayes_forecast as bf
+from bayes_forecast.analysis.compare.comparison import usable_weights
 from tests.compare.simulation import drawn_from
 from tests.ladders import MARIN, simulated_ladder
 
@@ -33,7 +35,7 @@ def marin():
     ],
 )
 def test_the_simulating_variant_beats_a_clearly_wrong_one(truth, wrong, design):
-    comparison = bf.compare(drawn_from(truth, seed=0, **design), models=[wrong, truth])
+    comparison = bf.compare(drawn_from(truth, seed=0, **design), models=[wrong, truth], draws=200)
     assert list(comparison.table["model"]) == [truth, wrong]
     assert comparison.table["weight"][0] > 0.8
     assert list(comparison.table["clearly_worse"]) == [False, True]
@@ -47,7 +49,7 @@ def test_marin_is_too_short_to_choose(marin):
 
 def test_a_held_out_score_is_that_of_a_forecast_from_the_smaller_rungs():
     table = simulated_ladder(checkpoints=1, noise=0.01)
-    scored = bf.compare(table, models="default").held_out.iloc[-1]
+    scored = bf.compare(table, models="default", draws=300).held_out.iloc[-1]
     expected = bf.forecast(bf.fit(table[:-1]), table[-1:].drop(columns="loss")).final["median"].item()
     assert scored["error"] == pytest.approx(100 * abs(expected / table["loss"].iloc[-1] - 1), abs=0.15)
     assert scored["times_largest_rung"] == pytest.approx(9)
@@ -90,6 +92,15 @@ def test_two_rungs_give_forecasts_but_no_ranking(cli, tmp_path):
     status, out, _ = cli("compare", LADDER, *words, "--out", tmp_path)
     assert (status, "too short" in out, "50% default + 50% compute" in out) == (0, True, True)
     assert pd.read_csv(tmp_path / "comparison.csv")["log_score"].isna().all()
+
+
+@pytest.mark.parametrize(("weight", "left"), [(0.3, 0.0), (0.9, 0.9)])
+def test_a_failed_sampler_loses_its_weight_only_to_variants_that_earned_it(marin, weight, left):
+    fit = marin.fits["compute"]
+    failed = replace(fit.members[0], health=replace(fit.members[0].health, r_hat=1.5))
+    fits = marin.fits | {"compute": replace(fit, members=(failed,))}
+    weights, _ = usable_weights(pd.Series({"default": 1 - weight, "compute": weight}), fits)
+    assert weights.to_dict() == pytest.approx({"default": 1 - left, "compute": left})
 
 
 def test_a_combination_of_bad_samplers_is_a_problem():

@@ -23,7 +23,8 @@ def diagnosis(marin_forecast):
 
 @pytest.fixture(scope="module")
 def textbook_fit():
-    return bf.fit(LADDER, model="textbook")
+    """With what Marin's ladder cannot identify pinned, so that it samples quickly."""
+    return bf.fit(LADDER, model="textbook", priors={"alpha": 0.2, "size_share": 0.5})
 
 
 def said(diagnosis, level):

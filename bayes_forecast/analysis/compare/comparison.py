@@ -118,7 +118,7 @@ def compare(
     with single_threaded():
         held_out = _held_out_scores(rungs, folds, fits, fitted)
     table = rank(held_out, list(fits), seed)
-    table["weight"], doubts = _usable_weights(table["weight"], fits)
+    table["weight"], doubts = usable_weights(table["weight"], fits)
     weights = table["weight"][table["weight"] > 0].sort_values(ascending=False, kind="stable")
     combined = Fit(rungs, tuple(fits[name].members[0] for name in weights.index), tuple(weights.tolist()), seed)
     table = table.rename_axis("model").reset_index()
@@ -169,11 +169,12 @@ def _held_out_scores(
     return pd.concat(parts, ignore_index=True)[columns] if parts else pd.DataFrame(columns=columns)
 
 
-def _usable_weights(weights: pd.Series, fits: Mapping[str, Fit]) -> tuple[pd.Series, list[Finding]]:
-    """Without the variants that weigh next to nothing, or whose draws cannot be trusted while others' can."""
+def usable_weights(weights: pd.Series, fits: Mapping[str, Fit]) -> tuple[pd.Series, list[Finding]]:
+    """Without the variants that weigh next to nothing, or whose draws cannot be trusted."""
     kept, found = weights.where(weights >= min(LIGHTEST_WEIGHT, weights.max()), 0.0), []
     shaky = [name for name, fit in fits.items() if fit.members[0].health.problems]
-    if shaky and kept.drop(shaky).sum() > 0:
+    # Dropping most of the weight would hand the forecast to worse variants; then the failure stays, as a problem.
+    if shaky and kept[shaky].sum() < kept.sum() / 2:
         kept[shaky] = 0.0
         text = f"The sampler cannot be trusted for {listed(shaky, len(shaky))}, left out of the combination."
         found.append(Finding("sampler", "note", text, "Ignore those hero forecasts, or fit with more --draws."))
