@@ -37,7 +37,8 @@ def read_netcdf(path: Path) -> Groups:
 
 
 def _read_group(group: h5py.Group) -> Groups:
-    groups, variables = {}, {}
+    groups: Groups = {}
+    variables = {}
     for name in group:
         if not isinstance(group.get(name, getlink=True), h5py.HardLink):
             raise ValueError(f"{name} links outside the file")
