@@ -21,7 +21,7 @@ class Law:
 
     @property
     def built_in(self) -> bool:
-        return getattr(self.formula, "__module__", "").startswith(f"{__package__}.")
+        return str(getattr(self.formula, "__module__", "")).startswith(f"{__package__}.")
 
     @property
     def kinds(self) -> dict[str, Kind]:
