@@ -146,5 +146,5 @@ def _event_size(event: Mapping[str, Any]) -> str:
 
 
 def _ahead(tracking: Tracking) -> pd.DataFrame:
-    reached = tracking.table["run"].map(tracking.evaluations.groupby("run")["tokens"].max()).fillna(0)
-    return tracking.table[tracking.table["tokens"] > reached]
+    places = pd.DataFrame({name: tracking.draws[name].values for name in ("run", "tokens")})
+    return tracking.table.merge(places.astype({"run": str}).drop_duplicates())

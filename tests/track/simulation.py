@@ -27,3 +27,20 @@ def scaled(log, factor, start, stop=None):
     loss = log["loss"].to_numpy().copy()
     loss[start:stop] *= factor
     return log.assign(loss=loss)
+
+
+def events(*rows):
+    """From pairs of step and kind."""
+    return pd.DataFrame([{"step": step, "event": f"{kind} {step}", "kind": kind} for step, kind in rows])
+
+
+def final(tracking, name="final"):
+    return getattr(tracking, name).iloc[0]
+
+
+def width(row):
+    return row["upper_90"] - row["lower_90"]
+
+
+def alarms(tracking):
+    return list(tracking.alarms[["kind", "status", "step"]].itertuples(index=False, name=None))

@@ -36,10 +36,11 @@ class Odds:
     candidate: np.ndarray  # the likeliest scatter after each reading
 
 
-def find_changes(scatter: Scatter, residuals: np.ndarray, grouped: bool = False) -> list[Episode]:
+def find_changes(scatter: Scatter, residuals: np.ndarray, grouped: bool = False, ended: bool = False) -> list[Episode]:
     """The episodes in order, by position among the readings. A drift's size is its slope over a whole run.
 
-    Each one is allowed for before the search goes on. With `grouped` readings, a shift blurs two of them.
+    Each one is allowed for before the search goes on. With `grouped` readings, a shift blurs two of them. Once
+    the run has `ended`, no later reading can show its last jump to be a spike, so that counts as a shift.
     """
     found: list[Episode] = []
     kept, shared, earliest = np.ones(len(residuals), dtype=bool), scatter.fixed.copy(), 1
@@ -53,7 +54,8 @@ def find_changes(scatter: Scatter, residuals: np.ndarray, grouped: bool = False)
             share=scatter.share[rows],
             noise_shares=scatter.noise_shares[rows],
         )
-        if not (change := _first_change(view, residuals[rows], max(int(np.searchsorted(rows, earliest)), 1))):
+        first = max(int(np.searchsorted(rows, earliest)), 1)
+        if not (change := _first_change(view, residuals[rows], first, grouped, ended)):
             break
         end = None if change.end is None else int(rows[change.end])
         change = replace(change, start=int(rows[change.start]), noticed=int(rows[change.noticed]), end=end)
@@ -87,7 +89,7 @@ def signature(kind: str, share: np.ndarray, start: float | np.ndarray) -> np.nda
     return np.maximum(share - start, 0) if kind == "drift" else (share >= start).astype(float)
 
 
-def _first_change(scatter: Scatter, residuals: np.ndarray, earliest: int) -> Episode | None:
+def _first_change(scatter: Scatter, residuals: np.ndarray, earliest: int, grouped: bool, ended: bool) -> Episode | None:
     odds, count = _odds(scatter, residuals, earliest), len(residuals)
     drifted = _total(odds.drift, LASTING) > np.log(DRIFT_ODDS)
     raised = drifted | (_total(odds.shift, LASTING) > np.log(SHIFT_ODDS)) | (_total(odds.shift, 1) > np.log(JUMP_ODDS))
@@ -104,10 +106,11 @@ def _first_change(scatter: Scatter, residuals: np.ndarray, earliest: int) -> Epi
         end = _recovery(off[:LONGEST_SPIKE], covariance, noticed - start + 1)
         if end is None and later > noticed and np.logaddexp.reduce(np.r_[shifts, drifts]) < 0:
             end = later - start  # it has faded, until "nothing happened" is likelier again
-        if end or count - start < LASTING:
+        if end or (count - start < LASTING and not ended):
             peak = off[np.abs(off[:end]).argmax()]
             return Episode("spike", start, noticed, start + end if end else None, peak)
-    if np.logaddexp.reduce(shifts) >= np.logaddexp.reduce(drifts):
+    # A shift inside a group comes in two stages, which in hindsight would pass for a drift.
+    if np.logaddexp.reduce(shifts) >= np.logaddexp.reduce(drifts) or (grouped and not is_gradual):
         start = int(shifts.argmax())
         off = _off_course(scatter, odds, residuals, start)[0]
         return Episode("shift", start, max(noticed, min(start + LASTING, count) - 1), size=np.median(off[:LASTING]))

@@ -8,7 +8,7 @@ import pandas as pd
 from bayes_forecast.analysis.track import changes
 from bayes_forecast.analysis.track.course import Course, pooled
 from bayes_forecast.analysis.track.readings import Readings, best_split, group_size, readings_of
-from bayes_forecast.analysis.track.route import Route
+from bayes_forecast.analysis.track.route import ENDED, Route
 from bayes_forecast.analysis.track.scatter import OWN_FACTORS, Scatter
 from bayes_forecast.analysis.track.screening import Episode, divergence, failures, rises
 
@@ -123,8 +123,9 @@ def examine(screened: Screened, courses: list[Course], knots: np.ndarray, column
     own_course = scatter(
         np.arange(len(readings)), np.full_like(shared, ANY_LEVEL**2), shared + own, changes.FLEXIBILITIES
     )
+    ended = bool((readings.tokens >= ENDED * route.total).any())
     episodes, kept = list(screened.episodes), np.ones(len(readings), dtype=bool)
-    for change in changes.find_changes(own_course, residuals, grouped):
+    for change in changes.find_changes(own_course, residuals, grouped, ended):
         kept[changes.left_out(change, grouped)] = False
         episode = _among_evaluations(change, screened)
         if change.kind != "spike":

@@ -18,6 +18,7 @@ from bayes_forecast.runs.sizing import Sizing, size_and_length
 SCHEDULE_SETTINGS = ("schedule", "final_lr_fraction", "decay_fraction")
 REPLANNABLE = ("total_tokens", *SCHEDULE_SETTINGS)
 RATE_FEATURES = ("log_area", "lr", "recent_lr", "slow_lr")
+ENDED = 0.995  # a last evaluation often falls a few steps short of the plan
 MOST_ADDED_CHECKPOINTS = 200
 
 

@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from bayes_forecast.analysis.track.route import Route
+from bayes_forecast.analysis.track.route import ENDED, Route
 from bayes_forecast.analysis.track.update import Updated
 from bayes_forecast.posterior.fit import ISSUED_LEVELS, Fit, Issued
 from bayes_forecast.runs.schedules import warmup_share
 
 TOO_EARLY = "too early to judge"
 ON_TRACK = (5.0, 95.0)  # percentiles: the issued 90% interval
-ENDED = 0.995  # a last evaluation often falls a few steps short of the plan
 LOG_FACTORS = np.linspace(-np.log(1000), np.log(1000), 57)
 DRAWS, FEW_DRAWS, MOST_JUDGED = 4000, 200, 200
 COLUMNS = (

@@ -27,7 +27,9 @@ def checkpoints(
     parts, curves, losses = [], [], []
     for run, updated in zip(runs, updates, strict=True):
         tokens, knots = run.checkpoints["tokens"].to_numpy(), updated.run.knots
-        ahead = tokens > run.evaluations["tokens"].to_numpy().max(initial=0)
+        reached = run.evaluations["tokens"].to_numpy().max(initial=0)
+        # A step is rounded, and may count from 0, so a checkpoint one step on is the same one.
+        ahead = (tokens > reached) & ~(run.clock.steps_at(tokens) <= run.clock.steps_at(reached) + 1)
         curve = updated.curve(tokens[ahead])
         curves.append(np.exp(curve))
         losses.append(_measured(curve, updated, rng))

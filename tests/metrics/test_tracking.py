@@ -1,0 +1,40 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import bayes_forecast as bf
+
+
+@pytest.fixture(scope="module")
+def live(forecasts):
+    """From the twentieth evaluation on, code is worse and web better by the same amount."""
+    table = forecasts.table[forecasts.table["metric"] != "mean"].pivot(index="step", columns="metric", values="median")
+    table = table[:28] * np.exp(0.001 * np.random.default_rng(0).standard_normal((28, 3)))
+    change = 0.04 * (np.arange(28) >= 20)
+    return table.assign(loss_code=table["loss_code"] + change, loss_web=table["loss_web"] - change).reset_index()
+
+
+def test_domains_that_move_in_opposite_directions_are_named(cli, forecasts, folder, live, tmp_path):
+    live.to_csv(tmp_path / "live.csv", index=False)
+    words = ["track", folder, tmp_path / "live.csv", "--metric", "loss_*", "--out", tmp_path / "today"]
+    status, out, _ = cli(*words, "--json", "--fail-on-alarm")
+    result = json.loads(out)
+    assert status == 3
+    assert {(row["metric"], row["direction"]) for row in result["moved"]} == {("loss_code", "up"), ("loss_web", "down")}
+    assert result["final"][-1]["median"] == pytest.approx(forecasts.final["median"].iloc[-1], rel=0.005)
+    assert list(pd.read_csv(tmp_path / "today/forecast.csv")) == list(forecasts.table)
+    assert "down: loss_web; up: loss_code" in (tmp_path / "today/report.html").read_text()
+
+
+def test_one_metric_of_many_is_tracked_by_name(cli, folder, live, tmp_path):
+    live.to_csv(tmp_path / "live.csv", index=False)
+    result = json.loads(cli("track", folder, tmp_path / "live.csv", "--metric", "loss_books", "--json")[1])
+    assert (result["metric"], result["status"]) == ("loss_books", "on track")
+
+
+def test_a_metric_that_the_log_lacks_is_reported(forecasts, live):
+    tracking = bf.track_metrics(forecasts.fit, live.drop(columns=["loss_web", "loss_code"]))
+    assert list(tracking.failures) == ["loss_web", "loss_code"] and not tracking.reliable
+    assert tracking.moved.empty and "loss_web is left out" in repr(tracking)
