@@ -24,6 +24,7 @@ from bayes_forecast.presentation.figures import figure_of, save_figure
 from bayes_forecast.presentation.page import write_page
 from bayes_forecast.presentation.text import write_csv
 from bayes_forecast.presentation.tracking_charts import tracking_charts
+from bayes_forecast.readers.names import counted
 
 FILES = ("forecast.csv", "history.csv", "track.png", "report.html")
 MOST_IN_TERMINAL, MOST_IN_REPORT = 10, 200
@@ -50,9 +51,11 @@ def figure(tracking: Tracking) -> Figure:
     title = f"{final['run']}: {standing['standing']}; final {tracking.fit.metric} {loss_text(final['median'])}"
     title += f", 90% interval {span(final)}"
     if len(tracking.final) > 1:
-        title = f"Tracking {tracking.fit.metric} of {len(tracking.final)} runs: {tracking.status}"
+        title = f"Tracking {tracking.fit.metric} of {len(tracking.final)} runs"
     elif standing["ended"]:
         title = f"{final['run']} ended {standing['standing']}"
+    if count := len(tracking.open_alarms):
+        title += f"; {counted(count, 'open alarm')}"
     doubts = [finding.text for finding in tracking.findings if finding.level == "problem"]
     caption = [standing_sentence(standing, tracking.fit.metric), *doubts[:1]]
     caption += map(alarm_sentence, records(tracking.open_alarms.tail(2)))
@@ -77,13 +80,16 @@ def answer(tracking: Tracking) -> list[Block]:
     tables = (tracking.standing, tracking.final, tracking.final_without_offsets)
     for standing, final, real in zip(*map(records, tables), strict=True):
         said = [] if standing["ended"] else [final_sentence(final, metric)]
+        verdict = _verdict(standing)
         if final != real:
             said.append(
                 f"Without the declared changes of measurement, the final {metric} is {loss_text(real['median'])} "
                 f"({span(real)})."
             )
-        said += _verdict(standing)
-        blocks += [Answer(standing_sentence(standing, metric)), *([Paragraph(" ".join(said))] if said else [])]
+        blocks += [
+            Answer(standing_sentence(standing, metric)),
+            *(Paragraph(" ".join(part)) for part in (verdict, said) if part),
+        ]
     alarms = [Alert(alarm_sentence(row)) for row in records(tracking.open_alarms.tail(MOST_IN_TERMINAL))]
     return [*blocks, *alarms, *problem_alerts(tracking.findings), *map(Alert, tracking.warnings)]
 
@@ -113,7 +119,7 @@ def size_text(size: float | None) -> str:
 def _verdict(standing: Mapping[str, Any]) -> list[str]:
     said = []
     if standing["compute_factor"] is not None:
-        said.append(f"It is doing as the forecast would with {standing['compute_factor']:.3g} times the compute.")
+        said.append(f"That is what the forecast would give with {standing['compute_factor']:.3g} times the compute.")
     if standing["error"] is not None:
         said.append(
             f"The issued median was {abs(standing['error']):.2f}% too {'high' if standing['error'] > 0 else 'low'}. "
@@ -132,7 +138,7 @@ def _details(tracking: Tracking, most: int) -> list[Block]:
         blocks += [Heading("Declared events"), Table([*names, "step", "size (90% interval)"], cells, len(names))]
     if len(tracking.history) > 1 and len(tracking.final) <= 3:
         blocks += [
-            Heading("The final loss, as forecast after the evaluation at"),
+            Heading("How the forecast of the end has moved"),
             checkpoint_table(tracking.history, 5),
         ]
     return blocks

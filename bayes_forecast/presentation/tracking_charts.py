@@ -118,12 +118,13 @@ def _issued(tracking: Tracking, run: str) -> pd.DataFrame:
 
 
 def _thinned(rows: pd.DataFrame) -> pd.DataFrame:
-    """Evenly spaced rows, and the highest of each stretch, so that no spike is hidden."""
+    """Evenly spaced rows, and the highest of any stretch in which one stands out, so that no spike is hidden."""
     if len(rows) <= MOST_DOTS:
         return rows
     stretch = np.arange(len(rows)) * (MOST_DOTS // 2) // len(rows)
     groups = rows["loss"].groupby(stretch)
-    return rows.loc[np.union1d(groups.idxmax(), groups.tail(1).index)]
+    rise = groups.max() - groups.median()
+    return rows.loc[np.union1d(groups.idxmax()[rise > 2 * rise.median()], groups.tail(1).index)]
 
 
 def _of(table: pd.DataFrame, run: str) -> pd.DataFrame:

@@ -12,12 +12,21 @@ import numpy as np
 import pandas as pd
 
 import bayes_forecast as bf
+from bayes_forecast.analysis.track.inputs import live_runs
+from bayes_forecast.analysis.track.tracking import observe
+from bayes_forecast.readers import read_live
 from tests.ladders import MARIN
 from tests.track.simulation import TOTAL, live_log, scaled
 
 EVALUATIONS, WITHIN = 130, 5
 WANDERS = [(0.001, 0.5), (0.001, 0.9), (0.0015, 0.8), (0.002, 0.9), (0.003, 0.97)]  # size, and correlation
 SHOWN = ["run", "kind", "status", "step", "noticed_step", "size"]
+
+
+def episodes(fit, log):
+    """What `track` raises as alarms, without the time that its update takes."""
+    runs = live_runs(fit, fit.issued, read_live(log), None, None, None, None, None, {})
+    return observe(fit, runs)[2].runs[0].episodes
 
 
 def simulated(fit, runs):
@@ -32,14 +41,13 @@ def simulated(fit, runs):
         log = live_log(forecast, seed, wander=wander, correlation=correlation)
         start = np.random.default_rng([seed, 1]).integers(20, EVALUATIONS - WITHIN)
         shifted = scaled(log, 1.01 if seed % 2 else 0.99, start)[: start + WITHIN]
-        quiet, found = bf.track(forecast.fit, log).alarms, bf.track(forecast.fit, shifted).alarms
-        found = found[found["noticed_step"] >= log["step"][start]]
+        found = [one.kind for one in episodes(forecast.fit, shifted) if one.noticed >= start and one.end is None]
         rows.append(
             {
                 "wander": f"{wander:.2%}, correlated {correlation}",
-                "false alarm": len(quiet) > 0,
-                "caught as a shift": (found["kind"] == "shift").any(),
-                "caught at all": (found["status"] == "open").any(),
+                "false alarm": bool(episodes(forecast.fit, log)),
+                "caught as a shift": "shift" in found,
+                "caught at all": bool(found),
             }
         )
     table = pd.DataFrame(rows).set_index("wander")

@@ -19,12 +19,19 @@ def test_a_lasting_shift_is_reported_and_carried_to_the_end(planned, log, on_cou
     assert final(tracking)["median"] == pytest.approx(factor * final(on_course)["median"], rel=0.004)
 
 
-@pytest.mark.parametrize("shape", [[1.02], [3.0], [1.08, 1.04, 1.02, 1.01], [1.03] * 6])
+@pytest.mark.parametrize("shape", [[1.02], [3.0], [0.3, 0.3], [1.08, 1.04, 1.02, 1.01], [1.03] * 6])
 def test_a_spike_that_recovers_leaves_the_forecast_alone(planned, log, on_course, shape):
     tracking = bf.track(planned.fit, scaled(log, np.array(shape), 25, 25 + len(shape)))
     assert alarms(tracking) == [("spike", "recovered", log["step"][25])]
     assert final(tracking)["median"] == pytest.approx(final(on_course)["median"], rel=0.002)
     assert tracking.status == "on track"
+
+
+def test_a_spike_in_the_first_usable_evaluation_is_not_taken_for_the_runs_level(planned, log, on_course):
+    first = log["step"].searchsorted(on_course.history["step"][0])
+    tracking = bf.track(planned.fit, scaled(log, 1.1, first, first + 1))
+    assert alarms(tracking) == [("spike", "recovered", log["step"][first])]
+    assert final(tracking)["median"] == pytest.approx(final(on_course)["median"], rel=0.003)
 
 
 def test_a_jump_at_the_latest_evaluation_is_open_and_left_out(planned, log, on_course):

@@ -13,7 +13,7 @@ def merged(texts: Mapping[str, Iterable[str]]) -> tuple[str, ...]:
     for metric, own in texts.items():
         for text in dict.fromkeys(own):
             about.setdefault(text, []).append(metric)
-    return tuple(text if len(names) == len(texts) else f"{listed(names)}: {text}" for text, names in about.items())
+    return tuple(_about(names, text, len(texts)) for text, names in about.items())
 
 
 def merged_findings(findings: Mapping[str, Iterable[Finding]], failures: Mapping[str, str]) -> tuple[Finding, ...]:
@@ -27,8 +27,12 @@ def merged_findings(findings: Mapping[str, Iterable[Finding]], failures: Mapping
         for finding in own:
             if finding.level != "ok":
                 doubts.setdefault(finding, []).append(metric)
-    found += [replace(finding, text=f"{listed(names)}: {finding.text}") for finding, names in doubts.items()]
+    found += [replace(finding, text=_about(names, finding.text, len(findings))) for finding, names in doubts.items()]
     troubled = {name for finding, names in doubts.items() if finding.level == "problem" for name in names}
     if sound := len(findings) - len(troubled):
         found.append(Finding("metric", "ok", f"No check finds a problem in {sound} of {len(findings)} metrics."))
     return tuple(found)
+
+
+def _about(names: list[str], text: str, count: int) -> str:
+    return text if len(names) == count else f"{listed(names)}: {text}"

@@ -113,7 +113,10 @@ def _first_change(scatter: Scatter, residuals: np.ndarray, earliest: int, groupe
     if np.logaddexp.reduce(shifts) >= np.logaddexp.reduce(drifts) or (grouped and not is_gradual):
         start = int(shifts.argmax())
         off = _off_course(scatter, odds, residuals, start)[0]
-        return Episode("shift", start, max(noticed, min(start + LASTING, count) - 1), size=np.median(off[:LASTING]))
+        size = np.median(off[:LASTING])
+        if start < LASTING and size < 0 and earliest == 1:
+            return Episode("spike", 0, noticed, start, -size)  # the first readings had no course to stand out from
+        return Episode("shift", start, max(noticed, min(start + LASTING, count) - 1), size=size)
     start = int(drifts.argmax())
     off = _off_course(scatter, odds, residuals, start)[0]
     return Episode("drift", start, noticed, size=off[later - start] / (scatter.share[later] - scatter.share[start - 1]))

@@ -14,7 +14,7 @@ from bayes_forecast.analysis.track.screening import Episode, divergence, failure
 
 # Prior standard deviations in log loss. A new data mix moves it about 1%, a new way to evaluate it more.
 EVENT_SIZES = {"training": 0.01, "measurement": 0.02}
-ANY_LEVEL = 0.1
+ANY_LEVEL = 1.0
 
 
 @dataclass(frozen=True)

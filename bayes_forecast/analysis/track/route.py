@@ -66,11 +66,14 @@ class Route:
         progress = 1 - to_go * (1 - left.progress)
         gaps = {name: getattr(left, name) - getattr(joined, name) for name in RATE_FEATURES}
         rates = {name: getattr(later, name) + to_go * gap for name, gap in gaps.items()}
+        # The schedule is compared with the rungs' along that progress, so a mere cut keeps its likeness to them.
+        decay = turn.rate.at(np.interp(GRID, [0, left.progress[0], 1], [0, turn.tokens / self.total, 1]))
+        outline = LearningRate(decay, decay).outline
         later = replace(
             later,
             progress=progress,
             log_length=later.log_tokens - np.log(progress),
-            outline=later.outline + to_go[:, None] * (left.outline - joined.outline),
+            outline=outline + to_go[:, None] * (left.outline - outline),
             **{name: values if name == "log_area" else np.maximum(values, 0) for name, values in rates.items()},
         )
         return Points.join([issued, later])[np.arange(len(tokens)) + len(tokens) * (tokens > turn.tokens)]

@@ -51,7 +51,7 @@ def divergence(log_loss: np.ndarray, since: int) -> Episode | None:
     values = log_loss[since:]
     if len(values) < 3:
         return None
-    best = np.minimum.accumulate(pd.Series(values).rolling(3, min_periods=1).median().to_numpy())
+    best = np.minimum.accumulate(pd.Series(values).rolling(BASELINE_ROWS, min_periods=1).median().to_numpy())
     margin = np.minimum.accumulate(_margin(log_loss)[since:][::-1])[::-1].clip(max=DIVERGED)
     above = values - best
     start = np.flatnonzero(above <= margin)[-1] + 1

@@ -9,7 +9,7 @@ import pandas as pd
 
 from bayes_forecast.analysis.intervals import interval_levels
 from bayes_forecast.analysis.track import incidents, remarks, tables
-from bayes_forecast.analysis.track.course import course_of
+from bayes_forecast.analysis.track.course import Course, course_of
 from bayes_forecast.analysis.track.examination import Screened, examine, screen
 from bayes_forecast.analysis.track.inputs import LiveRun, LiveSource, live_runs, open_log
 from bayes_forecast.analysis.track.refit import refit as refit_member
@@ -100,27 +100,32 @@ def track(
     )
 
 
-def _updated(
-    fit: Fit, runs: list[LiveRun], refit: bool, rng: np.random.Generator
-) -> tuple[list[Updated], list[Finding]]:
+def observe(fit: Fit, runs: list[LiveRun]) -> tuple[list[Course], list[Points], Observations]:
+    """Each variant's course and its points, and the runs examined against them."""
     most = int(np.clip(READINGS_IN_ALL // len(runs), FEWEST_READINGS, MOST_READINGS))
     screened = [screen(run.route, run.evaluations, run.events, _first_used(fit, run), most) for run in runs]
     knots = [_knots(run, one, most) for run, one in zip(runs, screened, strict=True)]
     columns = np.split(np.arange(sum(map(len, knots))), np.cumsum([len(tokens) for tokens in knots])[:-1])
-    members = [(member, weight) for member, weight in fit.weighted if weight > 0]
     points = [
         Points.join([run.route.points(member.problem.evidence.frame, at) for run, at in zip(runs, knots, strict=True)])
-        for member, _ in members
+        for member in fit.members
     ]
-    courses = [course_of(member, weight, at) for (member, weight), at in zip(members, points, strict=True)]
+    courses = [course_of(member, weight, at) for (member, weight), at in zip(fit.weighted, points, strict=True)]
     seen = Observations([examine(one, courses, *places) for one, *places in zip(screened, knots, columns, strict=True)])
+    return courses, points, seen
+
+
+def _updated(
+    fit: Fit, runs: list[LiveRun], refit: bool, rng: np.random.Generator
+) -> tuple[list[Updated], list[Finding]]:
+    courses, points, seen = observe(fit, runs)
     weights, effective = weigh(courses, seen)
     quick = update(courses, weights, seen, rng)
     if refit and len(seen.rows):
         sampled = []
         for index in np.flatnonzero(weights.sum(axis=1) > 1e-6):
             courses[index], member = refit_member(
-                members[index][0], courses[index], weights[index], points[index], seen, fit.seed
+                fit.members[index], courses[index], weights[index], points[index], seen, fit.seed
             )
             sampled.append(member)
         # The new draws have seen the whole log, so they cannot say what was known earlier.

@@ -79,13 +79,14 @@ def weigh(courses: list[Course], seen: Observations) -> tuple[np.ndarray, float]
     for course in courses:
         own = seen.own_cross(course, seen.likeliest)
         groups = np.digitize(np.arange(MEAN_DRAWS) * 0.618034 % 1, SURPRISE_EDGES[1:-1])  # evenly over the chains
+        log_weight = np.log(course.weight) if course.weight else -np.inf
         for level, share in enumerate(SURPRISE_SHARES):
             covariance = seen.covariance(course.shared(level)[seen.rows] + own, seen.likeliest)
             fit = log_densities(np.linalg.cholesky(covariance), seen.log_loss - course.mean[seen.rows]).sum()
-            levels.append(np.log(course.weight * share) + fit)
+            levels.append(log_weight + np.log(share) + fit)
             factor = np.linalg.cholesky(covariance - course.spread[np.ix_(seen.rows, seen.rows)])
             white = whiten(factor, (seen.log_loss - course.means[groups == level][:, seen.rows]).T)
-            draws.append(np.log(course.weight) - 0.5 * (white**2).sum(axis=0) - np.log(np.diag(factor)).sum())
+            draws.append(log_weight - 0.5 * (white**2).sum(axis=0) - np.log(np.diag(factor)).sum())
     effective = 1 / (normalised(np.concatenate(draws)) ** 2).sum()
     return normalised(np.array(levels)).reshape(len(courses), -1), float(effective)
 
