@@ -15,7 +15,7 @@ from bayes_forecast.analysis.trust import Finding, quick_findings
 from bayes_forecast.errors import InputError
 from bayes_forecast.posterior.fit import ISSUED_LEVELS, Fit, Issued
 from bayes_forecast.readers import Source, read_plan
-from bayes_forecast.runs.hero import plan_hero
+from bayes_forecast.runs.hero import SCALE, plan_hero, with_plan_of
 from bayes_forecast.runs.hero_checkpoints import Spacing, require_few_enough
 from bayes_forecast.runs.numbers import parse_number
 from bayes_forecast.runs.runset import Ladder, RunSet, complete_columns
@@ -84,7 +84,7 @@ def forecast(
     """
     if not isinstance(fit, Fit):
         raise InputError("forecast() takes the result of fit() or load(). Fit the ladder first.")
-    intervals = tuple(intervals)
+    intervals = tuple(np.ravel(intervals) if np.isscalar(intervals) else intervals)
     interval_levels(intervals)
     runs, assumed = resolve_hero(fit.ladder, fit.issued, hero, plan, every_tokens, every_steps)
     shown, ends = len(runs.checkpoints), run_ends(runs)
@@ -131,6 +131,10 @@ def resolve_hero(
     if hero is None:
         hero = issued.hero if issued else ladder.hero
     base = hero if hero is None or isinstance(hero, RunSet) else read_plan(hero)
+    earlier = issued.hero if issued else ladder.hero
+    if base and earlier and len(earlier.plans) == 1 and base.plans[list(SCALE)].isna().all(axis=None):
+        # A plan that lists only checkpoints, or only a schedule, is for the run that was planned before.
+        base = with_plan_of(base, earlier)
     runs, assumed = plan_hero(ladder, base, changes, spacing)
     require_few_enough(len(runs.checkpoints))
     return runs, assumed
@@ -158,7 +162,7 @@ def with_run_ends(runs: RunSet) -> RunSet:
     plans = runs.plans[run_ends(runs) >= len(runs.checkpoints)]
     steps = (plans["total_tokens"] / plans["batch_tokens"]).round()
     added = pd.DataFrame({"tokens": plans["total_tokens"], "step": steps}).reset_index()
-    return RunSet(*complete_columns(runs.plans, pd.concat([runs.checkpoints, added])))
+    return replace(runs, checkpoints=complete_columns(runs.plans, pd.concat([runs.checkpoints, added]))[1])
 
 
 def loss_text(value: float) -> str:

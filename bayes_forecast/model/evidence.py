@@ -11,7 +11,7 @@ from bayes_forecast.model.points import Frame, Points, points_of
 from bayes_forecast.model.reduce import reduce_ladder
 from bayes_forecast.model.variant import Variant
 from bayes_forecast.runs.runset import RunSet
-from bayes_forecast.runs.schedules import ASSUMED_FINAL_LR, FEWEST_LOGGED
+from bayes_forecast.runs.schedules import ASSUMED_FINAL_LR
 from bayes_forecast.runs.sizing import size_and_length, sizing_of
 
 
@@ -46,7 +46,7 @@ def gather_evidence(ladder: RunSet, known_spikes: Collection[int] = ()) -> Evide
 
 def runs_without_schedule(runs: RunSet) -> list[str]:
     """The runs with neither a named schedule nor a logged learning rate."""
-    logged = np.bincount(runs.run_index, runs.checkpoints["lr"] > 0, len(runs.plans)) >= FEWEST_LOGGED
+    logged = runs.plans.index.isin(list(runs.logged_rates))
     return list(runs.plans.index[~logged & ~runs.plans["schedule"].isin(ASSUMED_FINAL_LR)])
 
 

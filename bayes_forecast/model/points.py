@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from bayes_forecast.runs.runset import RunSet
-from bayes_forecast.runs.schedules import LearningRate, learning_rate
+from bayes_forecast.runs.schedules import LearningRate
 from bayes_forecast.runs.sizing import USUAL_TOKENS_PER_PARAM, Sizing, size_and_length
 
 USUAL_AREA = 0.55  # under a cosine decay to a tenth, so that such a run's effective tokens are its tokens
@@ -97,12 +97,9 @@ def points_of(frame: Frame, runs: RunSet, rows: np.ndarray | None = None) -> Poi
     """The runs' checkpoints, or those at the positions `rows`, in their order."""
     rows = np.arange(len(runs.checkpoints)) if rows is None else rows
     sizes, lengths = size_and_length(runs, frame.sizing)
-    progress, lr, owner = runs.progress, runs.checkpoints["lr"].to_numpy(), runs.run_index
-    logged = np.flatnonzero(np.isfinite(lr))
-    parts = []
-    for index, (name, plan) in enumerate(runs.plans.to_dict("index").items()):
-        own = logged[owner[logged] == index]
-        rate = learning_rate(plan, progress[own], lr[own])
-        wanted = progress[rows[owner[rows] == index]]
-        parts.append(run_points(frame, name, sizes[index], lengths[index], rate, wanted))
-    return Points.join(parts)[np.argsort(np.argsort(owner[rows], kind="stable"))]
+    progress, owner = runs.progress[rows], runs.run_index[rows]
+    parts = [
+        run_points(frame, name, sizes[index], lengths[index], runs.rate(name), progress[owner == index])
+        for index, name in enumerate(runs.plans.index)
+    ]
+    return Points.join(parts)[np.argsort(np.argsort(owner, kind="stable"))]

@@ -8,15 +8,10 @@ import pandas as pd
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.runs.hero_checkpoints import Spacing, place_checkpoints
+from bayes_forecast.runs.hero_schedule import SCHEDULE_SETTINGS, settle_schedule
 from bayes_forecast.runs.numbers import format_count, parse_number
 from bayes_forecast.runs.runset import PLAN_COLUMNS, SCHEDULES, RunSet, complete_columns
-from bayes_forecast.runs.schedules import (
-    ASSUMED_DECAY,
-    ASSUMED_FINAL_LR,
-    ASSUMED_SCHEDULE,
-    is_logged,
-    warmup_share,
-)
+from bayes_forecast.runs.schedules import LearningRate
 from bayes_forecast.runs.sizing import flops_ratio, size_and_length, sizing_of
 
 Plan = dict[str, Any]
@@ -29,24 +24,37 @@ def plan_hero(
     """The runs of `base`, or one new run, with `changes` made and every gap filled; and the assumptions."""
     changes = {name: checked_setting(name, value) for name, value in changes.items() if value is not None}
     base = base or RunSet.from_table(pd.DataFrame({"run": ["hero"]}))
-    plans, rows, notes = {}, [], []
+    plans, rows, rates, notes = {}, [], {}, []
     for name, before in base.plans.to_dict("index").items():
         said: list[str] = []
-        own = base.checkpoints[base.checkpoints["run"] == name]
-        if changes.keys() & {"schedule", "final_lr_fraction", "decay_fraction"}:
-            own = own.assign(lr=np.nan)
         plan = _changed(before, changes, said)
         _fill_scale(plan, ladder, said)
-        own = place_checkpoints(name, own, before, plan, spacing or Spacing(), ladder, said)
-        if not is_logged(own["lr"].to_numpy()):
-            own = _fill_schedule(plan, own, ladder, said)
+        if "warmup_tokens" not in changes and plan["warmup_tokens"] > 0 and before["total_tokens"] > 0:
+            plan["warmup_tokens"] *= plan["total_tokens"] / before["total_tokens"]
+            said += ["The warm-up keeps its share of the run."] * (plan["total_tokens"] != before["total_tokens"])
         if plan["warmup_tokens"] >= plan["total_tokens"]:
             raise InputError(f"The warm-up of {name!r} is as long as the run. Give a smaller --warmup-tokens.")
+        own = base.checkpoints[base.checkpoints["run"] == name]
+        rows.append(place_checkpoints(name, own, before, plan, spacing or Spacing(), ladder, said))
+        if rate := settle_schedule(plan, _own_rate(base, name, plan), changes, ladder, said):
+            rates[name] = rate
         plans[name] = plan
-        rows.append(own)
         notes += [note if len(base.plans) == 1 else f"{name}: {note}" for note in said]
     table = pd.concat(rows).sort_index(kind="stable")  # the index holds each row's place in the plan file
-    return RunSet(*complete_columns(pd.DataFrame.from_dict(plans, orient="index"), table)), notes
+    return RunSet(*complete_columns(pd.DataFrame.from_dict(plans, orient="index"), table), given_rates=rates), notes
+
+
+def with_plan_of(runs: RunSet, earlier: RunSet) -> RunSet:
+    """These runs, with what their plans leave out taken from the one run of `earlier`."""
+    (name,) = earlier.plans.index
+    stated = runs.plans.replace({"schedule": {"": None}})
+    same_schedule = stated[list(SCHEDULE_SETTINGS)].isna().all(axis=None)
+    plans = stated.fillna(
+        earlier.plans.loc[name].drop([] if same_schedule else ["final_lr_fraction", "decay_fraction"])
+    )
+    keeps_rate = same_schedule and name in earlier.logged_rates and not runs.logged_rates
+    rates = dict.fromkeys(plans.index, earlier.rate(name)) if keeps_rate else {}
+    return RunSet(*complete_columns(plans, runs.checkpoints), given_rates=rates)
 
 
 def checked_setting(name: str, value: Any) -> Any:
@@ -66,23 +74,43 @@ def checked_setting(name: str, value: Any) -> Any:
     return number
 
 
+def _own_rate(base: RunSet, name: str, plan: Plan) -> LearningRate | None:
+    """The rate that the plan logs, placed with the length and batch that flags may have supplied."""
+    if name in base.given_rates:
+        return base.given_rates[name]
+    rows, total = base.checkpoints[base.checkpoints["run"] == name], base.plans.at[name, "total_tokens"]
+    tokens = rows["tokens"].fillna(rows["step"] * plan["batch_tokens"])
+    table = rows.assign(tokens=tokens, total_tokens=total if total > 0 else plan["total_tokens"])
+    warmup = plan["warmup_tokens"] / plan["total_tokens"] * table["total_tokens"]
+    return RunSet.from_table(table.assign(warmup_tokens=warmup)).logged_rates.get(name)
+
+
 def _changed(before: Plan, changes: Plan, said: list[str]) -> Plan:
     """Apply the changes, and keep what depends on them consistent."""
     plan = before | changes
     moved = {name for name in changes if changes[name] != before[name] and not pd.isna(before[name])}
     if "schedule" in moved and before["schedule"]:
         plan |= {name: np.nan for name in ("final_lr_fraction", "decay_fraction") if name not in changes}
-    if "params" in moved:
-        plan |= {name: np.nan for name in ("total_flops", "total_params") if name not in changes}
-    elif "total_tokens" in moved and "total_flops" not in changes:
-        plan["total_flops"] *= plan["total_tokens"] / before["total_tokens"]
-    elif "total_flops" in moved and "total_tokens" not in changes and not np.isnan(plan["total_tokens"]):
-        plan["total_tokens"] *= plan["total_flops"] / before["total_flops"]
-        said.append(f"The size stays, so that compute buys {format_count(plan['total_tokens'])} tokens.")
+    flops = before["total_flops"] if before["total_flops"] > 0 else 6 * before["params"] * before["total_tokens"]
+    if "total_flops" not in changes:
+        if "params" in moved or {"params", "total_tokens"} <= changes.keys():
+            plan["total_flops"] = np.nan
+        elif "total_tokens" in moved:
+            plan["total_flops"] *= plan["total_tokens"] / before["total_tokens"]
+    elif flops > 0 and not {"params", "total_tokens"} <= changes.keys():
+        if "params" in moved:
+            plan["total_tokens"] = np.nan
+        elif "total_tokens" in changes:
+            plan["params"] = np.nan
+        elif plan["total_flops"] != flops and plan["total_tokens"] > 0:
+            plan["total_tokens"] *= plan["total_flops"] / flops
+            said.append(f"The size stays, so that compute buys {format_count(plan['total_tokens'])} tokens.")
+    if plan["params"] != before["params"] and before["params"] > 0 and "total_params" not in changes:
+        plan["total_params"] = np.nan
     kept = [
         f"{name} {value if name == 'schedule' else format_count(value)}"
         for name, value in before.items()
-        if name not in changes and value == plan[name] and value != ""
+        if name not in (*changes, "warmup_tokens") and value == plan[name] and value != ""
     ]
     if changes and kept:
         said.append(f"Kept from the earlier plan: {', '.join(kept)}.")
@@ -137,38 +165,7 @@ def _fill_scale(plan: Plan, ladder: RunSet, said: list[str]) -> None:
             f"The ladder counts its own FLOPs. Its ratio to 6ND, carried to the hero's size, is "
             f"{flops_ratio(ladder, plan['params']):.3f}, which gives {plan['total_flops']:.3g} FLOPs."
         )
-    elif sizing == "params" and params and tokens and flops:
-        said.append("Not every rung counts its own FLOPs, so the forecast goes by the hero's params instead.")
-
-
-def _fill_schedule(plan: Plan, rows: pd.DataFrame, ladder: RunSet, said: list[str]) -> pd.DataFrame:
-    """Follow the largest rung, or the largest one on the hero's schedule."""
-    rungs = ladder.plans.loc[ladder.flops.sort_values(ascending=False, kind="stable").index]
-    taken = []
-    if not plan["schedule"]:
-        is_largest = (ladder.checkpoints["run"] == rungs.index[0]).to_numpy()
-        lr = ladder.checkpoints["lr"].to_numpy()[is_largest]
-        plan["schedule"] = rungs["schedule"].iloc[0]
-        if is_logged(lr) and plan["schedule"] not in ASSUMED_FINAL_LR and len(rows) >= 10:
-            share, known = rows["tokens"] / plan["total_tokens"], np.isfinite(lr)
-            rows = rows.assign(lr=np.interp(share, ladder.progress[is_largest][known], lr[known]))
-            taken.append(f"the learning rate that {rungs.index[0]} logged")
-        elif plan["schedule"] in ASSUMED_FINAL_LR:
-            taken.append(f"a {plan['schedule']} schedule")
-    alike = rungs[rungs["schedule"] == plan["schedule"]]
-    defaults = {"final_lr_fraction": ASSUMED_FINAL_LR.get(plan["schedule"]), "decay_fraction": ASSUMED_DECAY}
-    for name in {"wsd": list(defaults), "constant": []}.get(plan["schedule"], ["final_lr_fraction"]):
-        if np.isnan(plan[name]) and alike[name].notna().any():
-            plan[name] = alike[name].dropna().iloc[0]
-            taken.append(f"{name} {plan[name]:g}")
-        elif np.isnan(plan[name]) and plan["schedule"] in ASSUMED_FINAL_LR:
-            said.append(f"No {name} is given for the hero, so it is taken as {defaults[name]:g}.")
-    if np.isnan(plan["warmup_tokens"]) and rungs["warmup_tokens"].notna().any():
-        share = warmup_share(rungs[rungs["warmup_tokens"].notna()].iloc[0])
-        plan["warmup_tokens"] = share * plan["total_tokens"]
-        taken.append(f"{share:.1%} warm-up")
-    if taken:
-        said.append(f"The hero follows the ladder in having {', '.join(taken)}.")
-    if plan["schedule"] not in ASSUMED_FINAL_LR and rows["lr"].isna().all():
-        said.append(f"The hero's schedule is unknown, so it is taken as {ASSUMED_SCHEDULE}.")
-    return rows
+    elif (
+        sizing == "params" and not np.isclose(plan["total_flops"], 6 * plan["params"] * plan["total_tokens"]) and flops
+    ):
+        said.append("The ladder goes by params and tokens, so the hero's total_flops is not used.")

@@ -10,7 +10,6 @@ import pandas as pd
 from bayes_forecast.errors import InputError
 from bayes_forecast.runs.numbers import format_count
 from bayes_forecast.runs.runset import RunSet
-from bayes_forecast.runs.schedules import is_logged
 
 MOST_CHECKPOINTS = 5000  # joint draws need a covariance matrix of this size
 USUAL_CHECKPOINTS = 20
@@ -51,12 +50,10 @@ def place_checkpoints(
         said.append("No checkpoints are given, so there is one at every 5% of the run.")
     if every is not None:
         tokens = np.r_[every * np.arange(1, np.ceil(total / every - 1e-6)), total]
-        known = rows.dropna(subset="lr").sort_values("tokens")
-        lr = np.interp(tokens, known["tokens"], known["lr"]) if is_logged(known["lr"].to_numpy()) else np.nan
-        columns = {"run": name, "tokens": tokens, "step": np.nan, "lr": lr}
+        columns = {"run": name, "tokens": tokens, "step": np.nan}
         rows = pd.DataFrame(columns, index=np.full(len(tokens), rows.index[0]))
 
-    rows = rows.assign(tokens=rows["tokens"].fillna(total), loss=np.nan)
+    rows = rows.assign(tokens=rows["tokens"].fillna(total), loss=np.nan, lr=np.nan)
     if len(outside := rows["tokens"][(rows["tokens"] <= 0) | (rows["tokens"] > OVERSHOOT * total)]):
         raise InputError(
             f"{name!r} has a checkpoint at {format_count(outside.iloc[0])} tokens, outside its run of "

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import pandas as pd
 
 from bayes_forecast.errors import InputError
+from bayes_forecast.runs.schedules import LearningRate, is_logged, logged_rate, named_rate
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -34,11 +36,13 @@ class RunSet:
     """Runs with every column present: numbers are float64, and unknown is NaN ("" for a schedule).
 
     `plans` is indexed by run name and has `PLAN_COLUMNS`. `checkpoints` has a categorical `run` and
-    `CHECKPOINT_NUMBERS`; a checkpoint without `tokens` is the end of its run.
+    `CHECKPOINT_NUMBERS`; a checkpoint without `tokens` is the end of its run. A planned hero keeps a logged
+    learning rate in `given_rates`, so that it does not depend on which checkpoints are asked for.
     """
 
     plans: pd.DataFrame
     checkpoints: pd.DataFrame
+    given_rates: Mapping[str, LearningRate] = field(default_factory=dict, kw_only=True)
 
     @classmethod
     def from_table(cls, table: pd.DataFrame) -> Self:
@@ -75,6 +79,21 @@ class RunSet:
         """Each run's planned compute: its own count, or else 6 x params x tokens."""
         return self.plans["total_flops"].fillna(6.0 * self.plans["params"] * self.plans["total_tokens"])
 
+    @cached_property
+    def logged_rates(self) -> dict[str, LearningRate]:
+        """The learning rate of each run that has a logged one."""
+        lr = self.checkpoints["lr"].to_numpy()
+        known = np.flatnonzero(np.isfinite(lr))
+        progress, lr, owner, rates = self.progress[known], lr[known], self.run_index[known], {}
+        for index in np.unique(owner):
+            if is_logged(own := lr[owner == index]):
+                rates[self.plans.index[index]] = logged_rate(self.plans.iloc[index], progress[owner == index], own)
+        return rates | {name: rate for name, rate in self.given_rates.items() if name in self.plans.index}
+
+    def rate(self, name: str) -> LearningRate:
+        """The run's logged learning rate, or else its named schedule."""
+        return self.logged_rates.get(name) or named_rate(self.plans.loc[name])
+
     def select(self, names: Iterable[str]) -> Self:
         """Only these runs."""
         wanted = list(names)
@@ -98,12 +117,16 @@ class RunSet:
         """The runs over the dimensions `run` and `checkpoint`."""
         import xarray as xr
 
-        variables = {name: ("run", self.plans[name].to_numpy(float)) for name in PLAN_NUMBERS}
+        variables: dict[str, tuple] = {name: ("run", self.plans[name].to_numpy(float)) for name in PLAN_NUMBERS}
         variables["schedule"] = ("run", self.plans["schedule"].to_numpy(object))
         variables["run_index"] = ("checkpoint", self.run_index.astype(np.int32))
         for name in CHECKPOINT_NUMBERS:
             if self.checkpoints[name].notna().any():
                 variables[name] = ("checkpoint", self.checkpoints[name].to_numpy(float))
+        if given := [index for index, name in enumerate(self.plans.index) if name in self.given_rates]:
+            rates = [self.given_rates[name] for name in self.plans.index[given]]
+            variables["rate_run_index"] = ("rate", np.array(given))
+            variables["rate_curves"] = (("rate", "curve", "grid"), np.array([(r.decay, r.applied) for r in rates]))
         return xr.Dataset(variables, coords={"run": self.plans.index.to_numpy(object)})
 
     @classmethod
@@ -112,7 +135,11 @@ class RunSet:
         plans = pd.DataFrame({name: dataset[name].values for name in PLAN_COLUMNS}, index=names)
         rows = pd.DataFrame({name: dataset[name].values for name in CHECKPOINT_NUMBERS if name in dataset})
         rows["run"] = pd.Categorical.from_codes(dataset["run_index"].values, names)
-        return cls(*complete_columns(plans, rows))
+        rates = {}
+        if "rate_curves" in dataset:
+            pairs = zip(dataset["rate_run_index"].values, dataset["rate_curves"].values, strict=True)
+            rates = {names[index]: LearningRate(*curves) for index, curves in pairs}
+        return cls(*complete_columns(plans, rows), given_rates=rates)
 
 
 @dataclass(frozen=True, eq=False)

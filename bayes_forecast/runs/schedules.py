@@ -72,13 +72,10 @@ def named_rate(plan: Mapping[str, Any]) -> LearningRate:
     return LearningRate(curve, curve * np.minimum(GRID / warmup, 1))
 
 
-def learning_rate(plan: Mapping[str, Any], progress: np.ndarray, lr: np.ndarray) -> LearningRate:
-    """The logged rate where there is one, and the named schedule otherwise."""
-    if not is_logged(lr):
-        return named_rate(plan)
-    known = np.flatnonzero(np.isfinite(lr))
-    known = known[np.argsort(progress[known], kind="stable")]
-    progress, lr = progress[known], lr[known] / lr[known].max()
+def logged_rate(plan: Mapping[str, Any], progress: np.ndarray, lr: np.ndarray) -> LearningRate:
+    """The rate through these values. It holds after the last, and the plan's warm-up leads to the first."""
+    order = np.argsort(progress, kind="stable")
+    progress, lr = progress[order], lr[order] / lr.max()
     logged = np.interp(GRID, progress, lr)
     ramp = np.minimum(GRID / max(min(warmup_share(plan), progress[0]), 1e-9), 1)
     return LearningRate(np.where(progress[lr.argmax()] > GRID, 1.0, logged), logged * ramp)

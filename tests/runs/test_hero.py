@@ -75,3 +75,52 @@ def test_a_compute_only_ladder_needs_the_heros_compute():
 def test_the_area_under_each_schedule(schedule, area):
     settings = {"final_lr_fraction": 0.1, "decay_fraction": 0.2, "warmup_tokens": 0.0, "total_tokens": 1.0}
     assert named_rate({"schedule": schedule, **settings}).area(np.ones(1)) == pytest.approx(area, abs=1e-3)
+
+
+def test_new_compute_moves_a_plan_that_had_no_count_of_its_own():
+    ladder = bf.read_ladder(simulated_ladder())
+    first = plan(ladder=ladder, params="10B", total_tokens="200B")[0]
+    assert plan(first, ladder=ladder, total_flops=2.4e22)[1]["total_tokens"] == pytest.approx(4e11)
+    assert plan(first, ladder=ladder, total_flops=2.4e22, params="40B")[1]["total_tokens"] == pytest.approx(1e11)
+    assert plan(first, ladder=ladder, total_flops=2.4e22, total_tokens="200B")[1]["params"] == pytest.approx(2e10)
+
+
+def test_a_new_size_and_length_replace_an_earlier_count_of_compute():
+    table = simulated_ladder(checkpoints=1).eval("total_flops = 6 * params * total_tokens")
+    ladder = bf.read_ladder(table[["run", "total_flops", "loss"]])
+    first = plan(ladder=ladder, total_flops=1e24)[0]
+    assert plan(first, ladder=ladder, params="10B", total_tokens="1T")[1]["total_flops"] == pytest.approx(6e22)
+
+
+def test_the_warm_up_keeps_its_share_of_a_shorter_run():
+    _, run, said = plan(plan(params="23B", total_tokens="18T")[0], total_tokens="150B")
+    assert run["warmup_tokens"] == pytest.approx(1.5e9, rel=0.01)
+    assert "warm-up keeps its share" in said
+
+
+def test_a_setting_that_the_schedule_ignores_is_refused():
+    with pytest.raises(bf.InputError, match="--decay-fraction does nothing"):
+        plan(params="23B", decay_fraction=0.1)
+
+
+def test_a_plan_of_steps_alone_is_for_the_saved_hero(marin_forecast):
+    result = bf.forecast(marin_forecast.fit, pd.DataFrame({"step": [100_000, 200_000]}))
+    assert list(result.table["step"]) == [100_000, 200_000]
+    assert result.final["median"][0] == pytest.approx(marin_forecast.final["median"][0], abs=0.003)
+
+
+def test_a_logged_rate_comes_from_a_finished_rung_whatever_the_checkpoints(tmp_path):
+    table = pd.read_csv(MARIN / "ladder.csv").drop(columns=["schedule", "final_lr_fraction"])
+    fit = bf.fit(table.eval("lr = 1 - 0.95 * tokens / total_tokens"))
+    first = bf.forecast(fit, params="23B")
+    assert "the learning rate that d1536 logged" in " ".join(first.assumptions)
+    bf.save(first.fit, tmp_path / "fit.nc")
+    named = bf.forecast(fit, params="23B", schedule="linear", final_lr_fraction=0.05)
+    for other in (
+        bf.forecast(bf.load(tmp_path), every_tokens="9T"),
+        bf.forecast(fit, params="23B", every_tokens="9T"),
+        named,
+    ):
+        assert other.final["median"][0] == pytest.approx(first.final["median"][0], abs=0.005)
+    with pytest.raises(bf.InputError, match="needs --schedule too"):
+        bf.forecast(first.fit, final_lr_fraction=0.2)

@@ -9,7 +9,7 @@ import pandas as pd
 
 from bayes_forecast.model.points import Frame, Points, run_points
 from bayes_forecast.runs.runset import RunSet
-from bayes_forecast.runs.schedules import LearningRate, learning_rate
+from bayes_forecast.runs.schedules import LearningRate
 from bayes_forecast.runs.sizing import Sizing, flops_ratio, size_and_length
 
 LOG_PARAMS = np.log(10) * np.r_[-12, 5:14:0.25, 30]  # finely wherever a ladder can have rungs
@@ -37,7 +37,7 @@ class Family:
 
     @cached_property
     def rate(self) -> LearningRate:
-        return learning_rate(self.run.plans.iloc[0], self.run.progress, self.run.checkpoints["lr"].to_numpy())
+        return self.run.rate(self.run.plans.index[0])
 
     def scaled(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Sizes and lengths with these multiples of the compute, split as this run splits it."""

@@ -130,8 +130,9 @@ def _widths_after(fit: Fit, candidate: RunSet, hero: Family) -> np.ndarray:
     rung. Reweighting the present draws would miss that, so the larger ladder is set up as a refit would do it.
     """
     name = max(fit.ladder.plans.index, key=len) + "+"  # which no rung can have
+    rate = candidate.rate(candidate.plans.index[0])
     rows = candidate.checkpoints.iloc[np.argsort(candidate.progress, kind="stable")].assign(run=name)
-    run = RunSet(*complete_columns(candidate.plans.set_axis([name]), rows))
+    run = RunSet(*complete_columns(candidate.plans.set_axis([name]), rows), given_rates={name: rate})
     parts, rng = list(fit.predict(run, OUTCOMES * DRAWS_AN_OUTCOME)), np.random.default_rng(fit.seed)
     evidence = _evidence_with(fit, run, np.exp(np.median(np.concatenate([part.mean for part in parts]), axis=0)))
     old, new = np.split(evidence.rows, [np.searchsorted(evidence.rows, len(fit.ladder.checkpoints))])
@@ -147,7 +148,8 @@ def _widths_after(fit: Fit, candidate: RunSet, hero: Family) -> np.ndarray:
 def _evidence_with(fit: Fit, run: RunSet, loss: np.ndarray) -> Evidence:
     ladder, before = fit.ladder, fit.members[0].problem.evidence
     rows = pd.concat([ladder.checkpoints.astype({"run": str}), run.checkpoints.astype({"run": str}).assign(loss=loss)])
-    after = gather_evidence(RunSet(*complete_columns(pd.concat([ladder.plans, run.plans]), rows)), list(before.spikes))
+    larger = RunSet(*complete_columns(pd.concat([ladder.plans, run.plans]), rows), given_rates=run.given_rates)
+    after = gather_evidence(larger, list(before.spikes))
     return replace(after, frame=replace(after.frame, noise=before.frame.noise))  # a median curve has no noise
 
 

@@ -10,12 +10,12 @@ import pandas as pd
 from bayes_forecast.errors import InputError
 from bayes_forecast.model.points import Frame, Points, run_points
 from bayes_forecast.runs.hero import checked_setting
+from bayes_forecast.runs.hero_schedule import SCHEDULE_SETTINGS
 from bayes_forecast.runs.numbers import format_count
 from bayes_forecast.runs.runset import RunSet
-from bayes_forecast.runs.schedules import GRID, LearningRate, learning_rate, named_rate
+from bayes_forecast.runs.schedules import GRID, LearningRate, named_rate
 from bayes_forecast.runs.sizing import Sizing, size_and_length
 
-SCHEDULE_SETTINGS = ("schedule", "final_lr_fraction", "decay_fraction")
 REPLANNABLE = ("total_tokens", *SCHEDULE_SETTINGS)
 RATE_FEATURES = ("log_area", "lr", "recent_lr", "slow_lr")
 ENDED = 0.995  # a last evaluation often falls a few steps short of the plan
@@ -129,13 +129,12 @@ def same_setting(given: Any, planned: Any) -> bool:
 
 def routes_of(hero: RunSet, sizing: Sizing) -> dict[str, Route]:
     sizes, lengths = size_and_length(hero, sizing)
-    progress, lr, routes = hero.progress, hero.checkpoints["lr"].to_numpy(), {}
+    routes = {}
     for index, (name, plan) in enumerate(hero.plans.to_dict("index").items()):
         if pd.isna(plan["total_tokens"]):
             raise InputError(
                 f"The saved plan does not say how long {name!r} is, so its log cannot be placed. Run `forecast` on "
                 "the saved fit with --total-tokens, and track that."
             )
-        own = hero.run_index == index
-        routes[name] = Route(name, plan, sizes[index], lengths[index], learning_rate(plan, progress[own], lr[own]))
+        routes[name] = Route(name, plan, sizes[index], lengths[index], hero.rate(name))
     return routes
