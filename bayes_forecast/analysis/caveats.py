@@ -9,7 +9,7 @@ from bayes_forecast.runs.runset import Ladder, RunSet
 from bayes_forecast.runs.schedules import ASSUMED_DECAY, ASSUMED_FINAL_LR, ASSUMED_SCHEDULE, ASSUMED_WARMUP
 from bayes_forecast.runs.sizing import size_and_length, sizing_of
 
-FARTHEST_TESTED = 1000  # times the largest rung's compute
+FARTHEST_TESTED = 500  # times the largest rung's compute
 UNLIKE_RATIO = 3.0
 UNFINISHED = 0.95
 

@@ -39,7 +39,7 @@ def excursions(ladder: Ladder, spikes: np.ndarray) -> list[Excursion]:
 
 
 def rung_offsets(member: Member) -> pd.DataFrame:
-    """Where each rung ends against what the other rungs predict: `offset` in percent, `sigmas` and `off_trend`.
+    """Where each rung ends against what the other rungs predict: `residual` in percent, `sigmas` and `off_trend`.
 
     One bad rung makes its neighbours look bad too, so the worst is set aside before the rest are judged again.
     """
@@ -57,7 +57,7 @@ def rung_offsets(member: Member) -> pd.DataFrame:
         off_trend[suspicion.argmax()] = True
         rows = runs[suspicion.argmax()]
         precision = precision - precision[:, rows] @ np.linalg.solve(precision[np.ix_(rows, rows)], precision[rows])
-    columns = {"offset": 100 * np.expm1(offset), "sigmas": sigmas, "off_trend": off_trend}
+    columns = {"residual": 100 * np.expm1(offset), "sigmas": sigmas, "off_trend": off_trend}
     return pd.DataFrame({"run": [names[rows[0]] for rows in runs], **columns})
 
 

@@ -63,7 +63,7 @@ def rung_findings(ladder: Ladder, offsets: pd.DataFrame) -> list[Finding]:
     sizes = pd.Series(size_and_length(ladder, sizing_of(ladder))[0], ladder.plans.index)
     flops, found = ladder.flops, []
     worst_first = offsets[offsets["off_trend"]].sort_values("sigmas", key=np.abs, ascending=False)
-    for run, offset, sigmas in worst_first[["run", "offset", "sigmas"]].itertuples(index=False):
+    for run, offset, sigmas in worst_first[["run", "residual", "sigmas"]].itertuples(index=False):
         text = f"{run} is off trend: it ends {abs(offset):.1f}% {'above' if offset > 0 else 'below'} what the "
         text += "other rungs predict."
         if offset < 0:

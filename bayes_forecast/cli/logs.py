@@ -33,10 +33,16 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     tidy.set_defaults(run=run_import)
 
 
+def _file(text: str) -> Path:
+    if text.endswith(("/", "\\")):
+        raise argparse.ArgumentTypeError(f"{text} is a folder; give the name of a file")
+    return Path(text)
+
+
 def _add_options(parser: argparse.ArgumentParser, out: str, metric_help: str) -> None:
     parser.add_argument("--metric", metavar="NAME", help=metric_help)
     parser.add_argument("--perplexity", action="store_true", help="the metric is a perplexity: take its log")
-    parser.add_argument("--out", type=Path, default=Path(out), metavar="FILE", help=f"default: {out}")
+    parser.add_argument("--out", type=_file, default=Path(out), metavar="FILE", help=f"default: {out}")
     parser.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
 
@@ -50,7 +56,7 @@ def run_init(args: argparse.Namespace) -> None:
     with staged_file(args.out) as path:
         path.write_text(draft.text, encoding="utf-8")
     if args.json:
-        summary = {"out": str(args.out), "runs": draft.runs, "to_fill": draft.to_fill, "notes": draft.notes}
+        summary = {"files": [str(args.out)], "runs": draft.runs, "to_fill": draft.to_fill, "notes": draft.notes}
         print(json.dumps(summary, indent=2))
         return
     _say([f"Wrote {args.out} with {counted(len(draft.runs), 'run')}: {listing(draft.runs)}.", *draft.notes])
@@ -77,7 +83,7 @@ def run_import(args: argparse.Namespace) -> None:
         write_csv(table, path)
     summaries = [_summarise(runs) for runs in ladders.values()]
     if args.json:
-        print(json.dumps({"out": str(args.out), "rows": len(table), "metrics": summaries}, indent=2))
+        print(json.dumps({"files": [str(args.out)], "rows": len(table), "metrics": summaries}, indent=2))
         return
     for summary in summaries:
         _say([f"Metric: {summary['metric']}", "", *_run_table(summary["runs"]), ""])

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
@@ -55,6 +56,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except InputError as problem:
         print("error:", "\n".join(map(printable, str(problem).splitlines())), file=sys.stderr)
         return 2
+    except BrokenPipeError:  # as in `| head`; the files are written by then
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         print("Interrupted. Earlier results are unchanged.", file=sys.stderr)
         return 130

@@ -30,7 +30,7 @@ SCORE_COLUMNS = {
 }
 READING = (
     "Each variant was fitted on the smaller rungs and scored on the larger. A higher log score is better, and decides "
-    "the order; CRPS and error are shares of the loss, and lower is better."
+    "the order; CRPS and error are in percent of the loss, and lower is better."
 )
 
 

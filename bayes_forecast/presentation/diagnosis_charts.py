@@ -97,13 +97,13 @@ def _replication_chart(diagnosis: Diagnosis) -> Chart:
 def _rung_chart(diagnosis: Diagnosis) -> Chart:
     rungs = diagnosis.rungs.assign(x=diagnosis.fit.ladder.flops[diagnosis.rungs["run"]].to_numpy())
     usual, off = rungs[~rungs["off_trend"]], rungs[rungs["off_trend"]]
-    layers: list[Layer] = [_zero_line(rungs["x"]), Dots(usual["x"], usual["offset"], BLUE, 6, "on trend")]
-    layers += [Dots(off["x"], off["offset"], RED, 8, f"off trend: {', '.join(off['run'])}")] if len(off) else []
+    layers: list[Layer] = [_zero_line(rungs["x"]), Dots(usual["x"], usual["residual"], BLUE, 6, "on trend")]
+    layers += [Dots(off["x"], off["residual"], RED, 8, f"off trend: {', '.join(off['run'])}")] if len(off) else []
     tips = [
-        Tip(row["x"], row["offset"], f"{row['run']}\n{row['offset']:+.2f}%, {row['sigmas']:+.1f} sigma")
+        Tip(row["x"], row["residual"], f"{row['run']}\n{row['residual']:+.2f}%, {row['sigmas']:+.1f} sigma")
         for row in records(rungs)
     ]
-    reach = 1.15 * max(rungs["offset"].abs().max(), 2.0)  # a healthy ladder should look flat
+    reach = 1.15 * max(rungs["residual"].abs().max(), 2.0)  # a healthy ladder should look flat
     title, y_label = "Each rung's end against the other rungs", "above their prediction (%)"
     return Chart(title, "compute (FLOPs)", y_label, layers, tips, True, flops_text, (-reach, reach))
 

@@ -62,7 +62,13 @@ def forecast_figure(forecast: Forecast, charts: Sequence[Chart], remark: str = "
     if len(forecast.final) > 1:
         title = f"Forecast of {forecast.fit.metric} for {len(forecast.final)} runs"
     doubts = [finding.text for finding in forecast.findings if finding.level == "problem"]
-    caption = [*doubts[:2], _reach(forecast), f"Model: {forecast.fit.model}, bayes-forecast.", remark]
+    caption = [
+        *doubts[:2],
+        *forecast.warnings[:2],
+        _reach(forecast),
+        f"Model: {forecast.fit.model}, bayes-forecast.",
+        remark,
+    ]
     return figure_of(charts, title, " ".join(caption))
 
 

@@ -13,7 +13,7 @@ from tests.ladders import MARIN, simulated_ladder
 
 LADDER = MARIN / "ladder.csv"
 KEYS = "metric model seed ok verdict findings sampler_ok sampler parameters rungs residuals final by_floor"
-KEYS += " by_prior_strength variance_shares warnings assumptions files"
+KEYS += " by_prior_strength variance_percent warnings assumptions files"
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +68,7 @@ def test_reweighting_agrees_with_a_fit_under_weaker_priors(marin_forecast):
 
 
 def test_the_variance_is_shared_out_whole(diagnosis, marin_forecast):
-    shares, draws = diagnosis.variance_shares, np.log(marin_forecast.draws.isel(checkpoint=-1))
+    shares, draws = diagnosis.variance_percent, np.log(marin_forecast.draws.isel(checkpoint=-1))
     assert sum(shares.values()) == pytest.approx(100)
     (view,) = marin_forecast.fit.predict(marin_forecast.hero, 4000)
     assert shares["parameters"] == pytest.approx(100 * view.mean[:, -1].var() / draws["loss"].var().item(), abs=5)
@@ -78,7 +78,7 @@ def test_the_variance_is_shared_out_whole(diagnosis, marin_forecast):
 def test_the_textbook_model_is_told_that_its_rows_are_not_independent(textbook_fit):
     textbook = bf.diagnose(textbook_fit)
     assert "intervals are too narrow" in said(textbook, "problem")
-    assert textbook.variance_shares["law"] == pytest.approx(0)
+    assert textbook.variance_percent["law"] == pytest.approx(0)
     assert bf.diagnose(bf.fit(simulated_ladder(ratios=(10, 80)), model="textbook")).ok
 
 
@@ -151,7 +151,7 @@ def test_the_command_writes_its_files_and_keeps_names_as_text(cli, tmp_path):
     assert name not in (tmp_path / "diagnosis.html").read_text()
     assert f"\n'={name}," in (tmp_path / "rungs.csv").read_text()
     assert {path.name for path in tmp_path.glob("*.png")} == {"diagnosis.png", "ranks.png", "energy.png"}
-    assert list(pd.read_csv(tmp_path / "rungs.csv")) == ["run", "offset", "sigmas", "off_trend"]
+    assert list(pd.read_csv(tmp_path / "rungs.csv")) == ["run", "residual", "sigmas", "off_trend"]
     assert "--overwrite" in cli("diagnose", tmp_path / "ladder.csv", "--out", tmp_path)[2]
 
 

@@ -31,7 +31,7 @@ LIGHT_WEIGHT = 0.25  # a lighter variant that fits badly is outvoted by the rest
 class Diagnosis:
     """Whether to believe a fit. docs/diagnostics.md describes each table.
 
-    `final`, `by_floor`, `by_prior_strength` and `variance_shares` are about the final loss of the largest hero
+    `final`, `by_floor`, `by_prior_strength` and `variance_percent` are about the final loss of the largest hero
     run. In a combination, `rungs` and `residuals` are the heaviest variant's.
     """
 
@@ -43,7 +43,7 @@ class Diagnosis:
     final: pd.DataFrame
     by_floor: pd.DataFrame
     by_prior_strength: pd.DataFrame
-    variance_shares: dict[str, float]
+    variance_percent: dict[str, float]
     warnings: tuple[str, ...]
     assumptions: tuple[str, ...]
 
@@ -89,7 +89,7 @@ class Diagnosis:
             "sampler_ok": not any(each.topic == "sampler" and each.level == "problem" for each in self.findings),
             "sampler": [{"model": each.name, **asdict(each.health), "bfmi": lowest_bfmi(each)} for each in members],
             **{name: records(getattr(self, name)) for name in tables},
-            "variance_shares": self.variance_shares,
+            "variance_percent": self.variance_percent,
             "warnings": list(self.warnings),
             "assumptions": list(self.assumptions),
         }
@@ -136,7 +136,7 @@ def diagnose(
         final=final.assign(times_largest_rung=times.max()),
         by_floor=by_floor,
         by_prior_strength=by_strength,
-        variance_shares=shares,
+        variance_percent=shares,
         warnings=tuple(hero_warnings(fit.ladder, largest)),
         assumptions=(*assumed, *ladder_assumptions(fit)),
     )

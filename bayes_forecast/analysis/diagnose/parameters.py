@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from arviz_stats.base import array_stats
 
-from bayes_forecast.analysis.identification import free_exponents, learning
+from bayes_forecast.analysis.identification import free_exponents, learning, lies_on_one_line
 from bayes_forecast.analysis.intervals import summarise
 from bayes_forecast.analysis.trust import Finding
 from bayes_forecast.model.laws.registry import ERROR_PARAMETERS
@@ -55,6 +55,8 @@ def prior_findings(member: Member) -> list[Finding]:
     elif exponents:
         widths = ", ".join(f"{name} to {learnt.at[name, 'width']:.0%}" for name in exponents)
         text = f"The ladder informed every exponent, taking {widths} of the prior's width."
+        if {"alpha", "beta"} <= set(exponents) and lies_on_one_line(member):
+            text = f"Their common level is informed, which takes {widths} of the prior's width."
         found.append(Finding("identification", "ok", text))
     # The error model's scales have priors that are meant to hold against the ladder.
     shifts = learnt["shift"].drop(list(ERROR_PARAMETERS), errors="ignore")
