@@ -1,5 +1,7 @@
 """The forecast of many metrics in the terminal, as a figure, and as the files of its folder."""
 
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -9,6 +11,7 @@ from bayes_forecast.analysis.forecast import loss_text
 from bayes_forecast.analysis.intervals import records
 from bayes_forecast.analysis.metrics.forecasting import MetricsForecast, mean_sentences
 from bayes_forecast.analysis.metrics.mean import MEAN
+from bayes_forecast.analysis.trust import Finding
 from bayes_forecast.files import sha256
 from bayes_forecast.posterior.metrics_fit import saved_groups
 from bayes_forecast.posterior.storage import write_groups
@@ -24,6 +27,7 @@ from bayes_forecast.runs.numbers import format_count
 
 FILES = single.FILES
 MOST_IN_FIGURE, MOST_IN_REPORT, MOST_RUNS_SAID = 12, 40, 3
+MOST_POINTS = 40
 
 
 def summary(result: MetricsForecast) -> list[Block]:
@@ -31,15 +35,19 @@ def summary(result: MetricsForecast) -> list[Block]:
 
 
 def figure(result: MetricsForecast) -> Figure:
-    doubts = [finding.text for finding in result.findings if finding.level == "problem"]
-    return grid_figure(_charts(result, MOST_IN_FIGURE), len(result.forecasts) + 1, _headline(result)[0], doubts)
+    return grid_figure(
+        _charts(result, MOST_IN_FIGURE), len(result.forecasts) + 1, _headline(result)[0], result.findings
+    )
 
 
 def write(result: MetricsForecast, folder: Path, command: str | None) -> None:
     write_csv(result.table, folder / "forecast.csv")
     write_groups(saved_groups(result.fit), folder / "fit.nc")
-    save_figure(figure(result), folder / "forecast.png")
-    blocks = [*_answer(result), final_table(result.final), *_charts(result, MOST_IN_REPORT), *small_print(result)]
+    charts, count = _charts(result, MOST_IN_REPORT), len(result.forecasts) + 1
+    save_figure(
+        grid_figure(charts[:MOST_IN_FIGURE], count, _headline(result)[0], result.findings), folder / "forecast.png"
+    )
+    blocks = [*_answer(result), final_table(result.final), *charts, *small_print(result)]
     blocks += reproduction(next(iter(result.fit.fits.values())), command)
     blocks += [Code(f"SHA-256 of fit.nc: {sha256(folder / 'fit.nc')}")]
     write_page(f"Forecast of {result.fit.pattern}", blocks, folder / "report.html")
@@ -55,7 +63,8 @@ def final_table(final: pd.DataFrame) -> Table:
     return Table([*names, "final median", *(f"{width}% interval" for width in widths)], cells, len(names))
 
 
-def grid_figure(charts: list[Chart], count: int, title: str, doubts: list[str]) -> Figure:
+def grid_figure(charts: list[Chart], count: int, title: str, findings: Iterable[Finding]) -> Figure:
+    doubts = [finding.text for finding in findings if finding.level == "problem"]
     more = [f"{count - len(charts)} more are in forecast.csv."] if count > len(charts) else []
     return figure_of(charts, title, " ".join([*doubts[:2], *more]), columns=2 if len(charts) in (2, 4) else 3)
 
@@ -73,9 +82,12 @@ def _charts(result: MetricsForecast, most: int) -> list[Chart]:
     flops, charts = next(iter(result.forecasts.values())).hero.flops, []
     by_tokens = "tokens" in result.table and result.table["tokens"].notna().all()
     for metric in [MEAN, *result.forecasts][:most]:
-        table = result.table[result.table["metric"] == metric]
+        table = result.table[result.table["metric"] == metric].sort_values("progress", kind="stable")
+        runs = table.groupby("run")
+        table = table[runs.cumcount(ascending=False) % (runs["run"].transform("size") // MOST_POINTS + 1) == 0]
         x = table["tokens"] if by_tokens else flops[table["run"]].to_numpy()
         layers, tips = hero_layers(table.assign(x=x))
+        layers = [replace(layer, label="") for layer in layers] if charts else layers  # one legend serves all
         wide = table["run"].nunique() > 1 and x.max() > 30 * table.assign(x=x).groupby("run")["x"].max().min()
         x_label = "tokens" if by_tokens else "compute (FLOPs)"
         charts.append(Chart(metric, x_label, "loss", layers, tips, log_x=wide, x_text=format_count))

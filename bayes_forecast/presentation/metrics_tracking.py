@@ -29,8 +29,7 @@ def summary(result: MetricsTracking) -> list[Block]:
 
 
 def figure(result: MetricsTracking) -> Figure:
-    doubts = [finding.text for finding in result.findings if finding.level == "problem"]
-    return grid_figure(_charts(result, MOST_IN_FIGURE), len(result.standing), moved_sentence(result), doubts)
+    return grid_figure(_charts(result, MOST_IN_FIGURE), len(result.standing), moved_sentence(result), result.findings)
 
 
 def write(result: MetricsTracking, folder: Path, command: str | None) -> None:

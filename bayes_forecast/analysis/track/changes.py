@@ -12,7 +12,7 @@ import numpy as np
 from bayes_forecast.analysis.track.scatter import Scatter, log_densities, normalised, whiten
 from bayes_forecast.analysis.track.screening import Episode
 
-# The bound is loose for lasting shifts, so theirs is set by simulation: about one false alarm in thirty runs.
+# The bound is loose for lasting shifts, so theirs is set by simulation: about one false alarm in twenty runs.
 SHIFT_ODDS, DRIFT_ODDS, JUMP_ODDS = 3.0, 30.0, 100.0
 RECOVERY_ODDS = 15.0
 # Most runs bend less than the error model allows, and a change stands out more against a stiffer course.
