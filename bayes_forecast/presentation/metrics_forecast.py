@@ -79,7 +79,8 @@ def _answer(result: MetricsForecast) -> list[Block]:
 
 
 def _charts(result: MetricsForecast, most: int) -> list[Chart]:
-    flops, charts = next(iter(result.forecasts.values())).hero.flops, []
+    flops = next(iter(result.forecasts.values())).hero.flops
+    charts: list[Chart] = []
     by_tokens = "tokens" in result.table and result.table["tokens"].notna().all()
     for metric in [MEAN, *result.forecasts][:most]:
         table = result.table[result.table["metric"] == metric].sort_values("progress", kind="stable")

@@ -9,7 +9,7 @@ from bayes_forecast.analysis.track import changes
 from bayes_forecast.analysis.track.course import Course, pooled
 from bayes_forecast.analysis.track.readings import Readings, best_split, group_size, readings_of
 from bayes_forecast.analysis.track.route import ENDED, Route
-from bayes_forecast.analysis.track.scatter import OWN_FACTORS, Scatter
+from bayes_forecast.analysis.track.scatter import Scatter
 from bayes_forecast.analysis.track.screening import Episode, divergence, failures, rises
 
 # Prior standard deviations in log loss. A new data mix moves it about 1%, a new way to evaluate it more.
@@ -52,7 +52,7 @@ class Examined:
     used: np.ndarray  # the readings that count
     episodes: list[Episode]
     terms: list[Term]
-    candidates: np.ndarray  # as `Scatter.grid`
+    candidates: np.ndarray  # noise and wander, a row each
     weights: np.ndarray
 
     @property
@@ -134,8 +134,9 @@ def examine(screened: Screened, courses: list[Course], knots: np.ndarray, column
             terms.append(Term(change.kind, start, changes.prior_size(change), len(episodes)))
         episodes.append(episode)
     used = np.flatnonzero(kept)
-    final = scatter(used, shared, own, OWN_FACTORS)
-    return Examined(screened, knots, columns, used, episodes, terms, final.grid, final.weights(residuals[used]))
+    # One run cannot show how large offsets between runs are, so its own terms keep the rungs' size.
+    final = scatter(used, shared, own, np.ones(1))
+    return Examined(screened, knots, columns, used, episodes, terms, final.grid[:, :2], final.weights(residuals[used]))
 
 
 def _event_terms(screened: Screened, residuals: np.ndarray) -> list[Term]:

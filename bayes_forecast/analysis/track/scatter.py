@@ -9,8 +9,6 @@ from scipy.linalg import lapack
 
 NOISES = np.geomspace(5e-5, 2e-2, 13)  # of one reading's log loss
 WANDERS = np.geomspace(1e-4, 2.5e-2, 9)
-# On the offset and slow wander that the rungs had. Larger ones would only chase the law's misfit early in a run.
-OWN_FACTORS = np.array([1.0, 0.4])
 WANDER_MEMORY = 0.05  # as a share of the run; slower wander belongs to the error model
 USUAL_WANDER = 1e-3
 LOG_SPREAD = 1.0  # of each of the three priors: a factor of five either way is within their 90%

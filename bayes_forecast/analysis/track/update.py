@@ -59,13 +59,12 @@ class Observations:
         return self.scatter([int(run.weights.argmax()) for run in self.runs])
 
     def scatter(self, candidates: list[int] | np.ndarray) -> np.ndarray:
-        """Noise, wander and the factor on a run's own terms, a row each, at every knot."""
+        """Noise and wander, a row each, at every knot."""
         return np.array([run.candidates[k] for run, k in zip(self.runs, candidates, strict=True)])[self.owner].T
 
     def own_cross(self, course: Course, scatter: np.ndarray) -> np.ndarray:
         """The covariance of the runs' own terms, between the readings and all knots."""
-        _, wander, factor = scatter[:, self.rows, None]
-        return factor**2 * course.own[self.rows] + wander**2 * self.wander[self.rows]
+        return course.own[self.rows] + scatter[1, self.rows, None] ** 2 * self.wander[self.rows]
 
     def covariance(self, cross: np.ndarray, scatter: np.ndarray) -> np.ndarray:
         """Among the readings: that of the curve, with the terms and the noise."""
@@ -95,7 +94,7 @@ def update(courses: list[Course], weights: np.ndarray, seen: Observations, rng: 
     runs, knots = seen.runs, len(seen.owner)
     variants, levels = np.unravel_index(_picks(weights.ravel(), rng), weights.shape)
     scatters = [seen.scatter(picked) for picked in np.transpose([_picks(run.weights, rng) for run in runs])]
-    noise, wander, factor = np.repeat(scatters, DRAWS_EACH, axis=0).transpose(1, 0, 2)
+    noise, wander = np.repeat(scatters, DRAWS_EACH, axis=0).transpose(1, 0, 2)
 
     curve = wander * gaussian_draws(seen.wander, DRAWS, rng)
     for index, course in enumerate(courses):
@@ -104,7 +103,7 @@ def update(courses: list[Course], weights: np.ndarray, seen: Observations, rng: 
         curve[mine] += course.means[np.resize(rng.permutation(MEAN_DRAWS), count)]
         curve[mine] += gaussian_draws(course.law + 1e-12 * np.eye(knots), count, rng)
         curve[mine] += surprise * gaussian_draws(course.surprise, count, rng)
-        curve[mine] += factor[mine] * gaussian_draws(course.own, count, rng)
+        curve[mine] += gaussian_draws(course.own, count, rng)
     sizes = seen.prior_sizes * rng.standard_normal((DRAWS, len(seen.prior_sizes)))
     distance = seen.log_loss - curve[:, seen.rows] - sizes @ seen.design.T
     distance -= noise[:, seen.rows] * np.sqrt(seen.noise_shares) * rng.standard_normal(distance.shape)
