@@ -11,6 +11,7 @@ SHAPE_LENGTH = 0.6
 SCHEDULE_LENGTH = 0.05
 WANDER_LENGTH, WANDER_SHARE = 0.5, 0.3
 HIGH_LOSS_POWER, HIGH_LOSS_LENGTH = 1.35, 1.5
+TRAINED_RANGE = (-2.0, 1.5)  # about 3 to 90 tokens a parameter: no amount of training rules out a surprise
 
 
 def matern(distance: np.ndarray) -> np.ndarray:
@@ -82,7 +83,9 @@ class ErrorModel:
         """What no rung could show, scaled by `surprise`: a random walk away from the nearest rung."""
         if self.independent:
             return np.zeros((len(points), len(points)))
-        spread = np.sqrt(scale_distance(points, ladder).min(axis=1))
+        # A new batch size or warm-up matters most while a model has seen few tokens for its size.
+        trained = np.clip(points.log_tokens - points.log_size + self.frame.log_overtraining, *TRAINED_RANGE)
+        spread = np.sqrt(scale_distance(points, ladder).min(axis=1) * np.exp(-trained))
         nearness = matern(scale_distance(points, points) / self.settings.reach)
         return np.outer(spread, spread) * nearness * self._level_and_tilt(points, points)
 

@@ -28,10 +28,13 @@ class Frame:
     has_curves: bool
 
     @property
+    def log_overtraining(self) -> float:
+        return self.log_length - self.log_size - np.log(USUAL_TOKENS_PER_PARAM)
+
+    @property
     def constants(self) -> np.ndarray:
         """The values of `CONSTANTS`."""
-        log_ratio = self.log_length - self.log_size - np.log(USUAL_TOKENS_PER_PARAM)
-        return np.array([self.lowest_loss / self.typical_loss, log_ratio])
+        return np.array([self.lowest_loss / self.typical_loss, self.log_overtraining])
 
 
 @dataclass(frozen=True, eq=False)

@@ -55,7 +55,7 @@ class Errors(Strict):
 
     kind: Literal["correlated", "independent"] = "correlated"
     law: float = Field(default=0.009, ge=0)
-    reach: float = Field(default=5.0, gt=0)
+    reach: float = Field(default=6.5, gt=0)
     shape: float = Field(default=0.015, ge=0)
     shape_drift: float = Field(default=0.01, ge=0)
     run: float = Field(default=0.0025, gt=0)

@@ -70,7 +70,7 @@ def test_overridden_priors_take_effect_and_are_reported():
 
 
 def test_a_copy_with_one_line_changed_is_a_new_variant(tmp_path):
-    (tmp_path / "mine.toml").write_text(model_path("default").read_text().replace("reach = 5.0", "reach = 2.0"))
+    (tmp_path / "mine.toml").write_text(model_path("default").read_text().replace("reach = 6.5", "reach = 2.0"))
     variant = bf.load_model(tmp_path / "mine.toml")
     assert (variant.name, variant.errors.reach) == ("mine", 2.0)
 
