@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from bayes_forecast.analysis.caveats import hero_warnings, ladder_assumptions, reach
-from bayes_forecast.analysis.intervals import interval_levels, records, summarise
+from bayes_forecast.analysis.intervals import interval_levels, quantiles, records, summarise
 from bayes_forecast.analysis.trust import Finding, quick_findings
 from bayes_forecast.errors import InputError
 from bayes_forecast.posterior.fit import ISSUED_LEVELS, Fit, Issued
@@ -101,7 +101,7 @@ def forecast(
     )
     final = pd.DataFrame({"run": runs.plans.index, **summarise(loss[:, ends], intervals)})
     if not (fit.issued and runs is fit.issued.hero):
-        fit = replace(fit, issued=Issued(runs, np.quantile(loss[:, :shown], ISSUED_LEVELS, axis=0), tuple(assumed)))
+        fit = replace(fit, issued=Issued(runs, quantiles(loss[:, :shown], ISSUED_LEVELS), tuple(assumed)))
     return Forecast(
         fit=fit,
         hero=runs,

@@ -21,13 +21,20 @@ def interval_levels(intervals: Iterable[float] = ()) -> dict[str, float]:
     return levels
 
 
+def quantiles(draws: np.ndarray, levels: Any) -> np.ndarray:
+    """Over the first axis. NumPy sorts a row far faster than it partitions a column at many places."""
+    return np.quantile(np.sort(np.moveaxis(draws, 0, -1).copy()), levels, axis=-1, overwrite_input=True)
+
+
 def summarise(draws: np.ndarray, intervals: Iterable[float] = ()) -> dict[str, Any]:
     """`median`, `lower_50`, `upper_50`, `lower_90`, ... over the first axis."""
     levels = interval_levels(intervals)
-    values = np.quantile(draws, list(levels.values()), axis=0)
+    values = quantiles(draws, list(levels.values()))
     return dict(zip(levels, values.tolist() if values.ndim == 1 else values, strict=True))
 
 
 def records(table: pd.DataFrame) -> list[dict[str, Any]]:
     """A table as JSON takes it: None stands for unknown."""
-    return table.astype(object).where(table.notna(), None).to_dict("records")
+    cells = table.to_numpy(object, copy=True)
+    cells[table.isna().to_numpy(bool)] = None
+    return [dict(zip(table.columns, row, strict=True)) for row in cells.tolist()]

@@ -43,7 +43,7 @@ def sample_member(
             pilot,
             lambda z: {name: values for name, values in prior.values(z).items() if name in prior.free},
             seed=seed,
-            draws=draws or (1000 if rows <= FEW_ROWS else 600),
+            draws=draws or (1000 if rows <= FEW_ROWS else 500),
             persist=draws is None,
         )
     return Member(problem, prior.values(trace.z), trace.sample_stats, trace.health)

@@ -17,7 +17,7 @@ from bayes_forecast.posterior.member import SamplerHealth
 from bayes_forecast.posterior.pilot import Pilot
 
 log = logging.getLogger(__name__)
-CHAINS, TUNE = 4, 300
+CHAINS, TUNE = 4, 250
 TARGET_ACCEPTS = (0.85, 0.95, 0.99)  # each further attempt takes smaller steps, and twice the draws
 SAMPLE_STATS = ("diverging", "energy", "depth", "n_steps", "step_size", "logp")
 _POINTER = ctypes.c_void_p

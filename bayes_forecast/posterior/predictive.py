@@ -12,7 +12,8 @@ from bayes_forecast.posterior.problem import Draws, Problem
 def gaussian_draws(covariance: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """Zero-mean draws from a covariance that may be singular."""
     jitter = np.diag(1e-9 * np.diag(covariance) + 1e-14)
-    return rng.standard_normal((count, len(covariance))) @ np.linalg.cholesky(covariance + jitter).T
+    factor = np.linalg.cholesky(covariance + jitter).astype(np.float32)  # ample for draws, and twice as quick
+    return (rng.standard_normal((count, len(covariance)), dtype=np.float32) @ factor.T).astype(float)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +76,9 @@ class Predictive:
         seen = error[:, :rows] @ problem.basis.rotation + run_scale * rng.standard_normal((count, rows))
         curve = self.mean + error[:, rows:] - (seen * self._gain) @ self._cross.T
         curve += surprise * gaussian_draws(self.surprise_covariance, count, rng)
-        curve += run_scale * gaussian_draws(self.run_covariance, count, rng)
+        for run in dict.fromkeys(self.points.run):
+            own = self.points.run == run
+            curve[:, own] += run_scale * gaussian_draws(problem.errors.run(self.points[own]), count, rng)
         return curve, curve + run_scale * np.sqrt(self.noise_variance) * rng.standard_normal(curve.shape)
 
     @property

@@ -54,7 +54,10 @@ def jobs(folder):
     ladder, plan, out = MARIN / "ladder.csv", MARIN / "hero.csv", ["--out", "out", "--overwrite"]
     live = [MARIN / "as_logged.csv", "--events", MARIN / "events.csv"]
     found = {
-        "forecast, warm": (0.7, [COMMAND, "forecast", ladder, "--hero", plan, "--out", "hero", "--overwrite", "--json"]),
+        "forecast, warm": (
+            0.7,
+            [COMMAND, "forecast", ladder, "--hero", plan, "--out", "hero", "--overwrite", "--json"],
+        ),
         "forecast, first time": (2.5, [COMMAND, "forecast", ladder, "--hero", plan, *out]),
         "second ladder": (0.25, [sys.executable, "-c", SECOND_LADDER, ladder, plan]),
         "forecast, saved fit": (0.2, [COMMAND, "forecast", "hero/fit.nc", "--total-tokens", "15T", *out]),
@@ -87,9 +90,14 @@ def main():
             took, memory["plain"], summary = timed(plain, folder)
             seconds["plain"].append(took)
             for name, (_, words) in chosen.items():
-                empty = {"BAYES_FORECAST_CACHE": f"{folder}/{turn}", "PYTENSOR_FLAGS": f"base_compiledir={folder}/{turn}"}
+                empty = {
+                    "BAYES_FORECAST_CACHE": f"{folder}/{turn}",
+                    "PYTENSOR_FLAGS": f"base_compiledir={folder}/{turn}",
+                }
                 empty |= {"MPLCONFIGDIR": f"{folder}/{turn}", "NUMBA_CACHE_DIR": f"{folder}/{turn}"}
-                took, memory[name], out = timed(words, folder, 2 * ("error" in name), **empty if "first" in name else {})
+                took, memory[name], out = timed(
+                    words, folder, 2 * ("error" in name), **empty if "first" in name else {}
+                )
                 seconds[name].append(float(out) if name == "second ladder" else took)
                 if name == "forecast, warm":
                     ess = json.loads(out)["sampler"][0]["ess_bulk"]
