@@ -9,7 +9,13 @@ from matplotlib.figure import Figure
 
 from bayes_forecast.analysis.forecast import final_sentence, loss_text
 from bayes_forecast.analysis.intervals import records
-from bayes_forecast.analysis.track.result import Tracking, alarm_sentence, place_text, standing_sentence
+from bayes_forecast.analysis.track.result import (
+    Tracking,
+    alarm_sentence,
+    failure_sentences,
+    place_text,
+    standing_sentence,
+)
 from bayes_forecast.errors import InputError
 from bayes_forecast.files import refuse_existing
 from bayes_forecast.presentation.blocks import Alert, Answer, Block, Heading, Paragraph, Table
@@ -54,7 +60,9 @@ def figure(tracking: Tracking) -> Figure:
         title = f"Tracking {tracking.fit.metric} of {len(tracking.final)} runs"
     elif standing["ended"]:
         title = f"{final['run']} ended {standing['standing']}"
-    if count := len(tracking.open_alarms):
+    if failures := failure_sentences(tracking):
+        title = failures[-1]
+    elif count := len(tracking.open_alarms):
         title += f"; {counted(count, 'open alarm')}"
     doubts = [finding.text for finding in tracking.findings if finding.level == "problem"]
     caption = [standing_sentence(standing, tracking.fit.metric), *doubts[:1]]
@@ -74,9 +82,8 @@ def write(tracking: Tracking, folder: Path, command: str | None) -> None:
 
 
 def answer(tracking: Tracking) -> list[Block]:
-    metric, issued = tracking.fit.metric, tracking.fit.issued
-    assert issued
-    blocks: list[Block] = []
+    metric, failures = tracking.fit.metric, failure_sentences(tracking)
+    blocks: list[Block] = [*map(Answer, failures)]
     tables = (tracking.standing, tracking.final, tracking.final_without_offsets)
     for standing, final, real in zip(*map(records, tables), strict=True):
         said = [] if standing["ended"] else [final_sentence(final, metric)]
@@ -90,7 +97,8 @@ def answer(tracking: Tracking) -> list[Block]:
             Answer(standing_sentence(standing, metric)),
             *(Paragraph(" ".join(part)) for part in (verdict, said) if part),
         ]
-    alarms = [Alert(alarm_sentence(row)) for row in records(tracking.open_alarms.tail(MOST_IN_TERMINAL))]
+    raised = map(alarm_sentence, records(tracking.open_alarms.tail(MOST_IN_TERMINAL)))
+    alarms = [Alert(sentence) for sentence in raised if sentence not in failures]
     return [*blocks, *alarms, *problem_alerts(tracking.findings), *map(Alert, tracking.warnings)]
 
 

@@ -1,8 +1,8 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 import bayes_forecast as bf
-from bayes_forecast.analysis.track import marin_voyage
 from tests.ladders import MARIN
 from tests.track.simulation import alarms, events, final, live_log, scaled, width
 
@@ -130,7 +130,14 @@ def test_marins_change_of_context_is_a_shift_unless_declared(marin_forecast, as_
     assert bf.track(marin_forecast.fit, as_logged[as_logged["step"] <= 200_000]).open_alarms.empty
 
 
-def test_the_voyage_knows_only_what_had_happened(marin_forecast):
-    voyage = marin_voyage(marin_forecast.fit, until_step=120_000)
-    assert voyage.standing["step"][0] == 119_999 and voyage.events["step"].max() < 120_000
-    assert marin_voyage(marin_forecast.fit).standing["ended"][0]
+def test_a_failed_run_is_not_headlined_as_on_track(planned, log):
+    tracking = bf.track(planned.fit, scaled(log[:32], 3, 29))
+    assert "diverge" in repr(tracking).splitlines()[0]
+    assert "diverge" in bf.plot(tracking).texts[0].get_text()
+
+
+def test_a_ladder_without_curves_cannot_vouch_for_the_middle_of_a_run(marin_forecast, as_logged):
+    ends = pd.read_csv(MARIN / "ladder.csv").query("tokens > 0.999 * total_tokens")
+    fit = bf.forecast(bf.fit(ends, draws=100), MARIN / "hero.csv").fit
+    assert "final losses only" in " ".join(bf.track(fit, as_logged[:40]).warnings)
+    assert bf.track(marin_forecast.fit, as_logged[:40]).warnings == ()

@@ -6,6 +6,5 @@ The log is placed along the plan (`inputs`, `placing`, `route`), screened and se
 
 from bayes_forecast.analysis.track.result import Tracking
 from bayes_forecast.analysis.track.tracking import track
-from bayes_forecast.analysis.track.voyage import marin_voyage
 
-__all__ = ["Tracking", "marin_voyage", "track"]
+__all__ = ["Tracking", "track"]

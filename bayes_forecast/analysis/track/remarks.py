@@ -15,6 +15,10 @@ from bayes_forecast.runs.numbers import format_count
 
 FEWEST_EFFECTIVE = 20  # with fewer, the update reaches beyond the draws that it rests on
 REFITTED = Finding("update", "ok", "The parameters were sampled again, with the live log among the evidence.")
+NO_CURVES = (
+    "The ladder has final losses only, so the shape of the hero's curve rests on the priors. The standing in "
+    "mid-run and drift alarms say little; a ladder with whole curves mends that."
+)
 
 
 def update_finding(effective: float, readings: int) -> Finding:
@@ -27,8 +31,8 @@ def update_finding(effective: float, readings: int) -> Finding:
     return Finding("update", "problem", text, "Check that it is the same evaluation as the ladder's, then add --refit.")
 
 
-def warnings(updates: list[Updated]) -> list[str]:
-    found = []
+def warnings(fit: Fit, updates: list[Updated]) -> list[str]:
+    found = [] if fit.members[0].problem.evidence.frame.has_curves else [NO_CURVES]
     for updated in updates:
         kinds = {one.kind for one in updated.run.episodes if one.end is None}
         if kinds & {"nan", "divergence"}:

@@ -42,12 +42,14 @@ class Tracking:
     assumptions: tuple[str, ...]
 
     def __repr__(self) -> str:
-        lines = []
+        lines = failure_sentences(self)
         for standing, final in zip(records(self.standing), records(self.final), strict=True):
             lines += [standing_sentence(standing, self.fit.metric)]
             lines += [] if standing["ended"] else [final_sentence(final, self.fit.metric)]
         lines += map(alarm_sentence, records(self.open_alarms))
-        return "\n".join([*lines, *(finding.text for finding in self.findings if finding.level == "problem")])
+        return "\n".join(
+            [*dict.fromkeys(lines), *(finding.text for finding in self.findings if finding.level == "problem")]
+        )
 
     @property
     def open_alarms(self) -> pd.DataFrame:
@@ -78,6 +80,13 @@ class Tracking:
             "warnings": list(self.warnings),
             "assumptions": list(self.assumptions),
         }
+
+
+def failure_sentences(tracking: Tracking) -> list[str]:
+    """These go first: the standing of a failed run is only that of its last sound evaluation."""
+    alarms = tracking.open_alarms
+    failed = alarms[alarms["kind"].isin(["nan", "divergence"])].tail(3)
+    return [alarm_sentence(row) for row in records(failed)]
 
 
 def place_text(row: Mapping[str, Any]) -> str:

@@ -95,7 +95,7 @@ def track(
         events=tables.frame([row for one in updates for row in incidents.run_events(one)], incidents.EVENT_COLUMNS),
         evaluations=pd.concat([run.evaluations for run in runs], ignore_index=True),
         findings=tuple(findings),
-        warnings=tuple(remarks.warnings(updates)),
+        warnings=tuple(remarks.warnings(fit, updates)),
         assumptions=tuple(remarks.assumptions(fit, log, watched, runs, updates)),
     )
 
