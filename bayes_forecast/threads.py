@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import OpenBLASController, ThreadpoolController
 
 _lock = threading.Lock()
 _users = 0
@@ -19,6 +19,8 @@ def single_threaded() -> Iterator[None]:
         _users += 1
         # Libraries load as they are needed, so each entry looks again.
         _restore.append(ThreadpoolController().limit(limits=1, user_api="blas"))
+        # threadpoolctl ignores every thread but the first that set a limit, until that one lets go.
+        OpenBLASController.clear_controlling_thread()
     try:
         yield
     finally:
@@ -26,3 +28,4 @@ def single_threaded() -> Iterator[None]:
             _users -= 1
             while not _users and _restore:
                 _restore.pop().restore_original_limits()
+            OpenBLASController.clear_controlling_thread()
