@@ -44,7 +44,7 @@ def test_a_hero_of_another_ratio_calls_for_a_rung_of_that_ratio():
 
 
 def test_own_candidates_over_the_budget_are_left_out_by_name(combination):
-    result = bf.next_rung(combination, candidates=CANDIDATES, budget=2e21, **HERO)
+    result = bf.next_rung(combination, candidates=CANDIDATES, budget=2e21, params="10B", total_tokens="200B")
     narrowing = result.table.set_index("run")["narrowing"]
     assert set(narrowing.index) == {"again", "next"} and abs(narrowing["again"]) < 0.03 < narrowing["next"]
     assert "Left out for costing more than the budget: far." in result.assumptions

@@ -31,8 +31,8 @@ def test_each_ladder_keeps_its_prior_and_they_are_tied_as_documented():
 
 
 def test_every_pair_of_three_recipes_gets_its_true_speedup():
-    result = bf.speedup({"old": recipe(1), "fast": recipe(1.5, 1), "slow": recipe(0.8, 2)}, total_flops="1e22")
-    truth = [1.5, 0.8, 0.8 / 1.5] * 2
+    result = bf.speedup({"old": recipe(1), "fast": recipe(1.5, 1), "slow": recipe(0.7, 2)}, total_flops="1e22")
+    truth = [1.5, 0.7, 0.7 / 1.5] * 2
     table = result.table
     assert list(table["scale"]) == ["ladder"] * 3 + ["hero"] * 3
     assert ((table["lower_90"] < truth) & (table["upper_90"] > truth)).all()

@@ -31,9 +31,11 @@ def test_exponents_of_a_simulated_ladder_are_recovered(alpha, beta):
     assert end["lower_90"] < true_loss(1.5e10, 3e11, alpha, beta) < end["upper_90"]
 
 
-def test_logging_ten_times_as_often_does_not_narrow_the_forecast():
-    sparse, dense = (width(final(simulated_ladder(checkpoints=count))) for count in (20, 200))
-    assert dense == pytest.approx(sparse, rel=0.1)
+@pytest.mark.parametrize("seed", range(3))
+def test_logging_ten_times_as_often_does_not_narrow_the_forecast(seed):
+    dense = simulated_ladder(checkpoints=200, seed=seed)
+    sparse = dense[9::10]  # the same runs, so that only the logging differs
+    assert width(final(dense)) == pytest.approx(width(final(sparse)), rel=0.1)
 
 
 def test_order_names_and_unit_change_nothing_but_the_scale():
