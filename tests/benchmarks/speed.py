@@ -6,6 +6,7 @@ LADDERS is the folder that holds plain_pymc.py.
 """
 
 import argparse
+import compileall
 import json
 import os
 import re
@@ -82,6 +83,7 @@ def main():
     parser.add_argument("--only", default="", help="a pattern for the jobs to run")
     args = parser.parse_args()
     plain = [sys.executable, args.ladders.resolve() / "plain_pymc.py", MARIN / "ladder.csv"]
+    compileall.compile_dir(MARIN.parents[1], quiet=1)  # as any installer does, but an editable install leaves out
     seconds, memory = defaultdict(list), {}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
