@@ -6,6 +6,7 @@ import traceback
 from pathlib import Path
 
 import pytest
+import xarray as xr
 
 from bayes_forecast.cli import main
 from bayes_forecast.errors import InputError
@@ -92,3 +93,15 @@ def test_the_key_is_in_no_output(server, tmp_path, capfd):
         assert main([command, link, "--metric", "eval/loss", "--out", str(tmp_path / name)]) == 0
         assert API_KEY not in (tmp_path / name).read_text() + "".join(capfd.readouterr())
     assert "params = 23_000_000_000" in (tmp_path / "ladder.toml").read_text()
+
+
+def test_the_key_is_in_no_saved_fit_or_report(server, tmp_path, capfd):
+    for run in RUNS:
+        server.add(run, [{"_step": n, "train/global_step": s, "eval/loss": v} for n, (s, v) in enumerate(history(run))])
+    links = {run: {"source": f"{server.url}/team/ladder/runs/{run}?accessToken={API_KEY}"} for run in RUNS}
+    ladder, out = write_ladder_file(tmp_path, "eval/loss", links.get), tmp_path / "hero"
+    assert main(["forecast", str(ladder), "--params", "23B", "--draws", "50", "--out", str(out)]) == 0
+    stored = xr.open_datatree(out / "fit.nc")
+    texts = [str([node.attrs, *(v.values.tolist() for v in node.variables.values())]) for node in stored.subtree]
+    texts += [path.read_bytes().decode("latin-1") for path in out.iterdir()]
+    assert API_KEY not in "".join([*texts, *capfd.readouterr()])
