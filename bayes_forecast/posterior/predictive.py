@@ -78,7 +78,7 @@ class Predictive:
         curve += surprise * gaussian_draws(self.surprise_covariance, count, rng)
         for run in dict.fromkeys(self.points.run):
             own = self.points.run == run
-            curve[:, own] += run_scale * gaussian_draws(problem.errors.run(self.points[own]), count, rng)
+            curve[:, own] += run_scale * gaussian_draws(self.run_covariance[np.ix_(own, own)], count, rng)
         return curve, curve + run_scale * np.sqrt(self.noise_variance) * rng.standard_normal(curve.shape)
 
     @property

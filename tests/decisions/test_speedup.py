@@ -1,11 +1,16 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import bayes_forecast as bf
 from bayes_forecast.analysis.decisions.recipes import joint_problem, merge, recipe_names
+from bayes_forecast.analysis.decisions.speedup import Trend
+from bayes_forecast.model.points import Points
 from bayes_forecast.model.variant import joint_prior
 from bayes_forecast.posterior.joint import LIKENESS
+from bayes_forecast.posterior.predictive import Predictive
 from bayes_forecast.presentation.speedup import summary
 from tests.decisions.pairs import trials
 from tests.ladders import MARIN, simulated_ladder, true_loss
@@ -31,8 +36,8 @@ def test_each_ladder_keeps_its_prior_and_they_are_tied_as_documented():
 
 
 def test_every_pair_of_three_recipes_gets_its_true_speedup():
-    result = bf.speedup({"old": recipe(1), "fast": recipe(1.5, 1), "slow": recipe(0.7, 2)}, total_flops="1e22")
-    truth = [1.5, 0.7, 0.7 / 1.5] * 2
+    result = bf.speedup({"old": recipe(1), "fast": recipe(1.5, 1), "slow": recipe(0.8, 2)}, total_flops="1e22")
+    truth = [1.5, 0.8, 0.8 / 1.5] * 2
     table = result.table
     assert list(table["scale"]) == ["ladder"] * 3 + ["hero"] * 3
     assert ((table["lower_90"] < truth) & (table["upper_90"] > truth)).all()
@@ -43,6 +48,15 @@ def test_every_pair_of_three_recipes_gets_its_true_speedup():
     assert np.allclose(result.draws["speedup"].median("draw"), table["median"])
     assert summary(result)[0].text.startswith("At ladder scale fast leads, and beats old with probability over 99%.")
     assert result.to_dict()["sampler_ok"] and not result.warnings
+
+
+def test_one_runs_luck_is_no_part_of_a_trend(marin_fit):
+    (member,) = marin_fit.members
+    end = member.problem.evidence.points[-1:]
+    twins = Points.join([end, replace(end, run=np.array(["twin"], dtype=object))])
+    parts = [kind(member.problem, member.draws(500), twins) for kind in (Trend, Predictive)]
+    trends, runs = (np.diff(part.sample(np.random.default_rng(0))[0]).std() for part in parts)
+    assert trends < 0.05 * runs
 
 
 def test_an_unfinished_ladder_is_compared_at_its_end():
