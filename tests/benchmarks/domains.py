@@ -2,7 +2,7 @@
 
     python -m tests.benchmarks.domains LADDERS
 
-LADDERS is the folder that holds score.py and extra/olmo_domains.csv. Both jobs are timed as whole processes.
+LADDERS is the folder that holds score.py and extra/olmo_domains.csv. Both jobs are timed as whole processes, in turn.
 """
 
 import argparse
@@ -12,10 +12,11 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 import pandas as pd
 
-LARGEST_RUNG = 1.5e9
+LARGEST_RUNG, TURNS = 1.5e9, 3
 FIGURES = ["error", "score", "in_50", "in_90", "width_90", "early_in_90"]
 
 
@@ -40,8 +41,9 @@ def main():
         work = Path(scratch)
         runs[runs["params"] <= LARGEST_RUNG].to_csv(work / "ladder.csv", index=False)
         heroes.drop(columns=[*domains, "mean"]).to_csv(work / "plan.csv", index=False)
-        one = min(timed_forecast(work, domains[0]) for _ in range(2))  # the first may have to compile
-        every = timed_forecast(work, "loss_*")
+        timed_forecast(work, domains[0])  # may have to compile
+        turns = [(timed_forecast(work, domains[0]), timed_forecast(work, "loss_*")) for _ in range(TURNS)]
+        one, every = map(median, zip(*turns, strict=True))
         table = pd.read_csv(work / "out/forecast.csv")
 
     figures = {}
