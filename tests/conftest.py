@@ -1,3 +1,7 @@
+import shutil
+
+import numpy as np
+import pandas as pd
 import pytest
 
 import bayes_forecast as bf
@@ -36,3 +40,31 @@ def cli(capsys):
         return status, printed.out, printed.err
 
     return run
+
+
+def with_domains(table):
+    tilt = 1 + 0.002 * np.sin(np.arange(len(table)))
+    return table.assign(loss_web=table["loss"] * 1.1, loss_code=table["loss"] * 0.6 * tilt).drop(columns="loss")
+
+
+@pytest.fixture
+def example_files(tmp_path, monkeypatch):
+    """Work in a folder with the files that the manual speaks of."""
+    monkeypatch.chdir(tmp_path)
+    ladder, live = pd.read_csv(MARIN / "ladder.csv"), pd.read_csv(MARIN / "as_logged.csv")
+    tables = {
+        "ladder": ladder,
+        "plan": pd.read_csv(MARIN / "hero.csv").drop(columns="loss"),
+        "live": live,
+        "events": pd.read_csv(MARIN / "events.csv"),
+        "new_recipe": ladder.assign(loss=ladder["loss"] * 0.99),
+        "domains": with_domains(ladder),
+        "domains_live": with_domains(live),
+    }
+    for name, table in tables.items():
+        table.to_csv(f"{name}.csv", index=False)
+
+
+@pytest.fixture
+def saved_hero(example_files, marin_folder):
+    shutil.copytree(marin_folder, "hero")
