@@ -18,6 +18,8 @@ from bayes_forecast.readers.ladder_file import HeroEntry, LadderFile, RunEntry, 
 
 LOCKED = Path(__file__).parent / "fixtures" / "surface.txt"
 INTERNAL = {"members", "weights", "weighted", "predict", "sample", "issued", "plans", "checkpoints", "hero"}
+INTERNAL |= {"given_rates", "candidates"}
+INHERITED = {"findings", "to_table"}
 COMMANDS = [
     "import ladder.csv --out import/ladder.csv",
     "forecast hero/fit.nc --out forecast",
@@ -44,7 +46,7 @@ def library():
                 yield f"python {name}({parameter.name}{place})"
         yield f"python {name}"
         if hasattr(thing, "__dataclass_fields__"):
-            attributes = {*thing.__dataclass_fields__, *vars(thing)} - INTERNAL
+            attributes = {*thing.__dataclass_fields__, *vars(thing), *INHERITED.intersection(dir(thing))} - INTERNAL
             yield from (f"python {name}.{attribute}" for attribute in attributes if not attribute.startswith("_"))
 
 
