@@ -3,6 +3,7 @@
 import numpy as np
 
 from bayes_forecast.model.evidence import runs_without_schedule
+from bayes_forecast.model.variant import USER_REASON
 from bayes_forecast.posterior.fit import Fit
 from bayes_forecast.runs.numbers import format_count
 from bayes_forecast.runs.runset import Ladder, RunSet
@@ -54,7 +55,7 @@ def ladder_assumptions(fit: Fit) -> list[str]:
         notes += [
             f"The prior for {name} is set to {' to '.join(f'{end:g}' for end in np.unique(prior.ends))}."
             for name, prior in variant.priors.items()
-            if prior.reason == "Set by the user."
+            if prior.reason == USER_REASON
         ]
     return list(dict.fromkeys(notes))
 

@@ -11,7 +11,7 @@ import xarray as xr
 
 from bayes_forecast.analysis.caveats import hero_warnings, ladder_assumptions, reach
 from bayes_forecast.analysis.intervals import interval_levels, quantiles, records, summarise
-from bayes_forecast.analysis.trust import Finding, quick_findings
+from bayes_forecast.analysis.trust import Finding, quick_findings, sampler_ok
 from bayes_forecast.errors import InputError
 from bayes_forecast.posterior.fit import ISSUED_LEVELS, Fit, Issued
 from bayes_forecast.readers import Source, read_plan
@@ -59,7 +59,7 @@ class Forecast:
             "hero": records(self.hero.plans.reset_index()),
             "final": records(self.final),
             "checkpoints": records(self.table),
-            "sampler_ok": not any(member.health.problems for member in self.fit.members),
+            "sampler_ok": sampler_ok(self.fit),
             "sampler": [{"model": member.name, **asdict(member.health)} for member in self.fit.members],
             "findings": [asdict(finding) for finding in self.findings],
             "warnings": list(self.warnings),

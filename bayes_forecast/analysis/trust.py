@@ -31,6 +31,14 @@ class Finding:
     remedy: str = ""
 
 
+def problem_texts(findings: Iterable[Finding]) -> list[str]:
+    return [finding.text for finding in findings if finding.level == "problem"]
+
+
+def sampler_ok(fit: Fit) -> bool:
+    return not any(member.health.problems for member in fit.members)
+
+
 def sampler_findings(fit: Fit) -> list[Finding]:
     found = []
     for member in fit.members:

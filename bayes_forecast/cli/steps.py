@@ -56,18 +56,13 @@ def check_out(kind: str, args: argparse.Namespace) -> None:
 
 def deliver(result: Any, args: argparse.Namespace) -> None:
     """Write the result's files if there is an `--out`, then print it."""
+    from bayes_forecast.files import sha256
     from bayes_forecast.presentation.outputs import presenter, write_result
 
     files = write_result(result, args.out, args.overwrite, args.command_line) if args.out else []
-    announce(result.to_dict if args.json else None, lambda: presenter(type(result).__name__).summary(result), files)
-
-
-def announce(as_json: Any, as_blocks: Any, files: list[Path]) -> None:
-    from bayes_forecast.files import sha256
-
     hashes = {f"{path.stem}_sha256": sha256(path) for path in files if path.suffix == ".nc"}
-    if as_json:
-        print(json.dumps(_finite(as_json() | {"files": list(map(str, files))} | hashes), indent=1))
+    if args.json:
+        print(json.dumps(_finite(result.to_dict() | {"files": list(map(str, files))} | hashes), indent=1))
         return
     from bayes_forecast.presentation.blocks import Code, Paragraph
     from bayes_forecast.presentation.terminal import show
@@ -75,7 +70,7 @@ def announce(as_json: Any, as_blocks: Any, files: list[Path]) -> None:
     wrote = [Paragraph(f"Wrote {', '.join(path.name for path in files)} in {files[0].parent}")] if files else []
     show(
         [
-            *as_blocks(),
+            *presenter(type(result).__name__).summary(result),
             *wrote,
             *(Code(f"SHA-256 of {name.removesuffix('_sha256')}.nc: {digest}") for name, digest in hashes.items()),
         ]

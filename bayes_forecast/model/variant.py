@@ -11,6 +11,7 @@ from bayes_forecast.model.laws import Kind, find_law
 from bayes_forecast.model.priors import Z_90, JointPrior, unbound
 
 FORMAT = 1
+USER_REASON = "Set by the user."  # also how a saved fit shows which priors were overridden
 PriorSetting = float | tuple[float, float]
 BOUNDS = {
     "share": (0.0, 1.0),
@@ -154,6 +155,6 @@ def _correlation(variant: Variant, names: list[str]) -> np.ndarray:
 
 def _declared(priors: Mapping[str, PriorSetting]) -> dict[str, dict[str, Any]]:
     return {
-        name: {"range" if np.ndim(setting) else "value": setting, "reason": "Set by the user."}
+        name: {"range" if np.ndim(setting) else "value": setting, "reason": USER_REASON}
         for name, setting in priors.items()
     }

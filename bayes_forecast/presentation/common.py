@@ -8,7 +8,7 @@ import pandas as pd
 
 from bayes_forecast.analysis.forecast import loss_text
 from bayes_forecast.analysis.intervals import records
-from bayes_forecast.analysis.trust import Finding
+from bayes_forecast.analysis.trust import Finding, problem_texts
 from bayes_forecast.posterior.fit import Fit
 from bayes_forecast.presentation.blocks import Alert, Block, Code, Heading, Paragraph, Table, section
 from bayes_forecast.presentation.charts import Tip
@@ -61,7 +61,7 @@ def finding_text(finding: Finding) -> str:
 
 def problem_alerts(findings: Iterable[Finding]) -> list[Block]:
     """Problems go right under the answer, so that a bad fit never reads as a good one."""
-    return [Alert(finding.text) for finding in findings if finding.level == "problem"]
+    return [Alert(text) for text in problem_texts(findings)]
 
 
 def small_print(result: Any) -> list[Block]:

@@ -10,11 +10,12 @@ from bayes_forecast.analysis.compare import Comparison
 from bayes_forecast.analysis.compare.comparison import COMBINATION
 from bayes_forecast.analysis.forecast import final_sentence, loss_text
 from bayes_forecast.analysis.intervals import records
+from bayes_forecast.analysis.trust import problem_texts
 from bayes_forecast.files import sha256
 from bayes_forecast.posterior.storage import fit_groups, write_groups
 from bayes_forecast.presentation.blocks import Alert, Answer, Block, Code, Heading, Paragraph, Table, section
 from bayes_forecast.presentation.charts import INK, PALETTE, Band, Chart, Dots, Layer, Line, Tip
-from bayes_forecast.presentation.common import finding_text, problem_alerts, reproduction, span
+from bayes_forecast.presentation.common import problem_alerts, reproduction, small_print, span
 from bayes_forecast.presentation.figures import figure_of, plain, save_figure
 from bayes_forecast.presentation.forecast_charts import flops_text
 from bayes_forecast.presentation.page import write_page
@@ -48,13 +49,12 @@ def summary(comparison: Comparison) -> list[Block]:
         _hero_chart(comparison),
         _forecasts(comparison.final),
         *section("Not compared", [f"{name}: {reason}" for name, reason in comparison.skipped.items()]),
-        *section("Whether to trust it", [finding_text(finding) for finding in comparison.findings]),
-        *section("What was assumed", comparison.assumptions),
+        *small_print(comparison),
     ]
 
 
 def figure(comparison: Comparison) -> Figure:
-    doubts = [finding.text for finding in comparison.findings if finding.level == "problem"]
+    doubts = problem_texts(comparison.findings)
     caption = " ".join([*doubts[:2], f"Combination: {comparison.fit.model}, bayes-forecast."])
     drawn = figure_of([*_score_charts(comparison), _hero_chart(comparison)], comparison.verdict, caption)
     # A legend would cover the bars, and here there is room to name them in place.

@@ -7,9 +7,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from bayes_forecast.analysis.decisions.decision import Decision
-from bayes_forecast.presentation.blocks import Alert, Block, section
+from bayes_forecast.presentation.blocks import Alert, Block
 from bayes_forecast.presentation.charts import Chart
-from bayes_forecast.presentation.common import finding_text, problem_alerts, reproduction
+from bayes_forecast.presentation.common import problem_alerts, reproduction, small_print
 from bayes_forecast.presentation.figures import figure_of, save_figure
 from bayes_forecast.presentation.page import write_page
 from bayes_forecast.presentation.text import write_csv
@@ -26,8 +26,7 @@ def decision_blocks(result: Decision, answer: Sequence[Block], details: Sequence
         *problem_alerts(result.findings),
         *map(Alert, result.warnings),
         *details,
-        *section("Whether to trust it", [finding_text(finding) for finding in result.findings]),
-        *section("What was assumed", result.assumptions),
+        *small_print(result),
     ]
 
 

@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 from bayes_forecast.analysis.diagnose import Diagnosis
 from bayes_forecast.analysis.forecast import final_sentence
 from bayes_forecast.analysis.intervals import records
+from bayes_forecast.analysis.trust import problem_texts
 from bayes_forecast.presentation.blocks import Alert, Answer, Block, Bullets, Heading, Paragraph, Table, section
 from bayes_forecast.presentation.common import finding_text, problem_alerts, reproduction
 from bayes_forecast.presentation.diagnosis_charts import exponent_charts, fit_charts, sensitivity_charts
@@ -28,7 +29,7 @@ def summary(diagnosis: Diagnosis) -> list[Block]:
 
 def figure(diagnosis: Diagnosis) -> Figure:
     charts = [*fit_charts(diagnosis), *exponent_charts(diagnosis), *sensitivity_charts(diagnosis)]
-    problems = [finding.text for finding in diagnosis.findings if finding.level == "problem"]
+    problems = problem_texts(diagnosis.findings)
     caption = " ".join([*problems[:3], f"Model: {diagnosis.fit.model}, bayes-forecast."])
     return figure_of(charts, diagnosis.verdict, caption, columns=3 if len(charts) > 4 else 2)
 

@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 
 from bayes_forecast.analysis.forecast import Forecast, final_sentence, loss_text
 from bayes_forecast.analysis.intervals import records
+from bayes_forecast.analysis.trust import problem_texts
 from bayes_forecast.files import sha256
 from bayes_forecast.posterior.storage import fit_groups, write_groups
 from bayes_forecast.presentation.blocks import Alert, Answer, Block, Code, Heading, Paragraph, Table
@@ -61,7 +62,7 @@ def forecast_figure(forecast: Forecast, charts: Sequence[Chart], remark: str = "
     title = f"{first['run']}: final {forecast.fit.metric} {loss_text(first['median'])}, 90% interval {span(first)}"
     if len(forecast.final) > 1:
         title = f"Forecast of {forecast.fit.metric} for {len(forecast.final)} runs"
-    doubts = [finding.text for finding in forecast.findings if finding.level == "problem"]
+    doubts = problem_texts(forecast.findings)
     caption = [
         *doubts[:2],
         *forecast.warnings[:2],

@@ -11,7 +11,7 @@ from bayes_forecast.analysis.forecast import loss_text
 from bayes_forecast.analysis.intervals import records
 from bayes_forecast.analysis.metrics.forecasting import MetricsForecast, mean_sentences
 from bayes_forecast.analysis.metrics.mean import MEAN
-from bayes_forecast.analysis.trust import Finding
+from bayes_forecast.analysis.trust import Finding, problem_texts
 from bayes_forecast.files import sha256
 from bayes_forecast.posterior.metrics_fit import saved_groups
 from bayes_forecast.posterior.storage import write_groups
@@ -64,7 +64,7 @@ def final_table(final: pd.DataFrame) -> Table:
 
 
 def grid_figure(charts: list[Chart], count: int, title: str, findings: Iterable[Finding]) -> Figure:
-    doubts = [finding.text for finding in findings if finding.level == "problem"]
+    doubts = problem_texts(findings)
     more = [f"{count - len(charts)} more are in forecast.csv."] if count > len(charts) else []
     return figure_of(charts, title, " ".join([*doubts[:2], *more]), columns=2 if len(charts) in (2, 4) else 3)
 

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from bayes_forecast.analysis.diagnose import PriorPredictive
 from bayes_forecast.analysis.forecast import loss_text
 from bayes_forecast.analysis.intervals import records
+from bayes_forecast.model.variant import USER_REASON
 from bayes_forecast.presentation.blocks import Answer, Block, Bullets, Table, section
 from bayes_forecast.presentation.charts import BLUE, GREY, Chart, Dots, Layer, Line, interval_layers
 from bayes_forecast.presentation.common import finding_text, span
@@ -26,7 +27,7 @@ def summary(prior: PriorPredictive) -> list[Block]:
         for name, each in prior.variant.priors.items()
         if name != "floor_share" or prior.variant.floor is None
     ]
-    ranges += [["floor", f"{prior.variant.floor:g}", "Set by the user."]] if prior.variant.floor else []
+    ranges += [["floor", f"{prior.variant.floor:g}", USER_REASON]] if prior.variant.floor else []
     return [
         *map(Answer, repr(prior).splitlines()),
         Bullets([finding_text(finding) for finding in prior.findings]),

@@ -16,6 +16,7 @@ from bayes_forecast.analysis.track.result import (
     place_text,
     standing_sentence,
 )
+from bayes_forecast.analysis.trust import problem_texts
 from bayes_forecast.errors import InputError
 from bayes_forecast.files import refuse_existing
 from bayes_forecast.presentation.blocks import Alert, Answer, Block, Heading, Paragraph, Table
@@ -64,7 +65,7 @@ def figure(tracking: Tracking) -> Figure:
         title = failures[-1]
     elif count := len(tracking.open_alarms):
         title += f"; {counted(count, 'open alarm')}"
-    doubts = [finding.text for finding in tracking.findings if finding.level == "problem"]
+    doubts = problem_texts(tracking.findings)
     caption = [standing_sentence(standing, tracking.fit.metric), *doubts[:1]]
     caption += map(alarm_sentence, records(tracking.open_alarms.tail(2)))
     return figure_of(tracking_charts(tracking)[:6], title, " ".join(caption))

@@ -7,6 +7,7 @@ import pandas as pd
 from bayes_forecast.analysis.caveats import listed
 from bayes_forecast.analysis.trust import Finding
 from bayes_forecast.posterior.fit import Fit
+from bayes_forecast.readers.names import counted
 
 LOWEST_COVERAGE = 50  # percent inside the 90% interval; a run's checkpoints miss together, so this is lenient
 
@@ -36,7 +37,7 @@ def ranking_findings(
     found = []
     if len(table) > 1 and (~table["clearly_worse"]).sum() > 1:
         scales = held_out["scale"].nunique()
-        text = f"The ranking rests on {scales} held-out scale{'s' * (scales != 1)} of compute, which leaves it open."
+        text = f"The ranking rests on {counted(scales, 'held-out scale')} of compute, which leaves it open."
         found.append(Finding("ranking", "note", text, "Use the combination, or add a larger rung."))
     if worse := list(table["model"][table["clearly_worse"]]):
         found.append(Finding("ranking", "ok", f"Clearly worse than the best: {listed(worse, len(worse))}."))

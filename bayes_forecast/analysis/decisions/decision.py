@@ -9,7 +9,7 @@ import numpy as np
 
 from bayes_forecast.analysis.caveats import hero_warnings
 from bayes_forecast.analysis.forecast import HeroSource, resolve_hero
-from bayes_forecast.analysis.trust import Finding, quick_findings
+from bayes_forecast.analysis.trust import Finding, problem_texts, quick_findings, sampler_ok
 from bayes_forecast.errors import InputError
 from bayes_forecast.posterior.fit import Fit, Issued
 from bayes_forecast.runs.numbers import format_count, parse_number
@@ -36,7 +36,7 @@ class Decision:
     def _as_dict(self, **answer: Any) -> dict[str, Any]:
         fit = self._fit
         small_print = {
-            "sampler_ok": not any(member.health.problems for member in fit.members),
+            "sampler_ok": sampler_ok(fit),
             "findings": [asdict(finding) for finding in self.findings],
             "warnings": list(self.warnings),
             "assumptions": list(self.assumptions),
@@ -45,7 +45,7 @@ class Decision:
 
     def _with_doubts(self, *sentences: str) -> str:
         """A result that is printed in a notebook has no other place for its warnings."""
-        problems = [finding.text for finding in self.findings if finding.level == "problem"]
+        problems = problem_texts(self.findings)
         return "\n".join([*sentences, *(f"Warning: {text}" for text in (*problems, *self.warnings))])
 
 

@@ -18,9 +18,17 @@ from bayes_forecast.analysis.forecast import HeroSource
 from bayes_forecast.analysis.intervals import interval_levels, records
 from bayes_forecast.analysis.off_trend import rung_offsets
 from bayes_forecast.analysis.stand_in import hero_or_stand_in
-from bayes_forecast.analysis.trust import Finding, design_findings, rung_findings, sampler_findings, spike_findings
+from bayes_forecast.analysis.trust import (
+    Finding,
+    design_findings,
+    problem_texts,
+    rung_findings,
+    sampler_findings,
+    spike_findings,
+)
 from bayes_forecast.errors import InputError
 from bayes_forecast.posterior.fit import Fit
+from bayes_forecast.readers.names import counted
 from bayes_forecast.threads import single_threaded
 
 TOPICS = ("sampler", "fit", "rungs", "spikes", "identification", "sensitivity")
@@ -54,15 +62,15 @@ class Diagnosis:
     @property
     def ok(self) -> bool:
         """Whether no check found a problem."""
-        return all(finding.level != "problem" for finding in self.findings)
+        return not problem_texts(self.findings)
 
     @property
     def verdict(self) -> str:
         levels = [finding.level for finding in self.findings]
         if problems := levels.count("problem"):
-            return f"Do not rely on this fit yet: it has {problems} problem{'s' * (problems > 1)}."
+            return f"Do not rely on this fit yet: it has {counted(problems, 'problem')}."
         notes = levels.count("note")
-        return "This fit passes every check" + (f", with {notes} note{'s' * (notes > 1)} to read." if notes else ".")
+        return "This fit passes every check" + (f", with {counted(notes, 'note')} to read." if notes else ".")
 
     def to_datatree(self, model: str | None = None) -> xr.DataTree:
         """The draws for ArviZ, with `log_likelihood`, `posterior_predictive` and `prior` groups.

@@ -13,7 +13,7 @@ from bayes_forecast.analysis.forecast import Forecast, HeroSource, final_sentenc
 from bayes_forecast.analysis.intervals import records
 from bayes_forecast.analysis.metrics.mean import MEAN, correlation, mean_remark, with_mean
 from bayes_forecast.analysis.metrics.remarks import merged, merged_findings
-from bayes_forecast.analysis.trust import Finding
+from bayes_forecast.analysis.trust import Finding, sampler_ok
 from bayes_forecast.errors import InputError
 from bayes_forecast.posterior.metrics_fit import MetricsFit, matching
 from bayes_forecast.readers import read_plan
@@ -50,7 +50,6 @@ class MetricsForecast:
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
         first = next(iter(self.forecasts.values()))
-        members = [member for fit in self.fit.fits.values() for member in fit.members]
         return {
             "metrics": list(self.forecasts),
             "failures": dict(self.fit.failures),
@@ -60,7 +59,7 @@ class MetricsForecast:
             "final": records(self.final),
             "checkpoints": records(self.table),
             "correlation": self.correlation.to_numpy().tolist(),
-            "sampler_ok": not any(member.health.problems for member in members),
+            "sampler_ok": all(map(sampler_ok, self.fit.fits.values())),
             "findings": [asdict(finding) for finding in self.findings],
             "warnings": list(self.warnings),
             "assumptions": list(self.assumptions),

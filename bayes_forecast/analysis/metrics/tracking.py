@@ -16,7 +16,7 @@ from bayes_forecast.analysis.track import Tracking, track
 from bayes_forecast.analysis.track.result import WORST_FIRST
 from bayes_forecast.analysis.track.standing import TOO_EARLY
 from bayes_forecast.analysis.track.tables import frame
-from bayes_forecast.analysis.trust import Finding
+from bayes_forecast.analysis.trust import Finding, problem_texts
 from bayes_forecast.errors import InputError
 from bayes_forecast.posterior.metrics_fit import MetricsFit, matching
 from bayes_forecast.readers import Source, read_events, read_live, read_lives
@@ -48,7 +48,7 @@ class MetricsTracking:
     assumptions: tuple[str, ...]
 
     def __repr__(self) -> str:
-        problems = [finding.text for finding in self.findings if finding.level == "problem"]
+        problems = problem_texts(self.findings)
         return "\n".join([moved_sentence(self), *mean_sentences(self.final, self.fit.pattern), *problems])
 
     @property
@@ -59,7 +59,7 @@ class MetricsTracking:
     @property
     def reliable(self) -> bool:
         """Whether every metric was tracked and can be trusted; if not, `findings` says why."""
-        return not any(finding.level == "problem" for finding in self.findings)
+        return not problem_texts(self.findings)
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""

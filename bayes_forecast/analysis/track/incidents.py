@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayes_forecast.analysis.intervals import summarise
+from bayes_forecast.analysis.intervals import interval_levels, summarise
 from bayes_forecast.analysis.track.examination import design, plain_episodes
 from bayes_forecast.analysis.track.screening import Episode
 from bayes_forecast.analysis.track.update import Updated
 
 ALARM_COLUMNS = ("run", "metric", "kind", "status", "step", "tokens", "noticed_step", "size", "event")
-EVENT_COLUMNS = ("run", "step", "tokens", "event", "kind", "status", "together_with", *summarise(np.zeros(1)))
+EVENT_COLUMNS = ("run", "step", "tokens", "event", "kind", "status", "together_with", *interval_levels())
 UNDONE = 1 / 3  # a change has been made good once no more than this share of it is left
 
 

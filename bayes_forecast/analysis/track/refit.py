@@ -14,7 +14,7 @@ from bayes_forecast.posterior.problem import Problem
 
 
 @dataclass(frozen=True, eq=False)
-class JointProblem(Problem):
+class WithHeroes(Problem):
     """The ladder's rows and then the heroes', whose own covariance is given."""
 
     given_covariance: np.ndarray
@@ -43,6 +43,6 @@ def refit(
         excess=np.r_[evidence.excess, added],
         rows=np.r_[evidence.rows, added.astype(int) - 1],
     )
-    sampled = sample_member(JointProblem(problem.variant, joint, block_diag(problem.own_covariance, heroes)), seed=seed)
+    sampled = sample_member(WithHeroes(problem.variant, joint, block_diag(problem.own_covariance, heroes)), seed=seed)
     member = replace(sampled, problem=problem)
     return replace(course_of(member, course.weight, points), refitted=True), member

@@ -10,7 +10,7 @@ import xarray as xr
 from bayes_forecast.analysis.forecast import final_sentence, loss_text
 from bayes_forecast.analysis.intervals import records
 from bayes_forecast.analysis.track.standing import TOO_EARLY
-from bayes_forecast.analysis.trust import Finding
+from bayes_forecast.analysis.trust import Finding, problem_texts
 from bayes_forecast.posterior.fit import Fit
 from bayes_forecast.runs.numbers import format_count
 
@@ -47,9 +47,7 @@ class Tracking:
             lines += [standing_sentence(standing, self.fit.metric)]
             lines += [] if standing["ended"] else [final_sentence(final, self.fit.metric)]
         lines += map(alarm_sentence, records(self.open_alarms))
-        return "\n".join(
-            [*dict.fromkeys(lines), *(finding.text for finding in self.findings if finding.level == "problem")]
-        )
+        return "\n".join([*dict.fromkeys(lines), *problem_texts(self.findings)])
 
     @property
     def open_alarms(self) -> pd.DataFrame:
@@ -63,7 +61,7 @@ class Tracking:
     @property
     def reliable(self) -> bool:
         """Whether the update can be trusted; if not, `findings` says why and what to do."""
-        return not any(finding.level == "problem" for finding in self.findings)
+        return not problem_texts(self.findings)
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
