@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from bayes_forecast.cli import compare, decisions, demo, diagnose, forecast, logs, models, track
-from bayes_forecast.errors import InputError
+from bayes_forecast.errors import ON_COMMAND_LINE, InputError
 from bayes_forecast.presentation.text import printable
 
 COMMAND_MODULES = (demo, forecast, diagnose, compare, track, decisions, models, logs)
@@ -50,6 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if "run" not in args:
         parser.error("give a command, such as demo or forecast")
     args.command_line = shlex.join([parser.prog, *map(_without_secrets, words)])
+    in_shell = ON_COMMAND_LINE.set(True)
     try:
         with _progress_on_stderr():
             return args.run(args) or 0
@@ -62,6 +63,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted. Earlier results are unchanged.", file=sys.stderr)
         return 130
+    finally:
+        ON_COMMAND_LINE.reset(in_shell)
 
 
 def _without_secrets(word: str) -> str:
