@@ -3,49 +3,15 @@
 The names in `__all__` are the public API; every module below this one is private.
 """
 
-from importlib import import_module
-from typing import Any
+import lazy_loader
 
-# Imported on first use, so that `--help` does not wait for pandas.
-_HOMES = {
-    "errors": ["InputError"],
-    "readers": ["read_ladder"],
-    "runs.runset": ["Ladder"],
-    "model.catalogue": ["list_models", "load_model"],
-    "model.laws": ["register_law"],
-    "model.variant": ["Variant"],
-    "posterior.fit": ["Fit"],
-    "analysis.fitting": ["fit"],
-    "analysis.loading": ["load"],
-    "analysis.forecast": ["Forecast", "forecast"],
-    "analysis.diagnose": ["Diagnosis", "PriorPredictive", "diagnose", "prior_predictive"],
-    "analysis.compare": ["Comparison", "compare"],
-    "analysis.track": ["Tracking", "track"],
-    "analysis.decisions.allocate": ["Allocation", "allocate"],
-    "analysis.decisions.target": ["Target", "target"],
-    "analysis.decisions.speedup": ["Speedup", "speedup"],
-    "analysis.decisions.next_rung": ["NextRung", "next_rung"],
-    "analysis.metrics": [
-        "MetricsFit",
-        "MetricsForecast",
-        "MetricsTracking",
-        "fit_metrics",
-        "forecast_metrics",
-        "track_metrics",
-    ],
-    "presentation.outputs": ["plot", "save"],
-}
-__all__ = sorted(name for names in _HOMES.values() for name in names)
+# `__init__.pyi` lists the names. Each is imported on first use, so that `--help` does not wait for pandas.
+_lazy, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name == "__version__":
-        return import_module("importlib.metadata").version("bayes-forecast")
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(f"{__name__}.{home}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from importlib.metadata import version
 
-
-def __dir__() -> list[str]:
-    return __all__
+        return version("bayes-forecast")
+    return _lazy(name)

@@ -44,3 +44,7 @@ def listed(names: Iterable[object], most: int = 4) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def problem_texts(findings: Iterable[Finding]) -> list[str]:
+    return [finding.text for finding in problems(findings)]

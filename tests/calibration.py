@@ -7,11 +7,11 @@ import pandas as pd
 from arviz_stats.ecdf_utils import ecdf_pit
 
 import bayes_forecast as bf
-from bayes_forecast.inference.fitting import sample_member
-from bayes_forecast.model.evidence import gather_evidence
-from bayes_forecast.model.points import points_of
-from bayes_forecast.posterior.predictive import Predictive
-from bayes_forecast.posterior.problem import Problem
+from bayes_forecast.inference.fitting import sample_posterior
+from bayes_forecast.model.features import points_of
+from bayes_forecast.model.ladder_model import LadderModel
+from bayes_forecast.model.predictive import Predictive
+from bayes_forecast.model.training_data import select_training_data
 from tests.ladders import MARIN
 
 RANK_DRAWS = 199  # thinned from 1,000, so that they are close to independent
@@ -24,21 +24,21 @@ def calibrate(trials, seed=0, unfrozen=False):
     column `hero, nothing frozen`, for which the simulated table goes through `fit` like any other.
     """
     ladder = bf.read_ladder(MARIN / "ladder.csv")
-    template = Problem(bf.load_model(), gather_evidence(ladder))
+    template = LadderModel(bf.load_model(), select_training_data(ladder))
     hero = bf.forecast(bf.fit(ladder, draws=50), MARIN / "hero.csv", every_tokens=1e20).hero
-    hero_points = points_of(template.evidence.frame, hero)
+    hero_points = points_of(template.data.scaling, hero)
     ranks = []
     for trial in range(trials):
         rng = np.random.default_rng([seed, trial])
         truth = template.prior.draw(1, rng)
         log_loss = template.simulate(truth, rng)[0]
-        problem = Problem(template.variant, replace(template.evidence, log_loss=log_loss))
-        outcome = Predictive(problem, truth, hero_points).sample(rng)[1].item()
-        member = sample_member(problem, seed=trial, draws=250)
+        model = LadderModel(template.variant, replace(template.data, log_loss=log_loss))
+        outcome = Predictive(model, truth, hero_points).sample(rng)[1].item()
+        member = sample_posterior(model, seed=trial, draws=250)
         below = {name: values < truth[name] for name, values in member.draws(RANK_DRAWS).items()}
         below["hero"] = member.predict(hero_points, RANK_DRAWS).sample(rng)[1] < outcome
         if unfrozen:
-            rows = ladder.checkpoints.iloc[template.evidence.rows].assign(loss=np.exp(log_loss))
+            rows = ladder.checkpoints.iloc[template.data.rows].assign(loss=np.exp(log_loss))
             fit = bf.fit(replace(ladder, checkpoints=rows.reset_index(drop=True)), seed=trial, draws=250)
             draws = bf.forecast(fit, hero).draws["loss"].values[::20][:RANK_DRAWS]
             below["hero, nothing frozen"] = np.log(draws) < outcome

@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import numpy as np
@@ -5,8 +6,14 @@ import pandas as pd
 import pytest
 
 import bayes_forecast as bf
+import bayes_forecast.inference
 from bayes_forecast.cli import main
 from tests.ladders import MARIN
+
+# No test may hang on one stream of draws. This runs before any signature has taken its default.
+bayes_forecast.inference.DEFAULT_SEED = int(
+    os.environ.get("BAYES_FORECAST_TEST_SEED", bayes_forecast.inference.DEFAULT_SEED)
+)
 
 
 @pytest.fixture(scope="session")

@@ -51,5 +51,5 @@ def test_the_guard_notices_a_changed_constant(monkeypatch):
 
 def test_a_released_variant_file_means_what_it_meant():
     variant = bf.load_model(GOLDEN / "510cf2b" / "variant.toml")
-    saved = bf.load(GOLDEN / "510cf2b" / "default.nc").members[0].problem.variant
+    saved = bf.load(GOLDEN / "510cf2b" / "default.nc").members[0].model.variant
     assert (variant.law, variant.priors, variant.errors) == (saved.law, saved.priors, saved.errors)

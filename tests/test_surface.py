@@ -12,8 +12,8 @@ import pandas as pd
 
 import bayes_forecast as bf
 from bayes_forecast.cli.main import build_parser
-from bayes_forecast.model.points import CONSTANTS, FEATURES
-from bayes_forecast.model.variant import Correlation, Errors, Prior
+from bayes_forecast.model.features import CONSTANTS, FEATURES
+from bayes_forecast.model.variants import Correlation, Errors, Prior
 from bayes_forecast.readers.ladder_file import HeroEntry, LadderFile, RunEntry, Stage
 
 LOCKED = Path(__file__).parent / "fixtures" / "surface.txt"

@@ -29,7 +29,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from bayes_forecast.analysis.compare import compare
+    from bayes_forecast.evaluation.comparison import compare
 
     steps.check_out("Comparison", args)
     if steps.is_saved(args.source):

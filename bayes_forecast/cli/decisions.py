@@ -49,27 +49,27 @@ def _finish(
 
 
 def run_allocate(args: argparse.Namespace) -> None:
-    from bayes_forecast.analysis.decisions.allocate import allocate
+    from bayes_forecast.decisions.allocation import allocate
 
     _decide(args, "Allocation", allocate, "within")
 
 
 def run_target(args: argparse.Namespace) -> None:
-    from bayes_forecast.analysis.decisions.target import target
+    from bayes_forecast.decisions.target import target
 
     _decide(args, "Target", target, "loss", "probability")
 
 
 def run_next_rung(args: argparse.Namespace) -> None:
-    from bayes_forecast.analysis.decisions.next_rung import next_rung
+    from bayes_forecast.decisions.next_rung import next_rung
 
     _decide(args, "NextRung", next_rung, "budget", "candidates")
 
 
 def run_speedup(args: argparse.Namespace) -> None:
-    from bayes_forecast.analysis.decisions.recipes import recipe_names
-    from bayes_forecast.analysis.decisions.speedup import speedup
-    from bayes_forecast.analysis.loading import load_one
+    from bayes_forecast.decisions.recipes import recipe_names
+    from bayes_forecast.decisions.speedup import speedup
+    from bayes_forecast.storage import load_one
 
     steps.check_out("Speedup", args)
     sources = [args.baseline, *args.recipes]

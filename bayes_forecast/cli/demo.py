@@ -17,9 +17,9 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from bayes_forecast.analysis.demo import MARIN, run_demo
-    from bayes_forecast.presentation.demo import CAVEATS
-    from bayes_forecast.presentation.outputs import write_result
+    from bayes_forecast.demo import MARIN, run_demo
+    from bayes_forecast.report.demo import CAVEATS
+    from bayes_forecast.report.outputs import write_result
 
     steps.check_out("Demo", args)
     demo = run_demo()

@@ -35,7 +35,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
 
 
 def run_diagnose(args: argparse.Namespace) -> None:
-    from bayes_forecast.analysis.diagnose import diagnose
+    from bayes_forecast.diagnostics.diagnosis import diagnose
 
     steps.check_out("Diagnosis", args)
     exclude: list[str] = []
@@ -46,7 +46,7 @@ def run_diagnose(args: argparse.Namespace) -> None:
 
 
 def run_prior(args: argparse.Namespace) -> None:
-    from bayes_forecast.analysis.diagnose import prior_predictive
+    from bayes_forecast.diagnostics.prior_predictive import prior_predictive
 
     steps.check_out("PriorPredictive", args)
     if steps.is_saved(args.source):

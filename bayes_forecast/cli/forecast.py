@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 from bayes_forecast.cli import options, steps
 
 if TYPE_CHECKING:
-    from bayes_forecast.posterior.fit import Fit
-    from bayes_forecast.posterior.metrics_fit import MetricsFit
+    from bayes_forecast.fitting import Fit, MetricsFit
 
 
 def add_commands(commands: argparse._SubParsersAction) -> None:
@@ -29,23 +28,23 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from bayes_forecast.analysis.forecast import forecast
-    from bayes_forecast.posterior.fit import Fit
+    from bayes_forecast.fitting import Fit
+    from bayes_forecast.forecasting import forecast
 
     steps.check_out("Forecast", args)
     fit, keywords = _obtain(args), options.hero_keywords(args) | options.given(args, "intervals")
     if isinstance(fit, Fit):
         steps.deliver(forecast(fit, **keywords), args)
     else:
-        from bayes_forecast.analysis.metrics import forecast_metrics
+        from bayes_forecast.multimetric import forecast_metrics
 
         steps.deliver(forecast_metrics(fit, **keywords), args)
 
 
 def _obtain(args: argparse.Namespace) -> Fit | MetricsFit:
-    from bayes_forecast.analysis.forecast import resolve_hero
-    from bayes_forecast.analysis.loading import is_pattern, load_some, one_of
-    from bayes_forecast.posterior.metrics_fit import MetricsFit
+    from bayes_forecast.fitting import MetricsFit
+    from bayes_forecast.forecasting import resolve_hero
+    from bayes_forecast.storage import is_pattern, load_some, one_of
 
     keywords = options.fit_keywords(args)
     keywords.pop("metric", None)
@@ -55,7 +54,7 @@ def _obtain(args: argparse.Namespace) -> Fit | MetricsFit:
         return fit if isinstance(fit, MetricsFit) else one_of(fit, args.source, args.metric)
     if not is_pattern(args.metric):
         return steps.obtain_fit(args, check_hero=True)
-    from bayes_forecast.analysis.metrics import fit_metrics
+    from bayes_forecast.multimetric import fit_metrics
     from bayes_forecast.readers import read_runs
 
     ladders = read_runs(args.source, metric=args.metric, perplexity=keywords.pop("perplexity", False))

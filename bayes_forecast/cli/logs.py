@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.files import refuse_existing, staged_file
-from bayes_forecast.presentation.text import printable, write_csv
+from bayes_forecast.report.text import printable, write_csv
 from bayes_forecast.runs.numbers import format_count
 
 if TYPE_CHECKING:
@@ -48,8 +48,9 @@ def _add_options(parser: argparse.ArgumentParser, out: str, metric_help: str) ->
 
 
 def run_init(args: argparse.Namespace) -> None:
+    from bayes_forecast.notes import counted
     from bayes_forecast.readers.drafting import draft_ladder
-    from bayes_forecast.readers.names import counted, listing
+    from bayes_forecast.readers.names import listing
 
     _check_out(args)
     draft = draft_ladder(args.sources, args.out.parent, metric=args.metric, perplexity=args.perplexity)

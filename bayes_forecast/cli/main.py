@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from bayes_forecast.cli import compare, decisions, demo, diagnose, forecast, logs, models, track
 from bayes_forecast.errors import ON_COMMAND_LINE, InputError
-from bayes_forecast.presentation.text import printable
+from bayes_forecast.report.text import printable
 
 COMMAND_MODULES = (demo, forecast, diagnose, compare, track, decisions, models, logs)
 

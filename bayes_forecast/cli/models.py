@@ -16,10 +16,10 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from bayes_forecast.model.catalogue import list_models, load_model, model_path
     from bayes_forecast.model.laws import find_law
-    from bayes_forecast.presentation.blocks import Table
-    from bayes_forecast.presentation.terminal import show
+    from bayes_forecast.model.variants import list_models, load_model, model_path
+    from bayes_forecast.report.blocks import Table
+    from bayes_forecast.report.terminal import show
 
     variants = [load_model(name) for name in ([args.name] if args.name else list_models())]
     if args.json:

@@ -12,22 +12,22 @@ from bayes_forecast.cli.options import fit_keywords, given, plan_keywords
 from bayes_forecast.errors import InputError
 
 if TYPE_CHECKING:
-    from bayes_forecast.posterior.fit import Fit
+    from bayes_forecast.fitting import Fit
 
 SOURCE_HELP = "a saved fit.nc, or a ladder to fit first (a table, logs or a ladder.toml)"
 
 
 def is_saved(source: str) -> bool:
-    from bayes_forecast.posterior.storage import is_saved_fit
+    from bayes_forecast.storage import is_saved_fit
 
     return source.endswith(".nc") or is_saved_fit(source) or is_saved_fit(Path(source) / "fit.nc")
 
 
 def obtain_fit(args: argparse.Namespace, *, check_hero: bool = False) -> Fit:
     """Load `args.source` if it is a saved fit, and otherwise fit it, if asked only once the hero is sound."""
-    from bayes_forecast.analysis.fitting import as_ladder, fit
-    from bayes_forecast.analysis.forecast import resolve_hero
-    from bayes_forecast.analysis.loading import load_one
+    from bayes_forecast.fitting import as_ladder, fit
+    from bayes_forecast.forecasting import resolve_hero
+    from bayes_forecast.storage import load_one
 
     keywords = fit_keywords(args)
     if not is_saved(args.source):
@@ -49,7 +49,7 @@ def refuse_refit(source: str, keywords: dict[str, Any]) -> None:
 def check_out(kind: str, args: argparse.Namespace) -> None:
     """Refuse `--out` now rather than after the slow work."""
     if args.out:
-        from bayes_forecast.presentation.outputs import check_folder
+        from bayes_forecast.report.outputs import check_folder
 
         check_folder(kind, args.out, args.overwrite)
 
@@ -57,15 +57,15 @@ def check_out(kind: str, args: argparse.Namespace) -> None:
 def deliver(result: Any, args: argparse.Namespace) -> None:
     """Write the result's files if there is an `--out`, then print it."""
     from bayes_forecast.files import sha256
-    from bayes_forecast.presentation.outputs import presenter, write_result
+    from bayes_forecast.report.outputs import presenter, write_result
 
     files = write_result(result, args.out, args.overwrite, args.command_line) if args.out else []
     hashes = {f"{path.stem}_sha256": sha256(path) for path in files if path.suffix == ".nc"}
     if args.json:
         print(json.dumps(_finite(result.to_dict() | {"files": list(map(str, files))} | hashes), indent=1))
         return
-    from bayes_forecast.presentation.blocks import Code, Paragraph
-    from bayes_forecast.presentation.terminal import show
+    from bayes_forecast.report.blocks import Code, Paragraph
+    from bayes_forecast.report.terminal import show
 
     wrote = [Paragraph(f"Wrote {', '.join(path.name for path in files)} in {files[0].parent}")] if files else []
     show(

@@ -1,1 +1,3 @@
-"""Building and sampling the PyMC model."""
+"""From a model of a ladder to its posterior: the PyMC model, sampling, and the Laplace fit."""
+
+DEFAULT_SEED = 535

@@ -94,7 +94,7 @@ def _digest(path: Path, body: bytes) -> bytes:
 @cache
 def _fingerprint() -> bytes:
     """Changes with anything that the machine code depends on."""
-    patterns = ["model/points.py", "model/priors.py", "model/laws/*.py", "inference/*_model.py"]
+    patterns = ["model/features.py", "model/priors.py", "model/laws.py", "inference/*_model.py"]
     patterns += ["inference/compiler.py", "inference/matvec.py", "inference/matrices.py"]
     sources = [path for pattern in patterns for path in sorted(_PACKAGE.glob(pattern))]
     libraries = [version(name) for name in ("pymc", "pytensor", "numba", "llvmlite", "numpy", "scipy")]

@@ -7,9 +7,8 @@ import pytensor.tensor as pt
 
 from bayes_forecast.inference.matvec import vector_times
 from bayes_forecast.inference.pymc_model import data_matrices, observe
-from bayes_forecast.model.laws import Law
-from bayes_forecast.model.laws.registry import ERROR_PARAMETERS
-from bayes_forecast.model.points import FEATURES, law_inputs
+from bayes_forecast.model.features import FEATURES, law_inputs
+from bayes_forecast.model.laws import ERROR_PARAMETERS, Law
 from bayes_forecast.model.priors import bound, named_parameters
 
 

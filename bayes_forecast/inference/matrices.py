@@ -2,18 +2,18 @@
 
 import numpy as np
 
-from bayes_forecast.posterior.problem import Problem
+from bayes_forecast.model.ladder_model import LadderModel
 
 MATRICES = ("rows", "constants", "prior", "rotation")
 
 
-def pack(problem: Problem) -> list[np.ndarray]:
+def pack(model: LadderModel) -> list[np.ndarray]:
     """The values of `MATRICES`; `rows` is the features, then log loss, then the spectrum."""
-    evidence, prior = problem.evidence, problem.prior
-    log_loss = evidence.log_loss - np.log(evidence.frame.typical_loss)
+    data, prior = model.data, model.prior
+    log_loss = data.log_loss - np.log(data.scaling.typical_loss)
     return [
-        np.vstack([evidence.points.features, log_loss, problem.basis.spectrum]),
-        evidence.frame.constants[None],
+        np.vstack([data.points.features, log_loss, model.basis.spectrum]),
+        data.scaling.constants[None],
         np.vstack([prior.centre, prior.factor.T]),
-        problem.basis.rotation,
+        model.basis.rotation,
     ]

@@ -13,8 +13,8 @@ from arviz_stats.base import array_stats
 from nutpie.compile_pymc import CompiledPyMCModel
 
 from bayes_forecast.inference.cache import Callback
-from bayes_forecast.posterior.member import SamplerHealth
-from bayes_forecast.posterior.pilot import Pilot
+from bayes_forecast.inference.laplace import Laplace
+from bayes_forecast.inference.posterior import SamplerHealth
 
 log = logging.getLogger(__name__)
 CHAINS, TUNE = 4, 250
@@ -54,7 +54,7 @@ class Trace:
 
 def sample(
     density: Density,
-    start: Pilot,
+    start: Laplace,
     watched: Callable[[np.ndarray], Mapping[str, np.ndarray]],
     *,
     seed: int,
@@ -102,7 +102,7 @@ def _health(values: Mapping[str, np.ndarray], diverging: np.ndarray) -> SamplerH
         )
 
 
-def _nutpie_model(density: Density, start: Pilot) -> Any:
+def _nutpie_model(density: Density, start: Laplace) -> Any:
     size, spread = len(start.mode), np.linalg.cholesky(start.covariance)
     return CompiledPyMCModel(
         compiled_logp_func=density.callback,

@@ -8,8 +8,8 @@ import pytensor.tensor as pt
 
 from bayes_forecast.inference.matrices import MATRICES
 from bayes_forecast.inference.matvec import vector_times
+from bayes_forecast.model.features import FEATURES, law_inputs
 from bayes_forecast.model.laws import Law
-from bayes_forecast.model.points import FEATURES, law_inputs
 from bayes_forecast.model.priors import named_parameters
 
 

@@ -1,21 +1,31 @@
 """Complete a hero's plan from the ladder or from a saved plan, saying what was assumed."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from bayes_forecast.errors import InputError
-from bayes_forecast.runs.hero_checkpoints import Spacing, place_checkpoints
-from bayes_forecast.runs.hero_schedule import SCHEDULE_SETTINGS, settle_schedule
 from bayes_forecast.runs.numbers import format_count, parse_number
 from bayes_forecast.runs.runset import PLAN_COLUMNS, SCHEDULES, RunSet, complete_columns
-from bayes_forecast.runs.schedules import LearningRate
+from bayes_forecast.runs.schedules import ASSUMED_DECAY, ASSUMED_FINAL_LR, ASSUMED_SCHEDULE, LearningRate, warmup_share
 from bayes_forecast.runs.sizing import flops_ratio, size_and_length, sizing_of
 
 Plan = dict[str, Any]
 SCALE = ("params", "total_tokens", "total_flops")
+SCHEDULE_SETTINGS = ("schedule", "final_lr_fraction", "decay_fraction")
+FINISHED = 0.95
+MOST_CHECKPOINTS = 5000  # joint draws need a covariance matrix of this size
+USUAL_CHECKPOINTS = 20
+OVERSHOOT = 1.001  # a last step rounds up to a whole batch
+
+
+@dataclass(frozen=True)
+class Spacing:
+    tokens: float | None = None
+    steps: float | None = None
 
 
 def plan_hero(
@@ -169,3 +179,121 @@ def _fill_scale(plan: Plan, ladder: RunSet, said: list[str]) -> None:
         sizing == "params" and not np.isclose(plan["total_flops"], 6 * plan["params"] * plan["total_tokens"]) and flops
     ):
         said.append("The ladder goes by params and tokens, so the hero's total_flops is not used.")
+
+
+def settle_schedule(
+    plan: dict[str, Any], own: LearningRate | None, changed: Collection[str], ladder: RunSet, said: list[str]
+) -> LearningRate | None:
+    """Fill the plan's schedule from the largest rung. Gives the logged rate that stands in for it, if one does."""
+    rungs = ladder.plans.loc[ladder.flops.sort_values(ascending=False, kind="stable").index]
+    asked = [name for name in SCHEDULE_SETTINGS if name in changed]
+    rate, taken = None if asked else own, []
+    if np.isnan(plan["warmup_tokens"]) and rungs["warmup_tokens"].notna().any() and not rate:
+        share = warmup_share(rungs[rungs["warmup_tokens"].notna()].iloc[0])
+        plan["warmup_tokens"] = share * plan["total_tokens"]
+        taken.append(f"{share:.1%} warm-up")
+    if rate:
+        said.append("The hero's learning rate is a logged one, stretched over its length.")
+    elif not plan["schedule"]:
+        plan["schedule"] = rungs["schedule"].iloc[0]
+        if plan["schedule"] in ASSUMED_FINAL_LR:
+            taken.append(f"a {plan['schedule']} schedule")
+        elif model := _finished_with_logged_rate(ladder, rungs.index):
+            if asked:
+                raise InputError(f"The ladder logs its learning rate, so {_flag(asked[0])} needs --schedule too.")
+            rate = ladder.rate(model)
+            taken.append(f"the learning rate that {model} logged")
+    if not rate:
+        taken += _fill_settings(plan, rungs[rungs["schedule"] == plan["schedule"]], asked, said)
+    if taken:
+        said.append(f"The hero follows the ladder in having {', '.join(taken)}.")
+    return rate
+
+
+def _fill_settings(plan: dict[str, Any], alike: Any, asked: list[str], said: list[str]) -> list[str]:
+    """Take the named schedule's settings from the largest rung on that schedule; gives those that were taken."""
+    schedule, taken = plan["schedule"], []
+    defaults = {"final_lr_fraction": ASSUMED_FINAL_LR.get(schedule), "decay_fraction": ASSUMED_DECAY}
+    applies = {"wsd": list(defaults), "constant": []}.get(schedule, ["final_lr_fraction"])
+    if idle := [name for name in asked if name in defaults and name not in applies]:
+        raise InputError(f"{_flag(idle[0])} does nothing for this schedule. Add --schedule wsd, or leave it out.")
+    for name in applies:
+        if np.isnan(plan[name]) and alike[name].notna().any():
+            plan[name] = alike[name].dropna().iloc[0]
+            taken.append(f"{name} {plan[name]:g}")
+        elif np.isnan(plan[name]) and schedule in ASSUMED_FINAL_LR:
+            said.append(f"No {name} is given for the hero, so it is taken as {defaults[name]:g}.")
+    if schedule not in ASSUMED_FINAL_LR:
+        said.append(f"The hero's schedule is unknown, so it is taken as {ASSUMED_SCHEDULE}.")
+    return taken
+
+
+def _finished_with_logged_rate(ladder: RunSet, largest_first: Collection[str]) -> str | None:
+    """An unfinished rung would leave the hero without the end of its decay."""
+    finished = set(ladder.checkpoints["run"][(ladder.progress >= FINISHED) & ladder.checkpoints["lr"].notna()])
+    return next((name for name in largest_first if name in finished and name in ladder.logged_rates), None)
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def place_checkpoints(
+    name: str,
+    rows: pd.DataFrame,
+    before: Mapping[str, Any],
+    plan: Mapping[str, Any],
+    spacing: Spacing,
+    ladder: RunSet,
+    said: list[str],
+) -> pd.DataFrame:
+    """One run's checkpoints, with tokens wherever its length is known. `before` is its plan as first given."""
+    total, batch = plan["total_tokens"], plan["batch_tokens"]
+    if batch != before["batch_tokens"]:
+        rows = rows.assign(step=rows["step"].where(rows["tokens"].isna()))
+    rows = rows.assign(tokens=rows["tokens"].fillna(rows["step"] * batch))
+    if (rows["step"].notna() & rows["tokens"].isna()).any():
+        raise InputError(f"The plan gives steps for {name!r} but no batch_tokens. Add it, or give tokens.")
+    if np.isnan(total) and (rows["tokens"].notna().any() or spacing != Spacing()):
+        raise InputError(f"Checkpoints along {name!r} need its length. Give --total-tokens.")
+    if total != before["total_tokens"] and rows["tokens"].notna().any() and before["total_tokens"] > 0:
+        rows = rows.assign(tokens=rows["tokens"] * total / before["total_tokens"], step=np.nan)
+        said.append("The checkpoints stay at the same shares of the run.")
+
+    every = _every(spacing, plan)
+    if every is None and rows["tokens"].isna().all() and total > 0 and ladder.has_curves:
+        every = total / USUAL_CHECKPOINTS
+        said.append("No checkpoints are given, so there is one at every 5% of the run.")
+    if every is not None:
+        tokens = np.r_[every * np.arange(1, np.ceil(total / every - 1e-6)), total]
+        columns = {"run": name, "tokens": tokens, "step": np.nan}
+        rows = pd.DataFrame(columns, index=np.full(len(tokens), rows.index[0]))
+
+    rows = rows.assign(tokens=rows["tokens"].fillna(total), loss=np.nan, lr=np.nan)
+    if len(outside := rows["tokens"][(rows["tokens"] <= 0) | (rows["tokens"] > OVERSHOOT * total)]):
+        raise InputError(
+            f"{name!r} has a checkpoint at {format_count(outside.iloc[0])} tokens, outside its run of "
+            f"{format_count(total)}. Remove it, or correct total_tokens."
+        )
+    return rows.assign(step=rows["step"].fillna((rows["tokens"] / batch).round()))
+
+
+def require_few_enough(count: float) -> None:
+    if count > MOST_CHECKPOINTS:
+        raise InputError(
+            f"That is {count:,.0f} checkpoints, and the limit is {MOST_CHECKPOINTS:,}. "
+            "Space them more widely with --every-tokens or --every-steps."
+        )
+
+
+def _every(spacing: Spacing, plan: Mapping[str, Any]) -> float | None:
+    if spacing.tokens is not None and spacing.steps is not None:
+        raise InputError("Give --every-tokens or --every-steps, not both.")
+    if spacing.steps is not None and np.isnan(plan["batch_tokens"]):
+        raise InputError("--every-steps needs the tokens in a step. Give --batch-tokens.")
+    every = spacing.tokens if spacing.steps is None else spacing.steps * plan["batch_tokens"]
+    if every is not None:
+        if not 0 < every < np.inf:
+            raise InputError("The spacing of checkpoints must be a positive, finite number.")
+        require_few_enough(plan["total_tokens"] / every)
+    return every

@@ -12,9 +12,9 @@ import numpy as np
 import pandas as pd
 
 import bayes_forecast as bf
-from bayes_forecast.analysis.track.inputs import live_runs
-from bayes_forecast.analysis.track.tracking import observe
 from bayes_forecast.readers import read_live
+from bayes_forecast.tracking.inputs import live_runs
+from bayes_forecast.tracking.tracking import observe
 from tests.ladders import MARIN
 from tests.track.simulation import TOTAL, live_log, scaled
 

@@ -21,7 +21,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
-from bayes_forecast.model.reduce import reduce_ladder
+from bayes_forecast.model.training_data import reduce_ladder
 from bayes_forecast.readers import read_ladder, read_runs
 
 RUNS, BATCH_TOKENS = 40, 524_288

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import bayes_forecast as bf
-from bayes_forecast.analysis.compare.comparison import usable_weights
+from bayes_forecast.evaluation.comparison import usable_weights
 from tests.compare.simulation import drawn_from
 from tests.ladders import MARIN, simulated_ladder
 

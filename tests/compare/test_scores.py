@@ -4,8 +4,8 @@ import pytest
 from scipy.stats import norm
 
 import bayes_forecast as bf
-from bayes_forecast.analysis.compare.folds import rolling_folds, scored_rows
-from bayes_forecast.analysis.compare.scores import SCORES, crps, rank
+from bayes_forecast.evaluation.folds import rolling_folds, scored_rows
+from bayes_forecast.evaluation.scores import SCORES, crps, rank
 from tests.ladders import MARIN, simulated_ladder
 
 

@@ -5,11 +5,11 @@ import pandas as pd
 from scipy.optimize import brentq
 
 import bayes_forecast as bf
-from bayes_forecast.analysis.decisions.family import Family
-from bayes_forecast.analysis.decisions.recipes import joint_problem, merge
-from bayes_forecast.analysis.decisions.speedup import Trend
-from bayes_forecast.model.points import Points
-from bayes_forecast.posterior.predictive import gaussian_draws
+from bayes_forecast.decisions.recipes import joint_model, merge
+from bayes_forecast.decisions.scaled_run import ScaledRun
+from bayes_forecast.decisions.speedup import Trend
+from bayes_forecast.model.features import Points
+from bayes_forecast.model.predictive import gaussian_draws
 from bayes_forecast.runs.hero import plan_hero
 
 RUNGS = np.geomspace(1e18, 2e20, 4)  # about the design of Marin's comparisons of recipes
@@ -22,7 +22,7 @@ def ladder(loss):
 
 
 def run_like(rungs, flops):
-    return Family(rungs, plan_hero(rungs, None, {"total_flops": flops})[0], "compute")
+    return ScaledRun(rungs, plan_hero(rungs, None, {"total_flops": flops})[0], "compute")
 
 
 class Simulator:
@@ -31,10 +31,10 @@ class Simulator:
     def __init__(self):
         typical = bf.read_ladder(ladder(1.2 + 1.7 * (RUNGS / RUNGS[0]) ** -0.1))
         both = {"old": typical, "new": typical}
-        self.problem = joint_problem(bf.load_model(), both, merge(both))
+        self.model = joint_model(bf.load_model(), both, merge(both))
         family = run_like(typical, 1.0)
-        frame, scaled = self.problem.evidence.frame, family.scaled(np.exp(GRID))
-        self.points = Points.join([family.ends(frame, *scaled, name) for name in both])
+        scaling, scaled = self.model.data.scaling, family.scaled(np.exp(GRID))
+        self.points = Points.join([family.ends(scaling, *scaled, name) for name in both])
 
     def pair(self, speedup, rng, *, uniform=False):
         """Two ladders, and the true speedup at the hero's scale. At ladder scale it is exactly `speedup`.
@@ -42,14 +42,14 @@ class Simulator:
         The recipes differ in exponents and in the law's error as the model expects. With `uniform` they do not,
         and the new one is the old one on more compute at every scale.
         """
-        problem, errors, points = self.problem, self.problem.errors, self.points
-        truth = problem.prior.draw(1, rng)
+        model, errors, points = self.model, self.model.errors, self.points
+        truth = model.prior.draw(1, rng)
         covariance = truth["law_scale"] ** 2 * errors.law(points, points)
-        covariance += truth["surprise"] ** 2 * errors.surprise(points, problem.evidence.points)
+        covariance += truth["surprise"] ** 2 * errors.surprise(points, model.data.points)
         error = gaussian_draws(covariance, 1, rng)[0]
 
         def curves(amplitude):
-            return np.split(problem.log_law(truth | {"amplitude[1]": np.array([amplitude])}, points)[0] + error, 2)
+            return np.split(model.log_law(truth | {"amplitude[1]": np.array([amplitude])}, points)[0] + error, 2)
 
         old = curves(1.0)[0]
         level = np.interp(np.log(MIDDLE * speedup), GRID, old)
@@ -58,7 +58,7 @@ class Simulator:
         ]
         new = np.interp(GRID + np.log(speedup), GRID, old) if uniform else new
         trends = np.concatenate([np.interp(np.log(RUNGS), GRID, curve) for curve in (old, new)])
-        loss = np.exp(trends + truth["run_scale"] * gaussian_draws(problem.own_covariance, 1, rng)[0])
+        loss = np.exp(trends + truth["run_scale"] * gaussian_draws(model.own_covariance, 1, rng)[0])
         at_hero = np.exp(_log_compute_for(old, np.interp(np.log(HERO), GRID, new))) / HERO
         return [ladder(part) for part in np.split(loss, 2)], at_hero
 
@@ -70,8 +70,8 @@ def separate_widths(ladders, draws):
         fit = bf.fit(table, draws=draws, seed=seed)
         (member,) = fit.members
         family = run_like(fit.ladder, 1.0)
-        points = family.ends(member.problem.evidence.frame, *family.scaled(np.exp(GRID)))
-        curves.append(Trend(member.problem, member.draws(1000), points).sample(np.random.default_rng(seed))[0])
+        points = family.ends(member.model.data.scaling, *family.scaled(np.exp(GRID)))
+        curves.append(Trend(member.model, member.draws(1000), points).sample(np.random.default_rng(seed))[0])
     pairs = list(zip(*curves, strict=True))
     needed = [[_log_compute_for(old, np.interp(at, GRID, new)) for old, new in pairs] for at in np.log([MIDDLE, HERO])]
     return np.ptp(np.quantile(needed, [0.05, 0.95], axis=1), axis=0)

@@ -3,7 +3,7 @@ import pytest
 from scipy.optimize import brentq
 
 import bayes_forecast as bf
-from bayes_forecast.analysis.decisions.curves import first_below, lowest
+from bayes_forecast.decisions.scaled_run import first_below, lowest
 from tests.ladders import simulated_ladder, true_loss
 
 BUDGET = 1e21

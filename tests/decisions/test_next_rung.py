@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import bayes_forecast as bf
-from bayes_forecast.posterior.refit import rung_outcomes
+from bayes_forecast.decisions.refit import rung_outcomes
 from tests.decisions.refits import against_refits
 from tests.ladders import simulated_ladder
 

@@ -5,13 +5,13 @@ import pandas as pd
 import pytest
 
 import bayes_forecast as bf
-from bayes_forecast.analysis.decisions.recipes import joint_problem, merge, recipe_names
-from bayes_forecast.analysis.decisions.speedup import Trend
-from bayes_forecast.model.points import Points
-from bayes_forecast.model.variant import joint_prior
-from bayes_forecast.posterior.joint import LIKENESS
-from bayes_forecast.posterior.predictive import Predictive
-from bayes_forecast.presentation.speedup import summary
+from bayes_forecast.decisions.recipes import joint_model, merge, recipe_names
+from bayes_forecast.decisions.speedup import Trend
+from bayes_forecast.model.features import Points
+from bayes_forecast.model.joint import LIKENESS
+from bayes_forecast.model.predictive import Predictive
+from bayes_forecast.model.variants import joint_prior
+from bayes_forecast.report.speedup import summary
 from tests.decisions.pairs import trials
 from tests.ladders import MARIN, simulated_ladder, true_loss
 
@@ -25,10 +25,10 @@ def recipe(speedup, seed=0, **design):
 
 def test_each_ladder_keeps_its_prior_and_they_are_tied_as_documented():
     ladders = {name: bf.read_ladder(recipe(1)) for name in "abc"}
-    problem = joint_problem(bf.load_model(), ladders, merge(ladders))
-    single, joint = joint_prior(problem.variant, problem.evidence.frame.lowest_loss), problem.prior
+    model = joint_model(bf.load_model(), ladders, merge(ladders))
+    single, joint = joint_prior(model.variant, model.data.scaling.lowest_loss), model.prior
     covariance = pd.DataFrame(joint.factor @ joint.factor.T, list(joint.kinds), list(joint.kinds))
-    own = [f"{name}[2]" if name in problem.law.parameters else name for name in single.kinds]
+    own = [f"{name}[2]" if name in model.law.parameters else name for name in single.kinds]
     assert np.allclose(covariance.loc[own, own], single.factor @ single.factor.T)
     for name, expected in {"floor_share": 1, "alpha": LIKENESS, "amplitude": 0}.items():
         across, within = covariance.loc[f"{name}[0]", [f"{name}[1]", f"{name}[0]"]]
@@ -52,9 +52,9 @@ def test_every_pair_of_three_recipes_gets_its_true_speedup():
 
 def test_one_runs_luck_is_no_part_of_a_trend(marin_fit):
     (member,) = marin_fit.members
-    end = member.problem.evidence.points[-1:]
+    end = member.model.data.points[-1:]
     twins = Points.join([end, replace(end, run=np.array(["twin"], dtype=object))])
-    parts = [kind(member.problem, member.draws(500), twins) for kind in (Trend, Predictive)]
+    parts = [kind(member.model, member.draws(500), twins) for kind in (Trend, Predictive)]
     trends, runs = (np.diff(part.sample(np.random.default_rng(0))[0]).std() for part in parts)
     assert trends < 0.05 * runs
 

@@ -56,7 +56,7 @@ def test_a_higher_floor_gives_a_higher_final_loss(diagnosis):
 def test_reweighting_agrees_with_a_fit_under_weaker_priors(marin_forecast):
     """The floor's prior is set against the ladder, so that its strength matters."""
     variant = bf.load_model().with_priors({"floor_share": (0.2, 0.3)})
-    kinds = marin_forecast.fit.members[0].problem.prior.kinds
+    kinds = marin_forecast.fit.members[0].model.prior.kinds
     weaker = {}
     for name, prior in variant.priors.items():
         ends = unbound(kinds[name], prior.ends)
@@ -128,11 +128,11 @@ def test_a_users_law_without_a_floor_can_be_diagnosed():
 
 def test_arviz_reads_the_tree_and_its_likelihood_is_conditional(diagnosis):
     tree, member = diagnosis.to_datatree(), diagnosis.fit.members[0]
-    assert tree["posterior_predictive"]["log_loss"].shape == (*member.posterior["alpha"].shape, 48)
+    assert tree["posterior_predictive"]["log_loss"].shape == (*member.samples["alpha"].shape, 48)
     assert np.isfinite(arviz_stats.loo(tree).elpd)
-    problem, draw = member.problem, member.draws(1)
-    covariance = draw["law_scale"] ** 2 * problem.shared_covariance + draw["run_scale"] ** 2 * problem.own_covariance
-    residuals = problem.residuals(draw)[0]
+    model, draw = member.model, member.draws(1)
+    covariance = draw["law_scale"] ** 2 * model.shared_covariance + draw["run_scale"] ** 2 * model.own_covariance
+    residuals = model.residuals(draw)[0]
     joint, rest = (multivariate_normal(cov=covariance[i:, i:]).logpdf(residuals[i:]) for i in (0, 1))
     assert tree["log_likelihood"]["log_loss"][0, 0, 0].item() == pytest.approx(joint - rest)
     with pytest.raises(bf.InputError, match="no variant 'compute'"):

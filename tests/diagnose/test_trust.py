@@ -8,10 +8,10 @@ import pandas as pd
 import pytest
 
 import bayes_forecast as bf
-from bayes_forecast.analysis.trust import quick_findings
-from bayes_forecast.model.points import points_of
-from bayes_forecast.posterior.pilot import find_pilot, screened_problem
-from bayes_forecast.posterior.predictive import Predictive
+from bayes_forecast.checks.findings import quick_findings
+from bayes_forecast.inference.laplace import fit_laplace, screened_model
+from bayes_forecast.model.features import points_of
+from bayes_forecast.model.predictive import Predictive
 from tests.ladders import MARIN, simulated_ladder
 
 LADDER = pd.read_csv(MARIN / "ladder.csv")
@@ -85,9 +85,9 @@ def test_no_mid_run_spike_moves_the_hero_by_half_a_percent(marin_forecast):
     """At the posterior's mode, which makes every checkpoint affordable and leaves no sampling error."""
 
     def final_loss(table):
-        problem = screened_problem(bf.load_model(), bf.read_ladder(table))
-        end = points_of(problem.evidence.frame, marin_forecast.hero)[[-1]]
-        return np.exp(Predictive(problem, problem.prior.values(find_pilot(problem).mode[None]), end).mean.item())
+        model = screened_model(bf.load_model(), bf.read_ladder(table))
+        end = points_of(model.data.scaling, marin_forecast.hero)[[-1]]
+        return np.exp(Predictive(model, model.prior.values(fit_laplace(model).mode[None]), end).mean.item())
 
     moved = [final_loss(scaled(LADDER.index == row, 1.05)) for row in LADDER.index.drop([*FIRST_ROWS, *LAST_ROWS])]
     assert moved == pytest.approx([final_loss(LADDER)] * 69, rel=0.005)
@@ -101,5 +101,5 @@ def test_two_rungs_are_not_declared_on_trend():
 def test_the_checks_need_no_heavy_library(marin_folder):
     script = "import sys, bayes_forecast as bf; bf.forecast(bf.load(sys.argv[1])).findings; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script, marin_folder], capture_output=True, text=True, check=True)
-    assert "bayes_forecast.analysis.off_trend" in loaded.stdout
+    assert "bayes_forecast.checks.off_trend" in loaded.stdout
     assert not {"arviz", "arviz_stats", "pymc", "scipy.stats", "scipy.linalg"} & set(loaded.stdout.split())

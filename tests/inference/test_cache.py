@@ -8,7 +8,7 @@ import pytest
 import bayes_forecast as bf
 from bayes_forecast.inference import cache
 from bayes_forecast.inference.fitting import density_of
-from bayes_forecast.posterior.pilot import screened_problem
+from bayes_forecast.inference.laplace import screened_model
 from tests.ladders import MARIN
 
 CODE = f"""
@@ -64,15 +64,15 @@ def test_a_cache_that_cannot_be_written_only_costs_time(raced, tmp_path):
 
 
 def test_the_compiled_gradient_is_that_of_the_density():
-    problem = screened_problem(bf.load_model(), bf.read_ladder(MARIN / "ladder.csv"))
-    density, z = density_of(problem), np.random.default_rng(0).normal(0, 0.3, len(problem.prior.centre))
+    model = screened_model(bf.load_model(), bf.read_ladder(MARIN / "ladder.csv"))
+    density, z = density_of(model), np.random.default_rng(0).normal(0, 0.3, len(model.prior.centre))
     slopes = [(density(z + nudge)[0] - density(z - nudge)[0]) / 2e-6 for nudge in 1e-6 * np.eye(len(z))]
     np.testing.assert_allclose(density(z)[1], slopes, rtol=1e-4, atol=1e-4)
 
 
 def test_code_that_disagrees_with_the_law_is_caught(monkeypatch):
     ladder = bf.read_ladder(MARIN / "ladder.csv")
-    density_of(screened_problem(bf.load_model(), ladder))
-    monkeypatch.setattr("bayes_forecast.model.laws.chinchilla.floor_and_room", lambda p, x: (0.1, p.amplitude))
+    density_of(screened_model(bf.load_model(), ladder))
+    monkeypatch.setattr("bayes_forecast.model.laws.floor_and_room", lambda p, x: (0.1, p.amplitude))
     with pytest.raises(bf.InputError, match="other values compiled than in NumPy"):
         bf.fit(ladder)

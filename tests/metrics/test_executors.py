@@ -39,8 +39,8 @@ def cluster():
 
 def assert_same_draws(here, there):
     for name, fit in there.fits.items():
-        for parameter, values in fit.members[0].posterior.items():
-            np.testing.assert_array_equal(values, here[name].members[0].posterior[parameter])
+        for parameter, values in fit.members[0].samples.items():
+            np.testing.assert_array_equal(values, here[name].members[0].samples[parameter])
 
 
 def test_a_dask_cluster_gives_the_same_fits(cluster, domains, fitted):

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 import bayes_forecast as bf
-from bayes_forecast.analysis.intervals import summarise
-from bayes_forecast.analysis.metrics.mean import with_mean
+from bayes_forecast.intervals import summarise
+from bayes_forecast.multimetric import with_mean
 from tests.ladders import MARIN
 
 NAMES = ["loss_web", "loss_code", "loss_books"]

@@ -4,40 +4,40 @@ import numpy as np
 import pytest
 from scipy.stats import multivariate_normal
 
-from bayes_forecast.posterior.predictive import Predictive
+from bayes_forecast.model.predictive import Predictive
 
 
 @pytest.fixture
 def one_draw(marin_forecast):
     member = marin_forecast.fit.members[0]
     draws = member.draws(1)
-    return member.problem, draws, member.points(marin_forecast.hero)[::12]
+    return member.model, draws, member.points(marin_forecast.hero)[::12]
 
 
-def ladder_covariance(problem, draws):
-    return draws["law_scale"] ** 2 * problem.shared_covariance + draws["run_scale"] ** 2 * problem.own_covariance
+def ladder_covariance(model, draws):
+    return draws["law_scale"] ** 2 * model.shared_covariance + draws["run_scale"] ** 2 * model.own_covariance
 
 
 def test_likelihood_differences_are_those_of_a_multivariate_normal(marin_fit):
-    problem, draws = marin_fit.members[0].problem, marin_fit.members[0].draws(3)
+    model, draws = marin_fit.members[0].model, marin_fit.members[0].draws(3)
     dense = [
-        multivariate_normal.logpdf(residuals, cov=ladder_covariance(problem, {k: v[i] for k, v in draws.items()}))
-        for i, residuals in enumerate(problem.residuals(draws))
+        multivariate_normal.logpdf(residuals, cov=ladder_covariance(model, {k: v[i] for k, v in draws.items()}))
+        for i, residuals in enumerate(model.residuals(draws))
     ]
-    np.testing.assert_allclose(np.diff(problem.log_likelihood(draws)), np.diff(dense), atol=1e-5)
+    np.testing.assert_allclose(np.diff(model.log_likelihood(draws)), np.diff(dense), atol=1e-5)
 
 
 def test_joint_draws_have_the_conditional_mean_and_covariance(one_draw):
-    problem, draws, points = one_draw
-    errors, rows = problem.errors, problem.evidence.points
+    model, draws, points = one_draw
+    errors, rows = model.errors, model.data.points
     cross = draws["law_scale"] ** 2 * errors.law(points, rows)
-    weights = np.linalg.solve(ladder_covariance(problem, draws), cross.T).T
-    mean = problem.log_law(draws, points)[0] + weights @ problem.residuals(draws)[0]
+    weights = np.linalg.solve(ladder_covariance(model, draws), cross.T).T
+    mean = model.log_law(draws, points)[0] + weights @ model.residuals(draws)[0]
     covariance = draws["law_scale"] ** 2 * errors.law(points, points) - weights @ cross.T
     covariance += draws["surprise"] ** 2 * errors.surprise(points, rows)
     covariance += draws["run_scale"] ** 2 * (errors.run(points) + np.diag(errors.noise(points)))
 
-    predictive = Predictive(problem, {name: np.repeat(value, 40_000) for name, value in draws.items()}, points)
+    predictive = Predictive(model, {name: np.repeat(value, 40_000) for name, value in draws.items()}, points)
     measured = predictive.sample(np.random.default_rng(0))[1]
     spread = np.sqrt(np.diag(covariance))
     np.testing.assert_allclose(predictive.mean[0], mean, atol=1e-8)
@@ -47,8 +47,8 @@ def test_joint_draws_have_the_conditional_mean_and_covariance(one_draw):
 
 
 def test_simulated_ladders_have_the_models_covariance(one_draw):
-    problem, draws, _ = one_draw
+    model, draws, _ = one_draw
     many = {name: np.repeat(value, 40_000) for name, value in draws.items()}
-    covariance = ladder_covariance(problem, draws)
-    found = np.cov(problem.simulate(many, np.random.default_rng(0)).T)
+    covariance = ladder_covariance(model, draws)
+    found = np.cov(model.simulate(many, np.random.default_rng(0)).T)
     np.testing.assert_allclose((found - covariance) / np.sqrt(np.outer(*[np.diag(covariance)] * 2)), 0, atol=0.04)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import bayes_forecast as bf
-from bayes_forecast.model.reduce import reduce_ladder
+from bayes_forecast.model.training_data import reduce_ladder
 from tests.ladders import simulated_ladder
 
 

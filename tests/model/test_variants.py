@@ -4,7 +4,7 @@ import pytest
 from scipy.optimize import curve_fit
 
 import bayes_forecast as bf
-from bayes_forecast.model.catalogue import model_path
+from bayes_forecast.model.variants import model_path
 from tests.ladders import MARIN, SIZES, simulated_ladder, true_loss
 
 

@@ -3,10 +3,9 @@ import pandas as pd
 import pytest
 
 import bayes_forecast as bf
-from bayes_forecast.analysis.caveats import hero_warnings
+from bayes_forecast.checks.caveats import hero_warnings
 from bayes_forecast.readers import read_plan
-from bayes_forecast.runs.hero import plan_hero
-from bayes_forecast.runs.hero_checkpoints import Spacing
+from bayes_forecast.runs.hero import Spacing, plan_hero
 from bayes_forecast.runs.schedules import named_rate
 from tests.ladders import MARIN, simulated_ladder
 

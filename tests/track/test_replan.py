@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import bayes_forecast as bf
-from bayes_forecast.analysis.track.route import routes_of
+from bayes_forecast.tracking.route import routes_of
 from tests.track.simulation import BATCH, TOTAL, final
 
 CHANGES = [
@@ -16,11 +16,11 @@ CHANGES = [
 
 @pytest.mark.parametrize("changes", CHANGES)
 def test_the_past_keeps_its_coordinates_and_the_future_joins_them(planned, changes):
-    frame, turn = planned.fit.members[0].problem.evidence.frame, 12e12
-    (issued,) = routes_of(planned.hero, frame.sizing).values()
+    scaling, turn = planned.fit.members[0].model.data.scaling, 12e12
+    (issued,) = routes_of(planned.hero, scaling.sizing).values()
     route, past = issued.replanned(turn, changes), np.linspace(1e12, turn, 12)
-    np.testing.assert_array_equal(route.points(frame, past).features, issued.points(frame, past).features)
-    around = route.points(frame, np.array([turn, turn * (1 + 1e-6), route.total]))
+    np.testing.assert_array_equal(route.points(scaling, past).features, issued.points(scaling, past).features)
+    around = route.points(scaling, np.array([turn, turn * (1 + 1e-6), route.total]))
     np.testing.assert_allclose(around.features[:, 0], around.features[:, 1], atol=1e-4)
     assert around.progress[2] == 1
     assert around.log_length[2] - around.log_length[0] == pytest.approx(np.log(route.total / TOTAL))

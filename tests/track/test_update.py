@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import bayes_forecast as bf
-from bayes_forecast.posterior.fit import Fit
+from bayes_forecast.fitting import Fit
 from tests.ladders import MARIN
 from tests.track.simulation import BATCH, TOTAL, alarms, final, live_log, scaled, wandering, width
 

@@ -1,1 +1,0 @@
-"""Questions asked of a fit, answered as labelled arrays and plain sentences."""

@@ -1,0 +1,1 @@
+"""The checks and caveats that go with every forecast."""

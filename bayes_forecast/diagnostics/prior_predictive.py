@@ -1,0 +1,140 @@
+"""The curves that a model expects before it is fitted."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from bayes_forecast.errors import InputError
+from bayes_forecast.fitting import DEFAULT_SEED, LadderSource, as_ladder
+from bayes_forecast.forecasting import HeroSource, hero_or_stand_in, run_ends, with_run_ends
+from bayes_forecast.intervals import final_sentence, records, summarise
+from bayes_forecast.model.features import Points, points_of
+from bayes_forecast.model.ladder_model import LadderModel
+from bayes_forecast.model.predictive import gaussian_draws
+from bayes_forecast.model.training_data import require_suitable, select_training_data
+from bayes_forecast.model.variants import ModelSource, PriorSetting, Variant, load_model
+from bayes_forecast.notes import Finding
+from bayes_forecast.runs.runset import Ladder, RunSet
+from bayes_forecast.threads import single_threaded
+
+DRAWS = 2000
+RARE_TAIL, MOST_OUTSIDE = 0.005, 0.2
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PriorPredictive:
+    """What the priors alone say of the rungs and the hero.
+
+    `draws` holds joint draws of `loss` over `draw` and `checkpoint`. `table` has their intervals, with the
+    observed `loss` for rungs and none for the hero, and `final` those at the end of each hero run.
+    """
+
+    ladder: Ladder
+    hero: RunSet
+    variant: Variant
+    seed: int
+    draws: xr.Dataset
+    table: pd.DataFrame
+    final: pd.DataFrame
+    findings: tuple[Finding, ...]
+    assumptions: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        lines = [final_sentence(row, self.ladder.metric) for row in records(self.final)]
+        return "\n".join(["By the priors alone, before any fit:", *lines])
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return {
+            "metric": self.ladder.metric,
+            "model": self.variant.name,
+            "seed": self.seed,
+            "final": records(self.final),
+            "checkpoints": records(self.table),
+            "findings": [asdict(finding) for finding in self.findings],
+            "assumptions": list(self.assumptions),
+        }
+
+
+def prior_predictive(
+    ladder: LadderSource,
+    hero: HeroSource | None = None,
+    *,
+    model: ModelSource = "default",
+    priors: Mapping[str, PriorSetting] | None = None,
+    floor: float | None = None,
+    exclude: Iterable[str] = (),
+    metric: str | None = None,
+    perplexity: bool = False,
+    seed: int = DEFAULT_SEED,
+    **plan: float | str | None,
+) -> PriorPredictive:
+    """Draw the rungs' and the hero's curves from the priors. The arguments are those of `fit` and `forecast`."""
+    if seed < 0:
+        raise InputError(f"The seed is {seed}. Give a whole number from 0 up.")
+    variant = load_model(model).with_priors(priors, floor=floor)
+    rungs = as_ladder(ladder, metric, perplexity, exclude)
+    require_suitable(variant, rungs)
+    runs, assumed = hero_or_stand_in(rungs, None, hero, plan)
+    problem = LadderModel(variant, select_training_data(rungs))
+    seen, ahead = problem.data.points, points_of(problem.data.scaling, with_run_ends(runs))
+    with single_threaded(), np.errstate(all="ignore"):
+        loss = np.exp(_simulate(problem, ahead, np.random.default_rng(seed)))
+    loss = loss[np.isfinite(loss).all(axis=1)]
+    if len(loss) < DRAWS / 2:
+        raise InputError(
+            f"The law {variant.law!r} mostly gives no positive, finite loss. Check its formula and priors."
+        )
+
+    points, observed = Points.join([seen, ahead]), np.exp(problem.data.log_loss)
+    places = {"run": points.run, "progress": points.progress}
+    table = pd.DataFrame({**places, "loss": np.r_[observed, np.full(len(ahead), np.nan)], **summarise(loss)})
+    scaled = "The priors are relative to the ladder's lowest and typical loss and to its noise; it tells them no more."
+    return PriorPredictive(
+        ladder=rungs,
+        hero=runs,
+        variant=variant,
+        seed=seed,
+        draws=xr.Dataset(
+            {"loss": (("draw", "checkpoint"), loss)},
+            coords={name: ("checkpoint", values) for name, values in places.items()},
+            attrs={"metric": rungs.metric},
+        ),
+        table=table,
+        final=pd.DataFrame({"run": runs.plans.index, **summarise(loss[:, len(seen) + run_ends(runs)])}),
+        findings=tuple(_findings(loss[:, : len(seen)], observed)),
+        assumptions=(scaled, *assumed, *rungs.notes),
+    )
+
+
+def _simulate(model: LadderModel, hero: Points, rng: np.random.Generator) -> np.ndarray:
+    """Log losses of the ladder's rows and then the hero's, which share the law's error."""
+    draws, errors, rungs = model.prior.draw(DRAWS, rng), model.errors, model.data.points
+    points = Points.join([rungs, hero])
+
+    def error(scale: str, covariance: np.ndarray) -> np.ndarray:
+        return draws[scale][:, None] * gaussian_draws(covariance, DRAWS, rng)
+
+    of_hero = error("run_scale", errors.run(hero) + np.diag(errors.noise(hero)))
+    of_hero += error("surprise", errors.surprise(hero, rungs))
+    shared = model.log_law(draws, points) + error("law_scale", errors.law(points, points))
+    return shared + np.hstack([error("run_scale", model.own_covariance), of_hero])
+
+
+def _findings(loss: np.ndarray, observed: np.ndarray) -> list[Finding]:
+    low, high = np.quantile(loss, [RARE_TAIL, 1 - RARE_TAIL], axis=0)
+    outside = np.mean((observed < low) | (observed > high))
+    if outside > MOST_OUTSIDE:
+        text = f"The priors all but rule out this ladder: {outside:.0%} of its checkpoints lie outside their 99% range."
+        found = [Finding("priors", "problem", text, "Check the ladder's units, or widen the priors with --prior.")]
+    else:
+        text = f"The priors allow this ladder: {1 - outside:.0%} of its checkpoints lie inside their 99% range."
+        found = [Finding("priors", "ok", text)]
+    if len(loss) < DRAWS:
+        text = f"{DRAWS - len(loss)} of {DRAWS} draws gave no positive, finite loss, and are left out."
+        found.append(Finding("priors", "note", text, "Narrow the priors of the terms that can be negative."))
+    return found

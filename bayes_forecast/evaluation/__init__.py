@@ -1,0 +1,1 @@
+"""Forecasts set against outcomes: scores, backtests, comparison of variants, and calibration."""

@@ -1,0 +1,181 @@
+"""Forecast a hero run from a fit."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from bayes_forecast.checks.caveats import hero_warnings, ladder_assumptions, reach
+from bayes_forecast.checks.findings import quick_findings, sampler_ok
+from bayes_forecast.errors import InputError
+from bayes_forecast.fitting import ISSUED_LEVELS, Fit, Issued
+from bayes_forecast.intervals import final_sentence, interval_levels, quantiles, records, summarise
+from bayes_forecast.notes import Finding
+from bayes_forecast.readers import Source, read_plan
+from bayes_forecast.runs.hero import SCALE, Spacing, plan_hero, require_few_enough, with_plan_of
+from bayes_forecast.runs.numbers import parse_number
+from bayes_forecast.runs.runset import Ladder, RunSet, complete_columns
+from bayes_forecast.threads import single_threaded
+
+DRAWS = 4000
+HeroSource = Source | RunSet
+STAND_IN_REACH = 100
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Forecast:
+    """A hero's loss at every checkpoint.
+
+    `draws` holds joint draws over `draw` and `checkpoint`: `curve` without evaluation noise, and `loss` as it
+    will be measured. `table` has the intervals of `loss` by checkpoint, and `final` those at the end of each
+    run. `fit` carries this forecast as issued.
+    """
+
+    fit: Fit
+    hero: RunSet
+    draws: xr.Dataset
+    table: pd.DataFrame
+    final: pd.DataFrame
+    assumptions: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        return "\n".join(final_sentence(row, self.fit.metric) for row in records(self.final))
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        """Whether to trust it."""
+        return quick_findings(self.fit)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return {
+            "metric": self.fit.metric,
+            "model": self.fit.model,
+            "seed": self.fit.seed,
+            "hero": records(self.hero.plans.reset_index()),
+            "final": records(self.final),
+            "checkpoints": records(self.table),
+            "sampler_ok": sampler_ok(self.fit),
+            "sampler": [{"model": member.name, **asdict(member.health)} for member in self.fit.members],
+            "findings": [asdict(finding) for finding in self.findings],
+            "warnings": list(self.warnings),
+            "assumptions": list(self.assumptions),
+        }
+
+
+def forecast(
+    fit: Fit,
+    hero: HeroSource | None = None,
+    *,
+    every_tokens: float | str | None = None,
+    every_steps: float | str | None = None,
+    intervals: Iterable[float] = (),
+    **plan: float | str | None,
+) -> Forecast:
+    """Forecast the runs of a plan file or DataFrame, or one run given by plan columns as keywords.
+
+    The keywords are `params`, `total_tokens`, `total_flops`, `total_params`, `batch_tokens`, `schedule`,
+    `warmup_tokens`, `final_lr_fraction` and `decay_fraction`; counts may be text such as "23B". What is left
+    out follows the fit's saved plan, and then the ladder. `intervals` adds widths, in percent, to 50 and 90.
+    """
+    if not isinstance(fit, Fit):
+        raise InputError("forecast() takes the result of fit() or load(). Fit the ladder first.")
+    intervals = tuple(np.ravel(intervals) if np.isscalar(intervals) else intervals)
+    interval_levels(intervals)
+    runs, assumed = resolve_hero(fit.ladder, fit.issued, hero, plan, every_tokens, every_steps)
+    shown, ends = len(runs.checkpoints), run_ends(runs)
+    with single_threaded():
+        curve, loss = fit.sample(with_run_ends(runs), DRAWS)
+    places = checkpoint_columns(runs)
+    draws = xr.Dataset(
+        {
+            "curve": (("draw", "checkpoint"), curve[:, :shown]),
+            "loss": (("draw", "checkpoint"), loss[:, :shown]),
+        },
+        coords={name: ("checkpoint", column.to_numpy()) for name, column in places.items()},
+        attrs={"metric": fit.metric},
+    )
+    final = pd.DataFrame({"run": runs.plans.index, **summarise(loss[:, ends], intervals)})
+    if not (fit.issued and runs is fit.issued.hero):
+        fit = replace(fit, issued=Issued(runs, quantiles(loss[:, :shown], ISSUED_LEVELS), tuple(assumed)))
+    return Forecast(
+        fit=fit,
+        hero=runs,
+        draws=draws,
+        table=places.assign(**summarise(loss[:, :shown], intervals)),
+        final=final.assign(times_largest_rung=reach(fit.ladder, runs)),
+        assumptions=(*assumed, *ladder_assumptions(fit)),
+        warnings=tuple(hero_warnings(fit.ladder, runs)),
+    )
+
+
+def resolve_hero(
+    ladder: Ladder,
+    issued: Issued | None,
+    hero: HeroSource | None = None,
+    plan: Mapping[str, Any] | None = None,
+    every_tokens: float | str | None = None,
+    every_steps: float | str | None = None,
+) -> tuple[RunSet, list[str]]:
+    """The hero, fully planned, and what was assumed: from `hero`, else the saved plan, else the ladder's."""
+    changes = {name: value for name, value in (plan or {}).items() if value is not None}
+    spacing = Spacing(
+        *(parse_number(every) if isinstance(every, str) else every for every in (every_tokens, every_steps))
+    )
+    if hero is None and issued and not changes and spacing == Spacing():
+        return issued.hero, list(issued.assumptions)
+    if hero is None:
+        hero = issued.hero if issued else ladder.hero
+    base = hero if hero is None or isinstance(hero, RunSet) else read_plan(hero)
+    earlier = issued.hero if issued else ladder.hero
+    if base and earlier and len(earlier.plans) == 1 and base.plans[list(SCALE)].isna().all(axis=None):
+        # A plan that lists only checkpoints, or only a schedule, is for the run that was planned before.
+        base = with_plan_of(base, earlier)
+    runs, assumed = plan_hero(ladder, base, changes, spacing)
+    require_few_enough(len(runs.checkpoints))
+    return runs, assumed
+
+
+def checkpoint_columns(runs: RunSet) -> pd.DataFrame:
+    """`run`, `progress`, and `tokens` and `step` where they are known: how every table names a checkpoint."""
+    rows = runs.checkpoints
+    table = pd.DataFrame({"run": rows["run"].astype(str), "tokens": rows["tokens"], "progress": runs.progress})
+    table["step"] = rows["step"].round().astype("Int64")
+    return table.dropna(axis=1, how="all")
+
+
+def run_ends(runs: RunSet) -> np.ndarray:
+    """The position of each run's end among the checkpoints of `with_run_ends(runs)`."""
+    ends = np.full(len(runs.plans), -1)
+    at_end = np.flatnonzero(runs.progress >= 1 - 1e-9)
+    ends[runs.run_index[at_end]] = at_end
+    ends[ends < 0] = len(runs.checkpoints) + np.arange(np.count_nonzero(ends < 0))
+    return ends
+
+
+def with_run_ends(runs: RunSet) -> RunSet:
+    """The checkpoints, followed by the end of each run that has none there."""
+    plans = runs.plans[run_ends(runs) >= len(runs.checkpoints)]
+    steps = (plans["total_tokens"] / plans["batch_tokens"]).round()
+    added = pd.DataFrame({"tokens": plans["total_tokens"], "step": steps}).reset_index()
+    return replace(runs, checkpoints=complete_columns(runs.plans, pd.concat([runs.checkpoints, added]))[1])
+
+
+def has_hero(ladder: Ladder, issued: Issued | None, hero: HeroSource | None, plan: Mapping[str, Any]) -> bool:
+    return any(part is not None for part in (hero, issued, ladder.hero, *plan.values()))
+
+
+def hero_or_stand_in(
+    ladder: Ladder, issued: Issued | None, hero: HeroSource | None, plan: Mapping[str, Any]
+) -> tuple[RunSet, list[str]]:
+    """The hero as `forecast` would plan it, or else one far beyond the ladder; and what was assumed."""
+    if has_hero(ladder, issued, hero, plan):
+        return resolve_hero(ladder, issued, hero, plan)
+    runs, assumed = plan_hero(ladder, None, {"total_flops": STAND_IN_REACH * ladder.flops.max()})
+    note = f"No hero is planned, so one with {STAND_IN_REACH} times the largest rung's compute stands in."
+    return runs, [f"{note} Give --hero, or --params and --total-tokens, for your own.", *assumed]

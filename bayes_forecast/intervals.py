@@ -1,0 +1,51 @@
+"""Draws as medians and equal-tailed intervals, under the column names that every output uses."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayes_forecast.errors import InputError
+
+USUAL_INTERVALS = (50.0, 90.0)
+
+
+def interval_levels(intervals: Iterable[float] = ()) -> dict[str, float]:
+    """Quantile levels by column name: the median, the usual intervals, and these others (in percent)."""
+    levels = {"median": 0.5}
+    for width in sorted({*USUAL_INTERVALS, *intervals}):
+        if not 1 <= width < 100:
+            raise InputError(f"An interval of {width:g}% is not possible. Give a percentage from 1 to below 100.")
+        levels |= {f"lower_{width:g}": 0.5 - width / 200, f"upper_{width:g}": 0.5 + width / 200}
+    return levels
+
+
+def quantiles(draws: np.ndarray, levels: Any) -> np.ndarray:
+    """Over the first axis. NumPy sorts a row far faster than it partitions a column at many places."""
+    return np.quantile(np.sort(np.moveaxis(draws, 0, -1).copy()), levels, axis=-1, overwrite_input=True)
+
+
+def summarise(draws: np.ndarray, intervals: Iterable[float] = ()) -> dict[str, Any]:
+    """`median`, `lower_50`, `upper_50`, `lower_90`, ... over the first axis."""
+    levels = interval_levels(intervals)
+    values = quantiles(draws, list(levels.values()))
+    return dict(zip(levels, values.tolist() if values.ndim == 1 else values, strict=True))
+
+
+def records(table: pd.DataFrame) -> list[dict[str, Any]]:
+    """A table as JSON takes it: None stands for unknown."""
+    cells = table.to_numpy(object, copy=True)
+    cells[table.isna().to_numpy(bool)] = None
+    return [dict(zip(table.columns, row, strict=True)) for row in cells.tolist()]
+
+
+def loss_text(value: float) -> str:
+    """Four significant digits, whatever the unit."""
+    return f"{value:#.4g}".rstrip(".")
+
+
+def final_sentence(row: Mapping[str, Any], metric: str) -> str:
+    who = "The hero" if row["run"] == "hero" else row["run"]
+    median, low, high = (loss_text(row[name]) for name in ("median", "lower_90", "upper_90"))
+    return f"{who} should end with {metric} {median}, and with 90% probability between {low} and {high}."

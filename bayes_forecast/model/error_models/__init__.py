@@ -1,0 +1,1 @@
+"""Error models, each frozen once released."""

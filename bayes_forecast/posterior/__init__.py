@@ -1,1 +1,0 @@
-"""A fit as data: conditioning, saving and loading, in NumPy."""

@@ -1,0 +1,83 @@
+"""Pieces that several results show alike."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayes_forecast.fitting import Fit
+from bayes_forecast.intervals import loss_text, records
+from bayes_forecast.notes import Finding, problem_texts
+from bayes_forecast.report.blocks import Alert, Block, Code, Heading, Paragraph, Table, section
+from bayes_forecast.report.charts import Tip
+from bayes_forecast.runs.numbers import format_count
+
+MARKS = {"ok": "", "note": "Note: ", "problem": "Problem: "}
+
+
+def span(row: Mapping[str, Any], width: str = "90") -> str:
+    return f"{loss_text(row[f'lower_{width}'])} to {loss_text(row[f'upper_{width}'])}"
+
+
+def interval_widths(table: pd.DataFrame) -> list[str]:
+    return [name.removeprefix("lower_") for name in table if name.startswith("lower_")]
+
+
+def checkpoint_table(table: pd.DataFrame, rows_per_run: int | None = None) -> Table:
+    """A table with the columns of `forecast.csv`, whole or at a few shares of each run."""
+    if rows_per_run:
+        table = pd.concat(_spread(rows, rows_per_run) for _, rows in table.groupby("run", sort=False))
+    formats: dict[str, Any] = {"run": str} if table["run"].nunique() > 1 else {}
+    formats |= {
+        "progress": "{:.1%}".format,
+        "tokens": format_count,
+        "step": "{:,.0f}".format,
+        "median": loss_text,
+    }
+    formats = {name: text for name, text in formats.items() if name in table}
+    widths = interval_widths(table)
+    cells = [
+        ["" if row[name] is None else text(row[name]) for name, text in formats.items()]
+        + [span(row, width) for width in widths]
+        for row in records(table)
+    ]
+    return Table([*formats, *(f"{width}% interval" for width in widths)], cells, int("run" in formats))
+
+
+def checkpoint_tips(x: Iterable[float], table: pd.DataFrame) -> list[Tip]:
+    tips = []
+    for place, row in zip(x, records(table), strict=True):
+        step = f", step {row['step']:,.0f}" if row.get("step") is not None else ""
+        text = f"{row['run']} at {row['progress']:.1%}{step}\nmedian {loss_text(row['median'])}"
+        tips.append(Tip(place, row["median"], f"{text}\n50%: {span(row, '50')}\n90%: {span(row)}"))
+    return tips
+
+
+def finding_text(finding: Finding) -> str:
+    return f"{MARKS[finding.level]}{finding.text} {finding.remedy}".strip()
+
+
+def problem_alerts(findings: Iterable[Finding]) -> list[Block]:
+    """Problems go right under the answer, so that a bad fit never reads as a good one."""
+    return [Alert(text) for text in problem_texts(findings)]
+
+
+def small_print(result: Any) -> list[Block]:
+    """The `findings` and `assumptions` of a result."""
+    trust = section("Whether to trust it", [finding_text(finding) for finding in result.findings])
+    return [*trust, *section("What was assumed", result.assumptions)]
+
+
+def reproduction(fit: Fit, command: str | None) -> list[Block]:
+    versions = ", ".join(f"{name} {number}" for name, number in fit.versions.items())
+    about = Paragraph(f"Model {fit.model}, seed {fit.seed}, fitted {fit.date[:10]} with {versions}.")
+    return [Heading("How to reproduce it"), *([Code(command)] if command else []), about]
+
+
+def _spread(rows: pd.DataFrame, count: int) -> pd.DataFrame:
+    if len(rows) <= count:
+        return rows
+    progress = rows["progress"].to_numpy()
+    targets = np.linspace(progress.min(), progress.max(), count + 1)[1:]
+    return rows.iloc[np.unique(np.abs(progress[:, None] - targets).argmin(axis=0))]

@@ -1,0 +1,67 @@
+"""The demo: a forecast with the outcome and Marin's own forecast drawn over it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from bayes_forecast.demo import Demo
+from bayes_forecast.intervals import loss_text, records
+from bayes_forecast.report import forecast
+from bayes_forecast.report.blocks import Block, Heading, Paragraph
+from bayes_forecast.report.charts import INK, ORANGE, Chart, Dots, Line
+from bayes_forecast.report.common import checkpoint_table
+from bayes_forecast.report.forecast import forecast_charts, past_the_start
+
+FILES = forecast.FILES
+CAVEATS = (
+    "This is hindsight: the default priors were chosen with this case among others. The hero's data mix changed at "
+    "step 108,000 and its context grew twice, which the ladder did not do; its last value is a re-evaluation at 4K, "
+    "from a third party quoting Marin's logs (github.com/mindscanlabs/NAI-track-record). Data: the Marin community."
+)
+
+
+def summary(demo: Demo) -> list[Block]:
+    blocks = [*forecast.answer(demo.forecast), checkpoint_table(demo.forecast.table, 8)]
+    blocks += [Heading("What the hero then did"), Paragraph(_remark(demo)), *forecast.small_print(demo.forecast)]
+    blocks += [Heading("The voyage: the final loss, as forecast after the hero's evaluation at")]
+    last = records(demo.voyage.history)[-1]
+    check = (
+        "These take out the estimated effect of evaluating at longer contexts, as the log does from 66% on. "
+        f"The re-evaluation at 4K is {_where(demo, last)} of the last row."
+    )
+    return [*blocks, checkpoint_table(demo.voyage.history, 6), Paragraph(check)]
+
+
+def figure(demo: Demo) -> Figure:
+    return forecast.forecast_figure(demo.forecast, _charts(demo), _remark(demo))
+
+
+def write(demo: Demo, folder: Path, command: str | None) -> None:
+    forecast.write_forecast(demo.forecast, folder, command, _charts(demo), _remark(demo))
+
+
+def _remark(demo: Demo) -> str:
+    last = records(demo.outcome)[-1]
+    marin = loss_text(demo.published["predicted_loss"].iloc[-1])
+    return f"It ended at {loss_text(last['loss'])}, {_where(demo, last)}; Marin had forecast {marin}. {CAVEATS}"
+
+
+def _where(demo: Demo, interval: Mapping[str, Any]) -> str:
+    inside = interval["lower_90"] <= demo.outcome["loss"].iloc[-1] <= interval["upper_90"]
+    return f"{'inside' if inside else 'outside'} the 90% interval"
+
+
+def _charts(demo: Demo) -> list[Chart]:
+    ladder, hero = forecast_charts(demo.forecast)
+    seen, published = past_the_start(demo.outcome), demo.published
+    flops = seen["progress"] * demo.forecast.hero.flops.iloc[0]
+    label = f"Marin's own forecast, ending at {loss_text(published['predicted_loss'].iloc[-1])}"
+    marin = Line(published["tokens"], published["predicted_loss"], ORANGE, 1.6, dashed=True, label=label)
+    measured = Dots(seen["tokens"], seen["loss"], INK, 3.5, f"measured, ending at {loss_text(seen['loss'].iloc[-1])}")
+    return [
+        replace(ladder, layers=[*ladder.layers, Dots(flops, seen["loss"], INK, 2.5, "measured")]),
+        replace(hero, layers=[*hero.layers, marin, measured]),
+    ]

@@ -1,0 +1,86 @@
+"""Draw charts with Matplotlib, without pyplot or any global state."""
+
+import textwrap
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from bayes_forecast.report.charts import INK, Band, Chart, Dots, Layer, Line, ticks
+from bayes_forecast.report.text import printable
+
+PANEL_WIDTH, PANEL_HEIGHT, LINE_HEIGHT = 6.0, 4.6, 0.24  # inches
+MUTED = "#55606e"
+
+
+def plain(text: object, most: int = 200) -> str:
+    """Text that Matplotlib will not read as mathematics."""
+    text = printable(text)
+    return (text if len(text) <= most else text[: most - 1] + "…").replace("$", r"\$")
+
+
+def figure_of(charts: Sequence[Chart], title: str, caption: str = "", columns: int = 2) -> Figure:
+    """Charts in a grid under a title. The margins are fixed: a layout engine would draw it all twice."""
+    columns = min(columns, len(charts))
+    rows, width = -(-len(charts) // columns), max(PANEL_WIDTH * columns, 8.5)
+    title, caption = (
+        textwrap.fill(plain(title), int(width * 9)),
+        textwrap.fill(plain(caption, 900), int(width * 14)),
+    )
+    top, bottom = 0.7 + LINE_HEIGHT * (title.count("\n") + 1), 0.75 + 0.16 * len(caption.splitlines())
+    height = rows * PANEL_HEIGHT - 1.0 + top + bottom
+    figure = Figure(figsize=(width, height), dpi=130, facecolor="white")
+    margins = {
+        "left": 0.85 / width,
+        "right": 1 - 0.3 / width,
+        "top": 1 - top / height,
+        "bottom": bottom / height,
+    }
+    grid = figure.add_gridspec(rows, columns, wspace=0.2, hspace=0.3, **margins)
+    for index, chart in enumerate(charts):
+        draw_chart(figure.add_subplot(grid[index]), chart)
+    figure.text(0.2 / width, 1 - 0.18 / height, title, va="top", size=13, weight="bold", color=INK)
+    figure.text(0.2 / width, 0.12 / height, caption, va="bottom", size=8.5, color=MUTED)
+    return figure
+
+
+def draw_chart(axes: Axes, chart: Chart) -> None:
+    handles = {id(layer): _draw_layer(axes, layer) for layer in chart.layers}
+    (left, right), (low, high) = chart.limits()
+    axes.set(xscale="log" if chart.log_x else "linear", xlim=(left, right), ylim=(low, high))
+    axes.minorticks_off()
+    across, up = ticks(left, right, log=chart.log_x), ticks(low, high)
+    axes.set_xticks(across, [plain(chart.x_text(value)) for value in across])
+    axes.set_yticks(up, [f"{value:g}" for value in up])
+    axes.set_title(plain(chart.title, 60), loc="left", size=11, color=INK, y=1.01)
+    axes.set_xlabel(plain(chart.x_label, 70), color=MUTED)
+    axes.set_ylabel(plain(chart.y_label, 50), color=MUTED)
+    axes.grid(color="#e6e9ed", linewidth=0.8)
+    axes.set_axisbelow(True)
+    axes.spines[["top", "right"]].set_visible(False)
+    if shown := chart.legend():
+        labels = [plain(layer.label, 44) for layer in shown]
+        axes.legend([handles[id(layer)] for layer in shown], labels, fontsize=9, edgecolor="none", framealpha=0.8)
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        figure.savefig(path, pil_kwargs={"compress_level": 3})
+
+
+def _draw_layer(axes: Axes, layer: Layer) -> Any:
+    x = np.asarray(layer.x, dtype=float)
+    if isinstance(layer, Band):
+        if layer.bars or x.size == 1:
+            return axes.vlines(x, layer.low, layer.high, color=layer.colour, alpha=layer.opacity, linewidth=10)
+        return axes.fill_between(x, layer.low, layer.high, color=layer.colour, alpha=layer.opacity, linewidth=0)
+    if isinstance(layer, Line):
+        return axes.plot(x, layer.y, "--" if layer.dashed else "-", color=layer.colour, linewidth=layer.width)[0]
+    if isinstance(layer, Dots):
+        return axes.plot(x, layer.y, "o", color=layer.colour, markersize=layer.size, markeredgewidth=0)[0]
+    return axes.axvline(layer.x, color=layer.colour, linewidth=1.2, linestyle=":")

@@ -1,0 +1,251 @@
+"""Datasets as the groups of a netCDF-4 file.
+
+xarray's own reader and writer import every installed backend and Dask, and take longer than a forecast.
+"""
+
+import io
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+import h5py
+import numpy as np
+import xarray as xr
+
+from bayes_forecast.errors import InputError
+from bayes_forecast.fitting import ISSUED_LEVELS, Fit, Issued, MetricsFit, matching
+from bayes_forecast.inference.posterior import Posterior, SamplerHealth, by_chain_and_draw
+from bayes_forecast.model.features import FEATURES, Points, Scaling
+from bayes_forecast.model.ladder_model import LadderModel
+from bayes_forecast.model.laws import find_law
+from bayes_forecast.model.training_data import TrainingData
+from bayes_forecast.model.variants import validated
+from bayes_forecast.runs.runset import Ladder, RunSet
+
+Groups = dict[str, xr.Dataset]  # by path, with "" for the root
+DIMENSION_ONLY = b"This is a netCDF dimension but not a netCDF variable"
+FORMAT = 1
+FORMAT_KEY = "bayes_forecast_format"
+HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+
+
+def write_netcdf(groups: Groups, path: Path) -> None:
+    buffer = io.BytesIO()  # HDF5 does not recover from a full disk
+    with h5py.File(buffer, "w", track_order=True) as file:
+        for place, dataset in sorted(groups.items()):
+            _write_group(file.create_group(place, track_order=True) if place else file, dataset)
+    path.write_bytes(buffer.getbuffer())
+
+
+def _write_group(group: h5py.Group, dataset: xr.Dataset) -> None:
+    group.attrs.update(dataset.attrs)
+    stored = {}
+    for name, variable in dataset.variables.items():
+        values = variable.values
+        kind = {"b": np.int8, "O": h5py.string_dtype(), "U": h5py.string_dtype()}.get(values.dtype.kind)
+        stored[name] = group.create_dataset(name, data=values.astype(kind or values.dtype))
+        if values.dtype == bool:
+            stored[name].attrs["dtype"] = "bool"  # as xarray marks it
+    # netCDF-4 keeps a dimension as an HDF5 scale: its coordinate, or else an empty stand-in.
+    for name, size in dataset.sizes.items():
+        if name in stored:
+            stored[name].make_scale(name)
+        else:
+            stored[name] = group.create_dataset(name, (size,), np.float32)
+            stored[name].make_scale(f"{DIMENSION_ONLY.decode()}.{size:10}")
+    for name, array in dataset.data_vars.items():
+        for axis, dimension in enumerate(array.dims):
+            stored[name].dims[axis].attach_scale(stored[dimension])
+
+
+def read_netcdf(path: Path) -> Groups:
+    with h5py.File(io.BytesIO(path.read_bytes())) as file:
+        return _read_group(file)
+
+
+def _read_group(group: h5py.Group) -> Groups:
+    groups: Groups = {}
+    variables = {}
+    for name in group:
+        if not isinstance(group.get(name, getlink=True), h5py.HardLink):
+            raise ValueError(f"{name} links outside the file")
+        item = group[name]
+        if isinstance(item, h5py.Group):
+            groups |= _read_group(item)
+        elif not item.attrs.get("NAME", b"").startswith(DIMENSION_ONLY):
+            dims = [name] if item.is_scale else [Path(axis[0].name).name for axis in item.dims]
+            values = item.asstr()[()] if h5py.check_string_dtype(item.dtype) else item[()]
+            variables[name] = (dims, values.astype(bool) if item.attrs.get("dtype") == "bool" else values)
+    attrs = {key: np.squeeze(value).tolist() for key, value in group.attrs.items() if not key.startswith("_")}
+    return {group.name.strip("/"): xr.Dataset(variables, attrs=attrs)} | groups
+
+
+def is_saved_fit(path: str | Path) -> bool:
+    try:
+        with Path(path).open("rb") as file:
+            return file.read(len(HDF5_SIGNATURE)) == HDF5_SIGNATURE
+    except OSError:
+        return False
+
+
+def write_groups(groups: Groups, path: Path) -> None:
+    write_netcdf(groups | {"": groups[""].assign_attrs({FORMAT_KEY: FORMAT})}, path)
+
+
+@contextmanager
+def opened_groups(path: Path) -> Iterator[Groups]:
+    """A saved file's groups; anything found missing inside the block is reported as damage."""
+    if not is_saved_fit(path):
+        cause = "is not a saved fit" if path.exists() else "does not exist"
+        raise InputError(f"{path} {cause}. Give the fit.nc that `bayes-forecast forecast` wrote.")
+    try:
+        groups = read_netcdf(path)
+        if (found := int(groups[""].attrs[FORMAT_KEY])) > FORMAT:
+            raise InputError(f"{path} has format {found}, newer than {FORMAT}, so upgrade bayes-forecast to open it.")
+        yield groups
+    except InputError:
+        raise
+    except (OSError, KeyError, ValueError, TypeError, RuntimeError) as problem:
+        raise InputError(f"{path} is damaged, or was not written by bayes-forecast ({problem}).") from None
+
+
+def nested(prefix: str, groups: Groups) -> Groups:
+    return {f"{prefix}/{name}".strip("/"): group for name, group in groups.items()}
+
+
+def below(prefix: str, groups: Groups) -> Groups:
+    """The reverse of `nested`."""
+    return {name[len(prefix) + 1 :]: group for name, group in groups.items() if f"{name}/".startswith(f"{prefix}/")}
+
+
+def fit_groups(fit: Fit) -> Groups:
+    about = {"metric": fit.metric, "seed": fit.seed, "date": fit.date}
+    about |= {"versions": json.dumps(fit.versions), "weights": json.dumps(fit.weights)}
+    groups = {"": xr.Dataset(attrs=about), **_member_groups(fit.members[0])}
+    groups["ladder"] = fit.ladder.to_dataset().assign_attrs(notes=json.dumps(fit.ladder.notes))
+    for index, member in enumerate(fit.members[1:], start=1):
+        groups |= nested(f"member_{index}", _member_groups(member))
+    if fit.issued:
+        groups["hero"] = fit.issued.hero.to_dataset()
+        groups["forecast"] = xr.Dataset(
+            {"loss": (("quantile", "checkpoint"), fit.issued.quantiles)},
+            coords={"quantile": ISSUED_LEVELS},
+            attrs={"date": fit.issued.date, "assumptions": json.dumps(fit.issued.assumptions)},
+        )
+    return groups
+
+
+def fit_from_groups(groups: Groups) -> Fit:
+    about, runs = groups[""].attrs, RunSet.from_dataset(groups["ladder"])
+    notes = tuple(json.loads(groups["ladder"].attrs["notes"]))
+    ladder = Ladder(runs.plans, runs.checkpoints, about["metric"], notes)
+    weights = tuple(json.loads(about["weights"]))
+    parts = [groups, *(below(f"member_{index}", groups) for index in range(1, len(weights)))]
+    issued = None
+    if "forecast" in groups:
+        forecast = groups["forecast"]
+        assumptions = tuple(json.loads(forecast.attrs["assumptions"]))
+        issued = Issued(RunSet.from_dataset(groups["hero"]), forecast["loss"].values, assumptions, forecast.date)
+    members = tuple(_member_from(part, ladder) for part in parts)
+    return Fit(ladder, members, weights, int(about["seed"]), issued, about["date"], json.loads(about["versions"]))
+
+
+def _member_groups(member: Posterior) -> Groups:
+    data = member.model.data
+    # The rows as fitted are stored, so that a later release need not choose the same ones again.
+    constants = {
+        "features": (("feature", "row"), data.points.features),
+        "outline": (("row", "tenth"), data.points.outline),
+        "excess": ("row", data.excess),
+        "checkpoint_index": ("row", data.rows),
+        "spike_index": ("spike", data.spikes),
+    }
+    layout = {"frame": json.dumps(asdict(data.scaling)), "features": json.dumps(FEATURES)}
+    return {
+        "posterior": member.to_dataset().assign_attrs(variant=member.model.variant.model_dump_json()),
+        "sample_stats": by_chain_and_draw(member.sample_stats).assign_attrs(health=json.dumps(asdict(member.health))),
+        "observed_data": xr.Dataset({"log_loss": ("row", data.log_loss)}),
+        "constant_data": xr.Dataset(constants, attrs=layout),
+    }
+
+
+def _member_from(groups: Groups, ladder: Ladder) -> Posterior:
+    variant = validated(json.loads(groups["posterior"].attrs["variant"]), "The saved fit's model")
+    constants, stats = groups["constant_data"], groups["sample_stats"]
+    rows = constants["checkpoint_index"].values
+    features = dict(zip(json.loads(constants.attrs["features"]), constants["features"].values, strict=True))
+    data = TrainingData(
+        scaling=Scaling(**json.loads(constants.attrs["frame"])),
+        points=Points(
+            ladder.plans.index.to_numpy(object)[ladder.run_index[rows]],
+            constants["outline"].values,
+            **features,
+        ),
+        log_loss=groups["observed_data"]["log_loss"].values,
+        excess=constants["excess"].values,
+        rows=rows,
+        spikes=constants["spike_index"].values,
+    )
+    posterior = {name: groups["posterior"][name].values for name in find_law(variant.law).kinds}
+    sample_stats = {str(name): stats[name].values for name in stats.data_vars}
+    return Posterior(
+        LadderModel(variant, data),
+        posterior,
+        sample_stats,
+        SamplerHealth(**json.loads(stats.attrs["health"])),
+    )
+
+
+def saved_groups(fit: Fit | MetricsFit) -> Groups:
+    """Each metric's fit goes below `metric_0`, `metric_1`, ..., since a metric's name may hold a slash."""
+    if isinstance(fit, Fit):
+        return fit_groups(fit)
+    about = {"pattern": fit.pattern, "metrics": json.dumps(list(fit.fits)), "failures": json.dumps(dict(fit.failures))}
+    groups = {"": xr.Dataset(attrs=about)}
+    for index, one in enumerate(fit.fits.values()):
+        groups |= nested(f"metric_{index}", fit_groups(one))
+    return groups
+
+
+def saved_fit(groups: Groups) -> Fit | MetricsFit:
+    about = groups[""].attrs
+    if "metrics" not in about:
+        return fit_from_groups(groups)
+    fits = {name: fit_from_groups(below(f"metric_{i}", groups)) for i, name in enumerate(json.loads(about["metrics"]))}
+    return MetricsFit(about["pattern"], fits, json.loads(about["failures"]))
+
+
+def load(path: str | Path) -> Fit | MetricsFit:
+    """Open a `fit.nc`, or the folder that holds one. A file of several metrics gives a `MetricsFit`."""
+    path = Path(path) / "fit.nc" if Path(path).is_dir() else Path(path)
+    with opened_groups(path) as groups:
+        return saved_fit(groups)
+
+
+def is_pattern(metric: str | None) -> bool:
+    return metric is not None and any(sign in metric for sign in "*?")
+
+
+def load_some(path: str | Path, metric: str | None = None) -> Fit | MetricsFit:
+    """From a file of several metrics, the one named or those that match a pattern; any other file as it is."""
+    fit = load(path)
+    if isinstance(fit, Fit) or metric is None:
+        return fit
+    return matching(fit, metric) if is_pattern(metric) else fit[metric]
+
+
+def load_one(path: str | Path, metric: str | None = None) -> Fit:
+    """Open a fit of one metric, which has to be `metric` if that is given."""
+    return one_of(load(path), path, metric)
+
+
+def one_of(fit: Fit | MetricsFit, path: str | Path, metric: str | None) -> Fit:
+    if isinstance(fit, MetricsFit):
+        if metric is None and len(fit.fits) > 1:
+            raise InputError(f"{path} holds several metrics. Choose with --metric among: {', '.join(fit.fits)}.")
+        return fit[metric or next(iter(fit.fits))]
+    if metric not in (None, fit.metric):
+        raise InputError(f"{path} is a fit of {fit.metric!r}, not of {metric!r}. Give the ladder instead.")
+    return fit

@@ -1,0 +1,182 @@
+"""Find where a run leaves its own course.
+
+After each reading, the odds of "a change began at some earlier reading" against "nothing happened" are summed
+over all beginnings. While nothing happens those odds are a fair bet, so the chance that they ever reach a
+threshold is bounded (Ville's inequality) however often one looks.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bayes_forecast.tracking.scatter import Scatter, log_densities, normalised, whiten
+from bayes_forecast.tracking.screening import Episode
+
+# The bound is loose for lasting shifts, so theirs is set by simulation: about one false alarm in twenty runs.
+SHIFT_ODDS, DRIFT_ODDS, JUMP_ODDS = 3.0, 30.0, 100.0
+RECOVERY_ODDS = 15.0
+# Most runs bend less than the error model allows, and a change stands out more against a stiffer course.
+FLEXIBILITIES = np.array([1.0, 0.3])
+SHIFT_SIZE, DRIFT_SIZE = 0.015, 0.1  # prior standard deviations in log loss; a drift's is over a whole run
+SHIFT_WINDOW, DRIFT_STRIDE = 12, 3  # which beginnings are tried: the latest few, and every third
+LASTING = 3  # readings before a jump is called a shift
+LONGEST_SPIKE = 20
+BACK_ON_COURSE = 2.5  # standard deviations
+HINDSIGHT = 4  # further readings that tell a shift from a drift
+LONG_GAP = 10  # times the usual one; what comes after it says little about what came before
+NEGLIGIBLE = 1e-3
+
+
+@dataclass(frozen=True, eq=False)
+class Odds:
+    """Log odds by the reading at which they are taken and the reading at which the change began."""
+
+    shift: np.ndarray
+    drift: np.ndarray
+    candidate: np.ndarray  # the likeliest scatter after each reading
+
+
+def find_changes(scatter: Scatter, residuals: np.ndarray, grouped: bool = False, ended: bool = False) -> list[Episode]:
+    """The episodes in order, by position among the readings. A drift's size is its slope over a whole run.
+
+    Each one is allowed for before the search goes on. With `grouped` readings, a shift blurs two of them. Once
+    the run has `ended`, no later reading can show its last jump to be a spike, so that counts as a shift.
+    """
+    found: list[Episode] = []
+    kept, shared, earliest = np.ones(len(residuals), dtype=bool), scatter.fixed.copy(), 1
+    while kept[earliest:].any():
+        rows = np.flatnonzero(kept)
+        block = np.ix_(rows, rows)
+        view = replace(
+            scatter,
+            fixed=shared[block],
+            scaled=scatter.scaled[block],
+            share=scatter.share[rows],
+            noise_shares=scatter.noise_shares[rows],
+        )
+        first = max(int(np.searchsorted(rows, earliest)), 1)
+        if not (change := _first_change(view, residuals[rows], first, grouped, ended)):
+            break
+        end = None if change.end is None else int(rows[change.end])
+        change = replace(change, start=int(rows[change.start]), noticed=int(rows[change.noticed]), end=end)
+        found.append(change)
+        kept[left_out(change, grouped)] = False
+        if change.kind != "spike":
+            column = prior_size(change) * signature(change.kind, scatter.share, scatter.share[origin(change)])
+            shared += np.outer(column, column)
+        earliest = change.start + 1
+    return found
+
+
+def left_out(change: Episode, grouped: bool) -> slice:
+    """The readings that say nothing about the run's course."""
+    if change.kind == "spike":
+        return slice(change.start, change.end)
+    return slice(change.start - 1, change.start + 1) if grouped and change.kind == "shift" else slice(0)
+
+
+def origin(change: Episode) -> int:
+    """The reading from which its signature counts: a drift is still 0 at the one before it shows."""
+    return change.start - (change.kind == "drift")
+
+
+def prior_size(change: Episode) -> float:
+    return max(abs(change.size), DRIFT_SIZE if change.kind == "drift" else SHIFT_SIZE)
+
+
+def signature(kind: str, share: np.ndarray, start: float | np.ndarray) -> np.ndarray:
+    """What a change of size 1 does to the log loss."""
+    return np.maximum(share - start, 0) if kind == "drift" else (share >= start).astype(float)
+
+
+def _first_change(scatter: Scatter, residuals: np.ndarray, earliest: int, grouped: bool, ended: bool) -> Episode | None:
+    odds, count = _odds(scatter, residuals, earliest), len(residuals)
+    drifted = _total(odds.drift, LASTING) > np.log(DRIFT_ODDS)
+    raised = drifted | (_total(odds.shift, LASTING) > np.log(SHIFT_ODDS)) | (_total(odds.shift, 1) > np.log(JUMP_ODDS))
+    if not raised.any():
+        return None
+    noticed = int(raised.argmax())
+    gaps = np.diff(scatter.share)
+    later = noticed + int(np.cumprod(gaps[noticed : noticed + HINDSIGHT] < LONG_GAP * np.median(gaps)).sum())
+    shifts, drifts = odds.shift[later, : noticed + 1], odds.drift[later, :noticed]
+    start, drift_start = int(odds.shift[noticed].argmax()), int(odds.drift[noticed].argmax())
+    is_gradual = odds.drift[noticed, drift_start] > odds.shift[noticed, start] and noticed - drift_start >= LASTING - 1
+    if not (drifted[noticed] and is_gradual):
+        off, covariance = _off_course(scatter, odds, residuals, start)
+        end = _recovery(off[:LONGEST_SPIKE], covariance, noticed - start + 1)
+        if end is None and later > noticed and np.logaddexp.reduce(np.r_[shifts, drifts]) < 0:
+            end = later - start  # it has faded, until "nothing happened" is likelier again
+        if end or (count - start < LASTING and not ended):
+            peak = off[np.abs(off[:end]).argmax()]
+            return Episode("spike", start, noticed, start + end if end else None, peak)
+    # A shift inside a group comes in two stages, which in hindsight would pass for a drift.
+    if np.logaddexp.reduce(shifts) >= np.logaddexp.reduce(drifts) or (grouped and not is_gradual):
+        start = int(shifts.argmax())
+        off = _off_course(scatter, odds, residuals, start)[0]
+        size = np.median(off[:LASTING])
+        if start < LASTING and size < 0 and earliest == 1:
+            return Episode("spike", 0, noticed, start, -size)  # the first readings had no course to stand out from
+        return Episode("shift", start, max(noticed, min(start + LASTING, count) - 1), size=size)
+    start = int(drifts.argmax())
+    off = _off_course(scatter, odds, residuals, start)[0]
+    return Episode("drift", start, noticed, size=off[later - start] / (scatter.share[later] - scatter.share[start - 1]))
+
+
+def _total(odds: np.ndarray, readings: int) -> np.ndarray:
+    """After each reading, the log odds of any change that has lasted for so many readings."""
+    return np.logaddexp.reduce(np.where(np.tri(len(odds), k=1 - readings, dtype=bool), odds, -np.inf), axis=1)
+
+
+def _odds(scatter: Scatter, residuals: np.ndarray, earliest: int) -> Odds:
+    share, count = scatter.share, len(residuals)
+    factors = [np.linalg.cholesky(scatter.covariance(k)) for k in range(len(scatter.grid))]
+    fits = scatter.log_prior[:, None] + np.cumsum([log_densities(factor, residuals) for factor in factors], axis=1)
+    weights = normalised(fits)
+    log_weights = fits - np.logaddexp.reduce(fits, axis=0)
+
+    starts = np.arange(earliest, count)
+    drift_starts = starts[(starts - earliest) % DRIFT_STRIDE == 0]
+    steps = SHIFT_SIZE * signature("shift", share[:, None], share[starts])
+    ramps = DRIFT_SIZE * signature("drift", share[:, None], share[drift_starts - 1])
+    signatures, begun = np.hstack([steps, ramps]), np.r_[starts, drift_starts]
+    evidence = np.full(signatures.shape, -np.inf)
+    for k, factor in enumerate(factors):
+        # A candidate counts only for the changes that begin while it is still in the running.
+        if len(alive := np.flatnonzero(weights[k, earliest - 1 :] > NEGLIGIBLE)):
+            tried = np.flatnonzero(begun <= earliest + alive[-1])
+            rows = count if alive[-1] > SHIFT_WINDOW else min(count, earliest + 3 * SHIFT_WINDOW)
+            head = factor[:rows, :rows]
+            white = whiten(head, signatures[:rows, tried])
+            fit = np.cumsum(white * whiten(head, residuals[:rows])[:, None], axis=0)
+            precision = 1 + np.cumsum(white**2, axis=0)
+            gain = log_weights[k, :rows, None] + (fit**2 / precision - np.log(precision)) / 2
+            evidence[:rows, tried] = np.logaddexp(evidence[:rows, tried], gain)
+
+    # A change is as likely to begin in one stretch of the run as in any other, so the prior odds sum to 1.
+    stretch = np.log(np.maximum(np.diff(share, prepend=0), 1e-12))
+    shift, drift = np.full((2, count, count), -np.inf)
+    shift[:, starts] = evidence[:, : len(starts)] + stretch[starts]
+    drift[:, drift_starts] = evidence[:, len(starts) :] + stretch[drift_starts] + np.log(DRIFT_STRIDE)
+    age = np.arange(count)[:, None] - np.arange(count)
+    shift[(age < 0) | (age >= SHIFT_WINDOW + HINDSIGHT)], drift[age < 0] = -np.inf, -np.inf
+    return Odds(shift, drift, weights.argmax(axis=0))
+
+
+def _off_course(scatter: Scatter, odds: Odds, residuals: np.ndarray, start: int) -> tuple[np.ndarray, np.ndarray]:
+    """How far the readings from `start` on are from what those before it foretold, and that forecast's covariance."""
+    factor = np.linalg.cholesky(scatter.covariance(odds.candidate[start - 1]))
+    rest = factor[start:, start:]
+    return rest @ whiten(factor, residuals)[start:], rest @ rest.T
+
+
+def _recovery(off: np.ndarray, covariance: np.ndarray, first: int) -> int | None:
+    """The first reading that is back on the old course, and likelier so than on a shifted one."""
+    covariance = covariance[: len(off), : len(off)]
+    spread = np.sqrt(np.diag(covariance))
+    on_course = -0.5 * (off / spread) ** 2 - np.log(spread)
+    shifted = log_densities(np.linalg.cholesky(covariance + max(np.abs(off).max(), SHIFT_SIZE) ** 2), off)
+    for row in range(first, len(off)):
+        is_back = abs(off[row]) < min(BACK_ON_COURSE * spread[row], np.abs(off[:row]).max() / 2)
+        if is_back and on_course[row] - shifted[row] > (0 if row == 1 else np.log(RECOVERY_ODDS)):
+            return row
+    return None
