@@ -1,23 +1,37 @@
-"""Checkpoints in the coordinates that laws and the error model use."""
+"""Checkpoints in the coordinates that laws and the error model use, and features by name."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
 
+from bayes_forecast.errors import InputError
+from bayes_forecast.notes import listed
+from bayes_forecast.runs.phases import UNNAMED_MIX, MixChange, mix_changes
 from bayes_forecast.runs.runset import RunSet
-from bayes_forecast.runs.schedules import LearningRate
-from bayes_forecast.runs.sizing import USUAL_TOKENS_PER_PARAM, Sizing, size_and_length
+from bayes_forecast.runs.schedules import GRID, SLOW_MEMORY, LearningRate
+from bayes_forecast.runs.sizing import (
+    USUAL_TOKENS_PER_PARAM,
+    Sizing,
+    log_sparsity,
+    size_and_length,
+    unique_tokens,
+    varies,
+)
 
 USUAL_AREA = 0.55  # under a cosine decay to a tenth, so that such a run's effective tokens are its tokens
-RECENT_MEMORY, SLOW_MEMORY = 0.01, 0.1
+MIX_ONSET = 0.001  # the share of its tokens on a new mix at which a run has begun to show it
+UNKNOWN_MIX = (-0.05, 0.05)  # 90% range for a change of mix that no rung made and the user says nothing of
+FEWEST_REPEATS = 0.01  # less is the rounding of one epoch
+COOLDOWN = 0.1  # "if we cooled down now" adds this share of the tokens seen
+Z_90 = 1.6448536269514722
 
 
 @dataclass(frozen=True)
 class Scaling:
-    """Everything that is scaled to the ladder."""
+    """Everything that is scaled to the ladder. A fit from before a field was added has its default."""
 
     sizing: Sizing
     log_size: float  # the ladder's centre
@@ -26,6 +40,14 @@ class Scaling:
     lowest_loss: float
     noise: float  # standard deviation of one evaluation's log loss
     has_curves: bool
+    terms: Sequence[str] = ()  # the terms that the rungs inform
+    sparsity: Sequence[float] = ()  # the lowest, mean and highest log sparsity; none where it plays no part
+    mixes: Sequence[tuple[str, float, float]] = ()  # each mix's name, and its two features' mean at the rungs' ends
+
+    def __post_init__(self) -> None:
+        for name in ("terms", "sparsity", "mixes"):  # JSON gives lists
+            values = (tuple(value) if isinstance(value, list) else value for value in getattr(self, name))
+            object.__setattr__(self, name, tuple(values))
 
     @property
     def log_overtraining(self) -> float:
@@ -35,6 +57,32 @@ class Scaling:
     def constants(self) -> np.ndarray:
         """The values of `CONSTANTS`."""
         return np.array([self.lowest_loss / self.typical_loss, self.log_overtraining])
+
+    def with_plans(self, ladder: RunSet) -> Self:
+        """With what the rungs' plans say of sparsity, repeated data and mixes."""
+        plans, sparsity = ladder.plans.to_dict("records"), log_sparsity(ladder.plans)
+        lengths = size_and_length(ladder, self.sizing)[1]
+        epochs = np.array([length / unique_tokens(plan, length) for plan, length in zip(plans, lengths, strict=True)])
+        terms = ["sparsity"] * varies(sparsity) + ["repeats"] * bool((epochs > 1 + FEWEST_REPEATS).any())
+        mixes: dict[str, np.ndarray] = {}
+        for plan, length in zip(plans, lengths, strict=True):
+            for name, values in _learnt_mix_features(mix_changes(plan), np.array([length])).items():
+                mixes[name] = mixes.get(name, 0) + values[:, 0] / len(plans)
+        known = np.isfinite(sparsity).all()
+        return replace(
+            self,
+            terms=terms,
+            sparsity=[float(summary(sparsity)) for summary in (np.min, np.mean, np.max)] if known else (),
+            mixes=[(name, *map(float, means)) for name, means in mixes.items()],
+        )
+
+    def mix_in_ladder(self, change: MixChange, changes: Sequence[MixChange]) -> str | None:
+        """The rungs' name for this change of a run's mix, if they make it."""
+        names = [name for name, *_ in self.mixes]
+        if change.name in names:
+            return change.name
+        is_only = len(names) == len({other.name for other in changes}) == 1
+        return names[0] if is_only and UNNAMED_MIX in (change.name, names[0]) else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,40 +99,87 @@ class Points:
     lr: np.ndarray
     recent_lr: np.ndarray
     slow_lr: np.ndarray
+    # The plan's numeric columns by name, NaN where unknown; and the terms' features, named "term.feature", which
+    # are 0 where the term does nothing.
+    extra: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.run)
 
     def __getitem__(self, rows: Any) -> Self:
-        return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
+        extra = {name: values[rows] for name, values in self.extra.items()}
+        return replace(self, **{name: getattr(self, name)[rows] for name in _ARRAYS}, extra=extra)
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
-        return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
+        names = dict.fromkeys(name for part in parts for name in part.extra)
+        return cls(
+            **{name: np.concatenate([getattr(part, name) for part in parts]) for name in _ARRAYS},
+            extra={name: np.concatenate([part.feature(name) for part in parts]) for name in names},
+        )
+
+    @classmethod
+    def from_features(cls, run: np.ndarray, outline: np.ndarray, features: Mapping[str, np.ndarray]) -> Self:
+        """The reverse of `table(names)`."""
+        extra = {name: values for name, values in features.items() if name not in FEATURES}
+        return cls(run, outline, **{name: features[name] for name in FEATURES}, extra=extra)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Every feature that these points have."""
+        return (*FEATURES, *self.extra)
 
     @property
     def features(self) -> np.ndarray:
         """The values of `FEATURES`, a row each."""
-        return np.array([getattr(self, name) for name in FEATURES])
+        return self.table(FEATURES)
+
+    def feature(self, name: str) -> np.ndarray:
+        if name in FEATURES:
+            return getattr(self, name)
+        return self.extra[name] if name in self.extra else np.full(len(self), 0.0 if "." in name else np.nan)
+
+    def table(self, names: Iterable[str]) -> np.ndarray:
+        """These features, a row each."""
+        return np.array([self.feature(name) for name in names])
+
+    def inputs(self, names: Sequence[str], scaling: Scaling) -> SimpleNamespace:
+        """The `x` of a law that asks for these features, which every run must have."""
+        for name in names[len(FEATURES) :]:
+            if len(lacking := self.run[np.isnan(self.feature(name))]):
+                raise InputError(
+                    f"The law reads x.{name}, and there is no number {name!r} in the plan of "
+                    f"{listed(map(repr, dict.fromkeys(lacking)))}. Give every rung and hero that column, or use one "
+                    f"of {', '.join((*FEATURES, *CONSTANTS))}.",
+                    code="missing_feature",
+                )
+        return law_inputs(self.table(names), scaling.constants, names)
 
 
-FEATURES = tuple(field.name for field in fields(Points))[2:]
+_ARRAYS = tuple(field.name for field in fields(Points))[:-1]
+FEATURES = _ARRAYS[2:]
 CONSTANTS = ("lowest_loss", "log_overtraining")
 
 
-def law_inputs(features: Any, constants: Any) -> SimpleNamespace:
-    """The `x` that a law's formula receives, from arrays or from PyTensor variables."""
-    named = {name: features[i] for i, name in enumerate(FEATURES)}
+def law_inputs(features: Any, constants: Any, names: Sequence[str] = FEATURES) -> SimpleNamespace:
+    """The `x` that a law's formula receives, from arrays or from PyTensor variables with a row for each name."""
+    named = {name: features[i] for i, name in enumerate(names)}
     return SimpleNamespace(**named, **{name: constants[i] for i, name in enumerate(CONSTANTS)})
 
 
 def run_points(
-    scaling: Scaling, name: str, size: float, length: float, rate: LearningRate, progress: np.ndarray
+    scaling: Scaling,
+    name: str,
+    size: float,
+    length: float,
+    rate: LearningRate,
+    progress: np.ndarray,
+    plan: Mapping[str, Any] | None = None,
 ) -> Points:
-    """One run's checkpoints at these shares of its length."""
+    """One run's checkpoints at these shares of its length. Without its `plan`, it is like the ladder in all else."""
     ones = np.ones(len(progress))
     log_length = np.log(length) - scaling.log_length
-    return Points(
+    points = Points(
         run=np.full(len(progress), name, dtype=object),
         outline=np.tile(rate.outline, (len(progress), 1)),
         log_size=ones * (np.log(size) - scaling.log_size),
@@ -93,9 +188,16 @@ def run_points(
         log_area=log_length + np.log(rate.area(progress) / USUAL_AREA),
         progress=np.minimum(progress, 1.0),
         lr=rate.at(progress),
-        recent_lr=rate.lagged(progress, RECENT_MEMORY),
+        recent_lr=rate.lagged(progress, rate.memory),
         slow_lr=rate.lagged(progress, SLOW_MEMORY),
     )
+    if plan is None:
+        return points
+    extra = _column_features(plan) | _sparsity_features(scaling, plan)
+    extra |= _repeat_features(plan, size, length, progress) | _mix_features(scaling, plan, length * progress)
+    if plan.get("phases"):
+        extra["phases.drop"] = points.slow_lr - points.recent_lr
+    return replace(points, extra={key: ones * value for key, value in extra.items()})
 
 
 def points_of(scaling: Scaling, runs: RunSet, rows: np.ndarray | None = None) -> Points:
@@ -104,7 +206,103 @@ def points_of(scaling: Scaling, runs: RunSet, rows: np.ndarray | None = None) ->
     sizes, lengths = size_and_length(runs, scaling.sizing)
     progress, owner = runs.progress[rows], runs.run_index[rows]
     parts = [
-        run_points(scaling, name, sizes[index], lengths[index], runs.rate(name), progress[owner == index])
-        for index, name in enumerate(runs.plans.index)
+        run_points(scaling, name, sizes[index], lengths[index], runs.rate(name), progress[owner == index], plan)
+        for index, (name, plan) in enumerate(runs.plans.to_dict("index").items())
     ]
     return Points.join(parts)[np.argsort(np.argsort(owner, kind="stable"))]
+
+
+def cooled_points(scaling: Scaling, runs: RunSet) -> Points:
+    """For each checkpoint, the end of a fork from it that decays the rate linearly to 0 over `COOLDOWN` more tokens."""
+    sizes, lengths = size_and_length(runs, scaling.sizing)
+    falling = np.minimum((1 - GRID) * (1 + COOLDOWN) / COOLDOWN, 1)
+    fork, end, parts = LearningRate(falling, falling), np.ones(1), []
+    for index, (name, plan) in enumerate(runs.plans.to_dict("index").items()):
+        rate, progress = runs.rate(name), runs.progress[runs.run_index == index]
+        now = run_points(scaling, name, sizes[index], lengths[index], rate, progress, plan)
+        log_length, longer = now.log_tokens + np.log1p(COOLDOWN), progress * (1 + COOLDOWN)
+        repeats = _repeat_features(plan, sizes[index], lengths[index], longer)
+        repeats |= {"repeats.planned": repeats["repeats.seen"]} if repeats else {}
+        area = rate.area(progress) + now.lr * progress * COOLDOWN / 2
+        recent, slow = (now.lr * fork.lagged(end, memory) for memory in (rate.memory, SLOW_MEMORY))
+        extra = {**now.extra, **repeats} | ({"phases.drop": slow - recent} if plan["phases"] else {})
+        cooled = replace(
+            now,
+            outline=np.c_[rate.at(longer[:, None] * np.linspace(0.1, 0.9, 9)), 0 * progress],
+            log_length=log_length,
+            log_tokens=log_length,
+            log_area=now.log_length + np.log(area / USUAL_AREA),
+            progress=np.ones(len(now)),
+            lr=np.zeros(len(now)),
+            recent_lr=recent,
+            slow_lr=slow,
+            extra={key: np.ones(len(now)) * value for key, value in extra.items()},
+        )
+        parts.append(cooled)
+    return Points.join(parts)[np.argsort(np.argsort(runs.run_index, kind="stable"))]
+
+
+def _column_features(plan: Mapping[str, Any]) -> dict[str, Any]:
+    """The plan's numbers that a law can name."""
+    numbers = {name: value for name, value in plan.items() if isinstance(value, int | float) and not np.isnan(value)}
+    return {name: value for name, value in numbers.items() if name.isidentifier() and name not in FEATURES + CONSTANTS}
+
+
+def _sparsity_features(scaling: Scaling, plan: Mapping[str, Any]) -> dict[str, Any]:
+    """The run's log sparsity, and the one at which the law holds as it stands."""
+    own = np.maximum(np.log(plan.get("total_params", np.nan) / plan.get("params", np.nan)), 0)
+    if not scaling.sparsity:
+        return {}
+    lowest, mean, highest = scaling.sparsity
+    if "sparsity" in scaling.terms:
+        return {"sparsity.own": np.nan_to_num(own), "sparsity.usual": mean}
+    usual = np.clip(own, lowest, highest)
+    return {"sparsity.own": own, "sparsity.usual": usual} if np.any(np.abs(own - usual) > 1e-9) else {}
+
+
+def _repeat_features(plan: Mapping[str, Any], size: float, length: float, progress: np.ndarray) -> dict[str, Any]:
+    """Passes over the data after the first, so far and in all; and the model's and the data's size."""
+    unique = unique_tokens(plan, length)
+    if not np.any(length * np.maximum(progress.max(initial=1), 1) / unique > 1 + FEWEST_REPEATS):
+        return {}
+    return {
+        "repeats.seen": np.maximum(length * progress / unique - 1, 0),
+        "repeats.planned": np.maximum(length / unique - 1, 0),
+        "repeats.log_params": np.log(size / 1e9),
+        "repeats.log_unique": np.log(unique / 1e9),
+    }
+
+
+def _mix_features(scaling: Scaling, plan: Mapping[str, Any], tokens: np.ndarray) -> dict[str, Any]:
+    """For a mix that the rungs show, its onset and growth. For any other, the stated effect's middle and spread."""
+    changes, features, learnt = mix_changes(plan), {}, []
+    for change in changes:
+        if not change.effect and (name := scaling.mix_in_ladder(change, changes)):
+            learnt.append(replace(change, name=name))
+            continue
+        low, high = np.log1p(change.effect or UNKNOWN_MIX)
+        grown = _growth(_on_mix(change, tokens) / change.end) / _growth(1 - change.start / change.end)
+        features["mix.shift"] = features.get("mix.shift", 0) + grown * (low + high) / 2 * bool(change.effect)
+        key = f"mix.spread.{change.name}"
+        features[key] = features.get(key, 0) + grown * (high - low) / (2 * Z_90)
+    own = _learnt_mix_features(learnt, tokens)
+    for name, *usual in scaling.mixes:
+        onset, growth = own.get(name, (0, 0))
+        features |= {f"mix.onset.{name}": onset - usual[0], f"mix.growth.{name}": growth - usual[1]}
+    return features
+
+
+def _learnt_mix_features(changes: Iterable[MixChange], tokens: np.ndarray) -> dict[str, np.ndarray]:
+    """By mix, two rows that are 0 until it begins: one soon reaches 1, and one grows as the log of its share."""
+    shares: dict[str, np.ndarray] = {}
+    for change in changes:
+        shares[change.name] = shares.get(change.name, 0) + _on_mix(change, tokens) / tokens
+    return {name: np.array([-np.expm1(-share / MIX_ONSET), _growth(share)]) for name, share in shares.items()}
+
+
+def _on_mix(change: MixChange, tokens: np.ndarray) -> np.ndarray:
+    return np.clip(tokens, change.start, change.end) - change.start
+
+
+def _growth(share: Any) -> Any:
+    return np.log1p(share / MIX_ONSET)

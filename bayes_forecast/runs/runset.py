@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,33 +12,25 @@ import numpy as np
 import pandas as pd
 
 from bayes_forecast.errors import InputError
+from bayes_forecast.notes import listed
+from bayes_forecast.runs.columns import PLAN_COLUMNS, PLAN_NUMBERS, PLAN_TEXTS
+from bayes_forecast.runs.columns import SCHEDULES as SCHEDULES
+from bayes_forecast.runs.phases import rate_of
 from bayes_forecast.runs.schedules import LearningRate, is_logged, logged_rate, named_rate
 
 if TYPE_CHECKING:
     import xarray as xr
 
-SCHEDULES = ("cosine", "linear", "wsd", "constant", "other")
-PLAN_NUMBERS = (
-    "params",
-    "total_params",
-    "total_tokens",
-    "total_flops",
-    "batch_tokens",
-    "warmup_tokens",
-    "final_lr_fraction",
-    "decay_fraction",
-)
-PLAN_COLUMNS = (*PLAN_NUMBERS, "schedule")
 CHECKPOINT_NUMBERS = ("tokens", "step", "lr", "loss")
 
 
 @dataclass(frozen=True, eq=False)
 class RunSet:
-    """Runs with every column present: numbers are float64, and unknown is NaN ("" for a schedule).
+    """Runs with every column present: numbers are float64, and unknown is NaN ("" for text).
 
-    `plans` is indexed by run name and has `PLAN_COLUMNS`. `checkpoints` has a categorical `run` and
-    `CHECKPOINT_NUMBERS`; a checkpoint without `tokens` is the end of its run. A planned hero keeps a logged
-    learning rate in `given_rates`, so that it does not depend on which checkpoints are asked for.
+    `plans` is indexed by run name and has `PLAN_COLUMNS`, then any columns of the user's own. `checkpoints` has a
+    categorical `run` and `CHECKPOINT_NUMBERS`; a checkpoint without `tokens` is the end of its run. A planned hero
+    keeps a logged learning rate in `given_rates`, so that it does not depend on which checkpoints are asked for.
     """
 
     plans: pd.DataFrame
@@ -47,15 +40,22 @@ class RunSet:
     @classmethod
     def from_table(cls, table: pd.DataFrame) -> Self:
         """Split a clean table that has one row per checkpoint. Nothing is validated here."""
-        plans = table.filter(items=["run", *PLAN_COLUMNS]).groupby("run", sort=False, observed=True).first()
+        by_run = table.drop(columns=list(CHECKPOINT_NUMBERS), errors="ignore").groupby("run", sort=False, observed=True)
+        plans = by_run.first()
+        plans = plans[[name for name in plans if name in PLAN_COLUMNS or by_run[name].nunique().max() == 1]]
         return cls(*complete_columns(plans, table))
 
     def to_table(self) -> pd.DataFrame:
         """One row per checkpoint, without the columns that nothing fills."""
-        plans = self.plans.assign(schedule=self.plans["schedule"].replace("", None))
+        plans = self.plans.mask(self.plans == "")
         rows = self.checkpoints.dropna(axis=1, how="all")
         table = plans.dropna(axis=1, how="all").iloc[self.run_index].rename_axis("run").reset_index()
         return pd.concat([table, rows.drop(columns="run").reset_index(drop=True)], axis=1)
+
+    @property
+    def extra_columns(self) -> list[str]:
+        """The user's own columns in `plans`."""
+        return [name for name in self.plans if name not in PLAN_COLUMNS]
 
     @property
     def run_index(self) -> np.ndarray:
@@ -81,17 +81,19 @@ class RunSet:
 
     @cached_property
     def logged_rates(self) -> dict[str, LearningRate]:
-        """The learning rate of each run that has a logged one."""
+        """The learning rate of each run that spells it out, in phases or else in a logged column."""
         lr = self.checkpoints["lr"].to_numpy()
         known = np.flatnonzero(np.isfinite(lr))
         progress, lr, owner, rates = self.progress[known], lr[known], self.run_index[known], {}
         for index in np.unique(owner):
             if is_logged(own := lr[owner == index]):
                 rates[self.plans.index[index]] = logged_rate(self.plans.iloc[index], progress[owner == index], own)
-        return rates | {name: rate for name, rate in self.given_rates.items() if name in self.plans.index}
+        rates |= {name: rate for name, rate in self.given_rates.items() if name in self.plans.index}
+        phased = self.plans[self.plans["phases"] != ""].to_dict("index")
+        return rates | {name: rate_of(plan) for name, plan in phased.items()}
 
     def rate(self, name: str) -> LearningRate:
-        """The run's logged learning rate, or else its named schedule."""
+        """The run's phases or logged learning rate, or else its named schedule."""
         return self.logged_rates.get(name) or named_rate(self.plans.loc[name])
 
     def select(self, names: Iterable[str]) -> Self:
@@ -110,15 +112,16 @@ class RunSet:
 
     def _require(self, names: list[str]) -> None:
         if unknown := [name for name in names if name not in self.plans.index]:
-            known = ", ".join(self.plans.index[:20]) + (", ..." if len(self.plans) > 20 else "")
-            raise InputError(f"No run is named {unknown[0]!r}. The runs are: {known}.")
+            known = listed(self.plans.index, 20)
+            raise InputError(f"No run is named {unknown[0]!r}. The runs are: {known}.", code="unknown_run")
 
     def to_dataset(self) -> xr.Dataset:
         """The runs over the dimensions `run` and `checkpoint`."""
         import xarray as xr
 
-        variables: dict[str, tuple] = {name: ("run", self.plans[name].to_numpy(float)) for name in PLAN_NUMBERS}
-        variables["schedule"] = ("run", self.plans["schedule"].to_numpy(object))
+        # The user's columns go by number, since netCDF allows only some names.
+        keys = {name: name for name in PLAN_COLUMNS} | {name: f"extra_{i}" for i, name in enumerate(self.extra_columns)}
+        variables: dict[str, tuple] = {key: ("run", self.plans[name].to_numpy()) for name, key in keys.items()}
         variables["run_index"] = ("checkpoint", self.run_index.astype(np.int32))
         for name in CHECKPOINT_NUMBERS:
             if self.checkpoints[name].notna().any():
@@ -127,12 +130,15 @@ class RunSet:
             rates = [self.given_rates[name] for name in self.plans.index[given]]
             variables["rate_run_index"] = ("rate", np.array(given))
             variables["rate_curves"] = (("rate", "curve", "grid"), np.array([(r.decay, r.applied) for r in rates]))
-        return xr.Dataset(variables, coords={"run": self.plans.index.to_numpy(object)})
+        attrs = {"extra_columns": json.dumps(self.extra_columns)}
+        return xr.Dataset(variables, coords={"run": self.plans.index.to_numpy(object)}, attrs=attrs)
 
     @classmethod
     def from_dataset(cls, dataset: xr.Dataset) -> Self:
         names = [str(name) for name in dataset["run"].values]
-        plans = pd.DataFrame({name: dataset[name].values for name in PLAN_COLUMNS}, index=names)
+        keys = {name: name for name in PLAN_COLUMNS if name in dataset}  # an older file has fewer
+        keys |= {name: f"extra_{i}" for i, name in enumerate(json.loads(dataset.attrs.get("extra_columns", "[]")))}
+        plans = pd.DataFrame({name: dataset[key].values for name, key in keys.items()}, index=names)
         rows = pd.DataFrame({name: dataset[name].values for name in CHECKPOINT_NUMBERS if name in dataset})
         rows["run"] = pd.Categorical.from_codes(dataset["run_index"].values, names)
         rates = {}
@@ -152,10 +158,17 @@ class Ladder(RunSet):
 
 
 def complete_columns(plans: pd.DataFrame, checkpoints: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Give a pair of tables exactly the columns and types that a `RunSet` holds."""
-    full = plans.reindex(columns=PLAN_NUMBERS).astype(float)
-    full["schedule"] = plans["schedule"].astype(object).fillna("").astype(str) if "schedule" in plans else ""
-    full.index = pd.Index([str(name) for name in plans.index], name="run")
+    """Give a pair of tables the columns and types that a `RunSet` holds. Other columns of `plans` stay."""
+    extra = [name for name in plans if name not in (*PLAN_COLUMNS, *CHECKPOINT_NUMBERS, "run")]
+    columns = {}
+    for name in (*PLAN_COLUMNS, *extra):
+        if name not in plans:
+            columns[name] = np.full(len(plans), "" if name in PLAN_TEXTS else np.nan)
+        elif name in PLAN_NUMBERS or (name in extra and pd.api.types.is_numeric_dtype(plans[name].infer_objects())):
+            columns[str(name)] = plans[name].to_numpy(float, na_value=np.nan)
+        else:
+            columns[str(name)] = np.array(["" if pd.isna(value) else str(value) for value in plans[name]], dtype=str)
+    full = pd.DataFrame(columns, index=pd.Index([str(name) for name in plans.index], name="run"))
     rows = checkpoints.reindex(columns=CHECKPOINT_NUMBERS).astype(float).reset_index(drop=True)
     runs = pd.Categorical(checkpoints["run"]).rename_categories(str).set_categories(full.index)
     rows.insert(0, "run", runs)

@@ -11,6 +11,7 @@ ASSUMED_SCHEDULE = "cosine"
 ASSUMED_FINAL_LR = {"cosine": 0.1, "linear": 0.0, "wsd": 0.0, "constant": 1.0}
 ASSUMED_WARMUP = 0.01
 ASSUMED_DECAY = 0.2
+RECENT_MEMORY, SLOW_MEMORY = 0.01, 0.1  # shares of the run
 FEWEST_LOGGED = 3  # fewer values than this show neither the peak nor the shape
 
 
@@ -20,6 +21,7 @@ class LearningRate:
 
     decay: np.ndarray
     applied: np.ndarray
+    memory: float = RECENT_MEMORY  # the share of the run that the loss takes to answer a drop
 
     def at(self, progress: np.ndarray) -> np.ndarray:
         return np.interp(progress, GRID, self.decay)
@@ -52,11 +54,19 @@ def is_logged(lr: np.ndarray) -> bool:
     return bool(np.count_nonzero(lr > 0) >= FEWEST_LOGGED)
 
 
-def named_rate(plan: Mapping[str, Any]) -> LearningRate:
-    """The plan's schedule, with the assumed values wherever it is silent."""
+def named_settings(plan: Mapping[str, Any]) -> tuple[str, float, float]:
+    """The plan's schedule, last rate and share spent decaying, with the assumed values wherever it is silent."""
     schedule = plan["schedule"] if plan["schedule"] in ASSUMED_FINAL_LR else ASSUMED_SCHEDULE
-    final = plan["final_lr_fraction"]
-    final = ASSUMED_FINAL_LR[schedule] if np.isnan(final) else final
+    final, decay = plan["final_lr_fraction"], plan["decay_fraction"]
+    return (
+        schedule,
+        ASSUMED_FINAL_LR[schedule] if np.isnan(final) else final,
+        ASSUMED_DECAY if np.isnan(decay) else decay,
+    )
+
+
+def named_rate(plan: Mapping[str, Any]) -> LearningRate:
+    schedule, final, decay = named_settings(plan)
     warmup = warmup_share(plan)
     done = np.clip((GRID - warmup) / (1 - warmup), 0, 1)
     if schedule == "constant":
@@ -64,7 +74,6 @@ def named_rate(plan: Mapping[str, Any]) -> LearningRate:
     elif schedule == "linear":
         left = 1 - done
     elif schedule == "wsd":
-        decay = ASSUMED_DECAY if np.isnan(plan["decay_fraction"]) else plan["decay_fraction"]
         left = np.minimum((1 - GRID) / max(decay, 1e-9), 1)
     else:
         left = (1 + np.cos(np.pi * done)) / 2
