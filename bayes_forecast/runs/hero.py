@@ -12,7 +12,15 @@ from bayes_forecast.notes import Note
 from bayes_forecast.runs.columns import COLUMNS, as_number
 from bayes_forecast.runs.columns import checked_setting as checked_setting
 from bayes_forecast.runs.numbers import format_count
-from bayes_forecast.runs.phases import mix_changes, parse_phases, settled_phases, stated_phases, stretched, with_phases
+from bayes_forecast.runs.phases import (
+    mix_changes,
+    parse_phases,
+    phases_text,
+    settled_phases,
+    stated_phases,
+    stretched,
+    with_phases,
+)
 from bayes_forecast.runs.runset import RunSet, complete_columns
 from bayes_forecast.runs.schedules import ASSUMED_DECAY, ASSUMED_FINAL_LR, ASSUMED_SCHEDULE, LearningRate, warmup_share
 from bayes_forecast.runs.sizing import check_data, flops_ratio, log_sparsity, size_and_length, sizing_of, varies
@@ -94,7 +102,7 @@ def _renamed(runs: RunSet, name: str) -> RunSet:
         cause = f"the plan has {len(runs.plans)} runs" if name else "it is blank"
         raise InputError(f"{option('name')} names one run, and {cause}. Leave it out.", code="bad_plan")
     tables = complete_columns(runs.plans.set_axis([name]), runs.checkpoints.assign(run=name))
-    return RunSet(*tables, given_rates={name: rate for rate in runs.given_rates.values()})
+    return RunSet(*tables, given_rates=dict(zip([name], runs.given_rates.values(), strict=False)))
 
 
 def _checked_change(ladder: RunSet, name: str, value: object) -> float | str:
@@ -135,7 +143,7 @@ def _keep_shares(plan: Plan, before: Plan, changes: Plan, said: list[Note]) -> N
         return
     if plan["phases"] and "phases" not in changes:
         phases = stretched(stated_phases(settled_phases(before)), factor)
-        plan["phases"] = with_phases(plan, phases)["phases"]
+        plan["phases"] = phases_text(phases)
         said.append(Note("The phases keep their shares of the run.", "plan_stretched"))
     for name, what in (("warmup_tokens", "warm-up"), ("phase_start_tokens", "change of data mix")):
         if name not in changes and plan[name] > 0:
@@ -283,7 +291,9 @@ def _fill_scale(plan: Plan, ladder: RunSet, said: list[Note]) -> None:
     elif (
         sizing == "params" and not np.isclose(plan["total_flops"], 6 * plan["params"] * plan["total_tokens"]) and flops
     ):
-        said.append(Note("The ladder goes by params and tokens, so the hero's total_flops is not used.", "flops_unused"))
+        said.append(
+            Note("The ladder goes by params and tokens, so the hero's total_flops is not used.", "flops_unused")
+        )
 
 
 def settle_schedule(
@@ -368,9 +378,13 @@ def place_checkpoints(
         rows = rows.assign(step=rows["step"].where(rows["tokens"].isna()))
     rows = rows.assign(tokens=rows["tokens"].fillna(rows["step"] * batch))
     if (rows["step"].notna() & rows["tokens"].isna()).any():
-        raise InputError(f"The plan gives steps for {name!r} but no batch_tokens. Add it, or give tokens.", code="incomplete_plan")
+        raise InputError(
+            f"The plan gives steps for {name!r} but no batch_tokens. Add it, or give tokens.", code="incomplete_plan"
+        )
     if np.isnan(total) and (rows["tokens"].notna().any() or spacing != Spacing()):
-        raise InputError(f"Checkpoints along {name!r} need its length. Give {option('total_tokens')}.", code="incomplete_plan")
+        raise InputError(
+            f"Checkpoints along {name!r} need its length. Give {option('total_tokens')}.", code="incomplete_plan"
+        )
     if total != before["total_tokens"] and rows["tokens"].notna().any() and before["total_tokens"] > 0:
         rows = rows.assign(tokens=rows["tokens"] * total / before["total_tokens"], step=np.nan)
         said.append(Note("The checkpoints stay at the same shares of the run.", "plan_stretched"))
@@ -405,9 +419,14 @@ def require_few_enough(count: float) -> None:
 
 def _every(spacing: Spacing, plan: Mapping[str, Any]) -> float | None:
     if spacing.tokens is not None and spacing.steps is not None:
-        raise InputError(f"Give {option('every_tokens')} or {option('every_steps')}, not both.", code="conflicting_options")
+        raise InputError(
+            f"Give {option('every_tokens')} or {option('every_steps')}, not both.", code="conflicting_options"
+        )
     if spacing.steps is not None and np.isnan(plan["batch_tokens"]):
-        raise InputError(f"{option('every_steps')} needs the tokens in a step. Give {option('batch_tokens')}.", code="incomplete_plan")
+        raise InputError(
+            f"{option('every_steps')} needs the tokens in a step. Give {option('batch_tokens')}.",
+            code="incomplete_plan",
+        )
     every = spacing.tokens if spacing.steps is None else spacing.steps * plan["batch_tokens"]
     if every is not None:
         if not 0 < every < np.inf:

@@ -32,7 +32,9 @@ def parse_number(text: str) -> float:
         value = float(f"{match['sign']}{digits}e{exponent}")
         if math.isfinite(value):
             return value
-    raise InputError(f"{text[:60]!r} is not a finite number. Write it like 23B, 18T, 1,200,000 or 2.7e24.", code="bad_number")
+    raise InputError(
+        f"{text[:60]!r} is not a finite number. Write it like 23B, 18T, 1,200,000 or 2.7e24.", code="bad_number"
+    )
 
 
 def format_count(value: float) -> str:

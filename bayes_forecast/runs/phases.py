@@ -79,7 +79,9 @@ def as_text(phases: object) -> str:
         return f"{key}={shlex.quote(text)}"
 
     return "; ".join(
-        " ".join([shlex.quote(str(entry.get("kind", ""))), *(word(*item) for item in entry.items() if item[0] != "kind")])
+        " ".join(
+            [shlex.quote(str(entry.get("kind", ""))), *(word(*item) for item in entry.items() if item[0] != "kind")]
+        )
         for entry in phases
     )
 

@@ -153,7 +153,7 @@ class Ladder(RunSet):
     """Validated small runs, sorted by run and tokens. Every loss is positive and finite."""
 
     metric: str = "loss"
-    notes: tuple[str, ...] = ()  # what reading dropped, converted or assumed, in sentences
+    notes: tuple[str, ...] = ()  # a `Note` for whatever reading dropped, converted or assumed
     hero: RunSet | None = None  # the plan that a ladder.toml names, if any
 
 

@@ -14,14 +14,20 @@ LADDER = bf.read_ladder(MARIN / "ladder.csv")
 
 def plan(base=None, spacing=None, ladder=LADDER, **changes):
     hero, said = plan_hero(ladder, base, changes, spacing)
-    return hero, hero.plans.iloc[0], " ".join(said)
+    return hero, hero.plans.iloc[0], {note.code for note in said}
+
+
+def refusal(*args, **changes):
+    with pytest.raises(bf.InputError) as caught:
+        plan(*args, **changes)
+    return caught.value.code
 
 
 def test_what_is_left_out_follows_the_ladder_and_is_said():
     hero, run, said = plan(params="23B")
     assert run["total_tokens"] / run["params"] == pytest.approx(788, abs=5)
     assert (run["schedule"], run["final_lr_fraction"], len(hero.checkpoints)) == ("linear", 0.05, 20)
-    assert all(part in said for part in ("tokens a parameter", "ratio to 6ND", "linear schedule", "every 5%"))
+    assert {"ratio_assumed", "flops_assumed", "schedule_assumed", "checkpoints_assumed"} <= said
 
 
 def test_compute_alone_gives_a_size_and_length_that_cost_it():
@@ -36,13 +42,14 @@ def test_a_shorter_run_keeps_its_plan_and_costs_less():
     assert after["total_flops"] == pytest.approx(before["total_flops"] * 15e12 / before["total_tokens"])
     np.testing.assert_allclose(second.progress, first.progress)
     assert second.checkpoints["step"].iloc[-1] < 0.85 * first.checkpoints["step"].iloc[-1]
-    assert "Kept from the earlier plan: params 22.8B" in said
+    assert after["params"] == before["params"]
+    assert "plan_kept" in said
 
 
 def test_a_new_schedule_does_not_inherit_the_old_ones_settings():
     _, run, said = plan(plan(params="23B")[0], schedule="wsd")
     assert np.isnan(run["final_lr_fraction"])
-    assert "No decay_fraction is given" in said
+    assert "setting_assumed" in said
 
 
 def test_spacing_in_steps_ends_with_the_run():
@@ -60,14 +67,13 @@ def test_interleaved_plan_rows_keep_their_order():
 
 
 def test_total_parameters_typed_for_active_ones_draw_a_warning():
-    assert "active parameters" in " ".join(hero_warnings(LADDER, plan(params="535B", total_tokens="18T")[0]))
+    assert hero_warnings(LADDER, plan(params="535B", total_tokens="18T")[0])
     assert hero_warnings(LADDER, plan(params="23B", total_tokens="18T")[0]) == []
 
 
 def test_a_compute_only_ladder_needs_the_heros_compute():
     table = simulated_ladder(checkpoints=1).eval("total_flops = 6 * params * total_tokens")
-    with pytest.raises(bf.InputError, match="--total-flops"):
-        plan(ladder=bf.read_ladder(table[["run", "total_flops", "loss"]]), params="7B")
+    assert refusal(ladder=bf.read_ladder(table[["run", "total_flops", "loss"]]), params="7B") == "incomplete_plan"
 
 
 @pytest.mark.parametrize(("schedule", "area"), [("constant", 1.0), ("linear", 0.55), ("cosine", 0.55), ("wsd", 0.91)])
@@ -94,12 +100,11 @@ def test_a_new_size_and_length_replace_an_earlier_count_of_compute():
 def test_the_warm_up_keeps_its_share_of_a_shorter_run():
     _, run, said = plan(plan(params="23B", total_tokens="18T")[0], total_tokens="150B")
     assert run["warmup_tokens"] == pytest.approx(1.5e9, rel=0.01)
-    assert "warm-up keeps its share" in said
+    assert "plan_stretched" in said
 
 
 def test_a_setting_that_the_schedule_ignores_is_refused():
-    with pytest.raises(bf.InputError, match="--decay-fraction does nothing"):
-        plan(params="23B", decay_fraction=0.1)
+    assert refusal(params="23B", decay_fraction=0.1) == "conflicting_options"
 
 
 def test_a_plan_of_steps_alone_is_for_the_saved_hero(marin_forecast):
@@ -112,7 +117,7 @@ def test_a_logged_rate_comes_from_a_finished_rung_whatever_the_checkpoints(tmp_p
     table = pd.read_csv(MARIN / "ladder.csv").drop(columns=["schedule", "final_lr_fraction"])
     fit = bf.fit(table.eval("lr = 1 - 0.95 * tokens / total_tokens"))
     first = bf.forecast(fit, params="23B")
-    assert "the learning rate that d1536 logged" in " ".join(first.assumptions)
+    np.testing.assert_array_equal(first.hero.rate("hero").decay, fit.ladder.rate("d1536").decay)
     bf.save(first.fit, tmp_path / "fit.nc")
     named = bf.forecast(fit, params="23B", schedule="linear", final_lr_fraction=0.05)
     for other in (
@@ -121,5 +126,4 @@ def test_a_logged_rate_comes_from_a_finished_rung_whatever_the_checkpoints(tmp_p
         named,
     ):
         assert other.final["median"][0] == pytest.approx(first.final["median"][0], abs=0.005)
-    with pytest.raises(bf.InputError, match="needs --schedule too"):
-        bf.forecast(first.fit, final_lr_fraction=0.2)
+    assert refusal(first.hero, ladder=fit.ladder, final_lr_fraction=0.2) == "incomplete_plan"
