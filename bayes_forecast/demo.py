@@ -9,13 +9,15 @@ import pandas as pd
 from bayes_forecast.fitting import fit
 from bayes_forecast.forecasting import Forecast, forecast
 from bayes_forecast.intervals import records
+from bayes_forecast.results import Result
 from bayes_forecast.tracking import Tracking, track
 
-MARIN = Path(__file__).parent.parent / "data" / "marin535b"
+MARIN = Path(__file__).parent / "data" / "marin535b"
 
 
 @dataclass(frozen=True, eq=False)
-class Demo:
+class Demo(Result):
+    _presenter = "demo"
     forecast: Forecast
     outcome: pd.DataFrame  # the forecast's table, with the `loss` that was measured
     published: pd.DataFrame  # Marin's own forecast, by `tokens`

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from importlib import import_module
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
@@ -12,13 +13,12 @@ import numpy as np
 
 from bayes_forecast.inference import DEFAULT_SEED
 from bayes_forecast.inference.posterior import Posterior
-from bayes_forecast.model.predictive import Predictive
+from bayes_forecast.model.error_models import Predictive
 from bayes_forecast.runs.runset import Ladder, RunSet
 
 if TYPE_CHECKING:
     import xarray as xr
 
-import logging
 import os
 from collections.abc import Hashable, Iterable, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -28,9 +28,11 @@ from fnmatch import fnmatchcase
 import xarray as xr
 
 from bayes_forecast.errors import InputError
-from bayes_forecast.inference.laplace import screened_model
+from bayes_forecast.inference.laplace import laplace_posterior, screened_model
 from bayes_forecast.model.laws import Law, adopt_law, find_law
-from bayes_forecast.model.variants import ModelSource, PriorSetting, Variant, load_model
+from bayes_forecast.model.variants import Floor, ModelSource, Priors, Variant, load_model
+from bayes_forecast.notes import Note, counted
+from bayes_forecast.progress import progress
 from bayes_forecast.readers import Source, read_ladder
 from bayes_forecast.threads import single_threaded
 
@@ -38,7 +40,6 @@ ISSUED_LEVELS = np.arange(1, 200) / 200
 LIBRARIES = ("bayes-forecast", "pymc", "pytensor", "nutpie", "arviz", "numpy", "xarray")
 LadderSource = Source | Ladder
 FEWEST_DRAWS = 10
-log = logging.getLogger(__name__)
 
 
 def now() -> str:
@@ -90,6 +91,27 @@ class Fit:
     def weighted(self) -> list[tuple[Posterior, float]]:
         return list(zip(self.members, self.weights, strict=True))
 
+    def to_datatree(self, model: str | None = None) -> xr.DataTree:
+        """The draws for ArviZ, with the prior, both predictive groups, `log_likelihood` and `log_prior`.
+
+        Parameters
+        ----------
+        model : str, optional
+            One variant of a combination; by default the heaviest.
+
+        Returns
+        -------
+        xarray.DataTree
+        """
+        with single_threaded():
+            return import_module("bayes_forecast.diagnostics.datatree").datatree(self._member(model), self.seed)
+
+    def _member(self, name: str | None) -> Posterior:
+        members = {member.name: member for member in self.members}
+        if name is not None and name not in members:
+            raise InputError(f"This fit has no variant {name!r}. It has: {', '.join(members)}.", "unknown_model")
+        return self.members[0] if name is None else members[name]
+
     def predict(self, runs: RunSet, count: int) -> Iterator[Predictive]:
         """Each member's view of fully planned runs, with its share of `count` draws."""
         counts = np.diff(np.rint(np.cumsum([0, *self.weights]) * count)).astype(int)
@@ -140,8 +162,8 @@ def fit(
     ladder: LadderSource,
     *,
     model: ModelSource = "default",
-    priors: Mapping[str, PriorSetting] | None = None,
-    floor: float | None = None,
+    priors: Priors | None = None,
+    floor: Floor | None = None,
     exclude: Iterable[str] = (),
     metric: str | None = None,
     perplexity: bool = False,
@@ -156,6 +178,19 @@ def fit(
     """
     variant = load_model(model).with_priors(priors, floor=floor)
     return fit_variant(variant, as_ladder(ladder, metric, perplexity, exclude), seed, draws)
+
+
+def require_fit(fit: object, function: str) -> Fit:
+    if not isinstance(fit, Fit):
+        several = " For several metrics, pick one with fit[METRIC]." if isinstance(fit, MetricsFit) else ""
+        raise InputError(f"{function}() takes the result of fit() or load() for one metric.{several}", "not_a_fit")
+    return fit
+
+
+def laplace_fit(variant: Variant, ladder: Ladder, seed: int = DEFAULT_SEED, draws: int = 2000) -> Fit:
+    """A stand-in for `fit_variant` that takes milliseconds: its draws come from the Laplace approximation."""
+    with single_threaded():
+        return Fit(ladder, (laplace_posterior(screened_model(variant, ladder), seed, draws),), seed=seed)
 
 
 def check_sampling(seed: int, draws: int | None) -> None:
@@ -199,19 +234,20 @@ class Job:
 
 def fit_all[Key: Hashable](
     jobs: Mapping[Key, Job], executor: Executor | None = None
-) -> tuple[dict[Key, Fit], dict[Key, str]]:
+) -> tuple[dict[Key, Fit], dict[Key, Note]]:
     """The fits, and the reason for each that failed, both in the order of `jobs`."""
     # Threads suffice: the sampler releases the GIL, spreads its chains over cores, and they share compilations.
     pool = executor or ThreadPoolExecutor(max(2, (os.cpu_count() or 1) // 3))
-    futures = {key: pool.submit(_run, job, find_law(job.variant.law)) for key, job in jobs.items()}
-    fits, failures = {}, {}
+    futures, fits, failures = {}, {}, {}
     try:
-        for done, (key, future) in enumerate(futures.items(), start=1):
-            try:
-                fits[key] = replace(future.result(), ladder=jobs[key].ladder)
-            except Exception as problem:
-                failures[key] = str(problem) if isinstance(problem, InputError) else repr(problem)
-            log.info("Finished %d of %d fits", done, len(jobs))
+        with progress(f"Fitting {counted(len(jobs), 'model')}", len(jobs)) as advance:
+            futures = {key: pool.submit(_run, job, find_law(job.variant.law)) for key, job in jobs.items()}
+            for key, future in futures.items():
+                try:
+                    fits[key] = replace(future.result(), ladder=jobs[key].ladder)
+                except InputError as error:
+                    failures[key] = Note(str(error), error.code)
+                advance(1)
     finally:
         for future in futures.values():
             future.cancel()

@@ -11,13 +11,13 @@ import xarray as xr
 
 from bayes_forecast.checks.caveats import hero_warnings, ladder_assumptions, reach
 from bayes_forecast.checks.findings import quick_findings, sampler_ok
-from bayes_forecast.errors import InputError
-from bayes_forecast.fitting import ISSUED_LEVELS, Fit, Issued
-from bayes_forecast.intervals import final_sentence, interval_levels, quantiles, records, summarise
+from bayes_forecast.fitting import ISSUED_LEVELS, Fit, Issued, require_fit
+from bayes_forecast.intervals import as_intervals, final_sentence, quantiles, records, summarise
 from bayes_forecast.notes import Finding
 from bayes_forecast.readers import Source, read_plan
+from bayes_forecast.results import Result, warns
 from bayes_forecast.runs.hero import SCALE, Spacing, plan_hero, require_few_enough, with_plan_of
-from bayes_forecast.runs.numbers import parse_number
+from bayes_forecast.runs.numbers import format_count, parse_number
 from bayes_forecast.runs.runset import Ladder, RunSet, complete_columns
 from bayes_forecast.threads import single_threaded
 
@@ -27,14 +27,29 @@ STAND_IN_REACH = 100
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Forecast:
+class Forecast(Result):
     """A hero's loss at every checkpoint.
 
-    `draws` holds joint draws over `draw` and `checkpoint`: `curve` without evaluation noise, and `loss` as it
-    will be measured. `table` has the intervals of `loss` by checkpoint, and `final` those at the end of each
-    run. `fit` carries this forecast as issued.
+    Attributes
+    ----------
+    table : pandas.DataFrame
+        The median and intervals of the loss by checkpoint: `forecast.csv`.
+    final : pandas.DataFrame
+        The same at the end of each run, with `times_largest_rung`.
+    draws : xarray.Dataset
+        Joint draws over `draw` and `checkpoint`: `curve` without evaluation noise, and `loss` as it will be measured.
+    fit : Fit
+        The fit with this forecast as issued, which is what `track` needs.
+    findings, warnings, assumptions
+        Whether to trust it, where the hero is unlike the ladder, and what was assumed. Each has a `code`.
+
+    Examples
+    --------
+    >>> forecast = bf.forecast(bf.load("hero/fit.nc"))
+    >>> chance_of_two = float((forecast.draws["loss"][:, -1] < 2.0).mean())
     """
 
+    _presenter = "forecast"
     fit: Fit
     hero: RunSet
     draws: xr.Dataset
@@ -43,16 +58,28 @@ class Forecast:
     assumptions: tuple[str, ...]
     warnings: tuple[str, ...]
 
-    def __repr__(self) -> str:
-        return "\n".join(final_sentence(row, self.fit.metric) for row in records(self.final))
+    def _headline(self) -> list[str]:
+        plans = records(self.hero.plans)
+        return [
+            final_sentence(row, self.fit.metric, plan_text(plan))
+            for row, plan in zip(records(self.final), plans, strict=True)
+        ]
 
     @cached_property
     def findings(self) -> list[Finding]:
         """Whether to trust it."""
         return quick_findings(self.fit)
 
-    def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
+    def to_datatree(self, model: str | None = None) -> xr.DataTree:
+        """What `Fit.to_datatree` gives, and the hero's draws as the group `predictions`."""
+        tree = self.fit.to_datatree(model)
+        chains = self.fit.members[0].shape[0]
+        draws = self.draws.isel(draw=slice(self.draws.sizes["draw"] // chains * chains))
+        by_chain = draws.coarsen(draw=draws.sizes["draw"] // chains).construct(draw=("chain", "draw"))
+        tree["predictions"] = by_chain.assign_coords({dim: np.arange(size) for dim, size in by_chain.sizes.items()})
+        return tree
+
+    def _answer(self) -> dict[str, Any]:
         return {
             "metric": self.fit.metric,
             "model": self.fit.model,
@@ -62,31 +89,50 @@ class Forecast:
             "checkpoints": records(self.table),
             "sampler_ok": sampler_ok(self.fit),
             "sampler": [{"model": member.name, **asdict(member.health)} for member in self.fit.members],
-            "findings": [asdict(finding) for finding in self.findings],
-            "warnings": list(self.warnings),
-            "assumptions": list(self.assumptions),
         }
 
 
+@warns
 def forecast(
     fit: Fit,
     hero: HeroSource | None = None,
     *,
     every_tokens: float | str | None = None,
     every_steps: float | str | None = None,
-    intervals: Iterable[float] = (),
+    intervals: Iterable[float] | float = (),
     **plan: float | str | None,
 ) -> Forecast:
-    """Forecast the runs of a plan file or DataFrame, or one run given by plan columns as keywords.
+    """Forecast a hero's loss at every checkpoint.
 
-    The keywords are `params`, `total_tokens`, `total_flops`, `total_params`, `batch_tokens`, `schedule`,
-    `warmup_tokens`, `final_lr_fraction` and `decay_fraction`; counts may be text such as "23B". What is left
-    out follows the fit's saved plan, and then the ladder. `intervals` adds widths, in percent, to 50 and 90.
+    Parameters
+    ----------
+    fit : Fit
+    hero : path or pandas.DataFrame, optional
+        A plan of one or several runs. What it leaves out follows the fit's saved plan, and then the ladder.
+    every_tokens, every_steps : float or str, optional
+        The spacing of the checkpoints.
+    intervals : float or several
+        Widths in percent, besides 50 and 90.
+    **plan
+        Plan columns, which describe the hero or change its plan: `params`, `total_tokens`, `total_flops`,
+        `schedule` and the others of docs/plans.md. Counts may be text such as "23B".
+
+    Returns
+    -------
+    Forecast
+
+    Warns
+    -----
+    ForecastWarning
+        For each problem that a check finds.
+
+    Examples
+    --------
+    >>> forecast = bf.forecast(bf.fit("ladder.csv"), params="23B", total_tokens="18T")
+    >>> forecast.final["median"].round(1).item()
+    2.0
     """
-    if not isinstance(fit, Fit):
-        raise InputError("forecast() takes the result of fit() or load(). Fit the ladder first.")
-    intervals = tuple(np.ravel(intervals) if np.isscalar(intervals) else intervals)
-    interval_levels(intervals)
+    fit, intervals = require_fit(fit, "forecast"), as_intervals(intervals)
     runs, assumed = resolve_hero(fit.ladder, fit.issued, hero, plan, every_tokens, every_steps)
     shown, ends = len(runs.checkpoints), run_ends(runs)
     with single_threaded():
@@ -139,6 +185,18 @@ def resolve_hero(
     runs, assumed = plan_hero(ladder, base, changes, spacing)
     require_few_enough(len(runs.checkpoints))
     return runs, assumed
+
+
+def plan_text(plan: Mapping[str, Any]) -> str:
+    """What a run is, as in "22.8B active of 535B parameters, 18T tokens, linear schedule"."""
+    size, total, tokens, flops = (
+        format_count(plan[name]) if pd.notna(plan[name]) else ""
+        for name in ("params", "total_params", "total_tokens", "total_flops")
+    )
+    size = f"{size} active of {total}" if size and total not in ("", size) else size
+    parts = [size and f"{size} parameters", tokens and f"{tokens} tokens", "" if size and tokens else f"{flops} FLOPs"]
+    schedule = "" if plan["schedule"] in ("", "other") else f"{plan['schedule']} schedule"
+    return ", ".join(filter(None, [*parts, "in phases" if plan.get("phases") else schedule]))
 
 
 def checkpoint_columns(runs: RunSet) -> pd.DataFrame:

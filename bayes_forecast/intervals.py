@@ -1,14 +1,24 @@
 """Draws as medians and equal-tailed intervals, under the column names that every output uses."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from bayes_forecast.errors import InputError
+from bayes_forecast.errors import InputError, option
 
 USUAL_INTERVALS = (50.0, 90.0)
+
+
+def as_intervals(intervals: Iterable[float] | float) -> tuple[float, ...]:
+    """The `intervals` keyword, checked: one width or several."""
+    try:
+        widths = tuple(map(float, [intervals] if np.isscalar(intervals) else intervals))
+    except (TypeError, ValueError):
+        raise InputError(f"{option('intervals')} takes widths in percent, such as 99.", "bad_interval") from None
+    interval_levels(widths)
+    return widths
 
 
 def interval_levels(intervals: Iterable[float] = ()) -> dict[str, float]:
@@ -16,12 +26,14 @@ def interval_levels(intervals: Iterable[float] = ()) -> dict[str, float]:
     levels = {"median": 0.5}
     for width in sorted({*USUAL_INTERVALS, *intervals}):
         if not 1 <= width < 100:
-            raise InputError(f"An interval of {width:g}% is not possible. Give a percentage from 1 to below 100.")
+            raise InputError(
+                f"An interval of {width:g}% is not possible. Give one from 1 to below 100.", "bad_interval"
+            )
         levels |= {f"lower_{width:g}": 0.5 - width / 200, f"upper_{width:g}": 0.5 + width / 200}
     return levels
 
 
-def quantiles(draws: np.ndarray, levels: Any) -> np.ndarray:
+def quantiles(draws: np.ndarray, levels: Sequence[float] | np.ndarray) -> np.ndarray:
     """Over the first axis. NumPy sorts a row far faster than it partitions a column at many places."""
     return np.quantile(np.sort(np.moveaxis(draws, 0, -1).copy()), levels, axis=-1, overwrite_input=True)
 
@@ -45,7 +57,7 @@ def loss_text(value: float) -> str:
     return f"{value:#.4g}".rstrip(".")
 
 
-def final_sentence(row: Mapping[str, Any], metric: str) -> str:
-    who = "The hero" if row["run"] == "hero" else row["run"]
+def final_sentence(row: Mapping[str, Any], metric: str, plan_text: str = "") -> str:
+    who = ("The hero" if row["run"] == "hero" else row["run"]) + (f" ({plan_text})" if plan_text else "")
     median, low, high = (loss_text(row[name]) for name in ("median", "lower_90", "upper_90"))
     return f"{who} should end with {metric} {median}, and with 90% probability between {low} and {high}."

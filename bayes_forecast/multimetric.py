@@ -16,10 +16,11 @@ from bayes_forecast.errors import InputError
 from bayes_forecast.fitting import DEFAULT_SEED, Fit, Job, MetricsFit, as_ladder, check_sampling, fit_all, matching
 from bayes_forecast.forecasting import Forecast, HeroSource, forecast
 from bayes_forecast.intervals import final_sentence, interval_levels, records, summarise
-from bayes_forecast.model.predictive import gaussian_draws
-from bayes_forecast.model.variants import ModelSource, PriorSetting, load_model
+from bayes_forecast.model.error_models import gaussian_draws
+from bayes_forecast.model.variants import Floor, ModelSource, Priors, load_model
 from bayes_forecast.notes import Finding, listed
 from bayes_forecast.readers import NOT_YET, Source, read_plan, read_runs
+from bayes_forecast.results import Result, quietly
 from bayes_forecast.runs.runset import Ladder, RunSet
 
 MOST_THREADS = 4  # each holds a forecast's covariances
@@ -31,13 +32,14 @@ DRAWS, FEW_DRAWS, ROWS_AT_ONCE = 4000, 200, 1000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class MetricsForecast:
+class MetricsForecast(Result):
     """A `Forecast` for each metric in `forecasts`.
 
     `table` and `final` are theirs one after another under a `metric` column, followed by the "mean" over the
     metrics. `correlation` is what that mean allows for. `fit` carries the forecasts as issued.
     """
 
+    _presenter = "metrics_forecast"
     fit: MetricsFit
     forecasts: Mapping[str, Forecast]
     table: pd.DataFrame
@@ -87,7 +89,7 @@ def forecast_metrics(
     hero = hero if hero is None or isinstance(hero, RunSet) else read_plan(hero)
     intervals = tuple(intervals)
     with ThreadPoolExecutor(min(cpu_count() or 1, MOST_THREADS)) as pool:
-        results = pool.map(lambda one: forecast(one, hero, intervals=intervals, **plan), fit.fits.values())
+        results = pool.map(lambda one: quietly(forecast, one, hero, intervals=intervals, **plan), fit.fits.values())
         forecasts = dict(zip(fit.fits, results, strict=True))
     correlated, seed = correlation(fit.fits), next(iter(fit.fits.values())).seed
     return MetricsForecast(
@@ -117,8 +119,8 @@ def fit_metrics(
     metric: str = "loss_*",
     *,
     model: ModelSource = "default",
-    priors: Mapping[str, PriorSetting] | None = None,
-    floor: float | None = None,
+    priors: Priors | None = None,
+    floor: Floor | None = None,
     exclude: Iterable[str] = (),
     perplexity: bool = False,
     seed: int = DEFAULT_SEED,

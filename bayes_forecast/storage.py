@@ -19,9 +19,8 @@ from bayes_forecast.fitting import ISSUED_LEVELS, Fit, Issued, MetricsFit, match
 from bayes_forecast.inference.posterior import Posterior, SamplerHealth, by_chain_and_draw
 from bayes_forecast.model.features import FEATURES, Points, Scaling
 from bayes_forecast.model.ladder_model import LadderModel
-from bayes_forecast.model.laws import find_law
 from bayes_forecast.model.training_data import TrainingData
-from bayes_forecast.model.variants import validated
+from bayes_forecast.model.variants import kinds_of, validated
 from bayes_forecast.runs.runset import Ladder, RunSet
 
 Groups = dict[str, xr.Dataset]  # by path, with "" for the root
@@ -188,7 +187,7 @@ def _member_from(groups: Groups, ladder: Ladder) -> Posterior:
         rows=rows,
         spikes=constants["spike_index"].values,
     )
-    posterior = {name: groups["posterior"][name].values for name in find_law(variant.law).kinds}
+    posterior = {name: groups["posterior"][name].values for name in kinds_of(variant)}
     sample_stats = {str(name): stats[name].values for name in stats.data_vars}
     return Posterior(
         LadderModel(variant, data),

@@ -48,9 +48,13 @@ def ladder_assumptions(fit: Fit) -> list[str]:
         notes.append("Some rungs have compute alone, so all are measured by compute.")
     for member in fit.members:
         variant = member.model.variant
-        notes += [f"The floor is pinned at {variant.floor:g}."] if variant.floor else []
+        notes += (
+            [f"The floor is set to {' to '.join(f'{end:g}' for end in np.ravel(variant.floor))}."]
+            if variant.floor
+            else []
+        )
         notes += [
-            f"The prior for {name} is set to {' to '.join(f'{end:g}' for end in np.unique(prior.ends))}."
+            f"The prior for {name} is set to {prior}."
             for name, prior in variant.priors.items()
             if prior.reason == USER_REASON
         ]

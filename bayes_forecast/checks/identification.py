@@ -4,8 +4,7 @@ import numpy as np
 import pandas as pd
 
 from bayes_forecast.inference.posterior import Posterior
-from bayes_forecast.model.ladder_model import Draws
-from bayes_forecast.model.priors import unbound
+from bayes_forecast.model.priors import Draws
 
 INFORMED_WIDTH, INFORMED_SHIFT = 0.8, 1.0
 ONE_LINE = 0.15  # standard deviation of the rungs across their main direction, in log size and log length
@@ -13,8 +12,7 @@ ONE_LINE = 0.15  # standard deviation of the rungs across their main direction, 
 
 def standardised(member: Posterior, draws: Draws | None = None) -> np.ndarray:
     """Draws in the coordinates in which the prior is standard normal."""
-    prior = member.model.prior
-    return (_unbounded(member, draws or member.draws()) - prior.centre) @ np.linalg.pinv(prior.factor).T
+    return member.model.prior.standardised(draws or member.draws())
 
 
 def learning(member: Posterior) -> pd.DataFrame:
@@ -22,7 +20,7 @@ def learning(member: Posterior) -> pd.DataFrame:
     prior = member.model.prior
     spread = np.linalg.norm(prior.factor, axis=1)
     free = spread > 0
-    scaled = (_unbounded(member, member.draws()) - prior.centre)[:, free] / spread[free]
+    scaled = (prior.normal(member.draws()) - prior.centre)[:, free] / spread[free]
     width, shift = scaled.std(axis=0), scaled.mean(axis=0)
     informed = (width < INFORMED_WIDTH) | (np.abs(shift) > INFORMED_SHIFT)
     return pd.DataFrame({"width": width, "shift": shift, "informed": informed}, index=prior.free)
@@ -38,7 +36,3 @@ def lies_on_one_line(member: Posterior) -> bool:
     points = member.model.data.points
     scales = np.unique([points.log_size, points.log_length], axis=1)
     return bool(np.linalg.eigvalsh(np.cov(scales, bias=True))[0] < ONE_LINE**2)
-
-
-def _unbounded(member: Posterior, draws: Draws) -> np.ndarray:
-    return np.transpose([unbound(kind, draws[name]) for name, kind in member.model.prior.kinds.items()])

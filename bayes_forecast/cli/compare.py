@@ -29,9 +29,9 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from bayes_forecast.evaluation.comparison import compare
+    from bayes_forecast.evaluation.comparison import Comparison, compare
 
-    steps.check_out("Comparison", args)
+    steps.check_out(Comparison, args)
     if steps.is_saved(args.source):
         raise InputError(f"{args.source} is a saved fit, and comparing needs new ones. Give the ladder instead.")
     keywords = options.hero_keywords(args) | options.fit_keywords(args) | options.given(args, "models")

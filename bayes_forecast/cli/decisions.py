@@ -49,29 +49,29 @@ def _finish(
 
 
 def run_allocate(args: argparse.Namespace) -> None:
-    from bayes_forecast.decisions.allocation import allocate
+    from bayes_forecast.decisions.allocation import Allocation, allocate
 
-    _decide(args, "Allocation", allocate, "within")
+    _decide(args, Allocation, allocate, "within")
 
 
 def run_target(args: argparse.Namespace) -> None:
-    from bayes_forecast.decisions.target import target
+    from bayes_forecast.decisions.target import Target, target
 
-    _decide(args, "Target", target, "loss", "probability")
+    _decide(args, Target, target, "loss", "probability")
 
 
 def run_next_rung(args: argparse.Namespace) -> None:
-    from bayes_forecast.decisions.next_rung import next_rung
+    from bayes_forecast.decisions.next_rung import NextRung, next_rung
 
-    _decide(args, "NextRung", next_rung, "budget", "candidates")
+    _decide(args, NextRung, next_rung, "budget", "candidates")
 
 
 def run_speedup(args: argparse.Namespace) -> None:
     from bayes_forecast.decisions.recipes import recipe_names
-    from bayes_forecast.decisions.speedup import speedup
+    from bayes_forecast.decisions.speedup import Speedup, speedup
     from bayes_forecast.storage import load_one
 
-    steps.check_out("Speedup", args)
+    steps.check_out(Speedup, args)
     sources = [args.baseline, *args.recipes]
     ladders = {
         name: load_one(source, args.metric) if steps.is_saved(source) else source
@@ -80,7 +80,7 @@ def run_speedup(args: argparse.Namespace) -> None:
     steps.deliver(speedup(ladders, **options.hero_keywords(args), **options.fit_keywords(args)), args)
 
 
-def _decide(args: argparse.Namespace, kind: str, decide: Callable[..., object], *own_options: str) -> None:
+def _decide(args: argparse.Namespace, kind: type, decide: Callable[..., object], *own_options: str) -> None:
     steps.check_out(kind, args)
     fit = steps.obtain_fit(args, check_hero=True)
     steps.deliver(decide(fit, **options.hero_keywords(args), **options.given(args, *own_options)), args)

@@ -17,11 +17,11 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from bayes_forecast.demo import MARIN, run_demo
+    from bayes_forecast.demo import MARIN, Demo, run_demo
     from bayes_forecast.report.demo import CAVEATS
     from bayes_forecast.report.outputs import write_result
 
-    steps.check_out("Demo", args)
+    steps.check_out(Demo, args)
     demo = run_demo()
     voyage = replace(demo.voyage, warnings=(*demo.voyage.warnings, CAVEATS))
     write_result(voyage, args.out / "voyage", args.overwrite, args.command_line)

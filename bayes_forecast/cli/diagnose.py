@@ -35,9 +35,9 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
 
 
 def run_diagnose(args: argparse.Namespace) -> None:
-    from bayes_forecast.diagnostics.diagnosis import diagnose
+    from bayes_forecast.diagnostics.diagnosis import Diagnosis, diagnose
 
-    steps.check_out("Diagnosis", args)
+    steps.check_out(Diagnosis, args)
     exclude: list[str] = []
     if steps.is_saved(args.source):  # it holds its ladder, so it can be fitted again without a run
         exclude, args.exclude = args.exclude or [], None
@@ -46,9 +46,9 @@ def run_diagnose(args: argparse.Namespace) -> None:
 
 
 def run_prior(args: argparse.Namespace) -> None:
-    from bayes_forecast.diagnostics.prior_predictive import prior_predictive
+    from bayes_forecast.diagnostics.prior_predictive import PriorPredictive, prior_predictive
 
-    steps.check_out("PriorPredictive", args)
+    steps.check_out(PriorPredictive, args)
     if steps.is_saved(args.source):
         raise InputError(f"{args.source} is a saved fit, and priors come before one. Give the ladder instead.")
     steps.deliver(prior_predictive(args.source, **options.hero_keywords(args), **options.fit_keywords(args)), args)

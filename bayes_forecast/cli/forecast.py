@@ -29,9 +29,9 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from bayes_forecast.fitting import Fit
-    from bayes_forecast.forecasting import forecast
+    from bayes_forecast.forecasting import Forecast, forecast
 
-    steps.check_out("Forecast", args)
+    steps.check_out(Forecast, args)
     fit, keywords = _obtain(args), options.hero_keywords(args) | options.given(args, "intervals")
     if isinstance(fit, Fit):
         steps.deliver(forecast(fit, **keywords), args)

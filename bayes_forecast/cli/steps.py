@@ -46,7 +46,7 @@ def refuse_refit(source: str, keywords: dict[str, Any]) -> None:
         raise InputError(f"--{flag} needs a new fit, and {source} is a saved one. Give the ladder instead.")
 
 
-def check_out(kind: str, args: argparse.Namespace) -> None:
+def check_out(kind: type, args: argparse.Namespace) -> None:
     """Refuse `--out` now rather than after the slow work."""
     if args.out:
         from bayes_forecast.report.outputs import check_folder
@@ -70,7 +70,7 @@ def deliver(result: Any, args: argparse.Namespace) -> None:
     wrote = [Paragraph(f"Wrote {', '.join(path.name for path in files)} in {files[0].parent}")] if files else []
     show(
         [
-            *presenter(type(result).__name__).summary(result),
+            *presenter(result).summary(result),
             *wrote,
             *(Code(f"SHA-256 of {name.removesuffix('_sha256')}.nc: {digest}") for name, digest in hashes.items()),
         ]

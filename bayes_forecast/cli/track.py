@@ -49,10 +49,10 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
 def run(args: argparse.Namespace) -> int:
     from bayes_forecast.fitting import MetricsFit
     from bayes_forecast.storage import load_some
-    from bayes_forecast.tracking import track
+    from bayes_forecast.tracking import Tracking, track
     from bayes_forecast.tracking.metrics import track_metrics
 
-    steps.check_out("Tracking", args)
+    steps.check_out(Tracking, args)
     keywords = options.given(args, *KEYWORDS)
     fit = load_some(args.source, args.metric)
     result = (

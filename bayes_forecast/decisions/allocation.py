@@ -16,8 +16,9 @@ from bayes_forecast.fitting import Fit
 from bayes_forecast.forecasting import HeroSource
 from bayes_forecast.inference.posterior import Posterior
 from bayes_forecast.intervals import records, summarise
-from bayes_forecast.model.ladder_model import Draws, LadderModel
-from bayes_forecast.model.predictive import Predictive
+from bayes_forecast.model.error_models import Predictive
+from bayes_forecast.model.ladder_model import LadderModel
+from bayes_forecast.model.priors import Draws
 from bayes_forecast.notes import listed
 from bayes_forecast.runs.numbers import format_count
 from bayes_forecast.runs.runset import RunSet
@@ -39,6 +40,7 @@ class Allocation(Decision):
     several sizes on this budget, the hero's own among them, with the interval of the loss it gives up.
     """
 
+    _presenter = "allocation"
     hero: RunSet
     total_flops: float
     within: float

@@ -13,6 +13,7 @@ from bayes_forecast.errors import InputError
 from bayes_forecast.fitting import Fit, Issued
 from bayes_forecast.forecasting import HeroSource, resolve_hero
 from bayes_forecast.notes import Finding, problem_texts
+from bayes_forecast.results import Result
 from bayes_forecast.runs.numbers import format_count, parse_number
 from bayes_forecast.runs.runset import Ladder, RunSet
 
@@ -20,7 +21,7 @@ DRAWS = 2000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Decision:
+class Decision(Result):
     _fit: Fit
     assumptions: tuple[str, ...]
     warnings: tuple[str, ...]

@@ -9,7 +9,7 @@ import pandas as pd
 
 from bayes_forecast.checks.caveats import ladder_assumptions
 from bayes_forecast.decisions.decision import Decision, end_warnings, one_hero, positive, require_fit, run_text
-from bayes_forecast.decisions.refit import OtherOutcome, approximate_forecast, mixture_width, rung_outcomes
+from bayes_forecast.decisions.refit import approximate_forecast, mixture_width, rung_outcomes
 from bayes_forecast.decisions.scaled_run import ScaledRun
 from bayes_forecast.errors import InputError
 from bayes_forecast.fitting import Fit
@@ -42,6 +42,7 @@ class NextRung(Decision):
     final loss, and the usual interval columns are over how the run may turn out. `final` is today's forecast.
     """
 
+    _presenter = "next_rung"
     hero: RunSet
     budget: float | None
     candidates: RunSet
@@ -142,7 +143,7 @@ def _widths_after(fit: Fit, candidate: RunSet, hero: ScaledRun) -> np.ndarray:
     outcomes = drawn[np.argsort(drawn[:, -1])[DRAWS_AN_OUTCOME // 2 :: DRAWS_AN_OUTCOME]]
     designs = [LadderModel(member.model.variant, data) for member in fit.members]
     ladders = (np.r_[data.log_loss[: len(old)], outcome] for outcome in outcomes)
-    return np.array([_width(fit, [OtherOutcome.of(design, rows) for design in designs], hero) for rows in ladders])
+    return np.array([_width(fit, [design.with_losses(rows) for design in designs], hero) for rows in ladders])
 
 
 def _evidence_with(fit: Fit, run: RunSet, loss: np.ndarray) -> TrainingData:

@@ -1,34 +1,18 @@
 """A refit with one more rung, without sampling: what the rung may measure, and the forecast that would follow."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 
 import numpy as np
 from scipy.special import ndtr, ndtri
 
 from bayes_forecast.inference.laplace import fit_laplace
+from bayes_forecast.model.error_models import Predictive, gaussian_draws
 from bayes_forecast.model.features import Points
-from bayes_forecast.model.ladder_model import Basis, LadderModel
-from bayes_forecast.model.predictive import Predictive, gaussian_draws
+from bayes_forecast.model.ladder_model import LadderModel
 
 NUDGE = 1e-4
 # No ladder informs `surprise`, and the interval's tails hang on it, so its whole prior is used.
 SURPRISE_QUANTILES = ndtri((np.arange(32) + 0.5) / 32)
-
-
-@dataclass(frozen=True, eq=False)
-class OtherOutcome(LadderModel):
-    """A problem with other losses at the same rows, which is spared the slow decomposition."""
-
-    design: LadderModel
-
-    @classmethod
-    def of(cls, design: LadderModel, log_loss: np.ndarray) -> "OtherOutcome":
-        return cls(design.variant, replace(design.data, log_loss=log_loss), design)
-
-    @cached_property
-    def basis(self) -> Basis:
-        return self.design.basis
 
 
 def rung_outcomes(part: Predictive, rng: np.random.Generator) -> np.ndarray:
@@ -40,12 +24,12 @@ def rung_outcomes(part: Predictive, rng: np.random.Generator) -> np.ndarray:
     model, data, draws = part.model, part.model.data, part.draws
     excess = np.maximum(np.median(part.mean, axis=0) - np.log(data.scaling.lowest_loss), 0)
     points = Points.join([data.points, part.points])
-    basis = LadderModel(model.variant, replace(data, points=points, excess=np.r_[data.excess, excess])).basis
-    (old, new), variances = np.split(basis.rotation, [len(data.points)]), basis.variances(draws)
+    errors = replace(model.errors, data=replace(data, points=points, excess=np.r_[data.excess, excess]))
+    (old, new), variances = np.split(errors.basis.rotation, [len(data.points)]), errors.variances(draws)
     # Conditioning through the precision: this solves for the mean and for a draw around it at once.
     pull = rng.standard_normal(variances.shape) / np.sqrt(variances) - model.residuals(draws) @ old / variances
     residuals = np.linalg.solve((new / variances[:, None]) @ new.T, (pull @ new.T)[..., None])[..., 0]
-    surprise = draws["surprise"][:, None] * gaussian_draws(part.surprise_covariance, len(variances), rng)
+    surprise = part.scales.unseen * gaussian_draws(part.unseen_covariance, len(variances), rng)
     return model.log_law(draws, part.points) + residuals + surprise
 
 
@@ -58,8 +42,10 @@ def approximate_forecast(model: LadderModel, point: Points) -> tuple[float, np.n
     steps = NUDGE * np.linalg.cholesky(laplace.covariance).T
     means = Predictive(model, prior.values(np.vstack([laplace.mode, laplace.mode + steps])), point).mean[:, 0]
     draws = prior.values(np.tile(laplace.mode, (len(SURPRISE_QUANTILES), 1)))
-    row = list(prior.kinds).index("surprise")
-    draws["surprise"] = np.exp(prior.centre[row] + np.linalg.norm(prior.factor[row]) * SURPRISE_QUANTILES)
+    row = list(prior.kinds).index(model.errors.names.unseen)
+    draws[model.errors.names.unseen] = np.exp(
+        prior.centre[row] + np.linalg.norm(prior.factor[row]) * SURPRISE_QUANTILES
+    )
     variance = sum(Predictive(model, draws, point).variances().values()) + (((means - means[0]) / NUDGE) ** 2).sum()
     return means[0], np.sqrt(np.ravel(variance))
 

@@ -19,9 +19,9 @@ from bayes_forecast.fitting import DEFAULT_SEED, Fit, check_sampling
 from bayes_forecast.forecasting import HeroSource
 from bayes_forecast.inference.posterior import Posterior
 from bayes_forecast.intervals import records, summarise
+from bayes_forecast.model.error_models import Predictive
 from bayes_forecast.model.features import Points
-from bayes_forecast.model.predictive import Predictive
-from bayes_forecast.model.variants import ModelSource, PriorSetting, load_model
+from bayes_forecast.model.variants import Floor, ModelSource, Priors, load_model
 from bayes_forecast.notes import Finding
 from bayes_forecast.runs.hero import plan_hero
 from bayes_forecast.runs.runset import Ladder, RunSet
@@ -49,6 +49,7 @@ class Speedup(Decision):
     each row.
     """
 
+    _presenter = "speedup"
     ladders: Mapping[str, Ladder]
     table: pd.DataFrame
     draws: xr.Dataset
@@ -80,8 +81,8 @@ def speedup(
     hero: HeroSource | None = None,
     *,
     model: ModelSource = "default",
-    priors: Mapping[str, PriorSetting] | None = None,
-    floor: float | None = None,
+    priors: Priors | None = None,
+    floor: Floor | None = None,
     exclude: Iterable[str] = (),
     metric: str | None = None,
     perplexity: bool = False,
@@ -201,8 +202,8 @@ def _summary(pairs: Mapping[tuple[str, str, float], np.ndarray]) -> pd.DataFrame
 
 def _scatter_findings(member: Posterior) -> list[Finding]:
     """Whatever the joint law cannot follow ends up in the runs' own scatter."""
-    low, high = member.model.variant.priors["run_scale"].ends
-    if low == high or (scatter := np.median(member.samples["run_scale"])) <= high:
+    low, high = member.model.prior.ends(member.model.errors.names.own)
+    if low == high or (scatter := np.median(member.samples[member.model.errors.names.own])) <= high:
         return []
     return [
         Finding(

@@ -33,6 +33,7 @@ class Target(Decision):
     there with `probability`, and `by_compute` the probability for runs of other compute.
     """
 
+    _presenter = "target"
     hero: RunSet
     loss: float
     probability: float

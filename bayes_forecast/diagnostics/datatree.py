@@ -10,7 +10,7 @@ from bayes_forecast.inference.posterior import Posterior, by_chain_and_draw
 def conditional_log_likelihood(member: Posterior) -> np.ndarray:
     """Each row's density given all other rows, by draw: what leave-one-out needs when rows are correlated."""
     model, draws = member.model, member.draws()
-    rotation, weights = model.basis.rotation, 1 / model.basis.variances(draws)
+    rotation, weights = model.errors.basis.rotation, 1 / model.errors.variances(draws)
     pull = (model.residuals(draws) @ rotation * weights) @ rotation.T
     precision = weights @ (rotation**2).T
     return 0.5 * (np.log(precision / (2 * np.pi)) - pull**2 / precision)
@@ -23,7 +23,7 @@ def log_prior(member: Posterior) -> np.ndarray:
 
 def datatree(member: Posterior, seed: int) -> xr.DataTree:
     model, rng = member.model, np.random.default_rng(seed)
-    shape, points, free = member.samples["run_scale"].shape, model.data.points, model.prior.free
+    shape, points, free = member.shape, model.data.points, model.prior.free
     rows = {"row": np.arange(len(points)), "run": ("row", points.run), "progress": ("row", points.progress)}
 
     def by_row(values: np.ndarray) -> xr.Dataset:

@@ -21,8 +21,8 @@ from bayes_forecast.fitting import Fit, Job, as_ladder, fit_all
 from bayes_forecast.forecasting import HeroSource, hero_or_stand_in
 from bayes_forecast.inference.posterior import FEWEST_ESS, Posterior
 from bayes_forecast.intervals import interval_levels, records, summarise
-from bayes_forecast.model.laws import ERROR_PARAMETERS
 from bayes_forecast.notes import Finding, counted, problem_texts
+from bayes_forecast.results import Result
 from bayes_forecast.threads import single_threaded
 
 LOWEST_BFMI = 0.3
@@ -35,7 +35,7 @@ def parameter_table(member: Posterior) -> pd.DataFrame:
     """A row for each parameter that is not pinned."""
     rows = []
     for name, informed in learning(member)["informed"].items():
-        values, (low, high) = member.samples[name], member.model.variant.priors[name].ends
+        values, (low, high) = member.samples[name], member.model.prior.ends(name)
         row = {"model": member.name, "parameter": name, "prior_lower_90": low, "prior_upper_90": high}
         row |= summarise(values.ravel()) | {"informed": informed}
         with np.errstate(all="ignore"):
@@ -76,7 +76,7 @@ def prior_findings(member: Posterior) -> list[Finding]:
             text = f"Their common level is informed, which takes {widths} of the prior's width."
         found.append(Finding("identification", "ok", text))
     # The error model's scales have priors that are meant to hold against the ladder.
-    shifts = learnt["shift"].drop(list(ERROR_PARAMETERS), errors="ignore")
+    shifts = learnt["shift"].drop(list(member.model.errors.parameters), errors="ignore")
     for name, shift in shifts[shifts.abs() > CONFLICT_SIGMAS].items():
         text = f"The ladder pulls {name} far {'above' if shift > 0 else 'below'} its prior's range."
         remedy = f"See whether the forecast moves with a wider --prior {name}=LOW..HIGH."
@@ -85,13 +85,14 @@ def prior_findings(member: Posterior) -> list[Finding]:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Diagnosis:
+class Diagnosis(Result):
     """Whether to believe a fit. docs/diagnostics.md describes each table.
 
     `final`, `by_floor`, `by_prior_strength` and `variance_percent` are about the final loss of the largest hero
     run. In a combination, `rungs` and `residuals` are the heaviest variant's.
     """
 
+    _presenter = "diagnosis"
     fit: Fit
     findings: tuple[Finding, ...]
     parameters: pd.DataFrame

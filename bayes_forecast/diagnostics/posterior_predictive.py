@@ -21,7 +21,7 @@ def replicate(member: Posterior, seed: int) -> tuple[pd.DataFrame, list[Finding]
     table["residual"] = 100 * np.expm1(observed - np.median(law, axis=0))
 
     residuals = np.array([observed - law, simulated - law])  # the ladder's, then a replicate's, for each draw
-    whitened = residuals @ model.basis.rotation / np.sqrt(model.basis.variances(draws))
+    whitened = residuals @ model.errors.basis.rotation / np.sqrt(model.errors.variances(draws))
     steps = np.diff(residuals)[..., points.run[1:] == points.run[:-1]]
     found = []
     if _is_rare((whitened**2).sum(axis=-1)):

@@ -1,6 +1,6 @@
 """The curves that a model expects before it is fitted."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -12,12 +12,13 @@ from bayes_forecast.errors import InputError
 from bayes_forecast.fitting import DEFAULT_SEED, LadderSource, as_ladder
 from bayes_forecast.forecasting import HeroSource, hero_or_stand_in, run_ends, with_run_ends
 from bayes_forecast.intervals import final_sentence, records, summarise
+from bayes_forecast.model.error_models import Predictive
 from bayes_forecast.model.features import Points, points_of
 from bayes_forecast.model.ladder_model import LadderModel
-from bayes_forecast.model.predictive import gaussian_draws
 from bayes_forecast.model.training_data import require_suitable, select_training_data
-from bayes_forecast.model.variants import ModelSource, PriorSetting, Variant, load_model
+from bayes_forecast.model.variants import Floor, ModelSource, Priors, Variant, load_model
 from bayes_forecast.notes import Finding
+from bayes_forecast.results import Result
 from bayes_forecast.runs.runset import Ladder, RunSet
 from bayes_forecast.threads import single_threaded
 
@@ -26,13 +27,14 @@ RARE_TAIL, MOST_OUTSIDE = 0.005, 0.2
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class PriorPredictive:
+class PriorPredictive(Result):
     """What the priors alone say of the rungs and the hero.
 
     `draws` holds joint draws of `loss` over `draw` and `checkpoint`. `table` has their intervals, with the
     observed `loss` for rungs and none for the hero, and `final` those at the end of each hero run.
     """
 
+    _presenter = "prior_predictive"
     ladder: Ladder
     hero: RunSet
     variant: Variant
@@ -65,8 +67,8 @@ def prior_predictive(
     hero: HeroSource | None = None,
     *,
     model: ModelSource = "default",
-    priors: Mapping[str, PriorSetting] | None = None,
-    floor: float | None = None,
+    priors: Priors | None = None,
+    floor: Floor | None = None,
     exclude: Iterable[str] = (),
     metric: str | None = None,
     perplexity: bool = False,
@@ -83,7 +85,8 @@ def prior_predictive(
     problem = LadderModel(variant, select_training_data(rungs))
     seen, ahead = problem.data.points, points_of(problem.data.scaling, with_run_ends(runs))
     with single_threaded(), np.errstate(all="ignore"):
-        loss = np.exp(_simulate(problem, ahead, np.random.default_rng(seed)))
+        rng = np.random.default_rng(seed)
+        loss = np.exp(Predictive(problem, problem.prior.draw(DRAWS, rng), ahead).sample_prior(rng))
     loss = loss[np.isfinite(loss).all(axis=1)]
     if len(loss) < DRAWS / 2:
         raise InputError(
@@ -109,20 +112,6 @@ def prior_predictive(
         findings=tuple(_findings(loss[:, : len(seen)], observed)),
         assumptions=(scaled, *assumed, *rungs.notes),
     )
-
-
-def _simulate(model: LadderModel, hero: Points, rng: np.random.Generator) -> np.ndarray:
-    """Log losses of the ladder's rows and then the hero's, which share the law's error."""
-    draws, errors, rungs = model.prior.draw(DRAWS, rng), model.errors, model.data.points
-    points = Points.join([rungs, hero])
-
-    def error(scale: str, covariance: np.ndarray) -> np.ndarray:
-        return draws[scale][:, None] * gaussian_draws(covariance, DRAWS, rng)
-
-    of_hero = error("run_scale", errors.run(hero) + np.diag(errors.noise(hero)))
-    of_hero += error("surprise", errors.surprise(hero, rungs))
-    shared = model.log_law(draws, points) + error("law_scale", errors.law(points, points))
-    return shared + np.hstack([error("run_scale", model.own_covariance), of_hero])
 
 
 def _findings(loss: np.ndarray, observed: np.ndarray) -> list[Finding]:

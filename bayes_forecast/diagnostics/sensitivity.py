@@ -37,7 +37,7 @@ class Ending:
             mean, variances = view.mean[:, 0], view.variances()
             floor = view.draws.get("floor_share", np.nan) * member.model.data.scaling.lowest_loss
             part = {"member": index, "weight": weight / len(mean), "floor": floor, "log_prior": log_prior(member)}
-            part |= {"mean": mean, "law": variances["law"][:, 0]}
+            part |= {"mean": mean, "law": (variances["law"] + variances["unseen"])[:, 0]}
             parts.append(pd.DataFrame(part | {"noise": (variances["run"] + variances["noise"])[:, 0]}))
         return cls(fit, pd.concat(parts, ignore_index=True))
 

@@ -18,6 +18,7 @@ from bayes_forecast.intervals import records
 from bayes_forecast.model.training_data import require_suitable
 from bayes_forecast.model.variants import ModelSource, Variant, list_models, load_model
 from bayes_forecast.notes import Finding, counted, listed
+from bayes_forecast.results import Result
 from bayes_forecast.runs.runset import Ladder
 from bayes_forecast.threads import single_threaded
 
@@ -28,13 +29,14 @@ LOWEST_COVERAGE = 50  # percent inside the 90% interval; a run's checkpoints mis
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Comparison:
+class Comparison(Result):
     """Variants ranked by how they predict rungs larger than those they were fitted on.
 
     `table` ranks them, `held_out` has the scores by fold and run, and `final` the hero's final loss by variant.
     `fit` is their weighted combination, and `fits` has each one's own. `skipped` says why a variant is absent.
     """
 
+    _presenter = "comparison"
     fit: Fit
     fits: dict[str, Fit]
     table: pd.DataFrame

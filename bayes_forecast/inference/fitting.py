@@ -14,6 +14,7 @@ from bayes_forecast.inference.nuts import CHAINS, Density, sample
 from bayes_forecast.inference.posterior import Posterior
 from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.laws import Law
+from bayes_forecast.progress import announce
 from bayes_forecast.threads import single_threaded
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ def sample_posterior(
     with single_threaded():
         laplace, density = fit_laplace(model), density_of(model)
         _require_agreement(model, density, laplace.mode)
-        log.info("Sampling %d chains of %r on %d checkpoints", CHAINS, model.variant.name, rows)
+        announce(f"Sampling {CHAINS} chains of {model.variant.name!r} on {rows} checkpoints")
         trace = sample(
             density,
             laplace,

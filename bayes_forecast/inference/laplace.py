@@ -1,10 +1,11 @@
-"""A quick Gaussian fit at the posterior's mode: it starts the sampler and finds the spikes."""
+"""The Laplace approximation at the posterior's mode: it starts the sampler, finds spikes and serves the checks."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from bayes_forecast.errors import InputError
+from bayes_forecast.inference.posterior import Posterior, SamplerHealth
 from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.training_data import bumps, require_suitable, select_training_data
 from bayes_forecast.model.variants import Variant
@@ -35,13 +36,14 @@ def fit_laplace(model: LadderModel) -> Laplace:
         if np.isinf(log_density(mode[None])[0]):
             raise InputError(
                 f"The law {model.law.name!r} gives a loss that is not positive and finite at the centre "
-                "of its priors. Check its formula and priors."
+                "of its priors. Check its formula and priors.",
+                "bad_law",
             )
         for _ in range(60):
             nudged = _nudged(mode)
             draws, density = model.prior.values(nudged), log_density(nudged)
-            variances = model.basis.variances(draws)
-            mean_slopes = _slopes(model.residuals(draws)) @ model.basis.rotation / np.sqrt(variances[0])
+            variances = model.errors.variances(draws)
+            mean_slopes = _slopes(model.residuals(draws)) @ model.errors.basis.rotation / np.sqrt(variances[0])
             variance_slopes = _slopes(np.log(variances))
             information = mean_slopes @ mean_slopes.T + variance_slopes @ variance_slopes.T / 2
             covariance = np.linalg.inv(information + np.eye(len(mode)))
@@ -53,13 +55,19 @@ def fit_laplace(model: LadderModel) -> Laplace:
     return Laplace(mode, covariance)
 
 
+def laplace_posterior(model: LadderModel, seed: int, draws: int = 2000) -> Posterior:
+    """Independent draws from the approximation, as one chain."""
+    laplace = fit_laplace(model)
+    z = np.random.default_rng(seed).multivariate_normal(laplace.mode, laplace.covariance, (1, draws), method="cholesky")
+    return Posterior(model, model.prior.values(z), {}, SamplerHealth(1.0, draws, draws, 0, draws))
+
+
 def linearised_precision(model: LadderModel, laplace: Laplace) -> tuple[np.ndarray, np.ndarray]:
     """The rows' residuals and their precision, with the law's parameters integrated out around the mode."""
     draws = model.prior.values(_nudged(laplace.mode))
     residuals = model.residuals(draws)
     slopes = -_slopes(residuals)
-    covariance = draws["law_scale"][0] ** 2 * model.shared_covariance + slopes.T @ slopes
-    covariance += draws["run_scale"][0] ** 2 * model.own_covariance
+    covariance = model.errors.covariance(draws) + slopes.T @ slopes
     return residuals[0] + laplace.mode @ slopes, np.linalg.inv(covariance)
 
 

@@ -12,8 +12,8 @@ def pack(model: LadderModel) -> list[np.ndarray]:
     data, prior = model.data, model.prior
     log_loss = data.log_loss - np.log(data.scaling.typical_loss)
     return [
-        np.vstack([data.points.features, log_loss, model.basis.spectrum]),
+        np.vstack([data.points.features, log_loss, model.errors.basis.spectrum]),
         data.scaling.constants[None],
         np.vstack([prior.centre, prior.factor.T]),
-        model.basis.rotation,
+        model.errors.basis.rotation,
     ]

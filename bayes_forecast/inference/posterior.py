@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import xarray as xr
 
+from bayes_forecast.model.error_models import Predictive
 from bayes_forecast.model.features import Points, points_of
-from bayes_forecast.model.ladder_model import Draws, LadderModel
-from bayes_forecast.model.predictive import Predictive
+from bayes_forecast.model.ladder_model import LadderModel
+from bayes_forecast.model.priors import Draws
 from bayes_forecast.runs.runset import RunSet
 
 MOST_R_HAT, FEWEST_ESS, MOST_DIVERGENT = 1.01, 400, 0.005
@@ -54,6 +55,11 @@ class Posterior:
     def name(self) -> str:
         return self.model.variant.name
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Chains and draws."""
+        return next(iter(self.samples.values())).shape
+
     def to_dataset(self) -> xr.Dataset:
         """The posterior, with the floor in the unit of the loss beside its share."""
         values = dict(self.samples)
@@ -63,7 +69,7 @@ class Posterior:
 
     def draws(self, count: int | None = None) -> Draws:
         """Every draw, or `count` spread evenly over the chains, repeated if there are fewer."""
-        total = self.samples["run_scale"].size
+        total = self.shape[0] * self.shape[1]
         chosen = np.arange(total) if count is None else np.arange(count) * total // count
         return {name: values.ravel()[chosen] for name, values in self.samples.items()}
 

@@ -8,6 +8,7 @@ import pytensor.tensor as pt
 
 from bayes_forecast.inference.matrices import MATRICES
 from bayes_forecast.inference.matvec import vector_times
+from bayes_forecast.model.error_models import ErrorModel
 from bayes_forecast.model.features import FEATURES, law_inputs
 from bayes_forecast.model.laws import Law
 from bayes_forecast.model.priors import named_parameters
@@ -28,8 +29,8 @@ def observe(log_law: Any, rows: Any, rotation: Any, law_scale: Any, run_scale: A
 def build_model(law: Law) -> pm.Model:
     with pm.Model() as model:
         rows, constants, prior, rotation = data_matrices()
-        z = pm.Normal("z", shape=len(law.kinds))
-        p = named_parameters(law.kinds, prior[0] + vector_times(z, prior[1:]), pt)
+        z = pm.Normal("z", shape=len({**law.parameters, **ErrorModel.parameters}))
+        p = named_parameters({**law.parameters, **ErrorModel.parameters}, prior[0] + vector_times(z, prior[1:]), pt)
         log_law = pt.log(law.formula(p, law_inputs(rows, constants[0]), pt))
         observe(log_law, rows, rotation, p.law_scale, p.run_scale)
     return model

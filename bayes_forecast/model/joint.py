@@ -1,14 +1,16 @@
 """Several ladders as one problem: a law for each, tied together so that what they share cancels."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from types import ModuleType, SimpleNamespace
+from typing import Any
 
 import numpy as np
 
-from bayes_forecast.model.error_models.v1 import ErrorModel
+from bayes_forecast.model.error_models import ErrorModel
 from bayes_forecast.model.features import Points
-from bayes_forecast.model.ladder_model import Draws, LadderModel
+from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.priors import JointPrior
 from bayes_forecast.model.variants import joint_prior
 
@@ -21,25 +23,6 @@ LIKENESS_OF = {"floor_share": 1.0, "amplitude": 0.0}
 
 def ladder_of(owners: Mapping[str, int], points: Points) -> np.ndarray:
     return np.array([owners[run] for run in points.run], dtype=int)
-
-
-@dataclass(frozen=True)
-class JointErrors(ErrorModel):
-    """What runs of one ladder share, runs of two ladders mostly share."""
-
-    owners: Mapping[str, int]
-
-    def law(self, a: Points, b: Points) -> np.ndarray:
-        return super().law(a, b) * self._likeness(a, b)
-
-    def high_loss(self, points: Points, excess: np.ndarray) -> np.ndarray:
-        return super().high_loss(points, excess) * self._likeness(points, points)
-
-    def surprise(self, points: Points, ladder: Points) -> np.ndarray:
-        return super().surprise(points, ladder) * self._likeness(points, points)
-
-    def _likeness(self, a: Points, b: Points) -> np.ndarray:
-        return np.where(ladder_of(self.owners, a)[:, None] == ladder_of(self.owners, b), 1.0, LIKENESS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,15 +49,21 @@ class JointModel(LadderModel):
                 centre.append(middle)
                 factor.append(np.kron(row, root[ladder]))
         # Shared parameters leave directions unused, and the sampler needs as many coordinates as parameters.
-        return JointPrior(kinds, np.array(centre), np.linalg.qr(np.transpose(factor), mode="r").T)
+        given = {name: prior for name in kinds if (prior := single.distributions.get(name.partition("[")[0]))}
+        return JointPrior(kinds, np.array(centre), np.linalg.qr(np.transpose(factor), mode="r").T, given)
 
-    @property
-    def errors(self) -> JointErrors:
-        return JointErrors(self.variant.errors, self.data.scaling, self.owners)
+    @cached_property
+    def errors(self) -> ErrorModel:
+        return replace(LadderModel(self.variant, self.data).errors, likeness=self._likeness)
 
-    def log_law(self, draws: Draws, points: Points) -> np.ndarray:
-        values, ladders = np.empty((len(draws["run_scale"]), len(points))), ladder_of(self.owners, points)
-        for ladder in np.unique(ladders):
-            own = {name: draws[f"{name}[{ladder}]"] for name in self.law.parameters}
-            values[:, ladders == ladder] = super().log_law({**draws, **own}, points[ladders == ladder])
-        return values
+    def _likeness(self, a: Points, b: Points) -> np.ndarray:
+        return np.where(ladder_of(self.owners, a)[:, None] == ladder_of(self.owners, b), 1.0, LIKENESS)
+
+    def relative_loss(self, parameters: Mapping[str, Any], x: SimpleNamespace, points: Points, xp: ModuleType) -> Any:
+        ladders = ladder_of(self.owners, points)
+
+        def by_point(name: str) -> Any:
+            by_ladder = [xp.atleast_1d(parameters[f"{name}[{ladder}]"]) for ladder in range(self.ladders)]
+            return xp.concatenate(by_ladder, axis=-1)[..., ladders]
+
+        return super().relative_loss({name: by_point(name) for name in self.law.parameters}, x, points, xp)

@@ -1,37 +1,19 @@
-"""One variant set against one ladder: its prior, its mean and its likelihood."""
+"""One variant set against one ladder: its prior, its law and its errors."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
+from typing import Any, Self
 
 import numpy as np
 
-from bayes_forecast.model.error_models.v1 import ErrorModel
+from bayes_forecast.model.error_models import ErrorModel
 from bayes_forecast.model.features import Points, law_inputs
-from bayes_forecast.model.laws import Law, find_law
-from bayes_forecast.model.priors import JointPrior
+from bayes_forecast.model.laws import Law
+from bayes_forecast.model.priors import Draws, JointPrior
 from bayes_forecast.model.training_data import TrainingData
-from bayes_forecast.model.variants import Variant, joint_prior
-
-Draws = Mapping[str, np.ndarray]  # each parameter's values, one a draw
-
-
-@dataclass(frozen=True, eq=False)
-class Basis:
-    """A rotation in which rows are independent, with variance law_scale^2 x spectrum + run_scale^2."""
-
-    rotation: np.ndarray  # rotated = residuals @ rotation
-    spectrum: np.ndarray
-
-    @classmethod
-    def of(cls, shared: np.ndarray, own: np.ndarray) -> "Basis":
-        whitening = np.linalg.inv(np.linalg.cholesky(own))
-        spectrum, vectors = np.linalg.eigh(whitening @ shared @ whitening.T)
-        return cls(whitening.T @ vectors, np.maximum(spectrum, 0.0))
-
-    def variances(self, draws: Draws) -> np.ndarray:
-        return draws["law_scale"][:, None] ** 2 * self.spectrum + draws["run_scale"][:, None] ** 2
+from bayes_forecast.model.variants import Variant, error_model_of, joint_prior, law_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,37 +23,34 @@ class LadderModel:
 
     @cached_property
     def law(self) -> Law:
-        return find_law(self.variant.law)
+        return law_of(self.variant)
 
     @cached_property
     def prior(self) -> JointPrior:
         return joint_prior(self.variant, self.data.scaling.lowest_loss)
 
-    @property
+    @cached_property
     def errors(self) -> ErrorModel:
-        return ErrorModel(self.variant.errors, self.data.scaling)
+        return error_model_of(self.variant)(self.variant.errors, self.data)
 
-    @cached_property
-    def shared_covariance(self) -> np.ndarray:
-        """The part of the rows' covariance that `law_scale` multiplies."""
-        return self.errors.law(self.data.points, self.data.points)
+    def with_errors(self, errors: ErrorModel) -> Self:
+        other = replace(self)
+        vars(other)["errors"] = errors
+        return other
 
-    @cached_property
-    def own_covariance(self) -> np.ndarray:
-        """The part that `run_scale` multiplies."""
-        errors, points = self.errors, self.data.points
-        return errors.run(points) + np.diag(errors.noise(points)) + errors.high_loss(points, self.data.excess)
+    def with_losses(self, log_loss: np.ndarray) -> Self:
+        """Other outcomes at the same rows, spared the slow decomposition of their covariance."""
+        return replace(self, data=replace(self.data, log_loss=log_loss)).with_errors(self.errors)
 
-    @cached_property
-    def basis(self) -> Basis:
-        return Basis.of(self.shared_covariance, self.own_covariance)
+    def relative_loss(self, parameters: Mapping[str, Any], x: SimpleNamespace, points: Points, xp: ModuleType) -> Any:
+        """The law at the points, whose features are `x`, over the typical loss; `xp` is NumPy or PyTensor."""
+        return self.law.formula(SimpleNamespace(**parameters), x, xp)
 
     def log_law(self, draws: Draws, points: Points) -> np.ndarray:
         """The law's log loss, by draw and point."""
-        scaling = self.data.scaling
-        parameters = SimpleNamespace(**{name: values[:, None] for name, values in draws.items()})
-        loss = self.law.formula(parameters, law_inputs(points.features, scaling.constants), np)
-        return np.broadcast_to(np.log(loss * scaling.typical_loss), (len(draws["run_scale"]), len(points)))
+        scaling, columns = self.data.scaling, {name: values[:, None] for name, values in draws.items()}
+        loss = self.relative_loss(columns, law_inputs(points.features, scaling.constants), points, np)
+        return np.broadcast_to(np.log(loss * scaling.typical_loss), (len(next(iter(draws.values()))), len(points)))
 
     def residuals(self, draws: Draws) -> np.ndarray:
         """The rows' distance from the law, by draw and row."""
@@ -79,11 +58,8 @@ class LadderModel:
 
     def log_likelihood(self, draws: Draws) -> np.ndarray:
         """Of the whole ladder, by draw, up to a constant."""
-        rotated, variances = self.residuals(draws) @ self.basis.rotation, self.basis.variances(draws)
-        return -0.5 * (rotated**2 / variances + np.log(variances)).sum(axis=1)
+        return self.errors.log_likelihood(self.residuals(draws), draws)
 
     def simulate(self, draws: Draws, rng: np.random.Generator) -> np.ndarray:
         """New log losses for the ladder's rows, with every error term drawn afresh."""
-        variances = self.basis.variances(draws)
-        rotated = np.sqrt(variances) * rng.standard_normal(variances.shape)
-        return self.log_law(draws, self.data.points) + rotated @ self.basis.rotation.T @ self.own_covariance
+        return self.log_law(draws, self.data.points) + self.errors.simulate(draws, rng)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from bayes_forecast.errors import InputError
+from bayes_forecast.model.error_models import ErrorModel
+from bayes_forecast.model.priors import Kind
 
-Kind = Literal["share", "positive", "exponent", "real"]
 Need = Literal["sizes", "curves", "schedules"]
 Formula = Callable[[Any, Any, Any], Any]
-ERROR_PARAMETERS: dict[str, Kind] = {"law_scale": "positive", "run_scale": "positive", "surprise": "positive"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,11 +22,6 @@ class Law:
     @property
     def built_in(self) -> bool:
         return getattr(self.formula, "__module__", None) == __name__
-
-    @property
-    def kinds(self) -> dict[str, Kind]:
-        """Every sampled parameter in order: the law's, then the error model's."""
-        return {**self.parameters, **ERROR_PARAMETERS}
 
 
 _LAWS: dict[str, Law] = {}
@@ -43,7 +38,7 @@ def register_law(name: str, formula: Formula, *, parameters: Mapping[str, Kind],
     if name in _LAWS and _LAWS[name].built_in:
         raise InputError(f"{name!r} is a built-in law. Choose another name.")
     for parameter, kind in parameters.items():
-        if parameter in (*ERROR_PARAMETERS, "floor", "chain", "draw") or not parameter.isidentifier():
+        if parameter in (*ErrorModel.parameters, "floor", "chain", "draw") or not parameter.isidentifier():
             raise InputError(f"A law's parameter cannot be named {parameter!r}. Choose another name.")
         if kind not in get_args(Kind):
             raise InputError(f"{parameter} has the kind {kind!r}. Use one of {', '.join(get_args(Kind))}.")

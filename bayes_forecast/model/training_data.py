@@ -7,8 +7,7 @@ import numpy as np
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.model.features import Points, Scaling, points_of
-from bayes_forecast.model.laws import find_law
-from bayes_forecast.model.variants import Variant
+from bayes_forecast.model.variants import Variant, law_of
 from bayes_forecast.runs.runset import RunSet
 from bayes_forecast.runs.schedules import ASSUMED_FINAL_LR
 from bayes_forecast.runs.sizing import size_and_length, sizing_of
@@ -126,7 +125,7 @@ def runs_without_schedule(runs: RunSet) -> list[str]:
 
 def require_suitable(variant: Variant, ladder: RunSet) -> None:
     """Say what the variant's law misses in this ladder."""
-    needs, missing = find_law(variant.law).needs, []
+    needs, missing = law_of(variant).needs, []
     if "sizes" in needs and sizing_of(ladder) == "compute":
         missing.append("each run's params and total_tokens, where this ladder has compute alone")
     if "curves" in needs and not ladder.has_curves:

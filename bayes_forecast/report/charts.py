@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
 
 BLUE, ORANGE, GREEN, RED, PURPLE, GREY, INK = (
     "#1f6fb2",
@@ -22,9 +23,9 @@ PALETTE = (BLUE, ORANGE, GREEN, PURPLE, RED, "#7a6a2f", "#c2568f", "#3a9fb5")
 class Band:
     """A filled range; with one x, or `bars`, a thick upright bar at each."""
 
-    x: Any
-    low: Any
-    high: Any
+    x: ArrayLike
+    low: ArrayLike
+    high: ArrayLike
     colour: str = BLUE
     opacity: float = 0.18
     label: str = ""
@@ -33,8 +34,8 @@ class Band:
 
 @dataclass(frozen=True, eq=False)
 class Line:
-    x: Any
-    y: Any
+    x: ArrayLike
+    y: ArrayLike
     colour: str = BLUE
     width: float = 2.0
     dashed: bool = False
@@ -43,8 +44,8 @@ class Line:
 
 @dataclass(frozen=True, eq=False)
 class Dots:
-    x: Any
-    y: Any
+    x: ArrayLike
+    y: ArrayLike
     colour: str = INK
     size: float = 5.0
     label: str = ""
@@ -52,11 +53,22 @@ class Dots:
 
 @dataclass(frozen=True)
 class Rule:
-    """An upright line across the chart, such as an event."""
+    """An upright line across the chart, such as an event. Its `text` is written along it."""
 
     x: float
     colour: str = GREY
     label: str = ""
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Level:
+    """A level line across the chart, such as a target. Its `text` is written along it."""
+
+    y: float
+    colour: str = GREY
+    label: str = ""
+    text: str = ""
 
 
 @dataclass(frozen=True)
@@ -68,7 +80,7 @@ class Tip:
     text: str
 
 
-Layer = Band | Line | Dots | Rule
+Layer = Band | Line | Dots | Rule | Level
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,10 +93,11 @@ class Chart:
     log_x: bool = False
     x_text: Callable[[float], str] = "{:g}".format
     y_range: tuple[float, float] | None = None
+    x_names: Sequence[str] = ()  # categories, at x = 1, 2, ...
 
     def limits(self) -> tuple[tuple[float, float], tuple[float, float]]:
         """The x and y ranges that show every layer."""
-        x = np.concatenate([np.ravel(layer.x) for layer in self.layers]).astype(float)
+        x = np.concatenate([np.ravel(layer.x) for layer in self.layers if not isinstance(layer, Level)]).astype(float)
         y = [
             np.ravel(getattr(layer, name))
             for layer in self.layers
@@ -92,7 +105,13 @@ class Chart:
             if hasattr(layer, name)
         ]
         left, right = np.exp(_padded(np.log(x))) if self.log_x else _padded(x)
+        left, right = (0.4, len(self.x_names) + 0.6) if self.x_names else (left, right)
         return (left, right), self.y_range or _padded(np.concatenate(y).astype(float))
+
+    def x_ticks(self, left: float, right: float) -> list[tuple[float, str]]:
+        if self.x_names:
+            return list(enumerate(self.x_names, start=1))
+        return [(x, self.x_text(x)) for x in ticks(left, right, log=self.log_x)]
 
     def legend(self) -> list[Layer]:
         """The first layer under each label."""
@@ -115,9 +134,11 @@ def ticks(low: float, high: float, *, log: bool = False) -> np.ndarray:
     return values[(values >= low) & (values <= high)]
 
 
-def interval_layers(x: Any, table: Any, colour: str = BLUE, label: str = "", *, bars: bool = False) -> list[Layer]:
+def interval_layers(
+    x: ArrayLike, table: pd.DataFrame, colour: str = BLUE, label: str = "", *, bars: bool = False
+) -> list[Layer]:
     """The 90% and 50% intervals and the median, from the usual columns. `label` names the median."""
-    bars = bars or len(x) == 1
+    bars = bars or np.size(x) == 1
     return [
         Band(x, table["lower_90"], table["upper_90"], colour, 0.18, label and "90% interval", bars),
         Band(x, table["lower_50"], table["upper_50"], colour, 0.32, label and "50% interval", bars),

@@ -8,9 +8,10 @@ import pandas as pd
 
 from bayes_forecast.fitting import Fit
 from bayes_forecast.intervals import loss_text, records
-from bayes_forecast.notes import Finding, problem_texts
-from bayes_forecast.report.blocks import Alert, Block, Code, Heading, Paragraph, Table, section
+from bayes_forecast.notes import Finding, problems
+from bayes_forecast.report.blocks import Block, Code, Heading, Paragraph, Problem, Table, section
 from bayes_forecast.report.charts import Tip
+from bayes_forecast.results import Result
 from bayes_forecast.runs.numbers import format_count
 
 MARKS = {"ok": "", "note": "Note: ", "problem": "Problem: "}
@@ -59,13 +60,12 @@ def finding_text(finding: Finding) -> str:
 
 
 def problem_alerts(findings: Iterable[Finding]) -> list[Block]:
-    """Problems go right under the answer, so that a bad fit never reads as a good one."""
-    return [Alert(text) for text in problem_texts(findings)]
+    return [Problem(finding_text(finding)) for finding in problems(findings)]
 
 
-def small_print(result: Any) -> list[Block]:
-    """The `findings` and `assumptions` of a result."""
-    trust = section("Whether to trust it", [finding_text(finding) for finding in result.findings])
+def small_print(result: Result) -> list[Block]:
+    """The `assumptions` of a result, and the `findings` that are not among its `problem_alerts`."""
+    trust = section("Checks", [finding_text(finding) for finding in result.findings if finding.level != "problem"])
     return [*trust, *section("What was assumed", result.assumptions)]
 
 

@@ -34,7 +34,7 @@ def decision_figure(result: Decision, blocks: Sequence[Block], title: str) -> Fi
     """The charts among the blocks, with every alert in the caption."""
     doubts = [block.text for block in blocks if isinstance(block, Alert)]
     caption = " ".join([*doubts, f"Model: {result._fit.model}, bayes-forecast."])
-    return figure_of([block for block in blocks if isinstance(block, Chart)], title, caption)
+    return figure_of([block for block in blocks if isinstance(block, Chart)], title, caption, findings=result.findings)
 
 
 def write_decision(

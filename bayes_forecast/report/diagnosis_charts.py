@@ -29,7 +29,7 @@ def exponent_charts(diagnosis: Diagnosis) -> list[Chart]:
     member = diagnosis.fit.members[0]
     layers: list[Layer] = []
     for name, colour in zip(free_exponents(member), cycle(PALETTE)):
-        low, high = np.log(member.model.variant.priors[name].ends)
+        low, high = np.log(member.model.prior.ends(name))
         z, spread = np.linspace(-3, 3, 80), (high - low) / (2 * Z_90)
         values = np.exp((low + high) / 2 + spread * z)
         density = np.exp(-(z**2) / 2) / (np.sqrt(2 * np.pi) * spread * values)

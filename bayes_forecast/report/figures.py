@@ -1,20 +1,23 @@
 """Draw charts with Matplotlib, without pyplot or any global state."""
 
+import io
 import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bayes_forecast.report.charts import INK, Band, Chart, Dots, Layer, Line, ticks
-from bayes_forecast.report.text import printable
+from bayes_forecast.notes import Finding, problems
+from bayes_forecast.report.charts import INK, RED, Band, Chart, Dots, Layer, Level, Line, ticks
+from bayes_forecast.report.text import printable, short_label
 
 PANEL_WIDTH, PANEL_HEIGHT, LINE_HEIGHT = 6.0, 4.6, 0.24  # inches
 MUTED = "#55606e"
+MOST_PROBLEMS = 2
 
 
 def plain(text: object, most: int = 200) -> str:
@@ -23,17 +26,36 @@ def plain(text: object, most: int = 200) -> str:
     return (text if len(text) <= most else text[: most - 1] + "…").replace("$", r"\$")
 
 
-def figure_of(charts: Sequence[Chart], title: str, caption: str = "", columns: int = 2) -> Figure:
-    """Charts in a grid under a title. The margins are fixed: a layout engine would draw it all twice."""
+class Sheet(Figure):
+    """A figure that knows its charts, and shows in a notebook whether or not pyplot has been loaded."""
+
+    charts: Sequence[Chart]
+
+    def _repr_png_(self) -> bytes:
+        buffer = io.BytesIO()
+        save_figure(self, buffer)
+        return buffer.getvalue()
+
+
+def figure_of(
+    charts: Sequence[Chart], title: str, caption: str = "", columns: int = 2, *, findings: Iterable[Finding] = ()
+) -> Sheet:
+    """Charts in a grid under a title, and above that the problems among `findings`.
+
+    The margins are fixed: a layout engine would draw it all twice.
+    """
     columns = min(columns, len(charts))
     rows, width = -(-len(charts) // columns), max(PANEL_WIDTH * columns, 8.5)
-    title, caption = (
-        textwrap.fill(plain(title), int(width * 9)),
-        textwrap.fill(plain(caption, 900), int(width * 14)),
-    )
-    top, bottom = 0.7 + LINE_HEIGHT * (title.count("\n") + 1), 0.75 + 0.16 * len(caption.splitlines())
+    found = [f"Problem: {finding.text}" for finding in problems(findings)]
+    found[MOST_PROBLEMS:] = [f"The report has {len(found) - MOST_PROBLEMS} more."] * (len(found) > MOST_PROBLEMS)
+    banner = [line for text in found for line in textwrap.wrap(plain(text, 300), int(width * 10.5))]
+    title, caption = textwrap.fill(plain(title), int(width * 9)), textwrap.fill(plain(caption, 900), int(width * 14))
+    above = 0.18 + LINE_HEIGHT * len(banner)
+    top = above + 0.52 + LINE_HEIGHT * (title.count("\n") + 1)
+    bottom = 0.75 + 0.16 * len(caption.splitlines()) + 0.3 * any(chart.x_names for chart in charts)
     height = rows * PANEL_HEIGHT - 1.0 + top + bottom
-    figure = Figure(figsize=(width, height), dpi=130, facecolor="white")
+    figure = Sheet(figsize=(width, height), dpi=130, facecolor="white")
+    figure.charts = charts
     margins = {
         "left": 0.85 / width,
         "right": 1 - 0.3 / width,
@@ -43,7 +65,8 @@ def figure_of(charts: Sequence[Chart], title: str, caption: str = "", columns: i
     grid = figure.add_gridspec(rows, columns, wspace=0.2, hspace=0.3, **margins)
     for index, chart in enumerate(charts):
         draw_chart(figure.add_subplot(grid[index]), chart)
-    figure.text(0.2 / width, 1 - 0.18 / height, title, va="top", size=13, weight="bold", color=INK)
+    figure.text(0.2 / width, 1 - 0.15 / height, "\n".join(banner), va="top", size=11, weight="bold", color=RED)
+    figure.text(0.2 / width, 1 - above / height, title, va="top", size=13, weight="bold", color=INK)
     figure.text(0.2 / width, 0.12 / height, caption, va="bottom", size=8.5, color=MUTED)
     return figure
 
@@ -53,12 +76,13 @@ def draw_chart(axes: Axes, chart: Chart) -> None:
     (left, right), (low, high) = chart.limits()
     axes.set(xscale="log" if chart.log_x else "linear", xlim=(left, right), ylim=(low, high))
     axes.minorticks_off()
-    across, up = ticks(left, right, log=chart.log_x), ticks(low, high)
-    axes.set_xticks(across, [plain(chart.x_text(value)) for value in across])
+    across, up = dict(chart.x_ticks(left, right)), ticks(low, high)
+    slant = {"rotation": 25, "ha": "right", "size": 9} if chart.x_names else {}
+    axes.set_xticks(list(across), [plain(text, 18) for text in across.values()], minor=False, **slant)
     axes.set_yticks(up, [f"{value:g}" for value in up])
     axes.set_title(plain(chart.title, 60), loc="left", size=11, color=INK, y=1.01)
     axes.set_xlabel(plain(chart.x_label, 70), color=MUTED)
-    axes.set_ylabel(plain(chart.y_label, 50), color=MUTED)
+    axes.set_ylabel(plain(short_label(chart.y_label), 50), color=MUTED)
     axes.grid(color="#e6e9ed", linewidth=0.8)
     axes.set_axisbelow(True)
     axes.spines[["top", "right"]].set_visible(False)
@@ -67,13 +91,17 @@ def draw_chart(axes: Axes, chart: Chart) -> None:
         axes.legend([handles[id(layer)] for layer in shown], labels, fontsize=9, edgecolor="none", framealpha=0.8)
 
 
-def save_figure(figure: Figure, path: Path) -> None:
+def save_figure(figure: Figure, path: Path | io.BytesIO) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         figure.savefig(path, pil_kwargs={"compress_level": 3})
 
 
-def _draw_layer(axes: Axes, layer: Layer) -> Any:
+def _draw_layer(axes: Axes, layer: Layer) -> Artist:
+    if isinstance(layer, Level):
+        place = axes.get_yaxis_transform()
+        axes.text(0.99, layer.y, plain(layer.text, 40), transform=place, ha="right", va="bottom", size=8, color=MUTED)
+        return axes.axhline(layer.y, color=layer.colour, linewidth=1.2, linestyle="--")
     x = np.asarray(layer.x, dtype=float)
     if isinstance(layer, Band):
         if layer.bars or x.size == 1:
@@ -83,4 +111,6 @@ def _draw_layer(axes: Axes, layer: Layer) -> Any:
         return axes.plot(x, layer.y, "--" if layer.dashed else "-", color=layer.colour, linewidth=layer.width)[0]
     if isinstance(layer, Dots):
         return axes.plot(x, layer.y, "o", color=layer.colour, markersize=layer.size, markeredgewidth=0)[0]
+    place = axes.get_xaxis_transform()
+    axes.text(layer.x, 0.02, plain(layer.text, 32), transform=place, rotation=90, ha="right", size=8, color=MUTED)
     return axes.axvline(layer.x, color=layer.colour, linewidth=1.2, linestyle=":")

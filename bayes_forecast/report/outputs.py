@@ -1,4 +1,4 @@
-"""Plot or save any result, through the module that presents its kind.
+"""Plot, show or save any result, through the module that presents its kind.
 
 A presenter has `FILES`, `summary(result)`, `figure(result)` and `write(result, folder, command)`. One whose
 files may be replaced unasked also has `check_folder(folder, overwrite)`.
@@ -6,47 +6,92 @@ files may be replaced unasked also has `check_folder(folder, overwrite)`.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from bayes_forecast.errors import InputError
+from bayes_forecast.errors import InputError, option
 from bayes_forecast.files import refuse_existing, staged_file, staged_folder
+from bayes_forecast.results import Plottable, Result
 
 if TYPE_CHECKING:
+    import numpy as np
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-# By class name, so that showing one result does not import the code of every other.
-PRESENTERS = {
-    "Forecast": "forecast",
-    "Demo": "demo",
-    "Diagnosis": "diagnosis",
-    "PriorPredictive": "prior_predictive",
-    "Comparison": "comparison",
-    "Tracking": "tracking",
-    "Allocation": "allocation",
-    "Target": "target",
-    "Speedup": "speedup",
-    "NextRung": "next_rung",
-    "MetricsForecast": "metrics_forecast",
-    "MetricsTracking": "metrics_tracking",
-}
+    from bayes_forecast.fitting import Fit, MetricsFit
 
 
-def presenter(kind: str) -> ModuleType:
-    if kind not in PRESENTERS:
-        raise InputError(f"A {kind} cannot be plotted or saved. These can: {', '.join(PRESENTERS)}.")
-    return import_module(f"{__package__}.{PRESENTERS[kind]}")
+def presenter(kind: object) -> ModuleType:
+    """Of a result, or of its class."""
+    if not (name := getattr(kind, "_presenter", None)):
+        raise InputError(f"A {type(kind).__name__} cannot be plotted or saved. Give a result.", "not_a_result")
+    return import_module(f"{__package__}.{name}")
 
 
-def plot(result: Any) -> Figure:
-    """The result's main figure."""
-    return presenter(type(result).__name__).figure(result)
+def plot(result: Plottable) -> Figure:
+    """Draw a result's main figure, without pyplot.
+
+    Parameters
+    ----------
+    result : a result, Fit or Ladder
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+
+    Examples
+    --------
+    >>> bf.plot(bf.forecast(bf.load("hero/fit.nc"))).savefig("hero.pdf")
+    """
+    return presenter(result).figure(result)
 
 
-def save(result: Any, path: str | Path, *, overwrite: bool = False) -> list[Path]:
-    """Write what the command of that name writes into the folder `path`; a fit alone goes to the file `path`."""
+def plot_on(result: Plottable, ax: Axes | Iterable[Axes] | None) -> Axes | np.ndarray:
+    import numpy as np
+
+    from bayes_forecast.report.figures import draw_chart
+
+    sheet = presenter(result).figure(result)
+    if ax is None:
+        import matplotlib.pyplot as plt
+
+        panels = plt.figure(sheet).axes
+    else:
+        panels = list(np.ravel(np.array(ax, dtype=object)))[: len(sheet.charts)]
+        for axes, chart in zip(panels, sheet.charts, strict=False):
+            draw_chart(axes, chart)
+    return panels[0] if len(panels) == 1 else np.array(panels, dtype=object)
+
+
+def html(result: Result) -> str:
+    from bayes_forecast.report.page import fragment
+
+    return fragment(presenter(result).summary(result))
+
+
+def save(result: Result | Fit | MetricsFit, path: str | Path, *, overwrite: bool = False) -> list[Path]:
+    """Write the files that the result's command writes.
+
+    Parameters
+    ----------
+    result : a result, Fit or MetricsFit
+    path : str or path
+        A folder; for a fit alone, a file.
+    overwrite : bool
+        Replace an earlier result there.
+
+    Returns
+    -------
+    list of pathlib.Path
+
+    Examples
+    --------
+    >>> [path.name for path in bf.save(bf.forecast(bf.load("hero/fit.nc")), "again/")]
+    ['fit.nc', 'forecast.csv', 'forecast.png', 'report.html']
+    """
     from bayes_forecast.fitting import Fit, MetricsFit
     from bayes_forecast.storage import saved_groups, write_groups
 
@@ -58,20 +103,21 @@ def save(result: Any, path: str | Path, *, overwrite: bool = False) -> list[Path
     return [Path(path)]
 
 
-def check_folder(kind: str, folder: Path, overwrite: bool) -> None:
+def check_folder(kind: object, folder: Path, overwrite: bool) -> None:
     """Refuse a folder in which a result of this kind would replace something. Call it before slow work."""
     module = presenter(kind)
+    if not hasattr(module, "write"):
+        raise InputError("A ladder has no files of its own. Write its to_table() instead.", "not_a_result")
     if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file. Give --out a folder.")
+        raise InputError(f"{folder} is a file. Give {option('out')} a folder.", "not_a_folder")
     if hasattr(module, "check_folder"):
         module.check_folder(folder, overwrite)
     elif not overwrite:
         refuse_existing([folder / name for name in module.FILES])
 
 
-def write_result(result: Any, folder: Path, overwrite: bool, command: str | None = None) -> list[Path]:
-    kind = type(result).__name__
-    check_folder(kind, folder, overwrite)
+def write_result(result: object, folder: Path, overwrite: bool, command: str | None = None) -> list[Path]:
+    check_folder(result, folder, overwrite)
     with staged_folder(folder) as stage:
-        presenter(kind).write(result, stage, command)
+        presenter(result).write(result, stage, command)
         return [folder / path.name for path in sorted(stage.iterdir())]

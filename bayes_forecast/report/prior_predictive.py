@@ -22,11 +22,15 @@ CURVES_SHOWN = 15
 
 def summary(prior: PriorPredictive) -> list[Block]:
     ranges = [
-        [name, " to ".join(f"{end:g}" for end in np.unique(each.ends)), each.reason]
+        [name, str(each), each.reason]
         for name, each in prior.variant.priors.items()
         if name != "floor_share" or prior.variant.floor is None
     ]
-    ranges += [["floor", f"{prior.variant.floor:g}", USER_REASON]] if prior.variant.floor else []
+    ranges += (
+        [["floor", " to ".join(f"{end:g}" for end in np.ravel(prior.variant.floor)), USER_REASON]]
+        if prior.variant.floor
+        else []
+    )
     return [
         *map(Answer, repr(prior).splitlines()),
         Bullets([finding_text(finding) for finding in prior.findings]),

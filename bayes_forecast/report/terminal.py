@@ -8,18 +8,18 @@ from rich.console import Console, RenderableType
 from rich.table import Table as Grid
 from rich.text import Text
 
-from bayes_forecast.report.blocks import Alert, Answer, Block, Bullets, Code, Heading, Table
+from bayes_forecast.report.blocks import Alert, Answer, Block, Bullets, Code, Heading, Problem, Table, problems_first
 from bayes_forecast.report.charts import Chart
 from bayes_forecast.report.text import printable
 
-STYLES = {Answer: "bold", Heading: "bold cyan", Alert: "yellow"}
+STYLES = {Answer: "bold", Heading: "bold cyan", Alert: "yellow", Problem: "bold red"}
 
 
 def show(blocks: Iterable[Block]) -> None:
     console = Console(highlight=False, markup=False, emoji=False)
     console.width = min(console.width, 120) if console.is_terminal else 120
     previous = None
-    for block in blocks:
+    for block in problems_first(blocks):
         if isinstance(block, Chart):
             continue
         if (

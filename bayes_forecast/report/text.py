@@ -36,3 +36,11 @@ def _defuse(cell: object) -> object:
 
 def _is_control(letter: str) -> bool:
     return unicodedata.category(letter) in ("Cc", "Cs", "Zl", "Zp") or letter in _DIRECTION_MARKS
+
+
+def short_label(metric: str, most: int = 32) -> str:
+    """A long metric's name without its leading folders, as in .../c4_en/loss."""
+    parts = metric.split("/")
+    while len("/".join(parts)) > most and len(parts) > 2:
+        parts.pop(0)
+    return metric if len(parts) == metric.count("/") + 1 else "…/" + "/".join(parts)

@@ -6,7 +6,6 @@ from functools import cached_property
 import numpy as np
 
 from bayes_forecast.inference.posterior import Posterior
-from bayes_forecast.model.error_models.v1 import WANDER_LENGTH, along
 from bayes_forecast.model.features import Points
 
 MEAN_DRAWS = 2000
@@ -44,17 +43,10 @@ class Course:
 
 def course_of(member: Posterior, weight: float, points: Points) -> Course:
     predictive = member.predict(points, MEAN_DRAWS)
-    law_scale, run_scale = (_typical(predictive.draws[name]) for name in ("law_scale", "run_scale"))
-    own = run_scale**2 * predictive.run_covariance
-    law = predictive.curve_covariance(law_scale, run_scale, 0.0) - own
-    noise = member.model.data.scaling.noise
-    if member.model.errors.independent:
-        # Such a variant's "noise" is mostly the law's misfit, which a run carries from one evaluation to the next.
-        nearness = np.exp(-np.abs(along(points)[:, None] - along(points)) / WANDER_LENGTH)
-        own = run_scale**2 * predictive.noise_variance.mean() * nearness * (points.run[:, None] == points.run)
-    groups = np.split(np.sort(predictive.draws["surprise"]), (SURPRISE_EDGES[1:-1] * MEAN_DRAWS).astype(int))
+    law, own, unseen = predictive.typical_covariances()
+    groups = np.split(np.sort(predictive.scales.unseen[:, 0]), (SURPRISE_EDGES[1:-1] * MEAN_DRAWS).astype(int))
     levels = np.array([_typical(group) for group in groups])
-    return Course(weight, predictive.mean, law, predictive.surprise_covariance, own, levels, noise)
+    return Course(weight, predictive.mean, law, unseen, own, levels, member.model.data.scaling.noise)
 
 
 def pooled(courses: list[Course], rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

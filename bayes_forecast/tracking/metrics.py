@@ -22,6 +22,7 @@ from bayes_forecast.multimetric import (
 )
 from bayes_forecast.notes import Finding, listed, problem_texts
 from bayes_forecast.readers import Source, read_events, read_live, read_lives
+from bayes_forecast.results import Result
 from bayes_forecast.runs.live import LiveLog
 from bayes_forecast.tracking import Tracking, track
 from bayes_forecast.tracking.result import WORST_FIRST
@@ -32,13 +33,14 @@ MOVED_COLUMNS = ("metric", "run", "direction", "reason", "step", "tokens", "size
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class MetricsTracking:
+class MetricsTracking(Result):
     """A `Tracking` for each metric in `trackings`, with their tables joined under a `metric` column.
 
     `table`, `final` and `final_without_offsets` end with the "mean" over the metrics. `moved` has a row for each
     reason to think that a metric moved, and `failures` says why a metric could not be tracked.
     """
 
+    _presenter = "metrics_tracking"
     fit: MetricsFit
     trackings: Mapping[str, Tracking]
     failures: Mapping[str, str]

@@ -1,7 +1,6 @@
 """Sample a variant's parameters again, with the live readings among the evidence."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -13,17 +12,6 @@ from bayes_forecast.tracking.course import Course, course_of
 from bayes_forecast.tracking.update import Observations
 
 
-@dataclass(frozen=True, eq=False)
-class WithHeroes(LadderModel):
-    """The ladder's rows and then the heroes', whose own covariance is given."""
-
-    given_covariance: np.ndarray
-
-    @cached_property
-    def own_covariance(self) -> np.ndarray:
-        return self.given_covariance
-
-
 def refit(
     member: Posterior, course: Course, level_weights: np.ndarray, points: Points, seen: Observations, seed: int
 ) -> tuple[Course, Posterior]:
@@ -33,8 +21,8 @@ def refit(
     model, data = member.model, member.model.data
     surprise = level_weights @ course.surprise_levels**2 / level_weights.sum()
     cross = surprise * course.surprise[seen.rows] + seen.own_cross(course, seen.likeliest)
-    # The sampler multiplies every row's own covariance by `run_scale`, which the heroes' has had already.
-    heroes = seen.covariance(cross, seen.likeliest) / np.mean(member.samples["run_scale"] ** 2)
+    # The sampler multiplies every row's own covariance by its scale, which the heroes' has had already.
+    heroes = seen.covariance(cross, seen.likeliest) / np.mean(model.errors.scales(member.draws()).own ** 2)
     added = np.zeros(len(seen.rows))
     joint = replace(
         data,
@@ -43,6 +31,7 @@ def refit(
         excess=np.r_[data.excess, added],
         rows=np.r_[data.rows, added.astype(int) - 1],
     )
-    sampled = sample_posterior(WithHeroes(model.variant, joint, block_diag(model.own_covariance, heroes)), seed=seed)
+    errors = replace(model.errors, data=joint, given_own=block_diag(model.errors.own_covariance, heroes))
+    sampled = sample_posterior(LadderModel(model.variant, joint).with_errors(errors), seed=seed)
     member = replace(sampled, model=model)
     return replace(course_of(member, course.weight, points), refitted=True), member

@@ -10,6 +10,7 @@ import xarray as xr
 from bayes_forecast.fitting import Fit
 from bayes_forecast.intervals import final_sentence, loss_text, records
 from bayes_forecast.notes import Finding, problem_texts
+from bayes_forecast.results import Result
 from bayes_forecast.runs.numbers import format_count
 from bayes_forecast.tracking.standing import TOO_EARLY
 
@@ -17,7 +18,7 @@ WORST_FIRST = ("alarm", "behind", "on track", "ahead", TOO_EARLY)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Tracking:
+class Tracking(Result):
     """A running hero against its forecast. docs/tracking.md describes every table.
 
     `table` is the updated forecast by checkpoint, and `draws` holds joint draws of `curve` and `loss` at those
@@ -25,6 +26,7 @@ class Tracking:
     the same without declared changes of measurement. `fit` is the one that was given.
     """
 
+    _presenter = "tracking"
     fit: Fit
     table: pd.DataFrame
     draws: xr.Dataset

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 from scipy.linalg import block_diag
 
-from bayes_forecast.model.predictive import gaussian_draws
+from bayes_forecast.model.error_models import gaussian_draws
 from bayes_forecast.tracking.course import MEAN_DRAWS, SURPRISE_EDGES, SURPRISE_SHARES, Course
 from bayes_forecast.tracking.examination import Examined, design
 from bayes_forecast.tracking.scatter import log_densities, normalised, wander_pattern, whiten

@@ -8,8 +8,8 @@ import bayes_forecast as bf
 from bayes_forecast.decisions.recipes import joint_model, merge
 from bayes_forecast.decisions.scaled_run import ScaledRun
 from bayes_forecast.decisions.speedup import Trend
+from bayes_forecast.model.error_models import gaussian_draws
 from bayes_forecast.model.features import Points
-from bayes_forecast.model.predictive import gaussian_draws
 from bayes_forecast.runs.hero import plan_hero
 
 RUNGS = np.geomspace(1e18, 2e20, 4)  # about the design of Marin's comparisons of recipes
@@ -44,8 +44,8 @@ class Simulator:
         """
         model, errors, points = self.model, self.model.errors, self.points
         truth = model.prior.draw(1, rng)
-        covariance = truth["law_scale"] ** 2 * errors.law(points, points)
-        covariance += truth["surprise"] ** 2 * errors.surprise(points, model.data.points)
+        covariance = truth["law_scale"] ** 2 * errors.shared(points, points)
+        covariance += truth["surprise"] ** 2 * errors.unseen(points)
         error = gaussian_draws(covariance, 1, rng)[0]
 
         def curves(amplitude):
@@ -58,7 +58,7 @@ class Simulator:
         ]
         new = np.interp(GRID + np.log(speedup), GRID, old) if uniform else new
         trends = np.concatenate([np.interp(np.log(RUNGS), GRID, curve) for curve in (old, new)])
-        loss = np.exp(trends + truth["run_scale"] * gaussian_draws(model.own_covariance, 1, rng)[0])
+        loss = np.exp(trends + truth["run_scale"] * gaussian_draws(model.errors.own_covariance, 1, rng)[0])
         at_hero = np.exp(_log_compute_for(old, np.interp(np.log(HERO), GRID, new))) / HERO
         return [ladder(part) for part in np.split(loss, 2)], at_hero
 

@@ -7,9 +7,9 @@ import pytest
 import bayes_forecast as bf
 from bayes_forecast.decisions.recipes import joint_model, merge, recipe_names
 from bayes_forecast.decisions.speedup import Trend
+from bayes_forecast.model.error_models import Predictive
 from bayes_forecast.model.features import Points
 from bayes_forecast.model.joint import LIKENESS
-from bayes_forecast.model.predictive import Predictive
 from bayes_forecast.model.variants import joint_prior
 from bayes_forecast.report.speedup import summary
 from tests.decisions.pairs import trials

@@ -59,7 +59,7 @@ def test_reweighting_agrees_with_a_fit_under_weaker_priors(marin_forecast):
     kinds = marin_forecast.fit.members[0].model.prior.kinds
     weaker = {}
     for name, prior in variant.priors.items():
-        ends = unbound(kinds[name], prior.ends)
+        ends = unbound(kinds[name], np.array(prior.range))
         weaker[name] = tuple(bound(kinds[name], ends.mean() + (ends - ends.mean()) / np.sqrt(0.8), np))
     fits = [bf.fit(LADDER, model=variant, priors=priors, draws=3000) for priors in (None, weaker)]
     reweighted, refitted = (bf.diagnose(fit, marin_forecast.hero).by_prior_strength["median"] for fit in fits)
@@ -131,7 +131,9 @@ def test_arviz_reads_the_tree_and_its_likelihood_is_conditional(diagnosis):
     assert tree["posterior_predictive"]["log_loss"].shape == (*member.samples["alpha"].shape, 48)
     assert np.isfinite(arviz_stats.loo(tree).elpd)
     model, draw = member.model, member.draws(1)
-    covariance = draw["law_scale"] ** 2 * model.shared_covariance + draw["run_scale"] ** 2 * model.own_covariance
+    covariance = (
+        draw["law_scale"] ** 2 * model.errors.shared_covariance + draw["run_scale"] ** 2 * model.errors.own_covariance
+    )
     residuals = model.residuals(draw)[0]
     joint, rest = (multivariate_normal(cov=covariance[i:, i:]).logpdf(residuals[i:]) for i in (0, 1))
     assert tree["log_likelihood"]["log_loss"][0, 0, 0].item() == pytest.approx(joint - rest)

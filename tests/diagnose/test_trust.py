@@ -10,8 +10,8 @@ import pytest
 import bayes_forecast as bf
 from bayes_forecast.checks.findings import quick_findings
 from bayes_forecast.inference.laplace import fit_laplace, screened_model
+from bayes_forecast.model.error_models import Predictive
 from bayes_forecast.model.features import points_of
-from bayes_forecast.model.predictive import Predictive
 from tests.ladders import MARIN, simulated_ladder
 
 LADDER = pd.read_csv(MARIN / "ladder.csv")

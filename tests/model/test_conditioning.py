@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import multivariate_normal
 
-from bayes_forecast.model.predictive import Predictive
+from bayes_forecast.model.error_models import Predictive
 
 
 @pytest.fixture
@@ -15,7 +15,9 @@ def one_draw(marin_forecast):
 
 
 def ladder_covariance(model, draws):
-    return draws["law_scale"] ** 2 * model.shared_covariance + draws["run_scale"] ** 2 * model.own_covariance
+    return (
+        draws["law_scale"] ** 2 * model.errors.shared_covariance + draws["run_scale"] ** 2 * model.errors.own_covariance
+    )
 
 
 def test_likelihood_differences_are_those_of_a_multivariate_normal(marin_fit):
@@ -30,11 +32,11 @@ def test_likelihood_differences_are_those_of_a_multivariate_normal(marin_fit):
 def test_joint_draws_have_the_conditional_mean_and_covariance(one_draw):
     model, draws, points = one_draw
     errors, rows = model.errors, model.data.points
-    cross = draws["law_scale"] ** 2 * errors.law(points, rows)
+    cross = draws["law_scale"] ** 2 * errors.shared(points, rows)
     weights = np.linalg.solve(ladder_covariance(model, draws), cross.T).T
     mean = model.log_law(draws, points)[0] + weights @ model.residuals(draws)[0]
-    covariance = draws["law_scale"] ** 2 * errors.law(points, points) - weights @ cross.T
-    covariance += draws["surprise"] ** 2 * errors.surprise(points, rows)
+    covariance = draws["law_scale"] ** 2 * errors.shared(points, points) - weights @ cross.T
+    covariance += draws["surprise"] ** 2 * errors.unseen(points)
     covariance += draws["run_scale"] ** 2 * (errors.run(points) + np.diag(errors.noise(points)))
 
     predictive = Predictive(model, {name: np.repeat(value, 40_000) for name, value in draws.items()}, points)

@@ -66,7 +66,7 @@ def test_overridden_priors_take_effect_and_are_reported():
     np.testing.assert_allclose(fit.posterior["floor"], 1.4)
     np.testing.assert_allclose(fit.posterior["surprise"].quantile([0.05, 0.95]), [0.01, 0.02], rtol=0.05)
     said = bf.forecast(fit, params="23B").assumptions
-    assert {"The floor is pinned at 1.4.", "The prior for surprise is set to 0.01 to 0.02."} <= set(said)
+    assert {"The floor is set to 1.4.", "The prior for surprise is set to 0.01 to 0.02."} <= set(said)
 
 
 def test_a_copy_with_one_line_changed_is_a_new_variant(tmp_path):

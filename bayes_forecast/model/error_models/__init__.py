@@ -1,1 +1,9 @@
-"""Error models, each frozen once released."""
+"""Error models: what the law misses. A version is frozen with its constants once a release has saved fits with it."""
+
+from bayes_forecast.model.error_models.base import ErrorModel, ErrorSettings, gaussian_draws
+from bayes_forecast.model.error_models.prediction import Predictive
+from bayes_forecast.model.error_models.v1 import ErrorsV1
+
+__all__ = ["VERSIONS", "ErrorModel", "ErrorSettings", "Predictive", "gaussian_draws"]
+
+VERSIONS: dict[int, type[ErrorModel]] = {1: ErrorsV1}

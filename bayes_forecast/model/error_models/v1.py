@@ -1,11 +1,12 @@
-"""The error model: Gaussian terms around the law's log loss. docs/model.md has the equations."""
+"""Version 1 of the error model. Saved fits are conditioned with it, so nothing here may change."""
 
-from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
+from pydantic import Field
 
-from bayes_forecast.model.features import Points, Scaling
-from bayes_forecast.model.variants import Errors
+from bayes_forecast.model.error_models.base import ErrorModel, ErrorSettings
+from bayes_forecast.model.features import Points
 
 SHAPE_LENGTH = 0.6
 SCHEDULE_LENGTH = 0.05
@@ -29,12 +30,22 @@ def scale_distance(a: Points, b: Points) -> np.ndarray:
     return np.hypot(_gap(a.log_size, b.log_size), _gap(a.log_length, b.log_length))
 
 
-@dataclass(frozen=True)
-class ErrorModel:
-    """Covariances of log loss, before the sampled factors multiply their standard deviations."""
+class SettingsV1(ErrorSettings):
+    """Standard deviations in log loss, but for `reach`. A file that leaves one out gets the value here."""
 
-    settings: Errors
-    scaling: Scaling
+    kind: Literal["correlated", "independent"] = "correlated"
+    law: float = Field(default=0.009, ge=0)
+    reach: float = Field(default=6.5, gt=0)
+    shape: float = Field(default=0.015, ge=0)
+    shape_drift: float = Field(default=0.01, ge=0)
+    run: float = Field(default=0.0025, gt=0)
+    high_loss: float = Field(default=0.05, ge=0)
+    early: float = Field(default=0.5, ge=0)
+
+
+class ErrorsV1(ErrorModel):
+    Settings = SettingsV1
+    settings: SettingsV1
 
     @property
     def independent(self) -> bool:
@@ -44,7 +55,7 @@ class ErrorModel:
         """1 at the end of a run, and larger towards its start."""
         return 1 + self.settings.early * (1 / points.progress - 1) ** 0.75
 
-    def law(self, a: Points, b: Points) -> np.ndarray:
+    def _discrepancy(self, a: Points, b: Points) -> np.ndarray:
         """What runs share, scaled by `law_scale`: the law's error across scale and in the curve's shape."""
         if self.independent:
             return np.zeros((len(a), len(b)))
@@ -63,13 +74,20 @@ class ErrorModel:
         wander = np.outer(early, early) * np.exp(-np.abs(_gap(along(points), along(points))) / WANDER_LENGTH)
         return self.settings.run**2 * (1 - WANDER_SHARE + WANDER_SHARE * wander) * _same_run(points)
 
+    def lasting_noise(self, points: Points) -> np.ndarray:
+        if not self.independent:
+            return self.run(points)
+        # Such a variant's "noise" is mostly the law's misfit, which a run carries from one evaluation to the next.
+        nearness = np.exp(-np.abs(_gap(along(points), along(points))) / WANDER_LENGTH)
+        return self.settings.run**2 * nearness * _same_run(points)
+
     def noise(self, points: Points) -> np.ndarray:
         """The variance of each evaluation, scaled by `run_scale`."""
         if self.independent:
             return np.full(len(points), self.settings.run**2)
         return self.scaling.noise**2 * self.earliness(points)
 
-    def high_loss(self, points: Points, excess: np.ndarray) -> np.ndarray:
+    def _high_loss(self, points: Points, excess: np.ndarray) -> np.ndarray:
         """Makes ladder rows count less the farther (`excess`, in log loss) they are above the best one."""
         if self.independent:
             return np.zeros((len(points), len(points)))
@@ -79,13 +97,13 @@ class ErrorModel:
         spread = self.settings.high_loss * np.maximum(excess, 0) ** HIGH_LOSS_POWER
         return np.outer(spread, spread) * pattern
 
-    def surprise(self, points: Points, ladder: Points) -> np.ndarray:
+    def _surprise(self, points: Points) -> np.ndarray:
         """What no rung could show, scaled by `surprise`: a random walk away from the nearest rung."""
         if self.independent:
             return np.zeros((len(points), len(points)))
         # A new batch size or warm-up matters most while a model has seen few tokens for its size.
         trained = np.clip(points.log_tokens - points.log_size + self.scaling.log_overtraining, *TRAINED_RANGE)
-        spread = np.sqrt(scale_distance(points, ladder).min(axis=1) * np.exp(-trained))
+        spread = np.sqrt(scale_distance(points, self.data.points).min(axis=1) * np.exp(-trained))
         nearness = matern(scale_distance(points, points) / self.settings.reach)
         return np.outer(spread, spread) * nearness * self._level_and_tilt(points, points)
 
