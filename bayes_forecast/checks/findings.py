@@ -11,7 +11,7 @@ from bayes_forecast.checks.off_trend import FEWEST_OTHERS, excursions, rung_offs
 from bayes_forecast.fitting import Fit
 from bayes_forecast.notes import Finding, listed
 from bayes_forecast.runs.numbers import format_count
-from bayes_forecast.runs.runset import Ladder
+from bayes_forecast.runs.runset import Ladder, RunSet
 from bayes_forecast.runs.sizing import size_and_length, sizing_of
 from bayes_forecast.threads import single_threaded
 
@@ -44,7 +44,7 @@ def sampler_findings(fit: Fit) -> list[Finding]:
     return found
 
 
-def quick_findings(fit: Fit) -> list[Finding]:
+def quick_findings(fit: Fit, hero: RunSet | None = None) -> list[Finding]:
     """Of a combination, every sampler is checked, and the rungs are judged by the heaviest variant."""
     with single_threaded():
         offsets = rung_offsets(fit.members[0])
