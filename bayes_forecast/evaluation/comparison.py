@@ -8,13 +8,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.special import logsumexp, softmax
+from scipy.stats import norm
 
 from bayes_forecast.errors import InputError
-from bayes_forecast.evaluation.folds import EARLIEST_SCORED, Fold, rolling_folds, scales_of, scored_rows
-from bayes_forecast.evaluation.scores import SCORES, rank, score_rungs
+from bayes_forecast.evaluation.folds import Fold, rolling_folds, scales_of, scored_rows
+from bayes_forecast.evaluation.scores import EARLIEST_SCORED, crps, score_checkpoints
 from bayes_forecast.fitting import DEFAULT_SEED, Fit, Job, LadderSource, as_ladder, fit_all
 from bayes_forecast.forecasting import HeroSource, forecast, has_hero, hero_or_stand_in
-from bayes_forecast.intervals import records
+from bayes_forecast.intervals import records, summarise
+from bayes_forecast.model.features import points_of
 from bayes_forecast.model.training_data import require_suitable
 from bayes_forecast.model.variants import ModelSource, Variant, list_models, load_model
 from bayes_forecast.notes import Finding, counted, listed
@@ -22,6 +25,10 @@ from bayes_forecast.results import Result
 from bayes_forecast.runs.runset import Ladder
 from bayes_forecast.threads import single_threaded
 
+SCORES = ["log_score", "crps", "error", "in_50", "in_90"]
+DRAWS, RESAMPLES = 2000, 4000
+# A variant is clearly worse once the held-out scales are 20 times likelier under the best, in nearly every resampling.
+CLEAR_LOG_ODDS, CLEAR_SHARE, FEWEST_SCALES = np.log(20), 0.9, 2
 COMBINATION = "combination"
 LIGHTEST_WEIGHT = 0.02  # lighter variants would get too few of a forecast's draws to matter
 WHOLE = 0  # the number of the fit on every rung; folds count from 1
@@ -236,3 +243,38 @@ def briefly(findings: Sequence[Finding]) -> list[Finding]:
         return list(findings)
     sound = Finding("sampler", "ok", "The sampler can be trusted for every variant in the combination.")
     return [sound, *(each for each in findings if each.topic != "sampler")]
+
+
+def score_rungs(fit: Fit, ladder: Ladder, rows: np.ndarray) -> pd.DataFrame:
+    """`SCORES` by run, averaged over these of the ladder's checkpoints. All but the log score are in percent."""
+    member, truth = fit.members[0], ladder.checkpoints["loss"].to_numpy()[rows]
+    view = member.predict(points_of(member.model.data.scaling, ladder, rows), DRAWS)
+    spread = np.sqrt(sum(view.variances().values()))
+    # The same noise for every variant, so that chance does not enter their differences.
+    loss = np.exp(view.mean + spread * np.random.default_rng(fit.seed).standard_normal(view.mean.shape))
+    scores = score_checkpoints(summarise(loss), truth).assign(
+        run=view.points.run,
+        log_score=logsumexp(norm.logpdf(np.log(truth), view.mean, spread), axis=0) - np.log(DRAWS),
+        crps=100 * crps(loss, truth) / truth,
+    )
+    return scores.groupby("run", sort=False, as_index=False)[SCORES].mean()
+
+
+def rank(held_out: pd.DataFrame, models: list[str], seed: int) -> pd.DataFrame:
+    """By model, best first: `weight`, `SCORES` and `clearly_worse`. Each held-out scale counts as one observation.
+
+    The weights are pseudo-Bayesian model averaging with the Bayesian bootstrap, so few scales give even weights.
+    """
+    if held_out.empty:
+        return pd.DataFrame(
+            {"weight": 1 / len(models), **dict.fromkeys(SCORES, np.nan), "clearly_worse": False}, models
+        )
+    by_scale = held_out.groupby(["model", "scale"])[SCORES].mean()
+    table = by_scale.groupby("model").mean().loc[models].sort_values("log_score", ascending=False, kind="stable")
+    scores = by_scale["log_score"].unstack().loc[table.index].to_numpy()
+    count = scores.shape[1]
+    totals = count * np.random.default_rng(seed).dirichlet(np.ones(count), RESAMPLES) @ scores.T
+    is_behind = (scores[0] - scores).sum(axis=1) > CLEAR_LOG_ODDS
+    is_steady = (totals[:, :1] > totals).mean(axis=0) >= CLEAR_SHARE
+    table.insert(0, "weight", softmax(totals, axis=1).mean(axis=0))
+    return table.assign(clearly_worse=is_behind & is_steady & (count >= FEWEST_SCALES))

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from bayes_forecast.evaluation.scores import EARLIEST_SCORED
 from bayes_forecast.model.training_data import reduce_ladder
 from bayes_forecast.runs.runset import Ladder
 from bayes_forecast.runs.sizing import size_and_length, sizing_of
 
 ONE_SCALE = 1.5  # rungs within this factor in compute miss together, so they count as one test
 FEWEST_FITTED, MOST_FOLDS = 2, 4
-EARLIEST_SCORED = 0.1  # the steep start of a run would outweigh the part that people care about
 
 
 @dataclass(frozen=True, eq=False)

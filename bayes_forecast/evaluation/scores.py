@@ -1,61 +1,61 @@
-"""Score held-out rungs, and turn the scores into a ranking with weights."""
+"""Scores of forecasts against outcomes, as plain functions, and how they are averaged."""
+
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
-from scipy.special import logsumexp, softmax
-from scipy.stats import norm
+from numpy.typing import ArrayLike
 
-from bayes_forecast.fitting import Fit
-from bayes_forecast.intervals import summarise
-from bayes_forecast.model.features import points_of
-from bayes_forecast.runs.runset import Ladder
+from bayes_forecast.intervals import interval_levels
 
-SCORES = ["log_score", "crps", "error", "in_50", "in_90"]
-DRAWS, RESAMPLES = 2000, 4000
-# A variant is clearly worse once the held-out scales are 20 times likelier under the best, in nearly every resampling.
-CLEAR_LOG_ODDS, CLEAR_SHARE, FEWEST_SCALES = np.log(20), 0.9, 2
+FIGURES = ["error", "signed_error", "score", "in_50", "in_90", "width_90", "early_in_90"]
+EARLIEST_SCORED = 0.1  # the steep start of a run would outweigh the part that people care about
 
 
-def score_rungs(fit: Fit, ladder: Ladder, rows: np.ndarray) -> pd.DataFrame:
-    """`SCORES` by run, averaged over these of the ladder's checkpoints. All but the log score are in percent."""
-    member, truth = fit.members[0], ladder.checkpoints["loss"].to_numpy()[rows]
-    view = member.predict(points_of(member.model.data.scaling, ladder, rows), DRAWS)
-    spread = np.sqrt(sum(view.variances().values()))
-    # The same noise for every variant, so that chance does not enter their differences.
-    loss = np.exp(view.mean + spread * np.random.default_rng(fit.seed).standard_normal(view.mean.shape))
-    bands = summarise(loss)
-    scores = {
-        "log_score": logsumexp(norm.logpdf(np.log(truth), view.mean, spread), axis=0) - np.log(DRAWS),
-        "crps": 100 * crps(loss, truth) / truth,
-        "error": 100 * np.abs(bands["median"] / truth - 1),
+def score_checkpoints(
+    bands: pd.DataFrame | Mapping[str, ArrayLike], outcome: ArrayLike, progress: ArrayLike = 1.0, relative: bool = True
+) -> pd.DataFrame:
+    """`FIGURES` at each checkpoint, from `median`, `lower_50`, ...; and `in_X` for any other interval among them.
+
+    Errors and widths are in percent of the outcome, or unless `relative`, in hundredths. `signed_error` is positive
+    where the forecast was too high. `score` is twice the mean pinball loss, so a point forecast's equals its error.
+    A checkpoint in the first tenth of its run has `early_in_90` alone.
+    """
+    truth = np.asarray(outcome, float)
+    unit = (truth if relative else 1.0) / 100
+    at = {name: np.asarray(bands[name], float) for name in bands if name.startswith(("median", "lower_", "upper_"))}
+    pinball = np.mean([pinball_loss(at[name], truth, level) for name, level in interval_levels().items()], axis=0)
+    figures = {
+        "error": np.abs(at["median"] - truth) / unit,
+        "signed_error": (at["median"] - truth) / unit,
+        "score": 2 * pinball / unit,
+        "width_90": (at["upper_90"] - at["lower_90"]) / unit,
     }
-    for width in ("50", "90"):
-        scores[f"in_{width}"] = 100.0 * ((bands[f"lower_{width}"] <= truth) & (truth <= bands[f"upper_{width}"]))
-    return pd.DataFrame({"run": view.points.run, **scores}).groupby("run", sort=False, as_index=False).mean()
+    for width in (name.removeprefix("lower_") for name in at if name.startswith("lower_")):
+        figures[f"in_{width}"] = 100.0 * ((at[f"lower_{width}"] <= truth) & (truth <= at[f"upper_{width}"]))
+    is_early = np.broadcast_to(np.asarray(progress) < EARLIEST_SCORED, truth.shape)
+    scores = {name: np.where(is_early, np.nan, values) for name, values in figures.items()}
+    return pd.DataFrame(scores | {"early_in_90": np.where(is_early, figures["in_90"], np.nan)})
+
+
+def average(scores: pd.DataFrame, levels: Sequence[str], keep: Sequence[str] = ()) -> pd.DataFrame:
+    """The mean of the numeric columns within each of the nested `levels` in turn, the last first, by `keep`.
+
+    With `levels=["family", "case", "run"]`: over a run's checkpoints, then its case's runs, and so on.
+    """
+    keys = ["_all", *keep, *levels]
+    table = scores.assign(_all=0)
+    while len(keys) > len(keep):
+        table = table.groupby(keys, sort=False, observed=True).mean(numeric_only=True).reset_index()
+        keys.pop()
+    return table.drop(columns="_all")
+
+
+def pinball_loss(quantile: np.ndarray, truth: np.ndarray, level: float | np.ndarray) -> np.ndarray:
+    return (truth - quantile) * (level - (truth < quantile))
 
 
 def crps(draws: np.ndarray, truth: np.ndarray) -> np.ndarray:
     """The continuous ranked probability score: twice the pinball loss, averaged over every quantile."""
     levels = (np.arange(len(draws))[:, None] + 0.5) / len(draws)
-    miss = truth - np.sort(draws, axis=0)
-    return 2 * np.maximum(levels * miss, (levels - 1) * miss).mean(axis=0)
-
-
-def rank(held_out: pd.DataFrame, models: list[str], seed: int) -> pd.DataFrame:
-    """By model, best first: `weight`, `SCORES` and `clearly_worse`. Each held-out scale counts as one observation.
-
-    The weights are pseudo-Bayesian model averaging with the Bayesian bootstrap, so few scales give even weights.
-    """
-    if held_out.empty:
-        return pd.DataFrame(
-            {"weight": 1 / len(models), **dict.fromkeys(SCORES, np.nan), "clearly_worse": False}, models
-        )
-    by_scale = held_out.groupby(["model", "scale"])[SCORES].mean()
-    table = by_scale.groupby("model").mean().loc[models].sort_values("log_score", ascending=False, kind="stable")
-    scores = by_scale["log_score"].unstack().loc[table.index].to_numpy()
-    count = scores.shape[1]
-    totals = count * np.random.default_rng(seed).dirichlet(np.ones(count), RESAMPLES) @ scores.T
-    is_behind = (scores[0] - scores).sum(axis=1) > CLEAR_LOG_ODDS
-    is_steady = (totals[:, :1] > totals).mean(axis=0) >= CLEAR_SHARE
-    table.insert(0, "weight", softmax(totals, axis=1).mean(axis=0))
-    return table.assign(clearly_worse=is_behind & is_steady & (count >= FEWEST_SCALES))
+    return 2 * pinball_loss(np.sort(draws, axis=0), truth, levels).mean(axis=0)
