@@ -40,6 +40,7 @@ class Scaling:
     lowest_loss: float
     noise: float  # standard deviation of one evaluation's log loss
     has_curves: bool
+    slope: float = 0.05  # how fast log loss falls with log compute over the rungs
     terms: Sequence[str] = ()  # the terms that the rungs inform
     sparsity: Sequence[float] = ()  # the lowest, mean and highest log sparsity; none where it plays no part
     mixes: Sequence[tuple[str, float, float]] = ()  # each mix's name, and its two features' mean at the rungs' ends
