@@ -41,12 +41,11 @@ class Scaling:
     noise: float  # standard deviation of one evaluation's log loss
     has_curves: bool
     slope: float = 0.05  # how fast log loss falls with log compute over the rungs
-    terms: Sequence[str] = ()  # the terms that the rungs inform
     sparsity: Sequence[float] = ()  # the lowest, mean and highest log sparsity; none where it plays no part
     mixes: Sequence[tuple[str, float, float]] = ()  # each mix's name, and its two features' mean at the rungs' ends
 
     def __post_init__(self) -> None:
-        for name in ("terms", "sparsity", "mixes"):  # JSON gives lists
+        for name in ("sparsity", "mixes"):  # JSON gives lists
             values = (tuple(value) if isinstance(value, list) else value for value in getattr(self, name))
             object.__setattr__(self, name, tuple(values))
 
@@ -60,19 +59,16 @@ class Scaling:
         return np.array([self.lowest_loss / self.typical_loss, self.log_overtraining])
 
     def with_plans(self, ladder: RunSet) -> Self:
-        """With what the rungs' plans say of sparsity, repeated data and mixes."""
+        """With what the rungs' plans say of sparsity and mixes."""
         plans, sparsity = ladder.plans.to_dict("records"), log_sparsity(ladder.plans)
         lengths = size_and_length(ladder, self.sizing)[1]
-        epochs = np.array([length / unique_tokens(plan, length) for plan, length in zip(plans, lengths, strict=True)])
-        terms = ["sparsity"] * varies(sparsity) + ["repeats"] * bool((epochs > 1 + FEWEST_REPEATS).any())
         mixes: dict[str, np.ndarray] = {}
         for plan, length in zip(plans, lengths, strict=True):
             for name, values in _learnt_mix_features(mix_changes(plan), np.array([length])).items():
                 mixes[name] = mixes.get(name, 0) + values[:, 0] / len(plans)
-        known = np.isfinite(sparsity).all()
+        known = np.isfinite(sparsity).all() and self.sizing != "compute"
         return replace(
             self,
-            terms=terms,
             sparsity=[float(summary(sparsity)) for summary in (np.min, np.mean, np.max)] if known else (),
             mixes=[(name, *map(float, means)) for name, means in mixes.items()],
         )
@@ -255,7 +251,7 @@ def _sparsity_features(scaling: Scaling, plan: Mapping[str, Any]) -> dict[str, A
     if not scaling.sparsity:
         return {}
     lowest, mean, highest = scaling.sparsity
-    if "sparsity" in scaling.terms:
+    if varies(np.array(scaling.sparsity)):
         return {"sparsity.own": np.nan_to_num(own), "sparsity.usual": mean}
     usual = np.clip(own, lowest, highest)
     return {"sparsity.own": own, "sparsity.usual": usual} if np.any(np.abs(own - usual) > 1e-9) else {}
@@ -290,6 +286,7 @@ def _mix_features(scaling: Scaling, plan: Mapping[str, Any], tokens: np.ndarray)
     for name, *usual in scaling.mixes:
         onset, growth = own.get(name, (0, 0))
         features |= {f"mix.onset.{name}": onset - usual[0], f"mix.growth.{name}": growth - usual[1]}
+        features[f"mix.grown.{name}"] = growth
     return features
 
 

@@ -8,7 +8,7 @@ from bayes_forecast.errors import InputError
 from bayes_forecast.notes import listed
 from bayes_forecast.runs.columns import COLUMNS
 from bayes_forecast.runs.numbers import format_count
-from bayes_forecast.runs.phases import Phase, cut, parse_phases, phases_of, phases_text, settled_phases
+from bayes_forecast.runs.phases import Phase, cut, mix_changes, parse_phases, phases_of, phases_text, settled_phases
 from bayes_forecast.runs.schedules import ASSUMED_FINAL_LR
 from bayes_forecast.runs.sizing import check_data, unique_tokens
 
@@ -44,6 +44,8 @@ def settle_plans(origin: str, plans: Mapping[str, Plan]) -> dict[str, Plan]:
                 raise InputError(f"{place}: {problem}", code=problem.code) from None
             if not math.isnan(settled[name]["total_tokens"]):
                 check_data(place, settled[name])
+            if any(change.effect for change in mix_changes(settled[name])):
+                raise InputError(f"{place}: a rung shows what its mix does, so give mix_effect for a hero only.", "bad_plan")
         return settled[name]
 
     return {name: {key: value for key, value in settle(name, ()).items() if value == value != ""} for name in plans}
@@ -64,7 +66,7 @@ def _forked(plan: Plan, parent: Plan) -> Plan:
     if math.isnan(plan["epochs"]) and math.isnan(plan["unique_tokens"]):
         inherited["unique_tokens"] = unique_tokens(parent, parent["total_tokens"])
     if math.isnan(plan["phase_start_tokens"]) and parent["phase_start_tokens"] < start:
-        inherited |= {name: parent[name] for name in ("phase_start_tokens", "mix_effect")}
+        inherited["phase_start_tokens"] = parent["phase_start_tokens"]
     plan = {name: value for name, value in parent.items() if name not in COLUMNS} | plan | inherited
     shared = cut(phases_of(parent), start)
     if plan["phases"].startswith(phases_text(shared)):  # settled before, as in a table that `import` wrote
