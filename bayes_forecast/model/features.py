@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from bayes_forecast.errors import InputError
+from bayes_forecast.model.priors import Z_90
 from bayes_forecast.notes import listed
 from bayes_forecast.runs.phases import UNNAMED_MIX, MixChange, mix_changes
 from bayes_forecast.runs.runset import RunSet
@@ -26,7 +27,6 @@ MIX_ONSET = 0.001  # the share of its tokens on a new mix at which a run has beg
 UNKNOWN_MIX = (-0.05, 0.05)  # 90% range for a change of mix that no rung made and the user says nothing of
 FEWEST_REPEATS = 0.01  # less is the rounding of one epoch
 COOLDOWN = 0.1  # "if we cooled down now" adds this share of the tokens seen
-Z_90 = 1.6448536269514722
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,17 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import cache, cached_property
+from types import SimpleNamespace
 from typing import Any, Literal, get_args
+
+import numpy as np
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.model.error_models import ErrorModel
+from bayes_forecast.model.features import CONSTANTS, FEATURES
 from bayes_forecast.model.priors import Kind
+from bayes_forecast.model.terms import TERMS, WithTerms
 
 Need = Literal["sizes", "curves", "schedules"]
 Formula = Callable[[Any, Any, Any], Any]
@@ -21,7 +27,41 @@ class Law:
 
     @property
     def built_in(self) -> bool:
-        return getattr(self.formula, "__module__", None) == __name__
+        return getattr(self._base, "__module__", None) == __name__
+
+    @cached_property
+    def features(self) -> tuple[str, ...]:
+        """What the formula may read of `x`: `FEATURES`, the plan columns that it names, and its terms' features."""
+        x = _Recorder()
+        with np.errstate(all="ignore"):
+            self._base(SimpleNamespace(**dict.fromkeys(self.parameters, np.full((1, 1), 0.5))), x, np)
+        terms = self.formula.terms if isinstance(self.formula, WithTerms) else ()
+        columns = [name for name in vars(x) if name not in (*FEATURES, *CONSTANTS)]
+        return (*FEATURES, *columns, *(feature for term in terms for feature in TERMS[term].features))
+
+    @property
+    def _base(self) -> Formula:
+        return self.formula.base if isinstance(self.formula, WithTerms) else self.formula
+
+
+class _Recorder:
+    """An `x` that has whatever it is asked for, and remembers it."""
+
+    def __getattr__(self, name: str) -> np.ndarray:
+        return vars(self).setdefault(name, np.full(1, 0.5))
+
+
+@cache
+def with_terms(law: Law, terms: tuple[str, ...]) -> Law:
+    """The law inside these terms, with their parameters after its own."""
+    if not terms:
+        return law
+    added = {name: kind for term in terms for name, kind in TERMS[term].parameters.items()}
+    if shared := added.keys() & law.parameters.keys():
+        raise InputError(
+            f"The law {law.name!r} and a term both have a parameter {shared.pop()!r}. Rename it.", "bad_law"
+        )
+    return Law("+".join([law.name, *terms]), WithTerms(law.formula, terms), {**law.parameters, **added}, law.needs)
 
 
 _LAWS: dict[str, Law] = {}
@@ -30,20 +70,36 @@ _LAWS: dict[str, Law] = {}
 def register_law(name: str, formula: Formula, *, parameters: Mapping[str, Kind], needs: Collection[Need] = ()) -> None:
     """Make a law available to model variants under `name`.
 
-    `formula(p, x, xp)` returns the loss in units of the ladder's typical final loss, from the parameters `p`
-    and the checkpoints `x`, using only operators and the functions of `xp` (NumPy or PyTensor).
-    `parameters` gives each one's kind: "share" (0 to 1), "positive", "exponent" (positive) or "real".
-    `needs` lists what a ladder must have: "sizes", "curves", "schedules".
+    Parameters
+    ----------
+    name : str
+    formula : callable
+        `formula(p, x, xp)` returns the loss in units of the ladder's typical final loss, from the parameters `p` and
+        the checkpoints `x`, using only operators and the functions of `xp` (NumPy or PyTensor). Besides the features
+        in docs/model.md, `x` has any numeric column of the ladder and the hero's plan, by name and as it stands.
+    parameters : dict
+        Each one's kind: "share" (0 to 1), "positive", "exponent" (positive) or "real".
+    needs : list of str, optional
+        What a ladder must have: any of "sizes", "curves" and "schedules".
+
+    Examples
+    --------
+    >>> def with_batch(p, x, xp):
+    ...     compute = xp.exp(-p.gamma * (x.log_size + x.log_tokens))
+    ...     return 0.5 + p.amplitude * compute / 2 + p.cost * xp.log(x.batch_tokens / 4e6)
+    >>> bf.register_law("batch", with_batch, parameters={"amplitude": "positive", "gamma": "exponent", "cost": "real"})
+    >>> bf.load_model("compute").with_law("batch", {"cost": (-0.01, 0.01)}).law
+    'batch'
     """
     if name in _LAWS and _LAWS[name].built_in:
-        raise InputError(f"{name!r} is a built-in law. Choose another name.")
+        raise InputError(f"{name!r} is a built-in law. Choose another name.", "bad_law")
     for parameter, kind in parameters.items():
         if parameter in (*ErrorModel.parameters, "floor", "chain", "draw") or not parameter.isidentifier():
-            raise InputError(f"A law's parameter cannot be named {parameter!r}. Choose another name.")
+            raise InputError(f"A law's parameter cannot be named {parameter!r}. Choose another name.", "bad_law")
         if kind not in get_args(Kind):
-            raise InputError(f"{parameter} has the kind {kind!r}. Use one of {', '.join(get_args(Kind))}.")
+            raise InputError(f"{parameter} has the kind {kind!r}. Use one of {', '.join(get_args(Kind))}.", "bad_law")
     if unknown := set(needs) - set(get_args(Need)):
-        raise InputError(f"A law cannot need {unknown.pop()!r}. Use any of {', '.join(get_args(Need))}.")
+        raise InputError(f"A law cannot need {unknown.pop()!r}. Use any of {', '.join(get_args(Need))}.", "bad_law")
     _LAWS[name] = Law(name, formula, dict(parameters), frozenset(needs))
 
 
@@ -51,7 +107,8 @@ def find_law(name: str) -> Law:
     if name not in _LAWS:
         raise InputError(
             f"The law {name!r} is not known here; these are: {', '.join(_LAWS)}. If it is your own, call "
-            "bayes_forecast.register_law() for it in Python before you fit or load."
+            "bayes_forecast.register_law() for it in Python before you fit or load.",
+            "unknown_law",
         )
     return _LAWS[name]
 

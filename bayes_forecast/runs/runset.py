@@ -15,8 +15,8 @@ from bayes_forecast.errors import InputError
 from bayes_forecast.notes import listed
 from bayes_forecast.runs.columns import PLAN_COLUMNS, PLAN_NUMBERS, PLAN_TEXTS
 from bayes_forecast.runs.columns import SCHEDULES as SCHEDULES
-from bayes_forecast.runs.phases import rate_of
-from bayes_forecast.runs.schedules import LearningRate, is_logged, logged_rate, named_rate
+from bayes_forecast.runs.phases import mix_changes, rate_of
+from bayes_forecast.runs.schedules import GRID, LearningRate, is_logged, logged_rate, named_rate
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -95,6 +95,22 @@ class RunSet:
     def rate(self, name: str) -> LearningRate:
         """The run's phases or logged learning rate, or else its named schedule."""
         return self.logged_rates.get(name) or named_rate(self.plans.loc[name])
+
+    @cached_property
+    def stages(self) -> np.ndarray:
+        """For each checkpoint, how many reasons for its loss to rise the plan has given by then.
+
+        They are a change of data mix, a re-warm and a second pass over the data. Such a rise is no spike.
+        """
+        stages, progress, owner = np.zeros(len(self.checkpoints), dtype=int), self.progress, self.run_index
+        for index, (name, plan) in enumerate(self.plans.to_dict("index").items()):
+            total = plan["total_tokens"]
+            starts = [change.start / total for change in mix_changes(plan)]
+            starts += [1.01 * plan["unique_tokens"] / total, 1.01 / plan["epochs"]]
+            if plan["phases"]:
+                starts += list(GRID[:-1][np.diff(np.diff(self.rate(name).decay) > 0, prepend=0) > 0])
+            stages[owner == index] = (progress[owner == index, None] > starts).sum(axis=1)
+        return stages
 
     def select(self, names: Iterable[str]) -> Self:
         """Only these runs."""
