@@ -39,7 +39,7 @@ def plan_notes(member: Posterior, ladder: RunSet, hero: RunSet) -> tuple[list[No
         if others := dict.fromkeys(note.about for note in alike[MOST_RUNS:] if note.about):
             notes.append(Note(f"Likewise for {listed(others)}.", code))
     blank = ladder.plans.index[ladder.plans["total_params"].isna()]
-    if len(blank) and {"sparsity_learnt", "sparsity_from_prior"} & by_code.keys():
+    if len(blank) and {"sparsity_learnt", "sparsity_beyond_ladder", "sparsity_from_prior"} & by_code.keys():
         which = "The rungs" if len(blank) == len(ladder.plans) else listed(blank)
         text = f"{which}: without total_params, taken to be dense. If they have experts, add that column and fit again."
         notes.append(Note(text, "rungs_taken_as_dense"))
@@ -58,7 +58,7 @@ def _repeats(member: Posterior, end: Points) -> Iterator[Note]:
     elif epochs > BEYOND * most:
         yield Note(f"{what} No rung passes {most:.3g}, so much of that rests on a prior.", "repeats_beyond_ladder")
     else:
-        yield Note(f"{what} That is learnt from rungs of up to {most:.3g} epochs.", "repeats_learnt")
+        yield Note(f"{what} That is learnt from rungs of up to {format_count(most)} epochs.", "repeats_learnt")
 
 
 def _sparsity(member: Posterior, ladder: RunSet, plan: Mapping[str, Any], end: Points) -> Iterator[Note]:
@@ -66,12 +66,13 @@ def _sparsity(member: Posterior, ladder: RunSet, plan: Mapping[str, Any], end: P
     if np.isnan(own) or np.isnan(rungs := log_sparsity(ladder.plans)).any():
         return
     span = " to ".join(dict.fromkeys(f"{ratio:.3g}" for ratio in np.exp([rungs.min(), rungs.max()])))
-    what = f"The hero has {np.exp(own):.3g} parameters for each active one, and the rungs {span}."
+    what = f"Total over active parameters is {np.exp(own):.3g}, and {span} in the rungs."
     outside = abs(own - np.clip(own, rungs.min(), rungs.max()))
     if "sparsity" in member.model.variant.terms:
         if outside > np.log(BEYOND):
             yield Note(f"{what} What experts give is extrapolated that far.", "sparsity_beyond_ladder")
-        yield Note(f"{what} What experts give is learnt from the rungs.", "sparsity_learnt")
+        else:
+            yield Note(f"{what} What experts give is learnt from the rungs.", "sparsity_learnt")
     elif "sparsity.own" in end.extra and outside > NEGLIGIBLE:
         like_rungs = replace(end, extra={**end.extra, "sparsity.own": end.extra["sparsity.usual"]})
         effect = _effect(member, end, like_rungs)

@@ -24,6 +24,7 @@ from bayes_forecast.runs.sizing import (
 
 USUAL_AREA = 0.55  # under a cosine decay to a tenth, so that such a run's effective tokens are its tokens
 MIX_ONSET = 0.001  # the share of its tokens on a new mix at which a run has begun to show it
+SAME_GROWTH = 0.4  # in the log of that share
 UNKNOWN_MIX = (-0.05, 0.05)  # 90% range for a change of mix that no rung made and the user says nothing of
 FEWEST_REPEATS = 0.01  # less is the rounding of one epoch
 COOLDOWN = 0.1  # "if we cooled down now" adds this share of the tokens seen
@@ -42,7 +43,8 @@ class Scaling:
     has_curves: bool
     slope: float = 0.05  # how fast log loss falls with log compute over the rungs
     sparsity: Sequence[float] = ()  # the lowest, mean and highest log sparsity; none where it plays no part
-    mixes: Sequence[tuple[str, float, float]] = ()  # each mix's name, and its two features' mean at the rungs' ends
+    # Each mix's name; whether the rungs tell tokens on it from their length; and its features' means at their ends.
+    mixes: Sequence[tuple[str, bool, float, float, float]] = ()
 
     def __post_init__(self) -> None:
         for name in ("sparsity", "mixes"):  # JSON gives lists
@@ -62,15 +64,19 @@ class Scaling:
         """With what the rungs' plans say of sparsity and mixes."""
         plans, sparsity = ladder.plans.to_dict("records"), log_sparsity(ladder.plans)
         lengths = size_and_length(ladder, self.sizing)[1]
-        mixes: dict[str, np.ndarray] = {}
-        for plan, length in zip(plans, lengths, strict=True):
-            for name, values in _learnt_mix_features(mix_changes(plan), np.array([length])).items():
-                mixes[name] = mixes.get(name, 0) + values[:, 0] / len(plans)
+        ends: dict[str, np.ndarray] = {}
+        for index, (plan, length) in enumerate(zip(plans, lengths, strict=True)):
+            for name, values in _learnt_mix_features(self, mix_changes(plan), np.array([length])).items():
+                ends.setdefault(name, np.zeros((len(values), len(plans))))[:, index] = values[:, 0]
+        mixes = [
+            (name, bool(self.has_curves or np.ptp(values[1]) > SAME_GROWTH), *map(float, values.mean(axis=1)))
+            for name, values in ends.items()
+        ]
         known = np.isfinite(sparsity).all() and self.sizing != "compute"
         return replace(
             self,
             sparsity=[float(summary(sparsity)) for summary in (np.min, np.mean, np.max)] if known else (),
-            mixes=[(name, *map(float, means)) for name, means in mixes.items()],
+            mixes=mixes,
         )
 
     def mix_in_ladder(self, change: MixChange, changes: Sequence[MixChange]) -> str | None:
@@ -282,20 +288,25 @@ def _mix_features(scaling: Scaling, plan: Mapping[str, Any], tokens: np.ndarray)
         features["mix.shift"] = features.get("mix.shift", 0) + grown * (low + high) / 2 * bool(change.effect)
         key = f"mix.spread.{change.name}"
         features[key] = features.get(key, 0) + grown * (high - low) / (2 * Z_90)
-    own = _learnt_mix_features(learnt, tokens)
-    for name, *usual in scaling.mixes:
-        onset, growth = own.get(name, (0, 0))
-        features |= {f"mix.onset.{name}": onset - usual[0], f"mix.growth.{name}": growth - usual[1]}
-        features[f"mix.grown.{name}"] = growth
+    own = _learnt_mix_features(scaling, learnt, tokens)
+    for name, by_tokens, *usual in scaling.mixes:
+        onset, share, length = own.get(name, (0, 0, 0))
+        features |= {f"mix.onset.{name}": onset - usual[0], f"mix.share.{name}": share - usual[1]}
+        features[f"mix.tokens.{name}"] = share - usual[1] + by_tokens * (length - usual[2])
+        features[f"mix.grown.{name}"] = share
     return features
 
 
-def _learnt_mix_features(changes: Iterable[MixChange], tokens: np.ndarray) -> dict[str, np.ndarray]:
-    """By mix, two rows that are 0 until it begins: one soon reaches 1, and one grows as the log of its share."""
+def _learnt_mix_features(scaling: Scaling, changes: Iterable[MixChange], tokens: np.ndarray) -> dict[str, np.ndarray]:
+    """By mix, rows that are 0 until it begins, and then soon 1, the log of its share and the log of all tokens."""
     shares: dict[str, np.ndarray] = {}
     for change in changes:
         shares[change.name] = shares.get(change.name, 0) + _on_mix(change, tokens) / tokens
-    return {name: np.array([-np.expm1(-share / MIX_ONSET), _growth(share)]) for name, share in shares.items()}
+    onsets, log_tokens = (
+        {name: -np.expm1(-share / MIX_ONSET) for name, share in shares.items()},
+        np.log(tokens) - scaling.log_length,
+    )
+    return {name: np.array([onset, _growth(shares[name]), onset * log_tokens]) for name, onset in onsets.items()}
 
 
 def _on_mix(change: MixChange, tokens: np.ndarray) -> np.ndarray:

@@ -30,13 +30,18 @@ class Law:
         return getattr(self._base, "__module__", None) == __name__
 
     @cached_property
-    def features(self) -> tuple[str, ...]:
-        """What the formula may read of `x`: `FEATURES`, the plan columns that it names, and its terms' features."""
+    def reads(self) -> tuple[str, ...]:
+        """The names that the law itself looks up in `x`."""
         x = _Recorder()
         with np.errstate(all="ignore"):
             self._base(SimpleNamespace(**dict.fromkeys(self.parameters, np.full((1, 1), 0.5))), x, np)
+        return tuple(vars(x))
+
+    @cached_property
+    def features(self) -> tuple[str, ...]:
+        """The rows that the formula is given: `FEATURES`, the plan columns that it reads, and its terms' features."""
         terms = self.formula.terms if isinstance(self.formula, WithTerms) else ()
-        columns = [name for name in vars(x) if name not in (*FEATURES, *CONSTANTS)]
+        columns = [name for name in self.reads if name not in (*FEATURES, *CONSTANTS)]
         return (*FEATURES, *columns, *(feature for term in terms for feature in TERMS[term].features))
 
     @property

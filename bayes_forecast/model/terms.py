@@ -23,7 +23,7 @@ LOSS_PER_LOG_TOKENS = 0.04  # typical of real ladders, as a share of the loss
 # Standard deviations in log loss of what each term misses, and the distances in logs over which that changes.
 SPARSITY_ERROR, SPARSITY_REACH = 0.005, 5.0  # for each e-fold of sparsity
 REPEATS_ERROR, REPEATS_REACH = 0.5, 3.0  # as a share of the usual cost of those repeats
-MIX_ONSET_SIZE, MIX_GROWTH_SIZE = 0.15, 0.04  # of the effect itself, which the rungs then show
+MIX_SIZES = {"onset": 0.15, "tokens": 0.04, "share": 0.01}  # of the effect itself, which the rungs then show
 MIX_DRIFT, MIX_REACH = 0.002, 4.0  # for each e-fold of the mix's share
 DROP_ERROR = 0.02  # for a rate that has just fallen from the peak to 0
 
@@ -148,9 +148,8 @@ def discrepancy(a: Points, b: Points) -> np.ndarray | float:
         total += REPEATS_ERROR**2 * np.outer(usual_cost_of_repeats(a), usual_cost_of_repeats(b)) * nearness
     for name in both:
         if name.startswith("mix.onset."):
-            growth = name.replace("onset", "growth", 1)
-            total += MIX_ONSET_SIZE**2 * np.outer(a.extra[name], b.extra[name])
-            total += MIX_GROWTH_SIZE**2 * np.outer(a.extra[growth], b.extra[growth])
+            for part, size in MIX_SIZES.items():
+                total += size**2 * np.outer(*(points.extra[name.replace("onset", part, 1)] for points in (a, b)))
             grown = name.replace("onset", "grown", 1)
             nearness = _nearness(a, b, MIX_REACH, lambda x: x.table(["log_size", "log_tokens", grown]))  # noqa: B023
             total += MIX_DRIFT**2 * np.outer(a.feature(grown), b.feature(grown)) * nearness

@@ -28,7 +28,7 @@ def sweep_finding(ladder: RunSet) -> Finding | None:
     ]
     gap = (by_group["loss"].median() / by_group["loss"].min()).median() - 1
     return Finding(
-        "Sweep",
+        "rungs",
         "problem",
         f"{len(swept):,} runs, at {counted(by_group.ngroups, 'scale')}, are a sweep over {' and '.join(varied)}, not "
         f"seeds. The fit follows the typical run, which ends {gap:.1%} above the best, so a tuned hero will end lower.",

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 import numpy as np
 
 from bayes_forecast.model.priors import Draws, Kind, Strict
+from bayes_forecast.model.terms import discrepancy
 
 if TYPE_CHECKING:
     from bayes_forecast.model.features import Points, Scaling
@@ -95,7 +96,7 @@ class ErrorModel(ABC):
 
     def shared(self, a: Points, b: Points) -> np.ndarray:
         """The model discrepancy: a Gaussian process over scale and the share of the run."""
-        return self._discrepancy(a, b) * self.likeness(a, b)
+        return (self._discrepancy(a, b) + discrepancy(a, b)) * self.likeness(a, b)
 
     def unseen(self, points: Points) -> np.ndarray:
         """Among runs that are not in the ladder, what no rung could show."""
