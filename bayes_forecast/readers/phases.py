@@ -45,7 +45,7 @@ def settle_plans(origin: str, plans: Mapping[str, Plan]) -> dict[str, Plan]:
             if not math.isnan(settled[name]["total_tokens"]):
                 check_data(place, settled[name])
             if any(change.effect for change in mix_changes(settled[name])):
-                raise InputError(f"{place}: a rung shows what its mix does, so give mix_effect for a hero only.", "bad_plan")
+                raise InputError(f"{place}: a rung shows what its mix does. Give mix_effect for a hero.", "bad_plan")
         return settled[name]
 
     return {name: {key: value for key, value in settle(name, ()).items() if value == value != ""} for name in plans}
