@@ -16,7 +16,9 @@ from .evaluation.comparison import Comparison as Comparison
 from .evaluation.comparison import compare as compare
 from .fitting import Fit as Fit
 from .fitting import MetricsFit as MetricsFit
+from .fitting import build_model as build_model
 from .fitting import fit as fit
+from .fitting import from_pymc as from_pymc
 from .forecasting import Forecast as Forecast
 from .forecasting import forecast as forecast
 from .model.laws import register_law as register_law

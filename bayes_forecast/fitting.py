@@ -1,45 +1,50 @@
-"""A fitted ladder, and the forecast that was issued from it."""
+"""Fit a model variant to a ladder, and what a fit holds."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import os
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from fnmatch import fnmatchcase
 from importlib import import_module
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 import numpy as np
-
-from bayes_forecast.inference import DEFAULT_SEED
-from bayes_forecast.inference.posterior import Posterior
-from bayes_forecast.model.error_models import Predictive
-from bayes_forecast.runs.runset import Ladder, RunSet
-
-if TYPE_CHECKING:
-    import xarray as xr
-
-import os
-from collections.abc import Hashable, Iterable, Mapping
-from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import replace
-from fnmatch import fnmatchcase
-
 import xarray as xr
 
-from bayes_forecast.errors import InputError
+from bayes_forecast.errors import InputError, option
+from bayes_forecast.inference import DEFAULT_SEED
 from bayes_forecast.inference.laplace import laplace_posterior, screened_model
+from bayes_forecast.inference.posterior import Posterior, handed_in
+from bayes_forecast.model.error_models import Predictive
+from bayes_forecast.model.fitted_law import FittedLaw, fitted_law
+from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.laws import Law, adopt_law, find_law
 from bayes_forecast.model.variants import Floor, ModelSource, Priors, Variant, load_model
-from bayes_forecast.notes import Note, counted
+from bayes_forecast.notes import Finding, Note, counted, problems
 from bayes_forecast.progress import progress
 from bayes_forecast.readers import Source, read_ladder
+from bayes_forecast.results import Plottable, warn_of
+from bayes_forecast.runs.runset import Ladder, RunSet
+from bayes_forecast.runs.sweeps import keep_best
 from bayes_forecast.threads import single_threaded
 
-ISSUED_LEVELS = np.arange(1, 200) / 200
+if TYPE_CHECKING:
+    import pymc as pm
+
+ISSUED_LEVELS, ISSUED_DRAWS = np.arange(1, 200) / 200, 4000
 LIBRARIES = ("bayes-forecast", "pymc", "pytensor", "nutpie", "arviz", "numpy", "xarray")
 LadderSource = Source | Ladder
 FEWEST_DRAWS = 10
+HANDED_IN = Finding(
+    "sampler",
+    "note",
+    "The draws were sampled outside bayes-forecast. Checks that involve the priors take the variant's.",
+    code="handed_in",
+)
 
 
 def now() -> str:
@@ -52,14 +57,29 @@ class Issued:
 
     hero: RunSet
     quantiles: np.ndarray  # of the measured loss, by `ISSUED_LEVELS` and checkpoint
-    assumptions: tuple[str, ...]
+    assumptions: tuple[Note, ...]
     date: str = field(default_factory=now)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit:
-    """The posterior of one model variant on a ladder, or a weighted combination of several."""
+class Fit(Plottable):
+    """The posterior of one model variant on a ladder, or a weighted combination of several.
 
+    Attributes
+    ----------
+    ladder : Ladder
+    seed : int
+    date : str
+    versions : dict
+        Of the libraries that fitted it.
+
+    Examples
+    --------
+    >>> fit = bf.load("hero/fit.nc")
+    >>> alpha = fit.posterior["alpha"].quantile([0.05, 0.95])
+    """
+
+    _presenter = "ladder"
     ladder: Ladder
     members: tuple[Posterior, ...]  # the heaviest first
     weights: tuple[float, ...] = (1.0,)
@@ -67,12 +87,28 @@ class Fit:
     issued: Issued | None = None
     date: str = field(default_factory=now)
     versions: dict[str, str] = field(default_factory=lambda: {name: version(name) for name in LIBRARIES})
+    drift: Finding | None = None  # from loading, if the fit no longer gives the forecast that it stores
 
     def __repr__(self) -> str:
-        return f"<Fit of {self.model!r} to {self.metric!r} on {len(self.ladder.plans)} rungs>"
+        about = f"<Fit of {self.model!r} to {self.metric!r} on {len(self.ladder.plans)} rungs>"
+        return "\n".join([*(f"Problem: {each.text}" for each in _own_problems(self)), about, repr(self.law)])
+
+    def _repr_html_(self) -> str:
+        return import_module("bayes_forecast.report.outputs").html(self)
+
+    @property
+    def remarks(self) -> list[Finding]:
+        """Where the draws came from, if that bears on trusting them."""
+        return [*([self.drift] if self.drift else []), *[HANDED_IN] * any(each.handed_in for each in self.members)]
+
+    @property
+    def law(self) -> FittedLaw:
+        """The fitted law, which prints as a formula; its `table` has the intervals. Of the heaviest variant."""
+        return fitted_law(self.members[0].model, self.members[0].draws())
 
     @property
     def metric(self) -> str:
+        """The name of the loss that was fitted."""
         return self.ladder.metric
 
     @property
@@ -90,6 +126,22 @@ class Fit:
     @property
     def weighted(self) -> list[tuple[Posterior, float]]:
         return list(zip(self.members, self.weights, strict=True))
+
+    def to_pymc(self, model: str | None = None) -> pm.Model:
+        """The PyMC model whose posterior this is. `from_pymc` takes draws from it back.
+
+        Parameters
+        ----------
+        model : str, optional
+            One variant of a combination; by default the heaviest.
+
+        Returns
+        -------
+        pymc.Model
+        """
+        from bayes_forecast.inference.pymc_model import pymc_model
+
+        return pymc_model(self._member(model).model)
 
     def to_datatree(self, model: str | None = None) -> xr.DataTree:
         """The draws for ArviZ, with the prior, both predictive groups, `log_likelihood` and `log_prior`.
@@ -128,7 +180,21 @@ class Fit:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class MetricsFit:
-    """A `Fit` for each metric that matched `pattern`, and the reason for each that could not be fitted."""
+    """A fit for each of several metrics; `fit[METRIC]` gives one.
+
+    Attributes
+    ----------
+    pattern : str
+        What the metrics' names matched.
+    fits : mapping of str to Fit
+    failures : mapping of str to str
+        Why a metric could not be fitted.
+
+    Examples
+    --------
+    >>> bf.fit_metrics("domains.csv", "loss_*")["loss_code"].metric
+    'loss_code'
+    """
 
     pattern: str
     fits: Mapping[str, Fit]
@@ -140,9 +206,9 @@ class MetricsFit:
 
     def __getitem__(self, metric: str) -> Fit:
         if metric in self.failures:
-            raise InputError(f"The fit of {metric!r} failed: {self.failures[metric]}")
+            raise InputError(f"The fit of {metric!r} failed: {self.failures[metric]}", "metric_failed")
         if metric not in self.fits:
-            raise InputError(f"This fit has no metric {metric!r}. Choose with --metric among: {', '.join(self.fits)}.")
+            raise InputError(f"This fit has no metric {metric!r}. It has: {', '.join(self.fits)}.", "unknown_metric")
         return self.fits[metric]
 
 
@@ -153,7 +219,7 @@ def matching(fit: MetricsFit, pattern: str | None) -> MetricsFit:
     names = [name for name in (*fit.fits, *fit.failures) if fnmatchcase(name.casefold(), pattern.casefold())]
     fits = {name: one for name, one in fit.fits.items() if name in names or name == pattern}
     if not fits:
-        raise InputError(f"No metric of this fit matches {pattern!r}. It has: {', '.join(fit.fits)}.")
+        raise InputError(f"No metric of this fit matches {pattern!r}. It has: {', '.join(fit.fits)}.", "unknown_metric")
     failures = {name: reason for name, reason in fit.failures.items() if name in names}
     return replace(fit, pattern=pattern, fits=fits, failures=failures)
 
@@ -165,19 +231,144 @@ def fit(
     priors: Priors | None = None,
     floor: Floor | None = None,
     exclude: Iterable[str] = (),
+    best: bool = False,
     metric: str | None = None,
     perplexity: bool = False,
     seed: int = DEFAULT_SEED,
     draws: int | None = None,
 ) -> Fit:
-    """Fit a ladder, given as a path, a DataFrame or the result of `read_ladder`.
+    """Fit a scaling law to a ladder.
 
-    `priors` replaces any of the model's by name: a number pins one, and a pair is its 90% range. `floor` pins
-    the floor, in the unit of the loss. `exclude` names runs to leave out. `draws` is per chain; by default
-    the sampler draws until its result can be trusted.
+    Parameters
+    ----------
+    ladder : path, pandas.DataFrame or Ladder
+    model : str, path or Variant
+        One of `list_models()`, or your own.
+    priors : dict, optional
+        By name: a number pins a parameter, a pair is its 90% range, and a PyMC distribution is used as it is.
+    floor : float or (float, float), optional
+        The loss that no scale gets below, or its 90% range.
+    exclude : list of str
+        Runs to leave out.
+    best : bool
+        Of a sweep over learning rate or batch size, keep the best run of each size and length.
+    metric, perplexity
+        As for `read_ladder`.
+    seed : int
+    draws : int, optional
+        For each of four chains. By default the sampler draws until its result can be trusted.
+
+    Returns
+    -------
+    Fit
+
+    Examples
+    --------
+    >>> fit = bf.fit("ladder.csv", floor=(1.3, 1.7), priors={"alpha": (0.15, 0.3)})
     """
     variant = load_model(model).with_priors(priors, floor=floor)
-    return fit_variant(variant, as_ladder(ladder, metric, perplexity, exclude), seed, draws)
+    return _warned(fit_variant(variant, as_ladder(ladder, metric, perplexity, exclude, best), seed, draws))
+
+
+def build_model(
+    ladder: LadderSource,
+    *,
+    model: ModelSource = "default",
+    priors: Priors | None = None,
+    floor: Floor | None = None,
+    exclude: Iterable[str] = (),
+    best: bool = False,
+    metric: str | None = None,
+    perplexity: bool = False,
+) -> pm.Model:
+    """The PyMC model that `fit` would sample.
+
+    Parameters
+    ----------
+    ladder, model, priors, floor, exclude, best, metric, perplexity
+        As for `fit`.
+
+    Returns
+    -------
+    pymc.Model
+        With a variable for each parameter, the `law`, and the observed `log_loss` over the dimension `row`.
+
+    Examples
+    --------
+    >>> bf.build_model("ladder.csv").observed_RVs
+    [log_loss]
+    """
+    from bayes_forecast.inference.pymc_model import pymc_model
+
+    variant = load_model(model).with_priors(priors, floor=floor)
+    return pymc_model(_screened(variant, as_ladder(ladder, metric, perplexity, exclude, best)))
+
+
+def from_pymc(
+    trace: xr.DataTree,
+    ladder: LadderSource | Fit,
+    *,
+    model: ModelSource | None = None,
+    priors: Priors | None = None,
+    floor: Floor | None = None,
+    exclude: Iterable[str] = (),
+    best: bool = False,
+    metric: str | None = None,
+    perplexity: bool = False,
+    seed: int = DEFAULT_SEED,
+) -> Fit:
+    """Make a fit of draws that you sampled from the PyMC model, or from a copy of it with other priors.
+
+    Parameters
+    ----------
+    trace : xarray.DataTree
+        What `pm.sample` returned.
+    ladder : Fit, path, pandas.DataFrame or Ladder
+        The fit whose `to_pymc()` was sampled, or else the ladder that `build_model` had.
+    model, priors, floor, exclude, best, metric, perplexity
+        As they were given to `build_model`. With a fit, only `model`, as it was given to `to_pymc`.
+    seed : int
+        For the forecast's draws.
+
+    Returns
+    -------
+    Fit
+
+    Examples
+    --------
+    >>> fit = bf.load("hero/fit.nc")
+    >>> mine = bf.from_pymc(pm.sample(model=fit.to_pymc()), fit)  # doctest: +SKIP
+    """
+    check_sampling(seed, None)
+    if not isinstance(ladder, Fit):
+        rungs = as_ladder(ladder, metric, perplexity, exclude, best)
+        sampled = _screened(load_model(model or "default").with_priors(priors, floor=floor), rungs)
+    elif priors or exclude or best or metric or perplexity or floor is not None:
+        raise InputError("A fit has its own priors and ladder. Give build_model's ladder instead.", "needs_ladder")
+    else:
+        rungs = replace(ladder.ladder, hero=ladder.issued.hero) if ladder.issued else ladder.ladder
+        sampled = ladder._member(None if model is None else str(model)).model
+    return _warned(Fit(rungs, (handed_in(sampled, trace),), seed=seed))
+
+
+def _own_problems(fit: Fit) -> list[Finding]:
+    """Those of the draws themselves. The checks of the ladder go with each answer."""
+    doubts = [
+        f"The sampler cannot be trusted: {'; '.join(each.health.problems)}."
+        for each in fit.members
+        if each.health.problems
+    ]
+    return [*problems(fit.remarks), *(Finding("sampler", "problem", text, code="sampler_failed") for text in doubts)]
+
+
+def _warned(fit: Fit) -> Fit:
+    warn_of(_own_problems(fit), stacklevel=4)
+    return fit
+
+
+def _screened(variant: Variant, ladder: Ladder) -> LadderModel:
+    with single_threaded():
+        return screened_model(variant, ladder)
 
 
 def require_fit(fit: object, function: str) -> Fit:
@@ -195,32 +386,41 @@ def laplace_fit(variant: Variant, ladder: Ladder, seed: int = DEFAULT_SEED, draw
 
 def check_sampling(seed: int, draws: int | None) -> None:
     if not 0 <= seed < 2**63:
-        raise InputError(f"The seed is {seed}. Give a whole number from 0 to 2^63 - 1.")
+        raise InputError(f"The seed is {seed}. Give a whole number from 0 to 2^63 - 1.", "bad_seed")
     if draws is not None and draws < FEWEST_DRAWS:
-        raise InputError(f"{draws} draws a chain are too few to check. Give at least {FEWEST_DRAWS}.")
+        raise InputError(f"{draws} draws a chain are too few to check. Give at least {FEWEST_DRAWS}.", "too_few_draws")
 
 
 def fit_variant(variant: Variant, ladder: Ladder, seed: int = DEFAULT_SEED, draws: int | None = None) -> Fit:
     check_sampling(seed, draws)
-    with single_threaded():
-        model = screened_model(variant, ladder)
-    from bayes_forecast.inference.fitting import sample_posterior
+    model = _screened(variant, ladder)
+    from bayes_forecast.inference.sampling import sample_posterior
 
     return Fit(ladder, (sample_posterior(model, seed=seed, draws=draws),), seed=seed)
 
 
 def as_ladder(
-    source: LadderSource, metric: str | None = None, perplexity: bool = False, exclude: Iterable[str] = ()
+    source: LadderSource,
+    metric: str | None = None,
+    perplexity: bool = False,
+    exclude: Iterable[str] = (),
+    best: bool = False,
 ) -> Ladder:
-    """Read the source unless it has been read, and leave out the excluded runs."""
+    """Read the source unless it has been read, and leave out the excluded runs and the worse ones of a sweep."""
     if not isinstance(source, Ladder):
         source = read_ladder(source, metric=metric, perplexity=perplexity)
     elif perplexity or metric not in (None, source.metric):
-        raise InputError("This ladder has been read already. Give metric and perplexity to read_ladder instead.")
+        raise InputError(
+            "This ladder has been read already. Give metric and perplexity to read_ladder.", "read_already"
+        )
     if names := [exclude] if isinstance(exclude, str) else list(exclude):
-        if len(source.plans.index.difference(names)) < 2:
-            raise InputError("That leaves fewer than two rungs. Exclude fewer runs.")
-        source = replace(source.without(names), notes=(*source.notes, f"Excluded on request: {', '.join(names)}."))
+        note = Note(f"Excluded on request: {', '.join(names)}.", "excluded")
+        source = replace(source.without(names), notes=(*source.notes, note))
+    if best:
+        source = keep_best(source)
+    if (names or best) and len(source.plans) < 2:
+        keyword = option("exclude") if names else option("best", True)
+        raise InputError(f"{keyword} leaves fewer than two rungs, and a fit needs two.", "too_few_rungs")
     return source
 
 

@@ -11,7 +11,7 @@ import xarray as xr
 
 from bayes_forecast.checks.caveats import hero_warnings, ladder_assumptions, reach
 from bayes_forecast.checks.findings import quick_findings, sampler_ok
-from bayes_forecast.fitting import ISSUED_LEVELS, Fit, Issued, require_fit
+from bayes_forecast.fitting import ISSUED_DRAWS, ISSUED_LEVELS, Fit, Issued, require_fit
 from bayes_forecast.intervals import as_intervals, final_sentence, quantiles, records, summarise
 from bayes_forecast.notes import Finding
 from bayes_forecast.readers import Source, read_plan
@@ -21,7 +21,7 @@ from bayes_forecast.runs.numbers import format_count, parse_number
 from bayes_forecast.runs.runset import Ladder, RunSet, complete_columns
 from bayes_forecast.threads import single_threaded
 
-DRAWS = 4000
+DRAWS = ISSUED_DRAWS
 HeroSource = Source | RunSet
 STAND_IN_REACH = 100
 

@@ -1,8 +1,11 @@
 """What a result says besides its numbers. Programs go by the `code`; the wording may change."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Self
+
+# Findings short of a problem that can still change the answer, and so stand beside it like warnings.
+PROMINENT = {"priors_overrule", "splits_rungs", "unused_columns"}
 
 
 class Note(str):
@@ -30,6 +33,7 @@ class Finding:
     text: str
     remedy: str = ""
     code: str = field(default="finding", kw_only=True)
+    values: Mapping[str, float | str] = field(default_factory=dict, kw_only=True, compare=False)  # its figures
 
 
 def problems(findings: Iterable[Finding]) -> list[Finding]:

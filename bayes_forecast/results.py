@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from bayes_forecast.errors import ForecastWarning
-from bayes_forecast.notes import Finding, Note, listed, problems
+from bayes_forecast.notes import PROMINENT, Finding, Note, listed, problems
 
 if TYPE_CHECKING:
     import numpy as np
@@ -56,7 +56,7 @@ class Result(Plottable):
 
     def __repr__(self) -> str:
         found = [f"Problem: {each.text} {each.remedy}".strip() for each in problems(self.findings)]
-        return "\n".join([*found, *self._headline(), *(f"Warning: {text}" for text in self.warnings)])
+        return "\n".join([*found, *self._headline(), *(f"Warning: {text}" for text in cautions(self))])
 
     def _repr_html_(self) -> str:
         return import_module("bayes_forecast.report.outputs").html(self)
@@ -74,6 +74,12 @@ class Result(Plottable):
                 for note in notes
             ],
         }
+
+
+def cautions(result: Result) -> list[str]:
+    """What stands under the answer: its warnings, and the notes that can change it."""
+    notes = [each for each in result.findings if each.level == "note" and each.code in PROMINENT]
+    return [*result.warnings, *(f"{each.text} {each.remedy}".strip() for each in notes)]
 
 
 def warn_of(findings: Iterable[Finding], stacklevel: int = 3) -> None:

@@ -1,31 +1,38 @@
-"""Datasets as the groups of a netCDF-4 file.
+"""The saved fit: one netCDF-4 file of arrays and JSON, laid out as ArviZ expects. docs/api.md has the layout.
 
-xarray's own reader and writer import every installed backend and Dask, and take longer than a forecast.
+It is read and written with h5py, since xarray imports every installed backend, which takes longer than a forecast.
 """
 
+import hashlib
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import h5py
 import numpy as np
 import xarray as xr
 
-from bayes_forecast.errors import InputError
-from bayes_forecast.fitting import ISSUED_LEVELS, Fit, Issued, MetricsFit, matching
-from bayes_forecast.inference.posterior import Posterior, SamplerHealth, by_chain_and_draw
-from bayes_forecast.model.features import FEATURES, Points, Scaling
+from bayes_forecast.errors import InputError, option
+from bayes_forecast.fitting import ISSUED_DRAWS, ISSUED_LEVELS, Fit, Issued, MetricsFit, matching
+from bayes_forecast.inference.posterior import Posterior, SamplerHealth, by_chain_and_draw, out_of_bounds
+from bayes_forecast.model.features import Points, Scaling, points_of
 from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.training_data import TrainingData
-from bayes_forecast.model.variants import kinds_of, validated
+from bayes_forecast.model.variants import validated
+from bayes_forecast.notes import Finding, Note
+from bayes_forecast.results import warn_of
 from bayes_forecast.runs.runset import Ladder, RunSet
+from bayes_forecast.threads import single_threaded
 
 Groups = dict[str, xr.Dataset]  # by path, with "" for the root
 DIMENSION_ONLY = b"This is a netCDF dimension but not a netCDF variable"
-FORMAT = 1
+FORMAT = 2  # 1 had no checksum and no codes for its notes, and left out the plan of a ladder.toml
+SEAL = b"\nbayes-forecast sha256 "  # it follows the end of the HDF5 file, where other readers pass over it
+DRIFT_SIGMAS = 5.0
+DRIFT_LEVELS = [9, 99, 189]  # 5%, 50% and 95% among those that are stored
 FORMAT_KEY = "bayes_forecast_format"
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
@@ -35,7 +42,8 @@ def write_netcdf(groups: Groups, path: Path) -> None:
     with h5py.File(buffer, "w", track_order=True) as file:
         for place, dataset in sorted(groups.items()):
             _write_group(file.create_group(place, track_order=True) if place else file, dataset)
-    path.write_bytes(buffer.getbuffer())
+    content = buffer.getvalue()
+    path.write_bytes(content + SEAL + hashlib.sha256(content).hexdigest().encode())
 
 
 def _write_group(group: h5py.Group, dataset: xr.Dataset) -> None:
@@ -59,9 +67,14 @@ def _write_group(group: h5py.Group, dataset: xr.Dataset) -> None:
             stored[name].dims[axis].attach_scale(stored[dimension])
 
 
-def read_netcdf(path: Path) -> Groups:
-    with h5py.File(io.BytesIO(path.read_bytes())) as file:
-        return _read_group(file)
+def read_netcdf(path: Path) -> tuple[Groups, bool]:
+    """The groups, and whether a checksum vouches for them. HDF5 can hang on damage, so that is checked first."""
+    content = path.read_bytes()
+    body, seal, digest = content[: -64 - len(SEAL)], content[-64 - len(SEAL) : -64], content[-64:]
+    if seal == SEAL and hashlib.sha256(body).hexdigest().encode() != digest:
+        raise ValueError("its checksum is wrong")
+    with h5py.File(io.BytesIO(content)) as file:
+        return _read_group(file), seal == SEAL
 
 
 def _read_group(group: h5py.Group) -> Groups:
@@ -98,16 +111,21 @@ def opened_groups(path: Path) -> Iterator[Groups]:
     """A saved file's groups; anything found missing inside the block is reported as damage."""
     if not is_saved_fit(path):
         cause = "is not a saved fit" if path.exists() else "does not exist"
-        raise InputError(f"{path} {cause}. Give the fit.nc that `bayes-forecast forecast` wrote.")
+        raise InputError(f"{path} {cause}. Give the fit.nc that `bayes-forecast forecast` wrote.", "not_a_fit")
     try:
-        groups = read_netcdf(path)
+        groups, sealed = read_netcdf(path)
         if (found := int(groups[""].attrs[FORMAT_KEY])) > FORMAT:
-            raise InputError(f"{path} has format {found}, newer than {FORMAT}, so upgrade bayes-forecast to open it.")
+            raise InputError(
+                f"{path} has format {found}, newer than {FORMAT}, so upgrade bayes-forecast.", "newer_format"
+            )
+        if found > 1 and not sealed:
+            raise ValueError("its checksum is missing")
         yield groups
     except InputError:
         raise
-    except (OSError, KeyError, ValueError, TypeError, RuntimeError) as problem:
-        raise InputError(f"{path} is damaged, or was not written by bayes-forecast ({problem}).") from None
+    except (OSError, KeyError, ValueError, TypeError, IndexError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"{path} is damaged, or was not written by bayes-forecast ({cause}).", "damaged_fit") from None
 
 
 def nested(prefix: str, groups: Groups) -> Groups:
@@ -123,7 +141,9 @@ def fit_groups(fit: Fit) -> Groups:
     about = {"metric": fit.metric, "seed": fit.seed, "date": fit.date}
     about |= {"versions": json.dumps(fit.versions), "weights": json.dumps(fit.weights)}
     groups = {"": xr.Dataset(attrs=about), **_member_groups(fit.members[0])}
-    groups["ladder"] = fit.ladder.to_dataset().assign_attrs(notes=json.dumps(fit.ladder.notes))
+    groups["ladder"] = fit.ladder.to_dataset().assign_attrs(_note_attrs("notes", fit.ladder.notes))
+    if fit.ladder.hero:
+        groups["ladder_hero"] = fit.ladder.hero.to_dataset()
     for index, member in enumerate(fit.members[1:], start=1):
         groups |= nested(f"member_{index}", _member_groups(member))
     if fit.issued:
@@ -131,70 +151,104 @@ def fit_groups(fit: Fit) -> Groups:
         groups["forecast"] = xr.Dataset(
             {"loss": (("quantile", "checkpoint"), fit.issued.quantiles)},
             coords={"quantile": ISSUED_LEVELS},
-            attrs={"date": fit.issued.date, "assumptions": json.dumps(fit.issued.assumptions)},
+            attrs={"date": fit.issued.date, **_note_attrs("assumptions", fit.issued.assumptions)},
         )
     return groups
 
 
 def fit_from_groups(groups: Groups) -> Fit:
     about, runs = groups[""].attrs, RunSet.from_dataset(groups["ladder"])
-    notes = tuple(json.loads(groups["ladder"].attrs["notes"]))
-    ladder = Ladder(runs.plans, runs.checkpoints, about["metric"], notes)
+    planned = RunSet.from_dataset(groups["ladder_hero"]) if "ladder_hero" in groups else None
+    notes = _notes("notes", groups["ladder"])
+    ladder = Ladder(runs.plans, runs.checkpoints, about["metric"], notes, planned, given_rates=runs.given_rates)
     weights = tuple(json.loads(about["weights"]))
     parts = [groups, *(below(f"member_{index}", groups) for index in range(1, len(weights)))]
     issued = None
     if "forecast" in groups:
         forecast = groups["forecast"]
-        assumptions = tuple(json.loads(forecast.attrs["assumptions"]))
+        assumptions = _notes("assumptions", forecast)
         issued = Issued(RunSet.from_dataset(groups["hero"]), forecast["loss"].values, assumptions, forecast.date)
     members = tuple(_member_from(part, ladder) for part in parts)
-    return Fit(ladder, members, weights, int(about["seed"]), issued, about["date"], json.loads(about["versions"]))
+    fit = Fit(ladder, members, weights, int(about["seed"]), issued, about["date"], json.loads(about["versions"]))
+    with single_threaded():
+        return replace(fit, drift=_drift(fit, issued)) if issued else fit
+
+
+def _drift(fit: Fit, issued: Issued) -> Finding | None:
+    """Whether the stored quantiles, at a few checkpoints, are still this fit's within their Monte Carlo error."""
+    rows = np.unique(np.linspace(0, issued.quantiles.shape[1] - 1, 6).astype(int))
+    stored, levels = np.log(issued.quantiles[np.ix_(DRIFT_LEVELS, rows)]), ISSUED_LEVELS[DRIFT_LEVELS, None]
+    below = np.zeros(stored.shape)
+    for member, weight in fit.weighted:
+        view = member.predict(
+            points_of(member.model.data.scaling, issued.hero, rows), round(weight * ISSUED_DRAWS) or 1
+        )
+        below += weight * np.array([view.probability_below(quantile).mean(axis=0) for quantile in stored])
+    if (np.abs(below - levels) <= DRIFT_SIGMAS * np.sqrt(levels * (1 - levels) / ISSUED_DRAWS)).all():
+        return None
+    text = f"This fit no longer gives the forecast that it stored on {issued.date[:10]}."
+    remedy = "Its law has changed or the file is damaged: register the law as it was, or fit the ladder again."
+    return Finding("fit", "problem", text, remedy, code="forecast_moved")
+
+
+def _note_attrs(name: str, notes: Sequence[str]) -> dict[str, str]:
+    labels = [(getattr(note, "code", "note"), getattr(note, "about", None)) for note in notes]
+    return {name: json.dumps(notes), f"{name}_codes": json.dumps(labels)}
+
+
+def _notes(name: str, group: xr.Dataset) -> tuple[Note, ...]:
+    texts = json.loads(group.attrs[name])
+    labels = json.loads(group.attrs.get(f"{name}_codes", "null")) or [("note", None)] * len(texts)
+    return tuple(Note(text, *label) for text, label in zip(texts, labels, strict=True))
 
 
 def _member_groups(member: Posterior) -> Groups:
     data = member.model.data
     # The rows as fitted are stored, so that a later release need not choose the same ones again.
     constants = {
-        "features": (("feature", "row"), data.points.features),
+        "features": (("feature", "row"), data.points.table(data.points.names)),
         "outline": (("row", "tenth"), data.points.outline),
         "excess": ("row", data.excess),
         "checkpoint_index": ("row", data.rows),
         "spike_index": ("spike", data.spikes),
     }
-    layout = {"frame": json.dumps(asdict(data.scaling)), "features": json.dumps(FEATURES)}
+    layout = {"frame": json.dumps(asdict(data.scaling)), "features": json.dumps(data.points.names)}
+    about = {"variant": member.model.variant.model_dump_json(), "handed_in": int(member.handed_in)}
+    stats = by_chain_and_draw(member.sample_stats) if member.sample_stats else xr.Dataset()
     return {
-        "posterior": member.to_dataset().assign_attrs(variant=member.model.variant.model_dump_json()),
-        "sample_stats": by_chain_and_draw(member.sample_stats).assign_attrs(health=json.dumps(asdict(member.health))),
+        "posterior": member.to_dataset().assign_attrs(about),
+        "sample_stats": stats.assign_attrs(health=json.dumps(asdict(member.health))),
         "observed_data": xr.Dataset({"log_loss": ("row", data.log_loss)}),
         "constant_data": xr.Dataset(constants, attrs=layout),
     }
 
 
 def _member_from(groups: Groups, ladder: Ladder) -> Posterior:
-    variant = validated(json.loads(groups["posterior"].attrs["variant"]), "The saved fit's model")
+    variant = validated(json.loads(groups["posterior"].attrs["variant"]), "The saved fit's model", saved=True)
     constants, stats = groups["constant_data"], groups["sample_stats"]
     rows = constants["checkpoint_index"].values
     features = dict(zip(json.loads(constants.attrs["features"]), constants["features"].values, strict=True))
     data = TrainingData(
         scaling=Scaling(**json.loads(constants.attrs["frame"])),
-        points=Points(
+        points=Points.from_features(
             ladder.plans.index.to_numpy(object)[ladder.run_index[rows]],
             constants["outline"].values,
-            **features,
+            features,
         ),
         log_loss=groups["observed_data"]["log_loss"].values,
         excess=constants["excess"].values,
         rows=rows,
         spikes=constants["spike_index"].values,
     )
-    posterior = {name: groups["posterior"][name].values for name in kinds_of(variant)}
+    model, posterior = LadderModel(variant, data), groups["posterior"]
+    samples = {name: posterior[name].values for name in model.law.parameters | model.errors.parameters}
+    # A file of format 1 has no checksum, so its numbers have to vouch for themselves.
+    losses = ladder.checkpoints["loss"].to_numpy()
+    if out_of_bounds(model, samples) or not (losses > 0).all() or not np.isfinite(data.log_loss).all():
+        raise ValueError("it holds numbers that no fit gives")
     sample_stats = {str(name): stats[name].values for name in stats.data_vars}
-    return Posterior(
-        LadderModel(variant, data),
-        posterior,
-        sample_stats,
-        SamplerHealth(**json.loads(stats.attrs["health"])),
-    )
+    health = SamplerHealth(**json.loads(stats.attrs["health"]))
+    return Posterior(model, samples, sample_stats, health, bool(posterior.attrs.get("handed_in")))
 
 
 def saved_groups(fit: Fit | MetricsFit) -> Groups:
@@ -217,10 +271,32 @@ def saved_fit(groups: Groups) -> Fit | MetricsFit:
 
 
 def load(path: str | Path) -> Fit | MetricsFit:
-    """Open a `fit.nc`, or the folder that holds one. A file of several metrics gives a `MetricsFit`."""
+    """Open a saved fit.
+
+    Parameters
+    ----------
+    path : str or path
+        A `fit.nc`, or the folder that holds one.
+
+    Returns
+    -------
+    Fit, or MetricsFit for a file of several metrics
+
+    Warns
+    -----
+    ForecastWarning
+        If the fit no longer gives the forecast that it stores.
+
+    Examples
+    --------
+    >>> bf.load("hero/fit.nc").metric
+    'loss'
+    """
     path = Path(path) / "fit.nc" if Path(path).is_dir() else Path(path)
     with opened_groups(path) as groups:
-        return saved_fit(groups)
+        fit = saved_fit(groups)
+    warn_of(one.drift for one in (fit.fits.values() if isinstance(fit, MetricsFit) else [fit]) if one.drift)
+    return fit
 
 
 def is_pattern(metric: str | None) -> bool:
@@ -243,8 +319,13 @@ def load_one(path: str | Path, metric: str | None = None) -> Fit:
 def one_of(fit: Fit | MetricsFit, path: str | Path, metric: str | None) -> Fit:
     if isinstance(fit, MetricsFit):
         if metric is None and len(fit.fits) > 1:
-            raise InputError(f"{path} holds several metrics. Choose with --metric among: {', '.join(fit.fits)}.")
+            raise InputError(
+                f"{path} holds several metrics. Choose with {option('metric')} among: {', '.join(fit.fits)}.",
+                "several_metrics",
+            )
         return fit[metric or next(iter(fit.fits))]
     if metric not in (None, fit.metric):
-        raise InputError(f"{path} is a fit of {fit.metric!r}, not of {metric!r}. Give the ladder instead.")
+        raise InputError(
+            f"{path} is a fit of {fit.metric!r}, not of {metric!r}. Give the ladder instead.", "unknown_metric"
+        )
     return fit

@@ -7,7 +7,7 @@ import pandas as pd
 from arviz_stats.ecdf_utils import ecdf_pit
 
 import bayes_forecast as bf
-from bayes_forecast.inference.fitting import sample_posterior
+from bayes_forecast.inference.sampling import sample_posterior
 from bayes_forecast.model.error_models import Predictive
 from bayes_forecast.model.features import points_of
 from bayes_forecast.model.ladder_model import LadderModel

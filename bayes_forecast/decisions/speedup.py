@@ -102,9 +102,9 @@ def speedup(
     heroes, assumed, warnings = _heroes(merged, named, hero, plan)
     with single_threaded():
         problem = joint_model(variant, named, merged)
-    from bayes_forecast.inference.joint_fitting import sample_jointly
+    from bayes_forecast.inference.sampling import sample_posterior
 
-    fit = Fit(merged, (sample_jointly(problem, seed=seed, draws=draws),), seed=seed)
+    fit = Fit(merged, (sample_posterior(problem, seed=seed, draws=draws),), seed=seed)
     middle = np.sqrt(max(own.flops.min() for own in named.values()) * min(own.flops.max() for own in named.values()))
     scales = {"ladder": _like_rungs(merged, named, middle)} | ({"hero": heroes} if heroes else {})
     compared = {scale: _compare(fit, families) for scale, families in scales.items()}

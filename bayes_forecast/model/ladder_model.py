@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from bayes_forecast.model.error_models import ErrorModel
-from bayes_forecast.model.features import Points, law_inputs
+from bayes_forecast.model.features import FEATURES, Points
 from bayes_forecast.model.laws import Law
 from bayes_forecast.model.priors import Draws, JointPrior
 from bayes_forecast.model.training_data import TrainingData
@@ -42,6 +42,15 @@ class LadderModel:
         """Other outcomes at the same rows, spared the slow decomposition of their covariance."""
         return replace(self, data=replace(self.data, log_loss=log_loss)).with_errors(self.errors)
 
+    @property
+    def features(self) -> tuple[str, ...]:
+        """Those that the law may read."""
+        return FEATURES
+
+    def inputs(self, points: Points) -> SimpleNamespace:
+        """The law's `x`."""
+        return points.inputs(self.features, self.data.scaling)
+
     def relative_loss(self, parameters: Mapping[str, Any], x: SimpleNamespace, points: Points, xp: ModuleType) -> Any:
         """The law at the points, whose features are `x`, over the typical loss; `xp` is NumPy or PyTensor."""
         return self.law.formula(SimpleNamespace(**parameters), x, xp)
@@ -49,7 +58,7 @@ class LadderModel:
     def log_law(self, draws: Draws, points: Points) -> np.ndarray:
         """The law's log loss, by draw and point."""
         scaling, columns = self.data.scaling, {name: values[:, None] for name, values in draws.items()}
-        loss = self.relative_loss(columns, law_inputs(points.features, scaling.constants), points, np)
+        loss = self.relative_loss(columns, self.inputs(points), points, np)
         return np.broadcast_to(np.log(loss * scaling.typical_loss), (len(next(iter(draws.values()))), len(points)))
 
     def residuals(self, draws: Draws) -> np.ndarray:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -78,11 +78,6 @@ def bound(kind: Kind, value: Any, xp: ModuleType = np) -> Any:
     if kind == "share":
         return 1 / (1 + xp.exp(-value))
     return value if kind == "real" else xp.exp(value)
-
-
-def named_parameters(kinds: Mapping[str, Kind], unbounded: Any, xp: ModuleType) -> SimpleNamespace:
-    """The `p` that a law's formula receives; `unbounded` has the parameters on its first axis."""
-    return SimpleNamespace(**{name: bound(kind, unbounded[i], xp) for i, (name, kind) in enumerate(kinds.items())})
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,9 +9,9 @@ import pandas as pd
 from bayes_forecast.fitting import Fit
 from bayes_forecast.intervals import loss_text, records
 from bayes_forecast.notes import Finding, problems
-from bayes_forecast.report.blocks import Block, Code, Heading, Paragraph, Problem, Table, section
+from bayes_forecast.report.blocks import Alert, Block, Code, Heading, Paragraph, Problem, Table, section
 from bayes_forecast.report.charts import Tip
-from bayes_forecast.results import Result
+from bayes_forecast.results import Result, cautions
 from bayes_forecast.runs.numbers import format_count
 
 MARKS = {"ok": "", "note": "Note: ", "problem": "Problem: "}
@@ -61,6 +61,11 @@ def finding_text(finding: Finding) -> str:
 
 def problem_alerts(findings: Iterable[Finding]) -> list[Block]:
     return [Problem(finding_text(finding)) for finding in problems(findings)]
+
+
+def alerts(result: Result) -> list[Block]:
+    """Its problems, which go above the answer, and its warnings, which go where these blocks are put."""
+    return [*problem_alerts(result.findings), *map(Alert, cautions(result))]
 
 
 def small_print(result: Result) -> list[Block]:

@@ -66,7 +66,7 @@ def plot_on(result: Plottable, ax: Axes | Iterable[Axes] | None) -> Axes | np.nd
     return panels[0] if len(panels) == 1 else np.array(panels, dtype=object)
 
 
-def html(result: Result) -> str:
+def html(result: Plottable) -> str:
     from bayes_forecast.report.page import fragment
 
     return fragment(presenter(result).summary(result))

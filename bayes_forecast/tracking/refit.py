@@ -16,7 +16,7 @@ def refit(
     member: Posterior, course: Course, level_weights: np.ndarray, points: Points, seen: Observations, seed: int
 ) -> tuple[Course, Posterior]:
     """The course from the new draws, and the member that holds them. The heroes' scatter is held at its likeliest."""
-    from bayes_forecast.inference.fitting import sample_posterior
+    from bayes_forecast.inference.sampling import sample_posterior
 
     model, data = member.model, member.model.data
     surprise = level_weights @ course.surprise_levels**2 / level_weights.sum()

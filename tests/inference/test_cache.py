@@ -7,8 +7,8 @@ import pytest
 
 import bayes_forecast as bf
 from bayes_forecast.inference import cache
-from bayes_forecast.inference.fitting import density_of
 from bayes_forecast.inference.laplace import screened_model
+from bayes_forecast.inference.sampling import density_of
 from tests.ladders import MARIN
 
 CODE = f"""

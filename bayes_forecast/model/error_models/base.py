@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -145,7 +145,7 @@ class ErrorModel(ABC):
         return np.sqrt(variances) * rng.standard_normal(variances.shape) @ self.basis.rotation.T @ self.own_covariance
 
 
-def rotated_variances[T: np.ndarray](shared: T, own: T, spectrum: T) -> T:
+def rotated_variances(shared: Any, own: Any, spectrum: Any) -> Any:
     """For arrays and PyTensor variables alike."""
     return shared**2 * spectrum + own**2
 

@@ -1,26 +1,28 @@
 """Keep compiled models for this process, and their machine code on disk for later ones."""
 
 import hashlib
-import logging
+import inspect
 import os
 import sys
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import llvmlite.binding as llvm
 import platformdirs
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.files import staged_file
+from bayes_forecast.model.error_models.base import rotated_variances
+from bayes_forecast.model.features import law_inputs
+from bayes_forecast.model.ladder_model import LadderModel
+from bayes_forecast.model.laws import Law, find_law
+from bayes_forecast.model.priors import bound
+from bayes_forecast.progress import announce
 
-log = logging.getLogger(__name__)
-_PACKAGE = Path(__file__).parent.parent
 _DIGEST_SIZE = hashlib.sha256().digest_size
 _callbacks: dict[Hashable, "Callback"] = {}
 _lock = threading.Lock()
@@ -29,38 +31,39 @@ _lock = threading.Lock()
 @dataclass(frozen=True)
 class Callback:
     address: int
-    owner: Any  # keeps the machine code alive
+    owner: object  # keeps the machine code alive
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("BAYES_FORECAST_CACHE") or platformdirs.user_cache_dir("bayes-forecast"))
 
 
-def compiled(key: Hashable, label: str, build: Callable[[], Any], *, keep_on_disk: bool) -> Callback:
-    """The callback of the PyMC model that `build` makes, compiled at most once for `key`.
-
-    On disk it goes by `label`, so only a model that the package's own source fixes may be kept there.
-    """
+def callback_for(model: LadderModel, joint: bool) -> Callback:
+    """The machine code for the model's law, compiled at most once."""
+    law = model.law
+    label = repr((law.name, dict(law.parameters), model.features, model.errors.parameters, joint))
     with _lock:
+        # On disk it goes by its label, so only a law that the package's own source fixes may be kept there.
+        key = label if law.built_in else (label, find_law(model.variant.law).formula)
         if key not in _callbacks:
-            name = hashlib.sha256(_fingerprint() + label.encode()).hexdigest()[:32]
-            path = cache_folder() / f"{name}.bin" if keep_on_disk else None
-            _callbacks[key] = (path and _load(path)) or _compile(label, build, path)
+            name = hashlib.sha256(_fingerprint(law) + label.encode()).hexdigest()[:32] if law.built_in else None
+            path = cache_folder() / f"{name}.bin" if name else None
+            _callbacks[key] = (path and _load(path)) or _compile(model, joint, path)
         return _callbacks[key]
 
 
-def _compile(label: str, build: Callable[[], Any], path: Path | None) -> Callback:
-    log.info("Compiling %s (about 20 seconds%s)", label, ", the first time only" if path else "")
-    from bayes_forecast.inference.compiler import compile_callback, machine_code
+def _compile(model: LadderModel, joint: bool, path: Path | None) -> Callback:
+    announce(f"Compiling the law {model.law.name!r} (about 10 seconds{', the first time only' if path else ''})")
+    from bayes_forecast.inference._fast.compiler import compile_callback, machine_code
 
-    function = compile_callback(build())
+    function = compile_callback(model, joint)
     if path and (code := machine_code(function)):
         body = function.native_name.encode() + b"\n" + code
         try:
             with staged_file(path) as scratch:
                 scratch.write_bytes(_digest(path, body) + body)
         except InputError:
-            log.info("Cannot write to %s, so it will be compiled again; set BAYES_FORECAST_CACHE", path.parent)
+            announce(f"Cannot write to {path.parent}, so it will be compiled again; set BAYES_FORECAST_CACHE")
     return Callback(function.address, function)
 
 
@@ -91,12 +94,10 @@ def _digest(path: Path, body: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + body).digest()
 
 
-@cache
-def _fingerprint() -> bytes:
+def _fingerprint(law: Law) -> bytes:
     """Changes with anything that the machine code depends on."""
-    patterns = ["model/features.py", "model/priors.py", "model/laws.py", "inference/*_model.py"]
-    patterns += ["inference/compiler.py", "inference/matvec.py", "inference/matrices.py"]
-    sources = [path for pattern in patterns for path in sorted(_PACKAGE.glob(pattern))]
-    libraries = [version(name) for name in ("pymc", "pytensor", "numba", "llvmlite", "numpy", "scipy")]
+    files = {*Path(__file__).parent.glob("*.py"), *(Path(inspect.getfile(part)) for part in (Law, law.formula))}
+    functions = [function.__code__.co_code for function in (bound, law_inputs, rotated_variances)]
+    libraries = [version(name) for name in ("bayes-forecast", "pytensor", "numba", "llvmlite", "numpy", "scipy")]
     machine = [sys.version, llvm.get_process_triple(), llvm.get_host_cpu_features().flatten()]
-    return b"".join(path.read_bytes() for path in sources) + repr(libraries + machine).encode()
+    return b"".join([*(path.read_bytes() for path in sorted(files)), *functions, repr(libraries + machine).encode()])
