@@ -11,7 +11,8 @@ import pandas as pd
 
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.fitting import as_ladder
-from bayes_forecast.readers import read_runs
+from bayes_forecast.notes import Note
+from bayes_forecast.readers import NOT_YET, read_runs
 from bayes_forecast.runs.hero import MOST_CHECKPOINTS
 from bayes_forecast.runs.runset import Ladder, RunSet
 
@@ -26,16 +27,20 @@ class Case:
     ladder: Ladder
     hero: RunSet
     outcomes: np.ndarray
+    notes: tuple[str, ...] = ()  # what reading dropped, converted or assumed
 
     @classmethod
-    def of(cls, name: str, ladder: Ladder, finished: RunSet) -> Case:
+    def of(cls, name: str, ladder: Ladder, finished: RunSet, notes: Iterable[str] = ()) -> Case:
         """Hide the outcomes of the `finished` runs. Very long logs are thinned evenly, back from each run's end."""
         rows = finished.checkpoints
         every = -(-len(rows) // max(MOST_CHECKPOINTS - len(finished.plans), 1))
         rows = rows[rows.groupby("run", observed=True).cumcount(ascending=False) % every == 0].reset_index(drop=True)
         rates = {run: rate for run, rate in finished.logged_rates.items() if not finished.plans.at[run, "phases"]}
         hero = RunSet(finished.plans, rows.assign(loss=np.nan), given_rates=rates)
-        return cls(name, ladder, hero, rows["loss"].to_numpy())
+        notes = [*ladder.notes, *notes]
+        if every > 1:
+            notes.append(Note(f"One in {every} of the heroes' checkpoints is scored.", "thinned"))
+        return cls(name, ladder, hero, rows["loss"].to_numpy(), tuple(notes))
 
     @property
     def family(self) -> str:
@@ -74,7 +79,9 @@ def read_case(folder: Path, metric: str | None = None, perplexity: bool = False,
             raise InputError(f"The case {folder} has no {name}.", "incomplete_case")
     ladder = as_ladder(folder / LADDER, metric, perplexity, exclude)
     finished = read_runs(folder / HERO, metric=ladder.metric, perplexity=perplexity)[ladder.metric]
-    return Case.of(folder.resolve().name, ladder, finished)
+    # Heroes need not make a ladder, so the note that they do not is beside the point.
+    notes = [note for note in finished.notes if not note.startswith(NOT_YET)]
+    return Case.of(folder.resolve().name, ladder, finished, notes)
 
 
 def read_cases(folder: str | Path, metric: str | None = None, perplexity: bool = False) -> list[Case]:

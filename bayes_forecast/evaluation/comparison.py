@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +11,21 @@ import pandas as pd
 from scipy.special import logsumexp, softmax
 from scipy.stats import norm
 
-from bayes_forecast.errors import InputError
+from bayes_forecast.errors import InputError, option
 from bayes_forecast.evaluation.folds import Fold, rolling_folds, scales_of, scored_rows
 from bayes_forecast.evaluation.scores import EARLIEST_SCORED, crps, score_checkpoints
-from bayes_forecast.fitting import DEFAULT_SEED, Fit, Job, LadderSource, as_ladder, fit_all
-from bayes_forecast.forecasting import HeroSource, forecast, has_hero, hero_or_stand_in
-from bayes_forecast.intervals import records, summarise
+from bayes_forecast.fitting import DEFAULT_SEED, Fit, Job, LadderSource, as_ladder, check_sampling, fit_all
+from bayes_forecast.forecasting import HeroSource, forecast, has_hero, hero_or_stand_in, plan_text
+from bayes_forecast.intervals import final_sentence, records, summarise
 from bayes_forecast.model.features import points_of
 from bayes_forecast.model.training_data import require_suitable
-from bayes_forecast.model.variants import ModelSource, Variant, list_models, load_model
-from bayes_forecast.notes import Finding, counted, listed
-from bayes_forecast.results import Result
-from bayes_forecast.runs.runset import Ladder
+from bayes_forecast.model.variants import Floor, ModelSource, Priors, Variant, list_models, load_model
+from bayes_forecast.notes import Finding, Note, counted, listed
+from bayes_forecast.results import Result, warns
+from bayes_forecast.runs.runset import Ladder, RunSet
 from bayes_forecast.threads import single_threaded
 
+PLACES = ["model", "fold", "run", "scale", "times_largest_rung"]
 SCORES = ["log_score", "crps", "error", "in_50", "in_90"]
 DRAWS, RESAMPLES = 2000, 4000
 # A variant is clearly worse once the held-out scales are 20 times likelier under the best, in nearly every resampling.
@@ -39,8 +40,26 @@ LOWEST_COVERAGE = 50  # percent inside the 90% interval; a run's checkpoints mis
 class Comparison(Result):
     """Variants ranked by how they predict rungs larger than those they were fitted on.
 
-    `table` ranks them, `held_out` has the scores by fold and run, and `final` the hero's final loss by variant.
-    `fit` is their weighted combination, and `fits` has each one's own. `skipped` says why a variant is absent.
+    Attributes
+    ----------
+    table : pandas.DataFrame
+        The ranking, best first, with each variant's `weight`.
+    held_out : pandas.DataFrame
+        The scores by variant, fold and run.
+    final : pandas.DataFrame
+        The hero's final loss under each variant and their combination.
+    fit : Fit
+        The weighted combination.
+    fits : dict
+        Each variant's own fit.
+    skipped : dict
+        Why a variant is absent.
+
+    Examples
+    --------
+    >>> comparison = bf.compare("ladder.csv", "plan.csv", models=["default", "compute"])
+    >>> sorted(comparison.fits)
+    ['compute', 'default']
     """
 
     _presenter = "comparison"
@@ -53,16 +72,21 @@ class Comparison(Result):
     findings: tuple[Finding, ...]
     warnings: tuple[str, ...]
     assumptions: tuple[str, ...]
+    _hero: RunSet
+    _checkpoints: pd.DataFrame  # every held-out forecast beside its outcome
 
-    def __repr__(self) -> str:
-        return f"{self.verdict}\nThe combination is {self.fit.model}."
+    def _headline(self) -> list[str]:
+        largest = self.final[self.final["model"] == COMBINATION].sort_values("times_largest_rung")
+        row = records(largest)[-1]
+        hero = final_sentence(row, self.fit.metric, plan_text(self._hero.plans.loc[row["run"]]))
+        return [self.verdict, f"The combination is {self.fit.model}. {hero}"]
 
     @property
     def verdict(self) -> str:
+        """Which variant is best, and whether the ladder can tell."""
         return verdict(self.table)
 
-    def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
+    def _answer(self) -> dict[str, Any]:
         return {
             "metric": self.fit.metric,
             "model": self.fit.model,
@@ -71,19 +95,18 @@ class Comparison(Result):
             "models": records(self.table),
             "held_out": records(self.held_out),
             "final": records(self.final),
-            "skipped": [{"model": name, "reason": reason} for name, reason in self.skipped.items()],
-            "findings": [asdict(finding) for finding in self.findings],
-            "warnings": list(self.warnings),
-            "assumptions": list(self.assumptions),
+            "skipped": [{"model": name, "reason": str(reason)} for name, reason in self.skipped.items()],
         }
 
 
+@warns
 def compare(
     ladder: LadderSource,
     hero: HeroSource | None = None,
     *,
-    models: Iterable[ModelSource] | None = None,
-    floor: float | None = None,
+    models: ModelSource | Iterable[ModelSource] | None = None,
+    priors: Priors | None = None,
+    floor: Floor | None = None,
     exclude: Iterable[str] = (),
     metric: str | None = None,
     perplexity: bool = False,
@@ -92,35 +115,62 @@ def compare(
     executor: Executor | None = None,
     **plan: float | str | None,
 ) -> Comparison:
-    """Rank `models` (names, files or variants; by default all that ship) by how they extrapolate on a ladder.
+    """Rank model variants by how they extrapolate on a ladder, and combine them.
 
-    The fits run on `executor`, or else on threads here. The other arguments are those of `fit` and `forecast`.
+    Parameters
+    ----------
+    ladder : path, pandas.DataFrame or Ladder
+    hero : path or pandas.DataFrame, optional
+        As for `forecast`.
+    models : names, paths or Variants, optional
+        By default, all that ship.
+    priors : dict, optional
+        As for `fit`. Each goes to the variants that have a prior of its name.
+    floor, exclude, metric, perplexity, seed, draws
+        As for `fit`.
+    executor : concurrent.futures.Executor, optional
+        Runs the fits; by default, threads here.
+    **plan
+        As for `forecast`.
+
+    Returns
+    -------
+    Comparison
+
+    Examples
+    --------
+    >>> comparison = bf.compare("ladder.csv", "plan.csv", models=["default", "compute"])
+    >>> comparison.final["model"].tolist()[-1]
+    'combination'
     """
-    variants = _named_variants(models)
+    check_sampling(seed, draws)
+    variants, about_priors = named_variants(list_models() if models is None else models, priors, [COMBINATION])
     rungs = as_ladder(ladder, metric, perplexity, exclude)
     runs, assumed = hero_or_stand_in(rungs, None, hero, plan)
     folds = dict(enumerate(rolling_folds(rungs), start=1))
     ladders = {WHOLE: rungs} | {number: fold.fitted for number, fold in folds.items()}
 
     jobs: dict[tuple[str, int], Job] = {}
-    skipped = {}
+    skipped: dict[str, str] = {}
     for name, variant in variants.items():
         try:
             require_suitable(variant, rungs)
             variant = variant.with_priors(floor=floor)
             jobs |= {(name, number): Job(variant, part, seed, draws) for number, part in ladders.items()}
         except InputError as problem:
-            skipped[name] = str(problem)
+            skipped[name] = Note(str(problem), problem.code)
     fitted, failures = fit_all(jobs, executor)
     for (name, number), reason in failures.items():
         place = "" if number == WHOLE else f"On the {len(ladders[number].plans)} smallest rungs alone: "
-        skipped.setdefault(name, place + reason)
+        skipped.setdefault(name, Note(place + reason, reason.code))
     fits = {name: fitted.pop((name, WHOLE)) for name in variants if name not in skipped}
     if not fits:
-        raise InputError(f"No variant could be fitted. {' '.join(dict.fromkeys(skipped.values()))}")
+        raise InputError(f"No variant could be fitted. {' '.join(dict.fromkeys(skipped.values()))}", "nothing_fitted")
 
     with single_threaded():
-        held_out = _held_out_scores(rungs, folds, fits, fitted)
+        checkpoints = _held_out_forecasts(rungs, folds, fits, fitted)
+    by_run = checkpoints.groupby(PLACES, sort=False, as_index=False)
+    held_out = by_run[SCORES].mean() if len(checkpoints) else checkpoints
     table = rank(held_out, list(fits), seed)
     table["weight"], doubts = usable_weights(table["weight"], fits)
     weights = table["weight"][table["weight"] > 0].sort_values(ascending=False, kind="stable")
@@ -140,23 +190,42 @@ def compare(
         skipped={name: skipped[name] for name in variants if name in skipped},
         findings=(*ranking_findings(table, held_out, fitted), *doubts, *briefly(together.findings)),
         warnings=together.warnings,
-        assumptions=(*assumed, *_scoring_notes(rungs, held_out), *together.assumptions),
+        assumptions=(*assumed, *about_priors, *_scoring_notes(rungs, held_out), *together.assumptions),
+        _hero=runs,
+        _checkpoints=checkpoints,
     )
 
 
-def _named_variants(models: Iterable[ModelSource] | None) -> dict[str, Variant]:
-    sources = [models] if isinstance(models, str | Path | Variant) else list_models() if models is None else models
+def named_variants(
+    models: ModelSource | Iterable[ModelSource], priors: Priors | None, taken: Sequence[str]
+) -> tuple[dict[str, Variant], list[Note]]:
+    """The variants by name, each with those of `priors` that it has; and notes of those that it has not."""
     variants: dict[str, Variant] = {}
-    for variant in map(load_model, sources):
-        if variant.name in (*variants, COMBINATION):
-            raise InputError(f"The name {variant.name!r} is taken. Give each variant, or its file, a name of its own.")
+    for variant in map(load_model, [models] if isinstance(models, str | Path | Variant) else models):
+        if variant.name in (*variants, *taken):
+            message = f"The name {variant.name!r} is taken. Give each variant, or its file, a name of its own."
+            raise InputError(message, "name_taken")
         variants[variant.name] = variant
     if not variants:
-        raise InputError("There is no variant to compare. Name some, or leave out `models` for all.")
-    return variants
+        raise InputError(f"There is no variant. Name some, or leave out {option('models')}.", "no_models")
+    notes = []
+    for key, prior in (priors or {}).items():
+        lacking = {}
+        for name, variant in variants.items():
+            try:
+                variants[name] = variant.with_priors({key: prior})
+            except InputError as problem:
+                if problem.code != "unknown_prior":
+                    raise
+                lacking[name] = problem
+        if len(lacking) == len(variants):
+            raise next(iter(lacking.values()))
+        if lacking:
+            notes.append(Note(f"There is no {key} to set in {listed(lacking, len(lacking))}.", "prior_unused"))
+    return variants, notes
 
 
-def _held_out_scores(
+def _held_out_forecasts(
     ladder: Ladder, folds: Mapping[int, Fold], fits: Mapping[str, Fit], fitted: Mapping[tuple[str, int], Fit]
 ) -> pd.DataFrame:
     spikes = np.concatenate([fit.members[0].model.data.spikes for fit in fits.values()])
@@ -169,8 +238,7 @@ def _held_out_scores(
             parts.append(
                 scores.assign(model=name, fold=number, scale=scores["run"].map(scales), times_largest_rung=times)
             )
-    columns = ["model", "fold", "run", "scale", "times_largest_rung", *SCORES]
-    return pd.concat(parts, ignore_index=True)[columns] if parts else pd.DataFrame(columns=columns)
+    return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=[*PLACES, *SCORES])
 
 
 def usable_weights(weights: pd.Series, fits: Mapping[str, Fit]) -> tuple[pd.Series, list[Finding]]:
@@ -181,19 +249,29 @@ def usable_weights(weights: pd.Series, fits: Mapping[str, Fit]) -> tuple[pd.Seri
     if shaky and kept[shaky].sum() < kept.sum() / 2:
         kept[shaky] = 0.0
         text = f"The sampler cannot be trusted for {listed(shaky, len(shaky))}, left out of the combination."
-        found.append(Finding("sampler", "note", text, "Ignore those hero forecasts, or fit with more --draws."))
+        found.append(
+            Finding(
+                "sampler",
+                "note",
+                text,
+                f"Ignore those hero forecasts, or raise {option('draws')}.",
+                code="variant_dropped",
+            )
+        )
     return kept / kept.sum(), found
 
 
-def _scoring_notes(ladder: Ladder, held_out: pd.DataFrame) -> list[str]:
+def _scoring_notes(ladder: Ladder, held_out: pd.DataFrame) -> list[Note]:
     if held_out.empty:
-        return ["With no rung held out, the variants weigh the same."]
-    notes = [f"Variants that would weigh under {LIGHTEST_WEIGHT:.0%} are left out of the combination."]
+        return [Note("With no rung held out, the variants weigh the same.", "nothing_held_out")]
+    notes = [Note(f"Variants that would weigh under {LIGHTEST_WEIGHT:.0%} are left out of the combination.", "scoring")]
     if ladder.has_curves:
-        notes.append(f"Spikes and the first {EARLIEST_SCORED:.0%} of each held-out run are not scored.")
+        notes.append(Note(f"Spikes and the first {EARLIEST_SCORED:.0%} of a held-out run are not scored.", "scoring"))
     scales = scales_of(ladder)
     if unscored := list(scales.index[scales >= held_out["scale"].min()].difference(held_out["run"])):
-        notes.append(f"Not scored, for want of a size that the smaller rungs have: {listed(unscored)}.")
+        notes.append(
+            Note(f"Not scored, for want of a size that the smaller rungs have: {listed(unscored)}.", "unscored")
+        )
     return notes
 
 
@@ -223,17 +301,29 @@ def ranking_findings(
     if len(table) > 1 and (~table["clearly_worse"]).sum() > 1:
         scales = held_out["scale"].nunique()
         text = f"The ranking rests on {counted(scales, 'held-out scale')} of compute, which leaves it open."
-        found.append(Finding("ranking", "note", text, "Use the combination, or add a larger rung."))
+        found.append(
+            Finding("ranking", "note", text, "Use the combination, or add a larger rung.", code="ranking_open")
+        )
     if worse := list(table["model"][table["clearly_worse"]]):
-        found.append(Finding("ranking", "ok", f"Clearly worse than the best: {listed(worse, len(worse))}."))
+        found.append(
+            Finding("ranking", "ok", f"Clearly worse than the best: {listed(worse, len(worse))}.", code="clearly_worse")
+        )
     if (coverage := table["in_90"].iloc[0]) < LOWEST_COVERAGE:
         text = f"Even the best variant's 90% intervals held only {coverage:.0f}% of the held-out checkpoints."
         remedy = "Look for off-trend rungs with `diagnose`, and take the hero's interval as too narrow."
-        found.append(Finding("ranking", "problem", text, remedy))
+        found.append(Finding("ranking", "problem", text, remedy, code="low_coverage"))
     shaky = {name for (name, _), fit in folds.items() if fit.members[0].health.problems}
     if names := [name for name in table["model"] if name in shaky]:
         text = f"The sampler failed its checks in a fold of {listed(names, len(names))}, so those scores are rough."
-        found.append(Finding("sampler", "note", text, "Leave out --draws or raise it, or narrow the priors."))
+        found.append(
+            Finding(
+                "sampler",
+                "note",
+                text,
+                f"Leave out {option('draws')} or raise it, or narrow the priors.",
+                code="fold_sampler",
+            )
+        )
     return found
 
 
@@ -241,23 +331,25 @@ def briefly(findings: Sequence[Finding]) -> list[Finding]:
     """A combination's findings, with one line for its samplers if all are sound."""
     if any(each.topic == "sampler" and each.level != "ok" for each in findings):
         return list(findings)
-    sound = Finding("sampler", "ok", "The sampler can be trusted for every variant in the combination.")
+    sound = Finding("sampler", "ok", "The sampler can be trusted for every variant in the combination.", code="sampler")
     return [sound, *(each for each in findings if each.topic != "sampler")]
 
 
 def score_rungs(fit: Fit, ladder: Ladder, rows: np.ndarray) -> pd.DataFrame:
-    """`SCORES` by run, averaged over these of the ladder's checkpoints. All but the log score are in percent."""
+    """The forecast at these of the ladder's checkpoints, its `outcome` and `SCORES`."""
     member, truth = fit.members[0], ladder.checkpoints["loss"].to_numpy()[rows]
     view = member.predict(points_of(member.model.data.scaling, ladder, rows), DRAWS)
-    spread = np.sqrt(sum(view.variances().values()))
     # The same noise for every variant, so that chance does not enter their differences.
-    loss = np.exp(view.mean + spread * np.random.default_rng(fit.seed).standard_normal(view.mean.shape))
-    scores = score_checkpoints(summarise(loss), truth).assign(
+    loss = np.exp(view.mean + view.spread * np.random.default_rng(fit.seed).standard_normal(view.mean.shape))
+    bands = summarise(loss)
+    return score_checkpoints(bands, truth).assign(
+        **bands,
         run=view.points.run,
-        log_score=logsumexp(norm.logpdf(np.log(truth), view.mean, spread), axis=0) - np.log(DRAWS),
+        tokens=ladder.checkpoints["tokens"].to_numpy()[rows],
+        outcome=truth,
+        log_score=logsumexp(norm.logpdf(np.log(truth), view.mean, view.spread), axis=0) - np.log(DRAWS),
         crps=100 * crps(loss, truth) / truth,
     )
-    return scores.groupby("run", sort=False, as_index=False)[SCORES].mean()
 
 
 def rank(held_out: pd.DataFrame, models: list[str], seed: int) -> pd.DataFrame:

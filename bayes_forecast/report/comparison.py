@@ -3,23 +3,25 @@
 from itertools import cycle
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
 from bayes_forecast.evaluation.comparison import COMBINATION, Comparison
 from bayes_forecast.files import sha256
-from bayes_forecast.intervals import final_sentence, loss_text, records
-from bayes_forecast.notes import problem_texts
+from bayes_forecast.intervals import loss_text, records
 from bayes_forecast.report.blocks import Alert, Answer, Block, Code, Heading, Paragraph, Table, section
 from bayes_forecast.report.charts import INK, PALETTE, Band, Chart, Dots, Layer, Line, Tip
 from bayes_forecast.report.common import problem_alerts, reproduction, small_print, span
-from bayes_forecast.report.figures import figure_of, plain, save_figure
-from bayes_forecast.report.forecast import flops_text
+from bayes_forecast.report.figures import figure_of, save_figure
 from bayes_forecast.report.page import write_page
 from bayes_forecast.report.text import write_csv
+from bayes_forecast.runs.numbers import format_count
 from bayes_forecast.storage import fit_groups, write_groups
 
 FILES = ("comparison.csv", "held_out.csv", "final.csv", "comparison.png", "report.html", "fit.nc")
+FARTHEST_SHOWN = 4  # times the range of the best variant
 SCORE_COLUMNS = {
     "log_score": ("log score", "{:.2f}"),
     "crps": ("CRPS", "{:.2f}%"),
@@ -35,14 +37,14 @@ READING = (
 
 def summary(comparison: Comparison) -> list[Block]:
     """The terminal passes over the charts."""
-    combined = final_sentence(records(_largest_hero(comparison))[-1], comparison.fit.metric)
+    verdict, combined = comparison._headline()
     return [
-        Answer(comparison.verdict),
-        Paragraph(f"The combination is {comparison.fit.model}. {combined}"),
+        Answer(verdict),
+        Paragraph(combined),
         *problem_alerts(comparison.findings),
         *map(Alert, comparison.warnings),
         *_ranking(comparison),
-        *_score_charts(comparison),
+        *_held_out_charts(comparison),
         Heading("What each variant forecasts"),
         _hero_chart(comparison),
         _forecasts(comparison.final),
@@ -52,15 +54,9 @@ def summary(comparison: Comparison) -> list[Block]:
 
 
 def figure(comparison: Comparison) -> Figure:
-    doubts = problem_texts(comparison.findings)
-    caption = " ".join([*doubts[:2], f"Combination: {comparison.fit.model}, bayes-forecast."])
-    drawn = figure_of([*_score_charts(comparison), _hero_chart(comparison)], comparison.verdict, caption)
-    # A legend would cover the bars, and here there is room to name them in place.
-    bars, names = drawn.axes[-1], [plain(name, 16) for name in _largest_hero(comparison)["model"]]
-    bars.set_xticks(range(1, len(names) + 1), names, rotation=25, ha="right", size=9)
-    bars.set_xlabel("")
-    bars.legend([], []).remove()
-    return drawn
+    charts = [*_held_out_charts(comparison), _hero_chart(comparison)]
+    caption = f"Combination: {comparison.fit.model}, bayes-forecast."
+    return figure_of(charts, comparison.verdict, caption, findings=comparison.findings)
 
 
 def write(comparison: Comparison, folder: Path, command: str | None) -> None:
@@ -106,29 +102,86 @@ def _colours(comparison: Comparison) -> dict[str, str]:
     return dict(zip(comparison.table["model"], cycle(PALETTE))) | {COMBINATION: INK}
 
 
-def _score_charts(comparison: Comparison) -> list[Chart]:
-    layers: list[Layer] = []
-    tips, colours = [], _colours(comparison)
+def _held_out_charts(comparison: Comparison) -> list[Chart]:
     if comparison.held_out.empty:
         return []
+    rows = comparison._checkpoints
+    folds = dict.fromkeys([rows["fold"].min(), rows["fold"].max()])
+    return [*(_fold_chart(comparison, rows[rows["fold"] == fold]) for fold in folds), _score_chart(comparison)]
+
+
+def _fold_chart(comparison: Comparison, rows: pd.DataFrame) -> Chart:
+    """The largest held-out run along its curve, or else every held-out run's final loss."""
+    largest = rows.loc[rows["times_largest_rung"].idxmax()]
+    curve = rows[rows["run"] == largest["run"]]
+    if is_curve := curve["model"].duplicated().any():
+        title, x_label, rows = f"Held-out rung {largest['run']}", "tokens", curve.assign(x=curve["tokens"])
+    else:
+        rows = rows.groupby(["model", "run"]).tail(1)
+        title, x_label = "Held-out rungs", "compute (FLOPs)"
+        rows = rows.assign(x=rows["run"].map(comparison.fit.ladder.flops))
+    models, colours = list(comparison.table["model"]), _colours(comparison)
+    by_model = {name: rows[rows["model"] == name].sort_values("x", kind="stable") for name in models}
+    best = by_model[models[0]]
+    x, outcome, is_line = best["x"], best["outcome"], is_curve and len(best) > 1
+    layers: list[Layer] = [
+        Band(x, best["lower_90"], best["upper_90"], colours[models[0]], 0.18, f"90% under {models[0]}", not is_line)
+    ]
+    frame = _frame(best[["lower_90", "upper_90", "outcome"]], rows["median"])
+    for name, own in by_model.items():
+        label = _label(name, own["median"], frame)
+        layers.append(
+            Line(x, own["median"], colours[name], 1.4, label=label)
+            if is_line
+            else Dots(x, own["median"], colours[name], 4, label)
+        )
+    layers.append(Dots(x, outcome, INK, 6, "measured"))
+    tips = [
+        Tip(row["x"], row["outcome"], f"{row['run']}: {loss_text(row['outcome'])}\n90%: {span(row)}")
+        for row in records(best)
+    ]
+    title += f", {largest['times_largest_rung']:.3g}x beyond the fit"
+    return Chart(title, x_label, comparison.fit.metric, layers, tips, not is_curve, format_count, frame)
+
+
+def _score_chart(comparison: Comparison) -> Chart:
+    layers: list[Layer] = []
+    tips, colours = [], _colours(comparison)
     by_scale = comparison.held_out.groupby(["model", "scale"])["crps"].mean()
+    frame = 0, 1.1 * by_scale[by_scale <= FARTHEST_SHOWN * by_scale[comparison.table["model"].iloc[0]].max()].max()
     for name in comparison.table["model"]:
-        scores = by_scale[name]
-        layers += [Line(scores.index, scores, colours[name], 1.3), Dots(scores.index, scores, colours[name], 6, name)]
+        scores, colour = by_scale[name], colours[name]
+        layers += [
+            Line(scores.index, scores, colour, 1.3, label=_label(name, scores, frame)),
+            Dots(scores.index, scores, colour, 6),
+        ]
         tips += [Tip(scale, score, f"{name}\nCRPS {score:.2f}%") for scale, score in scores.items()]
     labels = ("Score on held-out rungs (lower is better)", "their compute (FLOPs)", "CRPS (% of the loss)")
-    return [Chart(*labels, layers, tips, True, flops_text, (0, 1.1 * by_scale.max()))]
+    return Chart(*labels, layers, tips, True, format_count, frame)
 
 
 def _hero_chart(comparison: Comparison) -> Chart:
     layers: list[Layer] = []
-    tips, colours, rows = [], _colours(comparison), records(_largest_hero(comparison))
+    final = _largest_hero(comparison)
+    tips, colours, rows = [], _colours(comparison), records(final)
+    ends = final[["lower_90", "median", "upper_90"]]
+    frame = _frame(ends.iloc[-1], ends)
     for place, row in enumerate(rows, start=1):
-        colour = colours[row["model"]]
+        colour, label = colours[row["model"]], _label(row["model"], [row["median"]], frame)
         for width, opacity in (("90", 0.25), ("50", 0.45)):
             layers.append(Band([place], [row[f"lower_{width}"]], [row[f"upper_{width}"]], colour, opacity, bars=True))
-        layers.append(Dots([place], [row["median"]], colour, 7, row["model"]))
+        layers.append(Dots([place], [row["median"]], colour, 7, "" if label == row["model"] else label))
         tips.append(Tip(place, row["median"], f"{row['model']}\nmedian {loss_text(row['median'])}\n90%: {span(row)}"))
-    title = f"{rows[0]['run']}: median, 50% and 90% intervals"
-    labels = ("variants from the best, then their combination", f"final {comparison.fit.metric}")
-    return Chart(title, *labels, layers, tips, x_text=lambda _: "")
+    title, y_label = f"{rows[0]['run']}: median, 50% and 90% intervals", f"final {comparison.fit.metric}"
+    return Chart(title, "", y_label, layers, tips, y_range=frame, x_names=list(final["model"]))
+
+
+def _frame(core: ArrayLike, others: ArrayLike) -> tuple[float, float]:
+    """A range for the `core` values and the others that are near, so that one wild variant cannot squash it."""
+    low, high, rest = np.min(core), np.max(core), np.ravel(others)
+    shown = np.r_[low, high, rest[np.abs(rest - (low + high) / 2) <= FARTHEST_SHOWN * (high - low) / 2]]
+    return float(shown.min() - 0.04 * np.ptp(shown)), float(shown.max() + 0.04 * np.ptp(shown))
+
+
+def _label(name: str, values: ArrayLike, frame: tuple[float, float]) -> str:
+    return name if frame[0] <= np.min(values) and np.max(values) <= frame[1] else f"{name} (off the scale)"
