@@ -1,7 +1,7 @@
 """Choose the few checkpoints of each run that a fit uses, and measure the evaluation noise."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,6 +17,8 @@ ROWS_IN_ALL, MOST_ROWS_IN_ALL = 300, 1200
 FEWEST_ROWS, MOST_ROWS = 4, 12
 SETTLED = 0.25  # past this share of a run, neighbouring checkpoints differ by noise and little else
 NOISE_FLOOR, ASSUMED_NOISE = 2e-4, 1e-3
+FAR_SHARE, LEAST_APART = 0.3, 0.6  # of the ladder's span in log compute; and nearly a doubling
+HARMLESS_REPEATS = 3  # four epochs are nearly as good as fresh data (Muennighoff et al.)
 SMALLEST_SPIKE = 0.02
 SPIKE_SIGMAS = 8.0  # measured from the best level so far, which itself sits a few sigmas low
 
@@ -48,7 +50,7 @@ def reduce_ladder(ladder: RunSet, known_spikes: Collection[int] = ()) -> Reducti
     kept = []
     for rows in runs:
         rows = rows[~spiked[rows]]
-        spiked[rows] = _rise(log_loss[rows]) > max(SMALLEST_SPIKE, SPIKE_SIGMAS * noise)
+        spiked[rows] = _rise(log_loss[rows], ladder.stages[rows]) > max(SMALLEST_SPIKE, SPIKE_SIGMAS * noise)
         rows = rows[~spiked[rows]]
         usable = rows[progress[rows] >= min(EARLIEST, progress[rows[-1]])]
         kept.append(usable[_spread(progress[usable], count)])
@@ -63,7 +65,9 @@ def bumps(ladder: RunSet, rows: np.ndarray) -> np.ndarray:
     x, y = np.log(ladder.progress[around]), np.log(ladder.checkpoints["loss"].to_numpy()[around])
     with np.errstate(all="ignore"):
         off_line = y[1] - y[0] - (y[2] - y[0]) * (x[1] - x[0]) / (x[2] - x[0])
-    return np.select([first, last], [0.0, np.inf], np.abs(off_line))
+    stages = ladder.stages[around]  # where the plan gives the loss a reason to jump, a jump is no spike
+    planned = np.where(last, stages[1] > 0, stages[0] != stages[2])
+    return np.select([first | planned, last], [0.0, np.inf], np.abs(off_line))
 
 
 def _jitter(progress: np.ndarray, log_loss: np.ndarray) -> np.ndarray:
@@ -73,10 +77,15 @@ def _jitter(progress: np.ndarray, log_loss: np.ndarray) -> np.ndarray:
     return (y[1:-1] - (1 - share) * y[:-2] - share * y[2:]) / np.sqrt(1 + share**2 + (1 - share) ** 2)
 
 
-def _rise(log_loss: np.ndarray) -> np.ndarray:
-    """How far each checkpoint is above the best level that two neighbouring earlier ones reached."""
+def _rise(log_loss: np.ndarray, stages: np.ndarray) -> np.ndarray:
+    """How far each checkpoint is above the best level that two neighbouring earlier ones reached.
+
+    Once the plan gives the loss a reason to rise, it is how far it is above both neighbours in its stage.
+    """
     level = np.maximum(log_loss, np.r_[log_loss[0], log_loss[:-1]])
-    return log_loss - np.r_[np.inf, np.minimum.accumulate(level)[:-1]]
+    around = np.where(stages[2:] == stages[:-2], np.maximum(log_loss[2:], log_loss[:-2]), np.inf)
+    neighbours = np.r_[np.inf, around, np.inf][: len(log_loss)]
+    return log_loss - np.where(stages > 0, neighbours, np.r_[np.inf, np.minimum.accumulate(level)[:-1]])
 
 
 def _spread(progress: np.ndarray, count: int) -> np.ndarray:
@@ -112,9 +121,20 @@ def select_training_data(ladder: RunSet, known_spikes: Collection[int] = ()) -> 
         lowest_loss=float(loss.min()),
         noise=reduction.noise,
         has_curves=ladder.has_curves,
-    )
+    ).with_plans(ladder)
     points = points_of(scaling, ladder, rows)
+    scaling = replace(scaling, slope=_slope(points[last_of_run], np.log(loss[last_of_run])))
     return TrainingData(scaling, points, np.log(loss), np.log(loss / loss.min()), rows, reduction.spikes)
+
+
+def _slope(ends: Points, log_loss: np.ndarray) -> float:
+    """The median steepness between the ends of rungs that are far apart (Theil-Sen), whichever way it goes."""
+    log_compute, fresh = ends.log_size + ends.log_tokens, ends.feature("repeats.seen") <= HARMLESS_REPEATS
+    apart = np.subtract.outer(log_compute, log_compute) * np.outer(fresh, fresh)
+    far = apart >= max(FAR_SHARE * apart.max(), LEAST_APART)
+    if not far.any():
+        return Scaling.slope
+    return float(np.median(np.abs(np.subtract.outer(log_loss, log_loss)[far]) / apart[far]))
 
 
 def runs_without_schedule(runs: RunSet) -> list[str]:
@@ -134,5 +154,6 @@ def require_suitable(variant: Variant, ladder: RunSet) -> None:
         missing.append(f"a schedule or an lr column for every run, which {unknown[0]!r} lacks")
     if missing:
         raise InputError(
-            f"The model {variant.name!r} needs {'; and '.join(missing)}. Add that, or use the default model."
+            f"The model {variant.name!r} needs {'; and '.join(missing)}. Add that, or use the default model.",
+            "unsuitable_model",
         )

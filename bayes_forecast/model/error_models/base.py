@@ -94,6 +94,14 @@ class ErrorModel(ABC):
         """What one run carries from an evaluation to the next, for an update on its log."""
         return self.run(points)
 
+    def setbacks(self, points: Points, excess: np.ndarray) -> np.ndarray:
+        """The log loss by which each row is worse than smaller, shorter runs allow. Such rows count for little."""
+        return np.zeros(len(points))
+
+    def tempered(self, means: np.ndarray) -> np.ndarray:
+        """The draws' conditional means, by draw and point, as a forecast uses them."""
+        return means
+
     def shared(self, a: Points, b: Points) -> np.ndarray:
         """The model discrepancy: a Gaussian process over scale and the share of the run."""
         return (self._discrepancy(a, b) + discrepancy(a, b)) * self.likeness(a, b)

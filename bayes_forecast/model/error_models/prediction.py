@@ -16,6 +16,27 @@ from bayes_forecast.model.priors import Draws
 if TYPE_CHECKING:
     from bayes_forecast.model.ladder_model import LadderModel
 
+FLOOR_MARGIN = 0.05  # of the way from a given floor to the ladder's lowest loss; higher draws are left as they are
+
+
+def above_floor(model: LadderModel, log_loss: np.ndarray) -> np.ndarray:
+    """Gaussian errors can cross a floor that the user gave, so bend such draws to stay above it, in their order."""
+    floor, margin = _floor_and_margin(model)
+    if not floor:
+        return log_loss
+    room = np.minimum(np.exp(log_loss) - floor, margin)
+    return np.where(room < margin, np.log(floor + margin**2 / (2 * margin - room)), log_loss)
+
+
+def _floor_and_margin(model: LadderModel) -> tuple[float, float]:
+    """The floor is 0 unless it is pinned."""
+    variant, lowest = model.variant, model.data.scaling.lowest_loss
+    if variant.floor is None:
+        floor = lowest * (getattr(variant.priors.get("floor_share"), "value", None) or 0.0)
+    else:
+        floor = 0.0 if isinstance(variant.floor, tuple) else variant.floor
+    return floor, FLOOR_MARGIN * (lowest - floor)
+
 
 @dataclass(frozen=True, eq=False)
 class Predictive:
@@ -33,7 +54,9 @@ class Predictive:
     def mean(self) -> np.ndarray:
         """The law, corrected by what the ladder shows of its discrepancy."""
         rotated = self.model.residuals(self.draws) @ self.model.errors.basis.rotation
-        return self.model.log_law(self.draws, self.points) + (rotated * self._gain) @ self._cross.T
+        return self.model.errors.tempered(
+            self.model.log_law(self.draws, self.points) + (rotated * self._gain) @ self._cross.T
+        )
 
     @cached_property
     def unseen_covariance(self) -> np.ndarray:
@@ -76,7 +99,7 @@ class Predictive:
 
     def probability_below(self, log_loss: np.ndarray | float) -> np.ndarray:
         """That the measured log loss is at most this."""
-        return ndtr((log_loss - self.mean) / self.spread)
+        return ndtr((self._before_floor(log_loss) - self.mean) / self.spread)
 
     def sample(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Joint draws of the noise-free curve, and of what will be measured."""
@@ -91,7 +114,8 @@ class Predictive:
         for run in dict.fromkeys(self.points.run):
             mine = self.points.run == run
             curve[:, mine] += own * gaussian_draws(self.run_covariance[np.ix_(mine, mine)], count, rng)
-        return curve, curve + own * np.sqrt(self.noise_variance) * rng.standard_normal(curve.shape)
+        measured = curve + own * np.sqrt(self.noise_variance) * rng.standard_normal(curve.shape)
+        return above_floor(self.model, curve), above_floor(self.model, measured)
 
     def sample_prior(self, rng: np.random.Generator) -> np.ndarray:
         """The ladder's rows and then the points as they would be measured, with the ladder's losses unknown."""
@@ -102,7 +126,16 @@ class Predictive:
         ahead += unseen * gaussian_draws(self.unseen_covariance, count, rng)
         error = shared * gaussian_draws(errors.shared(everywhere, everywhere), count, rng)
         error += np.hstack([own * gaussian_draws(errors.own_covariance, count, rng), ahead])
-        return self.model.log_law(self.draws, everywhere) + error
+        return above_floor(self.model, self.model.log_law(self.draws, everywhere) + error)
+
+    def _before_floor(self, log_loss: np.ndarray | float) -> np.ndarray | float:
+        """The inverse of `above_floor`: minus infinity for a loss that cannot be reached."""
+        floor, margin = _floor_and_margin(self.model)
+        if not floor:
+            return log_loss
+        room = np.maximum(np.exp(log_loss) - floor, 0)
+        with np.errstate(divide="ignore"):
+            return np.where(room < margin, np.log(np.maximum(floor + 2 * margin - margin**2 / room, 0)), log_loss)
 
     @cached_property
     def _cross(self) -> np.ndarray:

@@ -27,7 +27,7 @@ def along(points: Points) -> np.ndarray:
 
 def scale_distance(a: Points, b: Points) -> np.ndarray:
     """Distance between runs in log size and log length."""
-    return np.hypot(_gap(a.log_size, b.log_size), _gap(a.log_length, b.log_length))
+    return np.hypot(gap(a.log_size, b.log_size), gap(a.log_length, b.log_length))
 
 
 class SettingsV1(ErrorSettings):
@@ -61,7 +61,7 @@ class ErrorsV1(ErrorModel):
             return np.zeros((len(a), len(b)))
         settings = self.settings
         nearness = matern(scale_distance(a, b) / settings.reach)
-        shape = matern(_gap(along(a), along(b)) / SHAPE_LENGTH) * _like_schedules(a.outline, b.outline)
+        shape = matern(gap(along(a), along(b)) / SHAPE_LENGTH) * like_schedules(a.outline, b.outline)
         shape *= np.outer(self._shape_weight(a), self._shape_weight(b))
         level = settings.law**2 * nearness * self._level_and_tilt(a, b)
         return level + (settings.shape**2 + settings.shape_drift**2 * nearness) * shape
@@ -71,15 +71,15 @@ class ErrorsV1(ErrorModel):
         if self.independent:
             return np.zeros((len(points), len(points)))
         early = self.earliness(points)
-        wander = np.outer(early, early) * np.exp(-np.abs(_gap(along(points), along(points))) / WANDER_LENGTH)
-        return self.settings.run**2 * (1 - WANDER_SHARE + WANDER_SHARE * wander) * _same_run(points)
+        wander = np.outer(early, early) * np.exp(-np.abs(gap(along(points), along(points))) / WANDER_LENGTH)
+        return self.settings.run**2 * (1 - WANDER_SHARE + WANDER_SHARE * wander) * same_run(points)
 
     def lasting_noise(self, points: Points) -> np.ndarray:
         if not self.independent:
             return self.run(points)
         # Such a variant's "noise" is mostly the law's misfit, which a run carries from one evaluation to the next.
-        nearness = np.exp(-np.abs(_gap(along(points), along(points))) / WANDER_LENGTH)
-        return self.settings.run**2 * nearness * _same_run(points)
+        nearness = np.exp(-np.abs(gap(along(points), along(points))) / WANDER_LENGTH)
+        return self.settings.run**2 * nearness * same_run(points)
 
     def noise(self, points: Points) -> np.ndarray:
         """The variance of each evaluation, scaled by `run_scale`."""
@@ -91,8 +91,8 @@ class ErrorsV1(ErrorModel):
         """Makes ladder rows count less the farther (`excess`, in log loss) they are above the best one."""
         if self.independent:
             return np.zeros((len(points), len(points)))
-        distance = np.hypot(_gap(points.log_size, points.log_size), _gap(points.log_tokens, points.log_tokens))
-        within_run = matern(_gap(along(points), along(points))) * _same_run(points)
+        distance = np.hypot(gap(points.log_size, points.log_size), gap(points.log_tokens, points.log_tokens))
+        within_run = matern(gap(along(points), along(points))) * same_run(points)
         pattern = 0.94 * matern(distance / HIGH_LOSS_LENGTH) + 0.05 * within_run + 0.01 * np.eye(len(points))
         spread = self.settings.high_loss * np.maximum(excess, 0) ** HIGH_LOSS_POWER
         return np.outer(spread, spread) * pattern
@@ -108,22 +108,22 @@ class ErrorsV1(ErrorModel):
         return np.outer(spread, spread) * nearness * self._level_and_tilt(points, points)
 
     def _level_and_tilt(self, a: Points, b: Points) -> np.ndarray:
-        return 0.5 + 0.5 * np.outer(self.earliness(a), self.earliness(b)) * matern(_gap(along(a), along(b)))
+        return 0.5 + 0.5 * np.outer(self.earliness(a), self.earliness(b)) * matern(gap(along(a), along(b)))
 
     def _shape_weight(self, points: Points) -> np.ndarray:
         # Final losses say nothing of a shape, so there it is measured from the end of the run.
         return self.earliness(points) * (1.0 if self.scaling.has_curves else 2 * np.sqrt(1 - points.progress))
 
 
-def _gap(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def gap(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return a[:, None] - b[None, :]
 
 
-def _like_schedules(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def like_schedules(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     squares = (a**2).sum(axis=1)[:, None] + (b**2).sum(axis=1) - 2 * a @ b.T
     return np.exp(-squares / a.shape[1] / (2 * SCHEDULE_LENGTH**2))
 
 
-def _same_run(points: Points) -> np.ndarray:
+def same_run(points: Points) -> np.ndarray:
     codes = np.unique(points.run.astype(str), return_inverse=True)[1]
-    return _gap(codes, codes) == 0
+    return gap(codes, codes) == 0

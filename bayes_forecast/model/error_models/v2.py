@@ -1,0 +1,115 @@
+"""Version 2 of the error model: sized to the ladder's slope, smooth across scale, and robust to a failed rung.
+
+docs/model.md has the equations. Once a release has saved fits with it, nothing here may change.
+"""
+
+import numpy as np
+from pydantic import Field
+
+from bayes_forecast.model.error_models.base import ErrorModel, ErrorSettings
+from bayes_forecast.model.error_models.v1 import along, gap, like_schedules, matern, same_run, scale_distance
+from bayes_forecast.model.features import Points
+from bayes_forecast.runs.columns import PLAN_COLUMNS
+
+USUAL_SLOPE, FLAT_SLOPE = 0.05, 0.005  # of a language model's ladder; and added to both, as no ladder is exact
+MOST_EARLINESS = 7.0  # times the steepness: wider log-normal errors have a mean far above their median
+WIDE = 0.1  # a standard deviation of the law's log loss
+SHAPE_LENGTH = 0.6
+WANDER_LENGTH, WANDER_SHARE = 0.5, 0.3
+HIGH_LOSS_POWER, HIGH_LOSS_LENGTH, HIGH_LOSS_OWN = 1.5, 1.5, 0.2
+TOLERATED_SETBACK = 0.04  # in log loss: seeds and tuning explain this much
+SETBACK_SPREAD = 3.0  # enough to free a failed rung even where the others' scatter is small
+ALIKE = 0.05  # features this close count as equal
+
+
+class SettingsV2(ErrorSettings):
+    """Standard deviations in log loss at the usual slope, but for `reach` and `early`."""
+
+    version: int = 2
+    law: float = Field(default=0.03, ge=0)
+    reach: float = Field(default=6.5, gt=0)
+    shape: float = Field(default=0.01, ge=0)
+    shape_drift: float = Field(default=0.01, ge=0)
+    run: float = Field(default=0.0025, gt=0)
+    high_loss: float = Field(default=0.04, ge=0)
+    early: float = Field(default=0.5, ge=0)
+
+
+class ErrorsV2(ErrorModel):
+    Settings = SettingsV2
+    settings: SettingsV2
+
+    @property
+    def steepness(self) -> float:
+        """1 for a usual ladder. A law that has further to fall misses by more."""
+        return float(np.sqrt((self.scaling.slope + FLAT_SLOPE) / (USUAL_SLOPE + FLAT_SLOPE)))
+
+    def earliness(self, points: Points) -> np.ndarray:
+        """1 at the end of a run, and larger towards its start."""
+        unbounded = 1 + self.settings.early * (1 / points.progress - 1) ** 0.75
+        return np.minimum(unbounded, max(MOST_EARLINESS / max(self.steepness, 1), 1))
+
+    def run(self, points: Points) -> np.ndarray:
+        early = self.earliness(points)
+        wander = np.outer(early, early) * np.exp(-np.abs(gap(along(points), along(points))) / WANDER_LENGTH)
+        return self.settings.run**2 * (1 - WANDER_SHARE + WANDER_SHARE * wander) * same_run(points)
+
+    def noise(self, points: Points) -> np.ndarray:
+        return self.scaling.noise**2 * self.earliness(points)
+
+    def setbacks(self, points: Points, excess: np.ndarray) -> np.ndarray:
+        def at_least(values: np.ndarray) -> np.ndarray:
+            return gap(values, values) >= -ALIKE
+
+        # Every built-in law puts a row at or below those that it outdoes in all of these.
+        outdoes = at_least(points.log_size) & at_least(points.log_tokens) & at_least(points.log_area)
+        outdoes &= at_least(-points.recent_lr) & (self.likeness(points, points) == 1) & ~same_run(points)
+        for name in points.extra.keys() - set(PLAN_COLUMNS):  # a term, or the user's law, may explain the rest
+            values = np.nan_to_num(points.extra[name])
+            outdoes &= at_least(values) & at_least(-values)
+        behind = np.where(outdoes, gap(excess, excess), 0.0)
+        by_run = [behind[:, points.run == run].max(axis=1) for run in dict.fromkeys(points.run)]
+        # It takes two other runs, or one that is too good to be true would discredit all the larger ones.
+        return np.maximum(np.sort([*by_run, np.zeros(len(points))], axis=0)[-2] - TOLERATED_SETBACK, 0)
+
+    def tempered(self, means: np.ndarray) -> np.ndarray:
+        # In a run's first steps the law diverges, where a real loss stops at an untrained model's. So where the
+        # draws differ widely, their upper half mirrors the lower in loss rather than in log loss.
+        share = np.clip(means.std(axis=0) / WIDE - 1, 0, 1)
+        if not share.any():
+            return means
+        above = np.maximum(means - np.median(means, axis=0), 0)
+        return means + share * (np.log(2 - np.exp(-above)) - above)
+
+    def _discrepancy(self, a: Points, b: Points) -> np.ndarray:
+        settings, nearness = self.settings, self._nearness(a, b)
+        shape = matern(gap(along(a), along(b)) / SHAPE_LENGTH) * like_schedules(a.outline, b.outline)
+        shape *= np.outer(self._shape_weight(a), self._shape_weight(b))
+        level = settings.law**2 * nearness * self._level_and_tilt(a, b)
+        return self.steepness**2 * (level + (settings.shape**2 + settings.shape_drift**2 * nearness) * shape)
+
+    def _surprise(self, points: Points) -> np.ndarray:
+        """A random walk away from the nearest rung."""
+        spread = self.steepness * np.sqrt(scale_distance(points, self.data.points).min(axis=1))
+        return np.outer(spread, spread) * self._nearness(points, points) * self._level_and_tilt(points, points)
+
+    def _high_loss(self, points: Points, excess: np.ndarray) -> np.ndarray:
+        """Makes ladder rows count less the farther they are above the best one, or above smaller runs."""
+        distance = np.hypot(gap(points.log_size, points.log_size), gap(points.log_tokens, points.log_tokens))
+        own = (5 * matern(gap(along(points), along(points))) * same_run(points) + np.eye(len(points))) / 6
+        pattern = (1 - HIGH_LOSS_OWN) * matern(distance / HIGH_LOSS_LENGTH) + HIGH_LOSS_OWN * own
+        spread = self.settings.high_loss * np.maximum(excess, 0) ** HIGH_LOSS_POWER
+        failed = SETBACK_SPREAD * self.setbacks(points, excess)
+        return np.outer(spread, spread) * pattern + np.outer(failed, failed) * own
+
+    def _nearness(self, a: Points, b: Points) -> np.ndarray:
+        """Matérn 5/2, which carries the slope of the largest rungs' residuals some way beyond them."""
+        scaled = np.sqrt(5) * scale_distance(a, b) / self.settings.reach
+        return (1 + scaled + scaled**2 / 3) * np.exp(-scaled)
+
+    def _level_and_tilt(self, a: Points, b: Points) -> np.ndarray:
+        return 0.5 + 0.5 * np.outer(self.earliness(a), self.earliness(b)) * matern(gap(along(a), along(b)))
+
+    def _shape_weight(self, points: Points) -> np.ndarray:
+        # Final losses say nothing of a shape, so there it is measured from the end of the run.
+        return self.earliness(points) * (1.0 if self.scaling.has_curves else 2 * np.sqrt(1 - points.progress))
