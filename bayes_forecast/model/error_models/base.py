@@ -98,7 +98,7 @@ class ErrorModel(ABC):
         """The log loss by which each row is worse than smaller, shorter runs allow. Such rows count for little."""
         return np.zeros(len(points))
 
-    def tempered(self, means: np.ndarray) -> np.ndarray:
+    def tempered(self, means: np.ndarray, points: Points) -> np.ndarray:
         """The draws' conditional means, by draw and point, as a forecast uses them."""
         return means
 

@@ -54,9 +54,8 @@ class Predictive:
     def mean(self) -> np.ndarray:
         """The law, corrected by what the ladder shows of its discrepancy."""
         rotated = self.model.residuals(self.draws) @ self.model.errors.basis.rotation
-        return self.model.errors.tempered(
-            self.model.log_law(self.draws, self.points) + (rotated * self._gain) @ self._cross.T
-        )
+        means = self.model.log_law(self.draws, self.points) + (rotated * self._gain) @ self._cross.T
+        return self.model.errors.tempered(means, self.points)
 
     @cached_property
     def unseen_covariance(self) -> np.ndarray:

@@ -13,7 +13,7 @@ from bayes_forecast.runs.columns import PLAN_COLUMNS
 
 USUAL_SLOPE, FLAT_SLOPE = 0.05, 0.005  # of a language model's ladder; and added to both, as no ladder is exact
 MOST_EARLINESS = 7.0  # times the steepness: wider log-normal errors have a mean far above their median
-WIDE = 0.1  # a standard deviation of the law's log loss
+WIDE, FIRST_STEPS = 0.1, 0.1  # a standard deviation of the law's log loss; a share of the run
 SHAPE_LENGTH = 0.6
 WANDER_LENGTH, WANDER_SHARE = 0.5, 0.3
 HIGH_LOSS_POWER, HIGH_LOSS_LENGTH, HIGH_LOSS_OWN = 1.5, 1.5, 0.2
@@ -72,10 +72,10 @@ class ErrorsV2(ErrorModel):
         # It takes two other runs, or one that is too good to be true would discredit all the larger ones.
         return np.maximum(np.sort([*by_run, np.zeros(len(points))], axis=0)[-2] - TOLERATED_SETBACK, 0)
 
-    def tempered(self, means: np.ndarray) -> np.ndarray:
+    def tempered(self, means: np.ndarray, points: Points) -> np.ndarray:
         # In a run's first steps the law diverges, where a real loss stops at an untrained model's. So where the
         # draws differ widely, their upper half mirrors the lower in loss rather than in log loss.
-        share = np.clip(means.std(axis=0) / WIDE - 1, 0, 1)
+        share = np.clip(means.std(axis=0) / WIDE - 1, 0, 1) * (points.progress < FIRST_STEPS)
         if not share.any():
             return means
         above = np.maximum(means - np.median(means, axis=0), 0)
