@@ -185,7 +185,7 @@ def _own_rate(base: RunSet, name: str, plan: Plan) -> LearningRate | None:
 def _changed(before: Plan, changes: Plan, said: list[Note]) -> Plan:
     """Apply the changes, and keep what depends on them consistent."""
     plan = before | changes
-    moved = {name for name in changes if changes[name] != before[name] and not pd.isna(before[name])}
+    moved = {name for name in changes if not pd.isna(before.get(name)) and changes[name] != before[name]}
     if "schedule" in moved and before["schedule"]:
         plan |= {name: np.nan for name in ("final_lr_fraction", "decay_fraction") if name not in changes}
     if plan["phases"] and "phases" not in changes and changes.keys() & {*SCHEDULE_SETTINGS, "warmup_tokens"}:

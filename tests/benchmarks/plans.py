@@ -11,16 +11,15 @@ import argparse
 import warnings
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 import bayes_forecast as bf
 from bayes_forecast.evaluation.cases import read_cases
+from bayes_forecast.evaluation.scores import score_checkpoints
 from bayes_forecast.fitting import laplace_fit
 from bayes_forecast.runs.sweeps import keep_best
 
 PARTS = ("repeats", "sparsity", "phases", "schedules", "sweep")
-LEVELS = {"lower_90": 0.05, "lower_50": 0.25, "median": 0.5, "upper_50": 0.75, "upper_90": 0.95}
 # Around Muennighoff et al.'s 15 epochs, a penalty in proportion to repeats x params / unique tokens, and no fading.
 VAGUE = {
     "repeat_limit": (2, 110),
@@ -38,17 +37,9 @@ TUNED_LOSS = 2.121
 
 def figures(forecast, truth):
     """In percent: over each run's checkpoints past its first tenth, and then over the runs."""
-    table, levels = forecast.table, np.array(list(LEVELS.values()))
-    miss = truth[:, None] - table[list(LEVELS)].to_numpy()
-    rows = pd.DataFrame(
-        {
-            "error": 100 * np.abs(miss[:, 2]) / truth,
-            "score": 200 * (miss * (levels - (miss < 0))).mean(axis=1) / truth,
-            "in_90": 100.0 * ((miss[:, 0] >= 0) & (miss[:, 4] <= 0)),
-            "width_90": 100 * (miss[:, 0] - miss[:, 4]) / truth,
-        }
-    )
-    return rows[table["progress"] >= 0.1].groupby(table["run"]).mean().mean()
+    table = forecast.table
+    scores = score_checkpoints(table, truth, table["progress"])[["error", "score", "in_90", "width_90"]]
+    return scores.groupby(table["run"]).mean().mean()
 
 
 def cases(folder, fit):
