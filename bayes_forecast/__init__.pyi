@@ -12,6 +12,8 @@ from .diagnostics.prior_predictive import PriorPredictive as PriorPredictive
 from .diagnostics.prior_predictive import prior_predictive as prior_predictive
 from .errors import ForecastWarning as ForecastWarning
 from .errors import InputError as InputError
+from .evaluation.backtesting import Backtest as Backtest
+from .evaluation.backtesting import backtest as backtest
 from .evaluation.comparison import Comparison as Comparison
 from .evaluation.comparison import compare as compare
 from .fitting import Fit as Fit

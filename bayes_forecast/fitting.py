@@ -39,6 +39,7 @@ ISSUED_LEVELS, ISSUED_DRAWS = np.arange(1, 200) / 200, 4000
 LIBRARIES = ("bayes-forecast", "pymc", "pytensor", "nutpie", "arviz", "numpy", "xarray")
 LadderSource = Source | Ladder
 FEWEST_DRAWS = 10
+MOST_KNOTS, FEWEST_KNOTS = 1000, 50  # checkpoints at which curves are drawn jointly: in all, and of a run
 HANDED_IN = Finding(
     "sampler",
     "note",
@@ -91,7 +92,7 @@ class Fit(Plottable):
 
     def __repr__(self) -> str:
         about = f"<Fit of {self.model!r} to {self.metric!r} on {len(self.ladder.plans)} rungs>"
-        return "\n".join([*(f"Problem: {each.text}" for each in _own_problems(self)), about, repr(self.law)])
+        return "\n".join([*(f"Problem: {each.text}" for each in self.problems), about, repr(self.law)])
 
     def _repr_html_(self) -> str:
         return import_module("bayes_forecast.report.outputs").html(self)
@@ -100,6 +101,16 @@ class Fit(Plottable):
     def remarks(self) -> list[Finding]:
         """Where the draws came from, if that bears on trusting them."""
         return [*([self.drift] if self.drift else []), *[HANDED_IN] * any(each.handed_in for each in self.members)]
+
+    @property
+    def problems(self) -> list[Finding]:
+        """Those of the draws themselves. The checks of the ladder go with each answer."""
+        causes = ["; ".join(each.health.problems) for each in self.members if each.health.problems]
+        texts = [f"The sampler cannot be trusted: {cause}." for cause in causes]
+        return [
+            *problems(self.remarks),
+            *(Finding("sampler", "problem", text, code="sampler_failed") for text in texts),
+        ]
 
     @property
     def law(self) -> FittedLaw:
@@ -174,8 +185,36 @@ class Fit(Plottable):
     def sample(self, runs: RunSet, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Joint draws of the noise-free and the measured loss, by draw and checkpoint. The seed fixes them."""
         rng = np.random.default_rng(self.seed)
+        if len(runs.checkpoints) > MOST_KNOTS:
+            return self._interpolated(runs, count, rng)
         curve, measured = np.concatenate([part.sample(rng) for part in self.predict(runs, count)], axis=1)
         return np.exp(curve), np.exp(measured)
+
+    def _interpolated(self, runs: RunSet, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """The curve is smooth, and its cost cubic: draw it at some checkpoints, and only the noise at all."""
+        knots, weights = _knots(runs)
+        parts = list(self.predict(replace(runs, checkpoints=runs.checkpoints.iloc[knots]), count))
+        at_knots = np.concatenate([part.sample(rng)[0] for part in parts])
+        noise = np.concatenate([part.scales.own * np.sqrt(part.noise_variance) for part in parts])
+        curve, measured = at_knots @ weights, noise @ weights
+        measured *= rng.standard_normal(measured.shape, dtype=np.float32)
+        measured += curve
+        return np.exp(curve, out=curve), np.exp(measured, out=measured)
+
+
+def _knots(runs: RunSet) -> tuple[np.ndarray, np.ndarray]:
+    """The positions of some of each run's checkpoints, and their weights in a line to every other."""
+    owner, place = runs.run_index, np.log(runs.progress)
+    by_run = [np.flatnonzero(owner == index) for index in range(len(runs.plans))]
+    most, knots = max(MOST_KNOTS // 2 // len(by_run), FEWEST_KNOTS), []
+    for rows in by_run:
+        rows = rows[np.unique(place[rows], return_index=True)[1]]
+        knots.append(rows[np.unique(np.rint(np.linspace(0, 1, most) ** 1.5 * (len(rows) - 1)).astype(int))])
+    weights, first = np.zeros((sum(map(len, knots)), len(owner))), 0
+    for rows, own in zip(by_run, knots, strict=True):
+        weights[first : first + len(own), rows] = [np.interp(place[rows], place[own], one) for one in np.eye(len(own))]
+        first += len(own)
+    return np.concatenate(knots), weights
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -351,18 +390,8 @@ def from_pymc(
     return _warned(Fit(rungs, (handed_in(sampled, trace),), seed=seed))
 
 
-def _own_problems(fit: Fit) -> list[Finding]:
-    """Those of the draws themselves. The checks of the ladder go with each answer."""
-    doubts = [
-        f"The sampler cannot be trusted: {'; '.join(each.health.problems)}."
-        for each in fit.members
-        if each.health.problems
-    ]
-    return [*problems(fit.remarks), *(Finding("sampler", "problem", text, code="sampler_failed") for text in doubts)]
-
-
 def _warned(fit: Fit) -> Fit:
-    warn_of(_own_problems(fit), stacklevel=4)
+    warn_of(fit.problems, stacklevel=4)
     return fit
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
+from datetime import date
 from functools import cached_property
 from typing import Any
 
@@ -11,11 +12,15 @@ import xarray as xr
 
 from bayes_forecast.checks.caveats import hero_warnings, ladder_assumptions, reach
 from bayes_forecast.checks.findings import quick_findings, sampler_ok
+from bayes_forecast.checks.plans import plan_notes
+from bayes_forecast.cooldown import cooldown_columns
+from bayes_forecast.errors import InputError, option
 from bayes_forecast.fitting import ISSUED_DRAWS, ISSUED_LEVELS, Fit, Issued, require_fit
 from bayes_forecast.intervals import as_intervals, final_sentence, quantiles, records, summarise
-from bayes_forecast.notes import Finding
+from bayes_forecast.notes import Finding, Note
 from bayes_forecast.readers import Source, read_plan
 from bayes_forecast.results import Result, warns
+from bayes_forecast.runs.calendar import Calendar
 from bayes_forecast.runs.hero import SCALE, Spacing, plan_hero, require_few_enough, with_plan_of
 from bayes_forecast.runs.numbers import format_count, parse_number
 from bayes_forecast.runs.runset import Ladder, RunSet, complete_columns
@@ -55,8 +60,8 @@ class Forecast(Result):
     draws: xr.Dataset
     table: pd.DataFrame
     final: pd.DataFrame
-    assumptions: tuple[str, ...]
-    warnings: tuple[str, ...]
+    assumptions: tuple[Note, ...]
+    warnings: tuple[Note, ...]
 
     def _headline(self) -> list[str]:
         plans = records(self.hero.plans)
@@ -68,7 +73,7 @@ class Forecast(Result):
     @cached_property
     def findings(self) -> list[Finding]:
         """Whether to trust it."""
-        return quick_findings(self.fit)
+        return quick_findings(self.fit, self.hero)
 
     def to_datatree(self, model: str | None = None) -> xr.DataTree:
         """What `Fit.to_datatree` gives, and the hero's draws as the group `predictions`."""
@@ -100,6 +105,8 @@ def forecast(
     every_tokens: float | str | None = None,
     every_steps: float | str | None = None,
     intervals: Iterable[float] | float = (),
+    tokens_per_day: float | str | None = None,
+    start_date: date | str | None = None,
     **plan: float | str | None,
 ) -> Forecast:
     """Forecast a hero's loss at every checkpoint.
@@ -113,9 +120,11 @@ def forecast(
         The spacing of the checkpoints.
     intervals : float or several
         Widths in percent, besides 50 and 90.
+    tokens_per_day, start_date : optional
+        The run's pace and first day, such as "2026-03-01". With them, the tables have a `date`.
     **plan
         Plan columns, which describe the hero or change its plan: `params`, `total_tokens`, `total_flops`,
-        `schedule` and the others of docs/plans.md. Counts may be text such as "23B".
+        `schedule` and the others of docs/plans.md; and its `name`. Counts may be text such as "23B".
 
     Returns
     -------
@@ -134,9 +143,12 @@ def forecast(
     """
     fit, intervals = require_fit(fit, "forecast"), as_intervals(intervals)
     runs, assumed = resolve_hero(fit.ladder, fit.issued, hero, plan, every_tokens, every_steps)
+    calendar = Calendar.of(tokens_per_day, start_date)
     shown, ends = len(runs.checkpoints), run_ends(runs)
     with single_threaded():
         curve, loss = fit.sample(with_run_ends(runs), DRAWS)
+        cooled = cooldown_columns(fit, runs)
+        learnt, unlearnt = plan_notes(fit.members[0], fit.ladder, runs)
     places = checkpoint_columns(runs)
     draws = xr.Dataset(
         {
@@ -149,14 +161,21 @@ def forecast(
     final = pd.DataFrame({"run": runs.plans.index, **summarise(loss[:, ends], intervals)})
     if not (fit.issued and runs is fit.issued.hero):
         fit = replace(fit, issued=Issued(runs, quantiles(loss[:, :shown], ISSUED_LEVELS), tuple(assumed)))
+    table = places.assign(**summarise(loss[:, :shown], intervals), **cooled)
+    final["times_largest_rung"] = reach(fit.ladder, runs)
+    if calendar:
+        if runs.plans["total_tokens"].isna().any():
+            raise InputError(f"Dates need the hero's length. Give {option('total_tokens')}.", "incomplete_dates")
+        table["date"], final["date"] = calendar.dates(table["tokens"]), calendar.dates(runs.plans["total_tokens"])
+        learnt.append(calendar.note)
     return Forecast(
         fit=fit,
         hero=runs,
         draws=draws,
-        table=places.assign(**summarise(loss[:, :shown], intervals)),
-        final=final.assign(times_largest_rung=reach(fit.ladder, runs)),
-        assumptions=(*assumed, *ladder_assumptions(fit)),
-        warnings=tuple(hero_warnings(fit.ladder, runs)),
+        table=table,
+        final=final,
+        assumptions=(*assumed, *learnt, *ladder_assumptions(fit)),
+        warnings=(*hero_warnings(fit.ladder, runs), *unlearnt),
     )
 
 
@@ -167,7 +186,7 @@ def resolve_hero(
     plan: Mapping[str, Any] | None = None,
     every_tokens: float | str | None = None,
     every_steps: float | str | None = None,
-) -> tuple[RunSet, list[str]]:
+) -> tuple[RunSet, list[Note]]:
     """The hero, fully planned, and what was assumed: from `hero`, else the saved plan, else the ladder's."""
     changes = {name: value for name, value in (plan or {}).items() if value is not None}
     spacing = Spacing(
@@ -230,10 +249,11 @@ def has_hero(ladder: Ladder, issued: Issued | None, hero: HeroSource | None, pla
 
 def hero_or_stand_in(
     ladder: Ladder, issued: Issued | None, hero: HeroSource | None, plan: Mapping[str, Any]
-) -> tuple[RunSet, list[str]]:
+) -> tuple[RunSet, list[Note]]:
     """The hero as `forecast` would plan it, or else one far beyond the ladder; and what was assumed."""
     if has_hero(ladder, issued, hero, plan):
         return resolve_hero(ladder, issued, hero, plan)
     runs, assumed = plan_hero(ladder, None, {"total_flops": STAND_IN_REACH * ladder.flops.max()})
     note = f"No hero is planned, so one with {STAND_IN_REACH} times the largest rung's compute stands in."
-    return runs, [f"{note} Give --hero, or --params and --total-tokens, for your own.", *assumed]
+    note += f" Give {option('hero')}, or {option('params')} and {option('total_tokens')}, for your own."
+    return runs, [Note(note, "stand_in_hero"), *assumed]

@@ -9,6 +9,7 @@ import pandas as pd
 from bayes_forecast.errors import InputError, option
 
 USUAL_INTERVALS = (50.0, 90.0)
+COLUMNS_AT_ONCE = 1000  # sorting takes a copy
 
 
 def as_intervals(intervals: Iterable[float] | float) -> tuple[float, ...]:
@@ -35,7 +36,14 @@ def interval_levels(intervals: Iterable[float] = ()) -> dict[str, float]:
 
 def quantiles(draws: np.ndarray, levels: Sequence[float] | np.ndarray) -> np.ndarray:
     """Over the first axis. NumPy sorts a row far faster than it partitions a column at many places."""
-    return np.quantile(np.sort(np.moveaxis(draws, 0, -1).copy()), levels, axis=-1, overwrite_input=True)
+    if draws.ndim == 2 and draws.shape[1] > COLUMNS_AT_ONCE:
+        return np.hstack([quantiles(part, levels) for part in np.array_split(draws, 2, axis=1)])
+    ordered = np.moveaxis(draws, 0, -1).copy()
+    ordered.sort()
+    place = np.asarray(levels) * (len(draws) - 1)
+    below, above = ordered[..., np.floor(place).astype(int)], ordered[..., np.ceil(place).astype(int)]
+    found = below + np.subtract(above, below, where=above > below, out=np.zeros(below.shape)) * (place % 1)
+    return np.moveaxis(np.where(np.isnan(ordered[..., -1:]), np.nan, found), -1, 0)
 
 
 def summarise(draws: np.ndarray, intervals: Iterable[float] = ()) -> dict[str, Any]:

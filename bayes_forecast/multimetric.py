@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from os import cpu_count
 from statistics import NormalDist
@@ -15,12 +15,12 @@ from bayes_forecast.checks.findings import sampler_ok
 from bayes_forecast.errors import InputError
 from bayes_forecast.fitting import DEFAULT_SEED, Fit, Job, MetricsFit, as_ladder, check_sampling, fit_all, matching
 from bayes_forecast.forecasting import Forecast, HeroSource, forecast
-from bayes_forecast.intervals import final_sentence, interval_levels, records, summarise
+from bayes_forecast.intervals import as_intervals, final_sentence, interval_levels, records, summarise
 from bayes_forecast.model.error_models import gaussian_draws
 from bayes_forecast.model.variants import Floor, ModelSource, Priors, load_model
-from bayes_forecast.notes import Finding, listed
+from bayes_forecast.notes import Finding, Note, problems
 from bayes_forecast.readers import NOT_YET, Source, read_plan, read_runs
-from bayes_forecast.results import Result, quietly
+from bayes_forecast.results import Result, merged_doubts, merged_notes, quietly, warns
 from bayes_forecast.runs.runset import Ladder, RunSet
 
 MOST_THREADS = 4  # each holds a forecast's covariances
@@ -33,10 +33,23 @@ DRAWS, FEW_DRAWS, ROWS_AT_ONCE = 4000, 200, 1000
 
 @dataclass(frozen=True, eq=False, repr=False)
 class MetricsForecast(Result):
-    """A `Forecast` for each metric in `forecasts`.
+    """A forecast for each of several metrics, and for their mean.
 
-    `table` and `final` are theirs one after another under a `metric` column, followed by the "mean" over the
-    metrics. `correlation` is what that mean allows for. `fit` carries the forecasts as issued.
+    Attributes
+    ----------
+    forecasts : mapping of str to Forecast
+    table, final : pandas.DataFrame
+        Theirs, one after another under a `metric` column, followed by the "mean" over the metrics.
+    correlation : pandas.DataFrame
+        Between the metrics' errors, which that mean allows for.
+    fit : MetricsFit
+        With these forecasts as issued.
+
+    Examples
+    --------
+    >>> result = bf.forecast_metrics(bf.fit_metrics("domains.csv"), "plan.csv")
+    >>> list(result.final["metric"])
+    ['loss_web', 'loss_code', 'mean']
     """
 
     _presenter = "metrics_forecast"
@@ -45,20 +58,18 @@ class MetricsForecast(Result):
     table: pd.DataFrame
     final: pd.DataFrame
     correlation: pd.DataFrame
-    assumptions: tuple[str, ...]
-    warnings: tuple[str, ...]
+    assumptions: tuple[Note, ...]
+    warnings: tuple[Note, ...]
 
-    def __repr__(self) -> str:
-        failed = [f"{name} could not be fitted: {reason}" for name, reason in self.fit.failures.items()]
-        return "\n".join([*mean_sentences(self.final, self.fit.pattern), *failed])
+    def _headline(self) -> list[str]:
+        return mean_sentences(self.final, self.fit.pattern)
 
     @cached_property
     def findings(self) -> tuple[Finding, ...]:
         """Whether to trust it."""
         return merged_findings({name: one.findings for name, one in self.forecasts.items()}, self.fit.failures)
 
-    def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
+    def _answer(self) -> dict[str, Any]:
         first = next(iter(self.forecasts.values()))
         return {
             "metrics": list(self.forecasts),
@@ -70,24 +81,39 @@ class MetricsForecast(Result):
             "checkpoints": records(self.table),
             "correlation": self.correlation.to_numpy().tolist(),
             "sampler_ok": all(map(sampler_ok, self.fit.fits.values())),
-            "findings": [asdict(finding) for finding in self.findings],
-            "warnings": list(self.warnings),
-            "assumptions": list(self.assumptions),
         }
 
 
+@warns
 def forecast_metrics(
     fit: MetricsFit,
     hero: HeroSource | None = None,
     *,
     metric: str | None = None,
-    intervals: Iterable[float] = (),
+    intervals: Iterable[float] | float = (),
     **plan: Any,
 ) -> MetricsForecast:
-    """Forecast the fit's metrics, or those that match the glob `metric`. The other arguments are `forecast`'s."""
+    """Forecast several metrics, and their mean.
+
+    Parameters
+    ----------
+    fit : MetricsFit
+    metric : str, optional
+        A pattern such as "loss_*"; by default all of the fit's.
+    hero, intervals, **plan
+        As for `forecast`.
+
+    Returns
+    -------
+    MetricsForecast
+
+    Examples
+    --------
+    >>> result = bf.forecast_metrics(bf.fit_metrics("domains.csv"), params="23B", total_tokens="18T")
+    """
     fit = matching(require_metrics(fit, "forecast_metrics"), metric)
     hero = hero if hero is None or isinstance(hero, RunSet) else read_plan(hero)
-    intervals = tuple(intervals)
+    intervals = as_intervals(intervals)
     with ThreadPoolExecutor(min(cpu_count() or 1, MOST_THREADS)) as pool:
         results = pool.map(lambda one: quietly(forecast, one, hero, intervals=intervals, **plan), fit.fits.values())
         forecasts = dict(zip(fit.fits, results, strict=True))
@@ -98,15 +124,20 @@ def forecast_metrics(
         table=with_mean({name: one.table for name, one in forecasts.items()}, correlated, seed),
         final=with_mean({name: one.final for name, one in forecasts.items()}, correlated, seed),
         correlation=correlated,
-        assumptions=(mean_remark(correlated), *merged({name: one.assumptions for name, one in forecasts.items()})),
-        warnings=merged({name: one.warnings for name, one in forecasts.items()}),
+        assumptions=(
+            mean_remark(correlated),
+            *merged_notes({name: one.assumptions for name, one in forecasts.items()}),
+        ),
+        warnings=merged_notes({name: one.warnings for name, one in forecasts.items()}),
     )
 
 
 def require_metrics(fit: MetricsFit, function: str) -> MetricsFit:
     if not isinstance(fit, MetricsFit):
         single = function.removesuffix("_metrics")
-        raise InputError(f"{function}() takes a fit of several metrics, from fit_metrics(). For one, use {single}().")
+        raise InputError(
+            f"{function}() takes a fit of several metrics, from fit_metrics(). For one, use {single}().", "not_a_fit"
+        )
     return fit
 
 
@@ -122,36 +153,56 @@ def fit_metrics(
     priors: Priors | None = None,
     floor: Floor | None = None,
     exclude: Iterable[str] = (),
+    best: bool = False,
     perplexity: bool = False,
     seed: int = DEFAULT_SEED,
     draws: int | None = None,
     executor: Executor | None = None,
 ) -> MetricsFit:
-    """Fit each metric that matches the glob `metric`, as `fit` would fit it alone, with one compilation.
+    """Fit each of several metrics, as `fit` would fit it alone.
 
-    `ladder` is a path, a DataFrame, or ladders by metric. The fits run on `executor` if one is given, and else
-    on this machine's cores. A metric that cannot be fitted goes into `failures`, and the others are kept.
+    Parameters
+    ----------
+    ladder : path, pandas.DataFrame, or mapping of str to Ladder
+    metric : str
+        A pattern for the metrics' names.
+    model, priors, floor, exclude, best, perplexity, seed, draws
+        As for `fit`.
+    executor : concurrent.futures.Executor, optional
+        Where the fits run; by default on this machine's cores.
+
+    Returns
+    -------
+    MetricsFit
+        A metric that cannot be fitted goes into its `failures`, and the others are kept.
+
+    Examples
+    --------
+    >>> list(bf.fit_metrics("domains.csv", "loss_*").fits)
+    ['loss_web', 'loss_code']
     """
     check_sampling(seed, draws)
     variant = load_model(model).with_priors(priors, floor=floor)
     ladders = ladder if isinstance(ladder, Mapping) else read_runs(ladder, metric=metric, perplexity=perplexity)
     if MEAN in ladders:
-        raise InputError(f"A metric is named {MEAN!r}, as the mean over all is. Give a pattern that leaves it out.")
+        raise InputError(
+            f"A metric is named {MEAN!r}, as the mean over all is. Give a pattern that leaves it out.", "reserved_name"
+        )
     excluded = [exclude] if isinstance(exclude, str) else list(exclude)
     jobs, failures = {}, {}
     for name, one in ladders.items():
         try:
-            jobs[name] = Job(variant, as_ladder(_fittable(one), exclude=excluded), seed, draws)
-        except InputError as problem:
-            failures[name] = str(problem)
+            jobs[name] = Job(variant, as_ladder(_fittable(one), exclude=excluded, best=best), seed, draws)
+        except InputError as error:
+            failures[name] = Note(str(error), error.code)
     fits, failed = fit_all(jobs, executor)
     return MetricsFit(metric, require_any(fits, failures | failed, "fitted"), failures | failed)
 
 
-def require_any[Result](results: dict[str, Result], failures: Mapping[str, str], verb: str) -> dict[str, Result]:
+def require_any[T](results: dict[str, T], failures: Mapping[str, str], verb: str) -> dict[str, T]:
     if not results:
         causes = [f"{name}: {reason}" for name, reason in failures.items()]
-        raise InputError(f"No metric could be {verb}. {causes[0] if causes else 'None was given.'}")
+        raise InputError(f"No metric could be {verb}. {causes[0] if causes else 'None was given.'}", "no_metric")
     return results
 
 
@@ -175,7 +226,10 @@ def with_mean(tables: Mapping[str, pd.DataFrame], correlated: pd.DataFrame, seed
     """The tables one after another under a `metric` column, and then their mean, joined by a Gaussian copula."""
     first = next(iter(tables.values()))
     if any(len(table) != len(first) for table in tables.values()):
-        raise InputError("The metrics have different checkpoints, so they have no mean. Give them the same ones.")
+        raise InputError(
+            "The metrics have different checkpoints, so they have no mean. Give them the same ones.",
+            "unlike_checkpoints",
+        )
     intervals = [float(name.removeprefix("lower_")) for name in first if name.startswith("lower_")]
     levels = dict(sorted(interval_levels(intervals).items(), key=lambda item: item[1]))
     scores = gaussian_draws(
@@ -186,19 +240,21 @@ def with_mean(tables: Mapping[str, pd.DataFrame], correlated: pd.DataFrame, seed
     quantiles = np.vstack([table[list(levels)].to_numpy().T for table in tables.values()])
     parts = np.array_split(quantiles, len(first) // ROWS_AT_ONCE + 1, axis=1)
     columns = pd.concat([pd.DataFrame(summarise(shares @ part, intervals)) for part in parts], ignore_index=True)
-    return stacked({**tables, MEAN: first.reset_index(drop=True).assign(**columns)})
+    places = first.drop(columns=first.filter(like="cooled_").columns).reset_index(drop=True)
+    return stacked({**tables, MEAN: places.assign(**columns)})
 
 
 def stacked(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
     return pd.concat(tables, names=["metric"]).reset_index("metric").reset_index(drop=True)
 
 
-def mean_remark(correlated: pd.DataFrame) -> str:
+def mean_remark(correlated: pd.DataFrame) -> Note:
     count = len(correlated)
     usual = (correlated.to_numpy().sum() - count) / max(count * (count - 1), 1)
-    return (
+    return Note(
         f"The mean weighs {count} metrics equally. Their errors are taken to be correlated as the rungs' are, drawn "
-        f"towards {USUAL_CORRELATION}: {usual:.2f} on average."
+        f"towards {USUAL_CORRELATION}: {usual:.2f} on average.",
+        "mean_of_metrics",
     )
 
 
@@ -221,32 +277,17 @@ def _interpolation(scores: np.ndarray, knots: np.ndarray) -> np.ndarray:
     return weights
 
 
-def merged(texts: Mapping[str, Iterable[str]]) -> tuple[str, ...]:
-    """Each text once, led by the metrics that it is about unless it is about all."""
-    about: dict[str, list[str]] = {}
-    for metric, own in texts.items():
-        for text in dict.fromkeys(own):
-            about.setdefault(text, []).append(metric)
-    return tuple(_about(names, text, len(texts)) for text, names in about.items())
-
-
 def merged_findings(findings: Mapping[str, Iterable[Finding]], failures: Mapping[str, str]) -> tuple[Finding, ...]:
     """Every failure and doubt under its metric's name, and one line for the metrics that raise none."""
     found = [
-        Finding("metric", "problem", f"{name} is left out, of the mean too: {reason}")
+        Finding("metric", "problem", f"{name} is left out, of the mean too: {reason}", code="metric_failed")
         for name, reason in failures.items()
     ]
-    doubts: dict[Finding, list[str]] = {}
-    for metric, own in findings.items():
-        for finding in own:
-            if finding.level != "ok":
-                doubts.setdefault(finding, []).append(metric)
-    found += [replace(finding, text=_about(names, finding.text, len(findings))) for finding, names in doubts.items()]
-    troubled = {name for finding, names in doubts.items() if finding.level == "problem" for name in names}
-    if sound := len(findings) - len(troubled):
-        found.append(Finding("metric", "ok", f"No check finds a problem in {sound} of {len(findings)} metrics."))
+    found += merged_doubts(findings)
+    if sound := sum(not problems(own) for own in findings.values()):
+        text = f"No check finds a problem in {sound} of {len(findings)} metrics."
+        found.append(Finding("metric", "ok", text, code="metrics_sound"))
     return tuple(found)
 
 
-def _about(names: list[str], text: str, count: int) -> str:
-    return text if len(names) == count else f"{listed(names)}: {text}"
+merged = merged_notes

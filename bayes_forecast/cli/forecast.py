@@ -22,6 +22,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     options.add_reading_options(parser)
     options.add_interval_option(parser)
     options.add_hero_options(parser)
+    options.add_date_options(parser.add_argument_group("dates"))
     options.add_fit_options(parser)
     options.add_output_options(parser)
     parser.set_defaults(run=run)
@@ -30,9 +31,14 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
 def run(args: argparse.Namespace) -> None:
     from bayes_forecast.fitting import Fit
     from bayes_forecast.forecasting import Forecast, forecast
+    from bayes_forecast.runs.calendar import Calendar
 
     steps.check_out(Forecast, args)
-    fit, keywords = _obtain(args), options.hero_keywords(args) | options.given(args, "intervals")
+    Calendar.of(args.tokens_per_day, args.start_date)  # refused now rather than after the fit
+    fit, keywords = (
+        _obtain(args),
+        options.hero_keywords(args) | options.given(args, "intervals", "tokens_per_day", "start_date"),
+    )
     if isinstance(fit, Fit):
         steps.deliver(forecast(fit, **keywords), args)
     else:

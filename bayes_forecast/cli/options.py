@@ -5,19 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from bayes_forecast.errors import InputError
+from bayes_forecast.runs.columns import COLUMNS, SCHEDULES
 from bayes_forecast.runs.numbers import parse_number
 
-PLAN_HELP = {
-    "params": "parameters, such as 23B; active ones for a mixture of experts",
-    "total_tokens": "planned length, such as 18T",
-    "total_flops": "planned compute, counted as the ladder counts it",
-    "total_params": "all parameters of a mixture of experts; recorded only",
-    "batch_tokens": "tokens in a step, so that checkpoints have steps",
-    "warmup_tokens": "length of the warm-up",
-    "final_lr_fraction": "last learning rate over the peak",
-    "decay_fraction": "share of a wsd run spent decaying",
-}
-FIT_OPTIONS = ("model", "priors", "floor", "exclude", "seed", "draws")
+PLAN_HELP = {name: column.help.replace("%", "%%") for name, column in COLUMNS.items() if column.hero}
+FIT_OPTIONS = ("model", "priors", "floor", "exclude", "best", "seed", "draws")
 
 
 def number(text: str) -> float:
@@ -27,12 +19,16 @@ def number(text: str) -> float:
         raise argparse.ArgumentTypeError(str(problem)) from None
 
 
+def number_or_range(text: str) -> float | tuple[float, ...]:
+    low, dots, high = text.partition("..")
+    return (number(low), number(high)) if dots else number(text)
+
+
 def prior(text: str) -> tuple[str, float | tuple[float, ...]]:
     name, equals, setting = text.partition("=")
-    ends = setting.split("..")
-    if not equals or len(ends) > 2:
+    if not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is neither NAME=LOW..HIGH nor NAME=VALUE")
-    return name.strip(), number(setting) if len(ends) == 1 else tuple(map(number, ends))
+    return name.strip(), number_or_range(setting)
 
 
 def add_reading_options(parser: argparse.ArgumentParser) -> None:
@@ -51,18 +47,26 @@ def add_interval_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_plan_options(parser: Any) -> None:
+def add_plan_options(parser: argparse._ActionsContainer) -> None:
     """One flag for each plan column."""
     for name, text in PLAN_HELP.items():
-        parser.add_argument(f"--{name.replace('_', '-')}", type=number, metavar="N", help=text)
-    parser.add_argument(
-        "--schedule", choices=("cosine", "linear", "wsd", "constant", "other"), help="learning-rate decay"
-    )
+        flag, column = f"--{name.replace('_', '-')}", COLUMNS[name]
+        if column.kind == "schedule":
+            parser.add_argument(flag, choices=SCHEDULES, help=text)
+        else:
+            kind, shown = (number, "N") if column.numeric else (str, column.kind.upper())
+            parser.add_argument(flag, type=kind, metavar=shown, help=text)
+
+
+def add_date_options(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--tokens-per-day", type=number, metavar="N", help="the run's pace, for dates")
+    parser.add_argument("--start-date", metavar="DAY", help="the day on which it starts, such as 2026-03-01")
 
 
 def add_hero_options(parser: argparse.ArgumentParser, *, checkpoints: bool = True) -> None:
     group = parser.add_argument_group("the hero (what is left out follows the saved plan, or else the ladder)")
     group.add_argument("--hero", metavar="PLAN", help="a plan file with one or several runs")
+    group.add_argument("--name", metavar="TEXT", help="what to call the hero")
     add_plan_options(group)
     if checkpoints:
         group.add_argument("--every-tokens", type=number, metavar="N", help="a checkpoint every so many tokens")
@@ -83,8 +87,14 @@ def add_fit_options(parser: argparse.ArgumentParser, *, model: bool = True, draw
             metavar="NAME=LOW..HIGH",
             help="replace a prior by this 90%% range, or pin it with NAME=VALUE; may be repeated",
         )
-    group.add_argument("--floor", type=number, metavar="LOSS", help="pin the loss that no scale gets below")
+    group.add_argument(
+        "--floor",
+        type=number_or_range,
+        metavar="LOSS",
+        help="the loss that no scale gets below, or its 90%% range as LOW..HIGH",
+    )
     group.add_argument("--exclude", action="append", metavar="RUN", help="leave out a run; may be repeated")
+    group.add_argument("--best", action="store_true", help="of a sweep, keep the best run of each size and length")
     group.add_argument("--seed", type=int, metavar="N", help="the default is fixed, so a rerun gives the same numbers")
     if draws:
         group.add_argument("--draws", type=int, metavar="N", help="draws a chain (default: until they can be trusted)")
@@ -106,7 +116,7 @@ def given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
 
 
 def plan_keywords(args: argparse.Namespace) -> dict[str, Any]:
-    return given(args, *PLAN_HELP, "schedule")
+    return given(args, *PLAN_HELP, "name")
 
 
 def hero_keywords(args: argparse.Namespace) -> dict[str, Any]:

@@ -43,7 +43,9 @@ def obtain_fit(args: argparse.Namespace, *, check_hero: bool = False) -> Fit:
 def refuse_refit(source: str, keywords: dict[str, Any]) -> None:
     if keywords:
         flag = next(iter(keywords)).replace("priors", "prior")
-        raise InputError(f"--{flag} needs a new fit, and {source} is a saved one. Give the ladder instead.")
+        raise InputError(
+            f"--{flag} needs a new fit, and {source} is a saved one. Give the ladder instead.", "needs_ladder"
+        )
 
 
 def check_out(kind: type, args: argparse.Namespace) -> None:

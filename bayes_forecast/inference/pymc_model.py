@@ -23,7 +23,9 @@ def pymc_model(model: LadderModel) -> pm.Model:
         parameters = declare_priors(model.prior)
         if "floor_share" in parameters:
             pm.Deterministic("floor", parameters["floor_share"] * data.scaling.lowest_loss)
-        loss = model.relative_loss(parameters, _Features(model.inputs(data.points)), data.points, pt)
+        loss = model.relative_loss(
+            parameters, _Features(data.points.inputs(model.law.features, data.scaling)), data.points, pt
+        )
         law = pm.Deterministic("law", pt.log(data.scaling.typical_loss * loss) + np.zeros(len(rows)), dims="row")
         observe(errors, law, parameters[errors.names.shared], parameters[errors.names.own])
     return built

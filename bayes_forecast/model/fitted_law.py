@@ -51,11 +51,11 @@ def fitted_law(model: LadderModel, draws: Draws) -> FittedLaw:
     if name in FORMS and "floor_share" in own:
         (formula, legend), constants = FORMS[name], _in_papers_units(model, own)
         legend = legend if "gamma" in constants else f"{SIZES[model.data.scaling.sizing]} {legend}"
-        if own:
-            legend += f" {', '.join(own)}: see docs/model.md and docs/plans.md."
     else:
         formula, constants = f"L = {model.data.scaling.typical_loss:.4g} × {name}(p, x)", {}
         legend = "p has the parameters above, and x the checkpoint's features."
+    if model.variant.terms:
+        legend += f" It has further terms for {' and '.join(model.variant.terms)} (docs/plans.md)."
     legend += " The forecast adds the model discrepancy, a Gaussian process around the law."
     table = pd.DataFrame({key: summarise(values) for key, values in (constants | own).items()}).T
     return FittedLaw(formula, legend, table.rename_axis("parameter"))

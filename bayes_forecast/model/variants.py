@@ -12,8 +12,9 @@ from pydantic import Field, PositiveFloat, SerializeAsAny, ValidationError, fiel
 
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.model.error_models import VERSIONS, ErrorModel, ErrorSettings
-from bayes_forecast.model.laws import Law, find_law
+from bayes_forecast.model.laws import Law, find_law, with_terms
 from bayes_forecast.model.priors import BOUNDS, Z_90, Correlation, JointPrior, Kind, Prior, Strict, unbound
+from bayes_forecast.model.terms import PARAMETERS, TERMS, default_priors
 
 if TYPE_CHECKING:
     from pytensor.tensor import TensorVariable
@@ -52,6 +53,7 @@ class Variant(Strict):
     description: str = ""
     law: str
     law_version: int = 1
+    terms: tuple[str, ...] = ()  # those that the ladder informs; a fit sets them
     floor: PositiveFloat | tuple[PositiveFloat, PositiveFloat] | None = None
     priors: dict[str, Prior]
     correlations: tuple[Correlation, ...] = ()
@@ -103,10 +105,10 @@ class Variant(Strict):
         Variant
         """
         found, settings = find_law(law), self.model_dump()
-        names = {*found.parameters, *error_model_of(self).parameters}
+        names = {*found.parameters, *PARAMETERS, *error_model_of(self).parameters}
         settings["priors"] = {name: prior for name, prior in settings["priors"].items() if name in names}
         settings["correlations"] = [pair for pair in settings["correlations"] if set(pair["between"]) <= names]
-        settings |= {"name": law, "law": law, "law_version": 1, "description": ""}
+        settings |= {"name": law, "law": law, "law_version": 1, "terms": (), "description": ""}
         return validated(_replaced(settings, priors or {}), f"Model {law!r}")
 
 
@@ -164,7 +166,17 @@ def law_of(variant: Variant) -> Law:
     if variant.law_version != 1:
         message = f"Version {variant.law_version} of the law {variant.law!r} is not known here; upgrade bayes-forecast."
         raise InputError(message, "newer_format")
-    return find_law(variant.law)
+    if unknown := set(variant.terms) - set(TERMS):
+        raise InputError(f"The term {unknown.pop()!r} is not known here; upgrade bayes-forecast.", "newer_format")
+    return with_terms(find_law(variant.law), variant.terms)
+
+
+def for_terms(variant: Variant, terms: tuple[str, ...]) -> Variant:
+    """The variant with just these terms, whose priors are their own unless it has others."""
+    if terms == variant.terms:
+        return variant
+    added = {name: prior for name, prior in default_priors(terms).items() if name not in variant.priors}
+    return variant.model_copy(update={"terms": terms, "priors": variant.priors | added})
 
 
 def error_model_of(variant: Variant) -> type[ErrorModel]:
@@ -215,12 +227,15 @@ def _check(variant: Variant, kinds: Mapping[str, Kind], source: str) -> None:
     def refuse(cause: str, code: str) -> InputError:
         return InputError(f"{source}: {cause}", code)
 
+    # A term's prior may be set before it is known whether the term enters.
+    kinds = {**{name: kind for name, kind in PARAMETERS.items() if name in variant.priors}, **kinds}
     correlated = [name for pair in variant.correlations for name in pair.between]
     for name in (*variant.priors, *correlated):
         if name not in kinds:
             hint = f" For the floor in the unit of the loss, give {option('floor')}." if name == "floor" else ""
             raise refuse(
-                f"there is no prior named {name!r}. Its priors are: {', '.join(kinds)}.{hint}", "unknown_prior"
+                f"there is no prior named {name!r}. Its priors are: {', '.join({**kinds, **PARAMETERS})}.{hint}",
+                "unknown_prior",
             )
     for name, kind in kinds.items():
         if name not in variant.priors:
@@ -257,8 +272,9 @@ def _prior(setting: float | list[float]) -> Prior:
 def _correlation(variant: Variant, names: list[str]) -> np.ndarray:
     matrix = np.eye(len(names))
     for pair in variant.correlations:
-        first, second = map(names.index, pair.between)
-        matrix[first, second] = matrix[second, first] = pair.value
+        if set(pair.between) <= set(names):  # else one is of a term that is not in play
+            first, second = map(names.index, pair.between)
+            matrix[first, second] = matrix[second, first] = pair.value
     return matrix
 
 

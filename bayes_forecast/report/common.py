@@ -1,6 +1,6 @@
 """Pieces that several results show alike."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,8 @@ from bayes_forecast.runs.numbers import format_count
 MARKS = {"ok": "", "note": "Note: ", "problem": "Problem: "}
 
 
-def span(row: Mapping[str, Any], width: str = "90") -> str:
-    return f"{loss_text(row[f'lower_{width}'])} to {loss_text(row[f'upper_{width}'])}"
+def span(row: Mapping[str, Any], width: str = "90", prefix: str = "") -> str:
+    return f"{loss_text(row[f'{prefix}lower_{width}'])} to {loss_text(row[f'{prefix}upper_{width}'])}"
 
 
 def interval_widths(table: pd.DataFrame) -> list[str]:
@@ -34,25 +34,43 @@ def checkpoint_table(table: pd.DataFrame, rows_per_run: int | None = None) -> Ta
         "progress": "{:.1%}".format,
         "tokens": format_count,
         "step": "{:,.0f}".format,
+        "date": lambda text: text[:10],
         "median": loss_text,
     }
     formats = {name: text for name, text in formats.items() if name in table}
-    widths = interval_widths(table)
+    widths, cooled = interval_widths(table), ["if cooled down now (90%)"] * ("cooled_median" in table)
     cells = [
         ["" if row[name] is None else text(row[name]) for name, text in formats.items()]
         + [span(row, width) for width in widths]
+        + [f"{loss_text(row['cooled_median'])} ({span(row, '90', 'cooled_')})" for _ in cooled]
         for row in records(table)
     ]
-    return Table([*formats, *(f"{width}% interval" for width in widths)], cells, int("run" in formats))
+    return Table([*formats, *(f"{width}% interval" for width in widths), *cooled], cells, int("run" in formats))
 
 
 def checkpoint_tips(x: Iterable[float], table: pd.DataFrame) -> list[Tip]:
     tips = []
     for place, row in zip(x, records(table), strict=True):
         step = f", step {row['step']:,.0f}" if row.get("step") is not None else ""
+        step += f", {row['date'][:10]}" if row.get("date") else ""
         text = f"{row['run']} at {row['progress']:.1%}{step}\nmedian {loss_text(row['median'])}"
         tips.append(Tip(place, row["median"], f"{text}\n50%: {span(row, '50')}\n90%: {span(row)}"))
     return tips
+
+
+def token_ticks(table: pd.DataFrame) -> Callable[[float], str]:
+    """Labels for an axis of tokens, with the day below where the table has dates."""
+    if "date" not in table or table["tokens"].nunique() < 2:
+        return format_count
+    rows = table.drop_duplicates("tokens").sort_values("tokens")
+    tokens, minutes = rows["tokens"].to_numpy(), np.array(rows["date"].tolist(), "datetime64[m]").astype(float)
+
+    def text(x: float) -> str:
+        left = np.clip(np.searchsorted(tokens, x) - 1, 0, len(tokens) - 2)
+        minute = minutes[left] + (x - tokens[left]) * np.diff(minutes)[left] / np.diff(tokens)[left]
+        return f"{format_count(x)}\n{np.datetime64(round(minute), 'm').astype('datetime64[D]')}"
+
+    return text
 
 
 def finding_text(finding: Finding) -> str:

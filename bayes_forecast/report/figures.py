@@ -52,7 +52,11 @@ def figure_of(
     title, caption = textwrap.fill(plain(title), int(width * 9)), textwrap.fill(plain(caption, 900), int(width * 14))
     above = 0.18 + LINE_HEIGHT * len(banner)
     top = above + 0.52 + LINE_HEIGHT * (title.count("\n") + 1)
-    bottom = 0.75 + 0.16 * len(caption.splitlines()) + 0.3 * any(chart.x_names for chart in charts)
+    bottom = (
+        0.75
+        + 0.16 * len(caption.splitlines())
+        + 0.3 * any(chart.x_names or "\n" in chart.x_text(1.0) for chart in charts)
+    )
     height = rows * PANEL_HEIGHT - 1.0 + top + bottom
     figure = Sheet(figsize=(width, height), dpi=130, facecolor="white")
     figure.charts = charts
@@ -77,8 +81,9 @@ def draw_chart(axes: Axes, chart: Chart) -> None:
     axes.set(xscale="log" if chart.log_x else "linear", xlim=(left, right), ylim=(low, high))
     axes.minorticks_off()
     across, up = dict(chart.x_ticks(left, right)), ticks(low, high)
+    labels = ["\n".join(plain(line, 18) for line in text.split("\n")) for text in across.values()]
     slant = {"rotation": 25, "ha": "right", "size": 9} if chart.x_names else {}
-    axes.set_xticks(list(across), [plain(text, 18) for text in across.values()], minor=False, **slant)
+    axes.set_xticks(list(across), labels, minor=False, **slant)
     axes.set_yticks(up, [f"{value:g}" for value in up])
     axes.set_title(plain(chart.title, 60), loc="left", size=11, color=INK, y=1.01)
     axes.set_xlabel(plain(chart.x_label, 70), color=MUTED)

@@ -10,15 +10,15 @@ from matplotlib.figure import Figure
 from bayes_forecast.files import sha256
 from bayes_forecast.intervals import loss_text, records
 from bayes_forecast.multimetric import MEAN, MetricsForecast, mean_sentences
-from bayes_forecast.notes import Finding, problem_texts
+from bayes_forecast.notes import Finding
 from bayes_forecast.report import forecast as single
-from bayes_forecast.report.blocks import Alert, Answer, Block, Code, Table
+from bayes_forecast.report.blocks import Answer, Block, Code, Table
 from bayes_forecast.report.charts import Chart
-from bayes_forecast.report.common import interval_widths, problem_alerts, reproduction, small_print, span
+from bayes_forecast.report.common import alerts, interval_widths, reproduction, small_print, span
 from bayes_forecast.report.figures import figure_of, save_figure
 from bayes_forecast.report.forecast import hero_layers
 from bayes_forecast.report.page import write_page
-from bayes_forecast.report.text import write_csv
+from bayes_forecast.report.text import short_label, write_csv
 from bayes_forecast.runs.numbers import format_count
 from bayes_forecast.storage import saved_groups, write_groups
 
@@ -61,9 +61,8 @@ def final_table(final: pd.DataFrame) -> Table:
 
 
 def grid_figure(charts: list[Chart], count: int, title: str, findings: Iterable[Finding]) -> Figure:
-    doubts = problem_texts(findings)
     more = [f"{count - len(charts)} more are in forecast.csv."] if count > len(charts) else []
-    return figure_of(charts, title, " ".join([*doubts[:2], *more]), columns=2 if len(charts) in (2, 4) else 3)
+    return figure_of(charts, title, " ".join(more), 2 if len(charts) in (2, 4) else 3, findings=findings)
 
 
 def _headline(result: MetricsForecast) -> list[str]:
@@ -72,7 +71,7 @@ def _headline(result: MetricsForecast) -> list[str]:
 
 
 def _answer(result: MetricsForecast) -> list[Block]:
-    return [*map(Answer, _headline(result)), *problem_alerts(result.findings), *map(Alert, result.warnings)]
+    return [*map(Answer, _headline(result)), *alerts(result)]
 
 
 def _charts(result: MetricsForecast, most: int) -> list[Chart]:
@@ -88,5 +87,5 @@ def _charts(result: MetricsForecast, most: int) -> list[Chart]:
         layers = [replace(layer, label="") for layer in layers] if charts else layers  # one legend serves all
         wide = table["run"].nunique() > 1 and x.max() > 30 * table.assign(x=x).groupby("run")["x"].max().min()
         x_label = "tokens" if by_tokens else "compute (FLOPs)"
-        charts.append(Chart(metric, x_label, "loss", layers, tips, log_x=wide, x_text=format_count))
+        charts.append(Chart(short_label(metric), x_label, "loss", layers, tips, log_x=wide, x_text=format_count))
     return charts

@@ -47,7 +47,7 @@ class Density:
 def density_of(model: LadderModel, origin: np.ndarray, axes: np.ndarray) -> Density:
     """In coordinates w, where the prior's standard normal ones are `origin + w @ axes`. `compiler` has the layout."""
     data, prior, basis = model.data, model.prior, model.errors.basis
-    rows = [data.log_loss - np.log(data.scaling.typical_loss), basis.spectrum, *data.points.table(model.features)]
+    rows = [data.log_loss - np.log(data.scaling.typical_loss), basis.spectrum, *data.points.table(model.law.features)]
     if joint := isinstance(model, JointModel):
         rows += list(np.eye(model.ladders)[:, ladder_of(model.owners, data.points)])
     affine = np.block([[origin, prior.centre + origin @ prior.factor.T], [axes, axes @ prior.factor.T]])

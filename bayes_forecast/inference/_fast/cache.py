@@ -8,6 +8,7 @@ import threading
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from bayes_forecast.model.features import law_inputs
 from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.laws import Law, find_law
 from bayes_forecast.model.priors import bound
+from bayes_forecast.model.terms import WithTerms
 from bayes_forecast.progress import announce
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
@@ -41,12 +43,12 @@ def cache_folder() -> Path:
 def callback_for(model: LadderModel, joint: bool) -> Callback:
     """The machine code for the model's law, compiled at most once."""
     law = model.law
-    label = repr((law.name, dict(law.parameters), model.features, model.errors.parameters, joint))
+    label = repr((law.name, dict(law.parameters), law.features, model.errors.parameters, joint))
     with _lock:
         # On disk it goes by its label, so only a law that the package's own source fixes may be kept there.
         key = label if law.built_in else (label, find_law(model.variant.law).formula)
         if key not in _callbacks:
-            name = hashlib.sha256(_fingerprint(law) + label.encode()).hexdigest()[:32] if law.built_in else None
+            name = hashlib.sha256(_fingerprint() + label.encode()).hexdigest()[:32] if law.built_in else None
             path = cache_folder() / f"{name}.bin" if name else None
             _callbacks[key] = (path and _load(path)) or _compile(model, joint, path)
         return _callbacks[key]
@@ -94,9 +96,10 @@ def _digest(path: Path, body: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + body).digest()
 
 
-def _fingerprint(law: Law) -> bytes:
+@cache
+def _fingerprint() -> bytes:
     """Changes with anything that the machine code depends on."""
-    files = {*Path(__file__).parent.glob("*.py"), *(Path(inspect.getfile(part)) for part in (Law, law.formula))}
+    files = {*Path(__file__).parent.glob("*.py"), *(Path(inspect.getfile(part)) for part in (Law, WithTerms))}
     functions = [function.__code__.co_code for function in (bound, law_inputs, rotated_variances)]
     libraries = [version(name) for name in ("bayes-forecast", "pytensor", "numba", "llvmlite", "numpy", "scipy")]
     machine = [sys.version, llvm.get_process_triple(), llvm.get_host_cpu_features().flatten()]

@@ -35,7 +35,7 @@ def log_density(model: LadderModel, joint: bool, w: TensorVariable, matrices: li
     checkpoints. `affine` takes w to the prior's standard normal coordinates and then the unbounded parameters.
     """
     rows, constants, affine, rotation = matrices
-    kinds, errors, features = model.law.parameters, model.errors, model.features
+    kinds, errors, features = model.law.parameters, model.errors, model.law.features
     both = affine[0] + vector_times(w, affine[1:])
     z, unbounded = both[: w.shape[0]], both[w.shape[0] :]
     scales = {
