@@ -142,16 +142,32 @@ def backtest(
         raise InputError(f"{option('seen', seen)} is not a share below 1. Give one such as 0.3.", "bad_value")
     variants, about_priors = named_variants(models, priors, list(BASELINES))
     variants = {name: variant.with_priors(floor=floor) for name, variant in variants.items()}
-    found = _read(cases, hero_flops, metric, perplexity, exclude)
+    found = read_backtest_cases(cases, hero_flops, metric, perplexity, exclude)
+    methods: dict[str, Variant | str] = {**variants, **{name: name for name in BASELINES if baselines}}
+    by_case = {model: dict.fromkeys(found, method) for model, method in methods.items()}
+    result = score_cases(found, by_case, seen, seed, draws, executor, metric, perplexity)
+    return replace(result, assumptions=(*about_priors, *result.assumptions))
+
+
+def score_cases(
+    found: Mapping[str, Case | Path],
+    methods: Mapping[str, Mapping[str, Variant | str]],
+    seen: float,
+    seed: int,
+    draws: int | None,
+    executor: Executor | None,
+    metric: str | None = None,
+    perplexity: bool = False,
+) -> Backtest:
+    """`methods` is by model and then by case, so that a model may differ from one family to the next."""
     usable = {name: case for name, case in found.items() if not seen or _can_be_tracked(case, seen)}
     if not usable:
         raise InputError(
             f"No hero has checkpoints both within and after its first {100 * seen:g}%. Leave out {option('seen')}.",
             "no_cases",
         )
-    methods: dict[str, Variant | str] = {**variants, **{name: name for name in BASELINES if baselines}}
     jobs = {
-        (model, name): _Job(method, case, seen, seed, draws, metric, perplexity)
+        (model, name): _Job(method[name], case, seen, seed, draws, metric, perplexity)
         for model, method in methods.items()
         for name, case in usable.items()
     }
@@ -188,13 +204,13 @@ def backtest(
         skipped=skipped,
         seen=seen,
         seed=seed,
-        findings=(*_sampler_findings(table), *_coverage_findings(overall[overall["model"].isin(variants)])),
+        findings=(*_sampler_findings(table), *_coverage_findings(overall[~overall["model"].isin(BASELINES)])),
         warnings=tuple(_skipped_warnings(skipped, len(usable))),
-        assumptions=(*about_priors, *_assumptions(found, usable, seen)),
+        assumptions=tuple(_assumptions(found, usable, seen)),
     )
 
 
-def _read(
+def read_backtest_cases(
     source: LadderSource | Sequence[str | Path],
     hero_flops: float | str | None,
     metric: str | None,

@@ -32,12 +32,12 @@ def summary(result: Backtest) -> list[Block]:
         *map(Answer, result._headline()[:1]),
         *problem_alerts(result.findings),
         *map(Alert, result.warnings),
-        _figures(result.overall, ["model", "cases", "families"]),
+        figures_table(result.overall, ["model", "cases", "families"]),
         Paragraph(READING),
-        *_charts(result),
+        *charts_of(result),
     ]
     if len(own := result.table[result.table["model"] == first]) > 1:
-        blocks += [Heading(f"Each case under {first}"), _figures(own, ["case"])]
+        blocks += [Heading(f"Each case under {first}"), figures_table(own, ["case"])]
     reasons = result.skipped.groupby(["model", "reason"], sort=False)["case"].agg(", ".join)
     blocks += section("Not forecast", [f"{model} on {cases}: {why}" for (model, why), cases in reasons.items()])
     return [*blocks, *small_print(result)]
@@ -49,21 +49,21 @@ def figure(result: Backtest) -> Figure:
         f"with {100 * result.seen:g}% of each hero seen" if result.seen else "before launch"
     )
     caption = f"Intervals are pointwise. Coverage is the mean over families ({row['families']}). bayes-forecast."
-    return figure_of(_charts(result), title, " ".join([*result.warnings, caption]), findings=result.findings)
+    return figure_of(charts_of(result), title, " ".join([*result.warnings, caption]), findings=result.findings)
 
 
 def write(result: Backtest, folder: Path, command: str | None) -> None:
     for name, table in zip(FILES, (result.table, result.checkpoints, result.calibration), strict=False):
         write_csv(table, folder / name)
     save_figure(figure(result), folder / "calibration.png")
-    blocks = [*summary(result), Heading("Each family"), _figures(result.families, ["family", "model"])]
+    blocks = [*summary(result), Heading("Each family"), figures_table(result.families, ["family", "model"])]
     blocks += [Heading("Each hero against its forecast")]
     blocks += [_case_chart(rows, _colours(result)) for _, rows in result.checkpoints.groupby("case", sort=False)]
     blocks += [Heading("How to reproduce it"), *([Code(command)] if command else []), Paragraph(f"Seed {result.seed}.")]
     write_page("Backtest", blocks, folder / "report.html")
 
 
-def _figures(table: pd.DataFrame, names: list[str]) -> Table:
+def figures_table(table: pd.DataFrame, names: list[str]) -> Table:
     names = ["measure", *names] if table["measure"].nunique() > 1 else names
     figures = [name for name in FIGURES if table[name].notna().any()]
     rows = [
@@ -80,7 +80,7 @@ def _colours(result: Backtest) -> dict[str, str]:
     return dict(zip(result.overall["model"].unique(), cycle(PALETTE)))
 
 
-def _charts(result: Backtest) -> list[Chart]:
+def charts_of(result: Backtest) -> list[Chart]:
     colours, tips = _colours(result), []
     layers: list[Layer] = [Line([0, 100], [0, 100], GREY, 1.3, dashed=True, label="perfect calibration")]
     for (model, measure), own in result.calibration.groupby(["model", "measure"], sort=False):
