@@ -12,6 +12,7 @@ from scipy.special import ndtr
 from bayes_forecast.model.error_models.base import Scales, gaussian_draws
 from bayes_forecast.model.features import Points
 from bayes_forecast.model.priors import Draws
+from bayes_forecast.model.terms import stated_spread
 
 if TYPE_CHECKING:
     from bayes_forecast.model.ladder_model import LadderModel
@@ -54,7 +55,8 @@ class Predictive:
     def mean(self) -> np.ndarray:
         """The law, corrected by what the ladder shows of its discrepancy."""
         rotated = self.model.residuals(self.draws) @ self.model.errors.basis.rotation
-        means = self.model.log_law(self.draws, self.points) + (rotated * self._gain) @ self._cross.T
+        draws = self.model.completed(self.draws, self.points)
+        means = self.model.log_law(draws, self.points) + (rotated * self._gain) @ self._cross.T
         return self.model.errors.tempered(means, self.points)
 
     @cached_property
@@ -72,12 +74,18 @@ class Predictive:
         """Before `scales.own`."""
         return self.model.errors.noise(self.points)
 
+    @cached_property
+    def stated(self) -> np.ndarray:
+        """For each change of data mix that no rung shows, a row of standard deviations."""
+        return stated_spread(self.points)
+
     def typical_covariances(self) -> Scales[np.ndarray]:
         """Around `mean`, without evaluation noise: `shared` and `own` at their typical scales, `unseen` before its."""
         errors = self.model.errors
         shared, own, _ = (np.mean(scale**2) for scale in self.scales)
         gain = shared / (shared * errors.basis.spectrum + own)
         left = shared * (errors.shared(self.points, self.points) - (self._cross * gain) @ self._cross.T)
+        left += self.stated.T @ self.stated
         return Scales(left, own * errors.lasting_noise(self.points), self.unseen_covariance)
 
     def variances(self) -> dict[str, np.ndarray]:
@@ -86,7 +94,7 @@ class Predictive:
         before = np.diag(self.model.errors.shared(self.points, self.points))
         return {
             "law": np.maximum(shared**2 * (before - self._gain @ (self._cross**2).T), 0),
-            "unseen": unseen**2 * np.diag(self.unseen_covariance),
+            "unseen": unseen**2 * np.diag(self.unseen_covariance) + (self.stated**2).sum(axis=0),
             "run": own**2 * np.diag(self.run_covariance),
             "noise": own**2 * self.noise_variance,
         }
@@ -110,6 +118,7 @@ class Predictive:
         seen = error[:, :rows] @ errors.basis.rotation + own * rng.standard_normal((count, rows))
         curve = self.mean + error[:, rows:] - (seen * self._gain) @ self._cross.T
         curve += unseen * gaussian_draws(self.unseen_covariance, count, rng)
+        curve += rng.standard_normal((count, len(self.stated))) @ self.stated
         for run in dict.fromkeys(self.points.run):
             mine = self.points.run == run
             curve[:, mine] += own * gaussian_draws(self.run_covariance[np.ix_(mine, mine)], count, rng)
@@ -123,9 +132,11 @@ class Predictive:
         everywhere = Points.join([self.model.data.points, self.points])
         ahead = own * gaussian_draws(self.run_covariance + np.diag(self.noise_variance), count, rng)
         ahead += unseen * gaussian_draws(self.unseen_covariance, count, rng)
+        ahead += rng.standard_normal((count, len(self.stated))) @ self.stated
         error = shared * gaussian_draws(errors.shared(everywhere, everywhere), count, rng)
         error += np.hstack([own * gaussian_draws(errors.own_covariance, count, rng), ahead])
-        return above_floor(self.model, self.model.log_law(self.draws, everywhere) + error)
+        draws = self.model.completed(self.draws, everywhere)
+        return above_floor(self.model, self.model.log_law(draws, everywhere) + error)
 
     def _before_floor(self, log_loss: np.ndarray | float) -> np.ndarray | float:
         """The inverse of `above_floor`: minus infinity for a loss that cannot be reached."""
