@@ -3,6 +3,7 @@
 import numpy as np
 
 from bayes_forecast.fitting import Fit
+from bayes_forecast.model.error_models import above_floor
 from bayes_forecast.model.features import cooled_points
 from bayes_forecast.runs.runset import RunSet
 
@@ -24,5 +25,5 @@ def cooldown_columns(fit: Fit, runs: RunSet) -> dict[str, np.ndarray]:
             points, z = cooled_points(member.model.data.scaling, runs), rng.standard_normal((count, 1))
             # Each fork stands alone, so the covariance between them is never needed.
             views = (member.predict(points[start : start + CHUNK], count) for start in range(0, len(points), CHUNK))
-            parts.append(np.hstack([view.mean + z * view.spread for view in views]))
+            parts.append(above_floor(member.model, np.hstack([view.mean + z * view.spread for view in views])))
     return dict(zip(LEVELS, np.exp(np.quantile(np.vstack(parts), list(LEVELS.values()), axis=0)), strict=True))

@@ -68,7 +68,7 @@ class Scaling:
         for index, (plan, length) in enumerate(zip(plans, lengths, strict=True)):
             for name, values in _learnt_mix_features(self, mix_changes(plan), np.array([length])).items():
                 ends.setdefault(name, np.zeros((len(values), len(plans))))[:, index] = values[:, 0]
-        mixes = [
+        mixes: list[Any] = [
             (name, bool(self.has_curves or np.ptp(values[1]) > SAME_GROWTH), *map(float, values.mean(axis=1)))
             for name, values in ends.items()
         ]
@@ -278,7 +278,7 @@ def _repeat_features(plan: Mapping[str, Any], size: float, length: float, progre
 
 def _mix_features(scaling: Scaling, plan: Mapping[str, Any], tokens: np.ndarray) -> dict[str, Any]:
     """For a mix that the rungs show, its onset and growth. For any other, the stated effect's middle and spread."""
-    changes, features, learnt = mix_changes(plan), {}, []
+    changes, learnt, features = mix_changes(plan), [], dict[str, Any]()
     for change in changes:
         if not change.effect and (name := scaling.mix_in_ladder(change, changes)):
             learnt.append(replace(change, name=name))

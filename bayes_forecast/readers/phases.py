@@ -13,7 +13,7 @@ from bayes_forecast.runs.schedules import ASSUMED_FINAL_LR
 from bayes_forecast.runs.sizing import check_data, unique_tokens
 
 Plan = dict[str, Any]
-_BLANK = {name: math.nan if column.numeric else "" for name, column in COLUMNS.items()}
+_BLANK: Plan = {name: math.nan if column.numeric else "" for name, column in COLUMNS.items()}
 _INHERITED = ("params", "total_params", "batch_tokens", "peak_lr")
 
 

@@ -12,7 +12,8 @@ import numpy as np
 import pandas as pd
 
 from bayes_forecast.errors import InputError
-from bayes_forecast.notes import listed
+from bayes_forecast.notes import counted, listed
+from bayes_forecast.results import Plottable
 from bayes_forecast.runs.columns import PLAN_COLUMNS, PLAN_NUMBERS, PLAN_TEXTS
 from bayes_forecast.runs.columns import SCHEDULES as SCHEDULES
 from bayes_forecast.runs.phases import mix_changes, rate_of
@@ -164,13 +165,37 @@ class RunSet:
         return cls(*complete_columns(plans, rows), given_rates=rates)
 
 
-@dataclass(frozen=True, eq=False)
-class Ladder(RunSet):
-    """Validated small runs, sorted by run and tokens. Every loss is positive and finite."""
+@dataclass(frozen=True, eq=False, repr=False)
+class Ladder(RunSet, Plottable):
+    """Validated small runs, sorted by run and tokens. Every loss is positive and finite.
 
+    Attributes
+    ----------
+    plans : pandas.DataFrame
+        A row for each rung, with the columns of docs/plans.md and any of the user's own.
+    checkpoints : pandas.DataFrame
+        `run`, `tokens`, `step`, `lr` and `loss`.
+    metric : str
+    notes : tuple of str
+        Whatever reading dropped, converted or assumed. Each has a `code`.
+    hero : RunSet or None
+        The plan that a ladder.toml names.
+
+    Examples
+    --------
+    >>> ladder = bf.read_ladder("ladder.csv")
+    >>> len(ladder.without(["d768"]).plans)
+    3
+    """
+
+    _presenter = "ladder"
     metric: str = "loss"
-    notes: tuple[str, ...] = ()  # a `Note` for whatever reading dropped, converted or assumed
-    hero: RunSet | None = None  # the plan that a ladder.toml names, if any
+    notes: tuple[str, ...] = ()
+    hero: RunSet | None = None
+
+    def __repr__(self) -> str:
+        size = f"{counted(len(self.plans), 'rung')} and {counted(len(self.checkpoints), 'checkpoint')}"
+        return f"<Ladder of {self.metric!r}: {size}, {self.flops.min():.2g} to {self.flops.max():.2g} FLOPs>"
 
 
 def complete_columns(plans: pd.DataFrame, checkpoints: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
