@@ -45,6 +45,7 @@ class Scaling:
     sparsity: Sequence[float] = ()  # the lowest, mean and highest log sparsity; none where it plays no part
     # Each mix's name; whether the rungs tell tokens on it from their length; and its features' means at their ends.
     mixes: Sequence[tuple[str, bool, float, float, float]] = ()
+    has_variants: bool = False  # whether rungs vary a base run's experts, repeats or mix, or fork from it
 
     def __post_init__(self) -> None:
         for name in ("sparsity", "mixes"):  # JSON gives lists
@@ -61,7 +62,7 @@ class Scaling:
         return np.array([self.lowest_loss / self.typical_loss, self.log_overtraining])
 
     def with_plans(self, ladder: RunSet) -> Self:
-        """With what the rungs' plans say of sparsity and mixes."""
+        """With what the rungs' plans say of sparsity, repeated data and mixes."""
         plans, sparsity = ladder.plans.to_dict("records"), log_sparsity(ladder.plans)
         lengths = size_and_length(ladder, self.sizing)[1]
         ends: dict[str, np.ndarray] = {}
@@ -72,11 +73,16 @@ class Scaling:
             (name, bool(self.has_curves or np.ptp(values[1]) > SAME_GROWTH), *map(float, values.mean(axis=1)))
             for name, values in ends.items()
         ]
+        repeats = any(
+            length / unique_tokens(plan, length) > 1 + FEWEST_REPEATS
+            for plan, length in zip(plans, lengths, strict=True)
+        )
         known = np.isfinite(sparsity).all() and self.sizing != "compute"
         return replace(
             self,
             sparsity=[float(summary(sparsity)) for summary in (np.min, np.mean, np.max)] if known else (),
             mixes=mixes,
+            has_variants=bool(mixes or repeats or varies(sparsity) or (ladder.plans["forked_from"] != "").any()),
         )
 
     def mix_in_ladder(self, change: MixChange, changes: Sequence[MixChange]) -> str | None:
@@ -193,10 +199,11 @@ def run_points(
         lr=rate.at(progress),
         recent_lr=rate.lagged(progress, rate.memory),
         slow_lr=rate.lagged(progress, SLOW_MEMORY),
+        extra={"variants.base": ones} if scaling.has_variants else {},
     )
     if plan is None:
         return points
-    extra = _column_features(plan) | _sparsity_features(scaling, plan)
+    extra = {**points.extra, **_column_features(plan)} | _sparsity_features(scaling, plan)
     extra |= _repeat_features(plan, size, length, progress) | _mix_features(scaling, plan, length * progress)
     if plan.get("phases"):
         extra["phases.drop"] = points.slow_lr - points.recent_lr
@@ -208,9 +215,11 @@ def points_of(scaling: Scaling, runs: RunSet, rows: np.ndarray | None = None) ->
     rows = np.arange(len(runs.checkpoints)) if rows is None else rows
     sizes, lengths = size_and_length(runs, scaling.sizing)
     progress, owner = runs.progress[rows], runs.run_index[rows]
+    present = set(owner.tolist()) or {0}
     parts = [
         run_points(scaling, name, sizes[index], lengths[index], runs.rate(name), progress[owner == index], plan)
         for index, (name, plan) in enumerate(runs.plans.to_dict("index").items())
+        if index in present
     ]
     return Points.join(parts)[np.argsort(np.argsort(owner, kind="stable"))]
 

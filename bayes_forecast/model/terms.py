@@ -23,8 +23,11 @@ LOSS_PER_LOG_TOKENS = 0.04  # typical of real ladders, as a share of the loss
 # Standard deviations in log loss of what each term misses, and the distances in logs over which that changes.
 SPARSITY_ERROR, SPARSITY_REACH = 0.005, 5.0  # for each e-fold of sparsity
 REPEATS_ERROR, REPEATS_REACH = 0.5, 3.0  # as a share of the usual cost of those repeats
+REPEATS_OWN, REPEATS_OWN_REACH = 0.15, 0.5  # the same, for what one size and number of epochs does not share
 MIX_SIZES = {"onset": 0.15, "tokens": 0.04, "share": 0.01}  # of the effect itself, which the rungs then show
 MIX_DRIFT, MIX_REACH = 0.002, 4.0  # for each e-fold of the mix's share
+# Variants of one base run share its offset, so their agreement is no evidence that the offset is small.
+BASE_ERROR, BASE_SIZE_REACH, BASE_LENGTH_REACH = 0.0025, 0.2, 1.0
 DROP_ERROR = 0.02  # for a rate that has just fallen from the peak to 0
 
 
@@ -97,7 +100,7 @@ TERMS = {
                 ),
                 "overfit_epoch_power": _prior("positive", 1.0, 2.2, "Overfitting grows faster than the repeats."),
                 "overfit_size_power": _prior("positive", 0.8, 1.6, "It grows about as parameters over unique tokens."),
-                "overfit_scale_power": _prior("real", -0.1, 0.6, "At the same ratio, larger models overfit more."),
+                "overfit_scale_power": _prior("real", -0.1, 0.4, "At the same ratio, larger models overfit more."),
             },
         ),
         Term("mix", _stated_mix, ("mix.shift",), {}),
@@ -139,13 +142,16 @@ def discrepancy(a: Points, b: Points) -> np.ndarray | float:
     """
     total: np.ndarray | float = 0.0
     both = [name for name in a.extra if name in b.extra]
+    if "variants.base" in both:
+        total += BASE_ERROR**2 * _same_base(a, b)
     if "sparsity.own" in both:
         first, second = (points.feature("sparsity.own") - points.feature("sparsity.usual") for points in (a, b))
         nearness = _nearness(a, b, SPARSITY_REACH, lambda x: x.table(["log_size", "log_tokens", "sparsity.own"]))
         total += SPARSITY_ERROR**2 * np.outer(first, second) * nearness
     if "repeats.seen" in both:
-        nearness = _nearness(a, b, REPEATS_REACH, _place_in_repeats)
-        total += REPEATS_ERROR**2 * np.outer(usual_cost_of_repeats(a), usual_cost_of_repeats(b)) * nearness
+        smooth = REPEATS_ERROR**2 * _nearness(a, b, REPEATS_REACH, _place_in_repeats)
+        own = _nearness(a, b, REPEATS_OWN_REACH, lambda x: np.log1p(x.table(["repeats.planned"]))) * _same_base(a, b)
+        total += np.outer(usual_cost_of_repeats(a), usual_cost_of_repeats(b)) * (smooth + REPEATS_OWN**2 * own)
     for name in both:
         if name.startswith("mix.onset."):
             for part, size in MIX_SIZES.items():
@@ -174,6 +180,10 @@ def usual_cost_of_repeats(points: Points) -> np.ndarray:
 def _centres() -> SimpleNamespace:
     priors = TERMS["repeats"].priors.items()
     return SimpleNamespace(**{n: bound(kind, unbound(kind, np.array(p.range)).mean(), np) for n, (kind, p) in priors})
+
+
+def _same_base(a: Points, b: Points) -> np.ndarray:
+    return _nearness(a, b, 1.0, lambda x: np.array([x.log_size / BASE_SIZE_REACH, x.log_length / BASE_LENGTH_REACH]))
 
 
 def _place_in_repeats(points: Points) -> np.ndarray:
