@@ -5,12 +5,13 @@ from __future__ import annotations
 import argparse
 import json
 import math
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bayes_forecast.errors import InputError
-from bayes_forecast.files import refuse_existing, staged_file
+from bayes_forecast.files import refuse_existing, refuse_unwritable, staged_file
 from bayes_forecast.report.text import printable, write_csv
 from bayes_forecast.runs.numbers import format_count
 
@@ -39,30 +40,56 @@ def _file(text: str) -> Path:
     return Path(text)
 
 
+def add_column_option(parser: argparse._ActionsContainer) -> None:
+    """`args.columns` is then None, or a dict for the library's `columns`."""
+    parser.add_argument(
+        "--column",
+        dest="columns",
+        action=_NameColumn,
+        metavar="NAME=THEIRS",
+        help="your name for a column that is not recognised, such as params=model_size; may be repeated",
+    )
+
+
+class _NameColumn(argparse.Action):
+    def __call__(
+        self, parser: argparse.ArgumentParser, args: argparse.Namespace, text: object, flag: object = None
+    ) -> None:
+        name, _, theirs = map(str.strip, str(text).partition("="))
+        if not theirs:
+            raise argparse.ArgumentError(self, f"write {text!r} as NAME=THEIRS, such as params=model_size")
+        args.columns = (args.columns or {}) | {name: theirs}
+
+
 def _add_options(parser: argparse.ArgumentParser, out: str, metric_help: str) -> None:
     parser.add_argument("--metric", metavar="NAME", help=metric_help)
     parser.add_argument("--perplexity", action="store_true", help="the metric is a perplexity: take its log")
+    add_column_option(parser)
     parser.add_argument("--out", type=_file, default=Path(out), metavar="FILE", help=f"default: {out}")
     parser.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
 
 
 def run_init(args: argparse.Namespace) -> None:
-    from bayes_forecast.notes import counted
+    from bayes_forecast.notes import counted, listed
     from bayes_forecast.readers.drafting import draft_ladder
-    from bayes_forecast.readers.names import listing
 
     _check_out(args)
-    draft = draft_ladder(args.sources, args.out.parent, metric=args.metric, perplexity=args.perplexity)
+    draft = draft_ladder(
+        args.sources, args.out.parent, metric=args.metric, perplexity=args.perplexity, columns=args.columns
+    )
     with staged_file(args.out) as path:
+        refuse_existing([] if args.overwrite else [args.out])
         path.write_text(draft.text, encoding="utf-8")
     if args.json:
-        summary = {"files": [str(args.out)], "runs": draft.runs, "to_fill": draft.to_fill, "notes": draft.notes}
-        print(json.dumps(summary, indent=2))
+        summary = {"files": [str(args.out)], "runs": draft.runs, "to_fill": draft.to_fill}
+        print(json.dumps(summary | {"guessed": draft.guessed, **_notes(draft.notes)}, indent=2))
         return
-    _say([f"Wrote {args.out} with {counted(len(draft.runs), 'run')}: {listing(draft.runs)}.", *draft.notes])
+    _say([f"Wrote {args.out} with {counted(len(draft.runs), 'run')}: {listed(draft.runs, 12)}.", *draft.notes])
     if draft.to_fill:
-        _say([f"Fill in: {listing(draft.to_fill)}."])
+        _say([f"Fill in: {listed(draft.to_fill, 12)}."])
+    if draft.guessed:
+        _say([f"Check these guesses: {listed(draft.guessed, 12)}."])
     _say([f"Then check what it reads with: bayes-forecast import {args.out}"])
 
 
@@ -72,7 +99,7 @@ def run_import(args: argparse.Namespace) -> None:
     from bayes_forecast.readers import read_runs
 
     _check_out(args)
-    ladders = read_runs(args.source, metric=args.metric, perplexity=args.perplexity)
+    ladders = read_runs(args.source, metric=args.metric, perplexity=args.perplexity, columns=args.columns)
     # The metric's name travels with the table, since tracking checks a live log against it.
     named = list(ladders) != ["loss"]
     tables = [runs.to_table().assign(**{"metric": name} if named else {}) for name, runs in ladders.items()]
@@ -81,6 +108,7 @@ def run_import(args: argparse.Namespace) -> None:
         if name != "loss" and ((column.dropna() % 1 == 0) & (column.dropna() < 2**53)).all():
             table[name] = column.astype("Int64")
     with staged_file(args.out) as path:
+        refuse_existing([] if args.overwrite else [args.out])
         write_csv(table, path)
     summaries = [_summarise(runs) for runs in ladders.values()]
     if args.json:
@@ -93,10 +121,17 @@ def run_import(args: argparse.Namespace) -> None:
 
 
 def _check_out(args: argparse.Namespace) -> None:
-    if args.out.is_dir():
-        raise InputError(f"{args.out} is a folder. Give --out the name of a file.")
-    if not args.overwrite:
-        refuse_existing([args.out])
+    if os.path.isdir(args.out):  # noqa: PTH112 (Path.is_dir can raise)
+        raise InputError(f"{args.out} is a folder. Give --out the name of a file.", code="not_a_file")
+    for source in args.sources if "sources" in args else [args.source]:
+        if os.path.realpath(source.replace("\0", "")) == os.path.realpath(args.out):
+            raise InputError(f"{args.out} is being read. Give --out another name.", code="output_is_source")
+    refuse_existing([] if args.overwrite else [args.out])
+    refuse_unwritable(args.out.parent)
+
+
+def _notes(notes: Sequence[str]) -> dict[str, list[str]]:
+    return {"notes": list(notes), "note_codes": [getattr(note, "code", "note") for note in notes]}
 
 
 def _summarise(ladder: Ladder) -> dict[str, Any]:
@@ -107,7 +142,7 @@ def _summarise(ladder: Ladder) -> dict[str, Any]:
         {"run": name, "points": int(points)} | {key: None if math.isnan(value) else value for key, value in row.items()}
         for (name, row), points in zip(last.iterrows(), by_run.size(), strict=True)
     ]
-    return {"metric": ladder.metric, "runs": runs, "notes": list(ladder.notes)}
+    return {"metric": ladder.metric, "runs": runs, **_notes(ladder.notes)}
 
 
 def _run_table(runs: list[dict[str, Any]]) -> list[str]:

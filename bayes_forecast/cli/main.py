@@ -1,19 +1,24 @@
 """Finds the command, runs it, and turns bad input into one message."""
 
 import argparse
+import errno
+import io
+import json
 import logging
 import os
 import shlex
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import NoReturn
+from contextlib import contextmanager, suppress
+from typing import NoReturn, TextIO
 
 from bayes_forecast.cli import compare, decisions, demo, diagnose, forecast, logs, models, track
-from bayes_forecast.errors import ON_COMMAND_LINE, InputError
+from bayes_forecast.errors import ON_COMMAND_LINE, ForecastWarning, InputError
 from bayes_forecast.report.text import printable
 
 COMMAND_MODULES = (demo, forecast, diagnose, compare, track, decisions, models, logs)
+_STREAM_FAILURES = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EBADF, errno.EIO)
 
 
 class Parser(argparse.ArgumentParser):
@@ -40,6 +45,30 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and stream.errors != "backslashreplace":
+            stream.reconfigure(errors="replace")  # for a terminal that lacks some character
+    in_shell = ON_COMMAND_LINE.set(True)
+    try:
+        try:
+            return _run(words)
+        finally:
+            print(end="", flush=True)
+    except BrokenPipeError:  # as in `| head`; the files are written by then
+        _abandon(sys.stdout)
+        return 141
+    except OSError as problem:
+        _abandon(sys.stdout)
+        _complain(f"error: Cannot print the summary: {problem.strerror or problem}. Any result files are written.")
+        return 2
+    except KeyboardInterrupt:
+        _complain("Interrupted. Earlier results are unchanged.")
+        return 130
+    finally:
+        ON_COMMAND_LINE.reset(in_shell)
+
+
+def _run(words: list[str]) -> int:
     parser = build_parser()
     args = parser.parse_args(words)
     if args.version:
@@ -50,21 +79,39 @@ def main(argv: Sequence[str] | None = None) -> int:
     if "run" not in args:
         parser.error("give a command, such as demo or forecast")
     args.command_line = shlex.join([parser.prog, *map(_without_secrets, words)])
-    in_shell = ON_COMMAND_LINE.set(True)
     try:
-        with _progress_on_stderr():
+        # The summary shows every problem.
+        with _progress_on_stderr(), warnings.catch_warnings(action="ignore", category=ForecastWarning):
             return args.run(args) or 0
     except InputError as problem:
-        print("error:", "\n".join(map(printable, str(problem).splitlines())), file=sys.stderr)
-        return 2
-    except BrokenPipeError:  # as in `| head`; the files are written by then
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    except KeyboardInterrupt:
-        print("Interrupted. Earlier results are unchanged.", file=sys.stderr)
-        return 130
-    finally:
-        ON_COMMAND_LINE.reset(in_shell)
+        failure = problem
+    except MemoryError:
+        failure = InputError("There is not enough memory. Free some, or use a smaller input.", code="out_of_memory")
+    except OSError as problem:
+        if not problem.filename and problem.errno in _STREAM_FAILURES:
+            raise
+        if not problem.filename and problem.errno != errno.ENOMEM:
+            raise RuntimeError("A library failed.") from problem
+        place = f" {str(problem.filename)[:500]}" if problem.filename else " the memory needed"
+        failure = InputError(f"Cannot use{place}: {problem.strerror}.", code="system_error")
+    _complain("error: " + "\n".join(map(printable, str(failure).splitlines())))
+    if getattr(args, "json", False):
+        print(json.dumps({"error": {"code": failure.code, "message": str(failure)}}, indent=2))
+    return 2
+
+
+def _complain(text: str) -> None:
+    try:
+        if sys.stderr:
+            print(text, file=sys.stderr, flush=True)
+    except OSError:
+        _abandon(sys.stderr)
+
+
+def _abandon(stream: TextIO) -> None:
+    """Or Python would try the stream again at exit, and report that failure too."""
+    with suppress(OSError, ValueError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _without_secrets(word: str) -> str:

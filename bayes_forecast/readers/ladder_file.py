@@ -1,6 +1,7 @@
 """The schema of ladder.toml. Files outlive releases: add optional keys, and never change what one means."""
 
 import difflib
+import re
 import tomllib
 from itertools import pairwise
 from pathlib import Path
@@ -13,23 +14,27 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PrivateAttr,
     ValidationError,
     ValidationInfo,
     model_validator,
 )
 
 from bayes_forecast.errors import InputError
-from bayes_forecast.readers.limits import check_run_count, too_deep
-from bayes_forecast.readers.names import PLAN_ROLES, listing, tidy_text
+from bayes_forecast.notes import listed
+from bayes_forecast.readers.names import PLAN_ROLES, tidy_text
 from bayes_forecast.readers.plans import out_of_range, parse_schedule
-from bayes_forecast.readers.sources.extras import without_credentials
+from bayes_forecast.readers.sources.clients import without_credentials
 from bayes_forecast.readers.sources.text import TextFile
-from bayes_forecast.readers.table import Plan
+from bayes_forecast.readers.table import Plan, check_run_count, too_deep
+from bayes_forecast.runs.columns import checked_setting
 from bayes_forecast.runs.numbers import parse_number
 
 FORMAT = 1
 FILL_IN = "FILL IN"
+GUESS = "GUESS"
 _SAME_LENGTHS = (("total_tokens", "total_steps"), ("warmup_tokens", "warmup_steps"))
+_SCHEDULE_KEYS = ("schedule", "warmup_tokens", "warmup_steps", "final_lr_fraction", "decay_fraction")
 
 
 def _number(value: object, info: ValidationInfo) -> float:
@@ -41,6 +46,7 @@ def _number(value: object, info: ValidationInfo) -> float:
 
 
 Number = Annotated[float, BeforeValidator(_number)]
+Checked = Annotated[str, BeforeValidator(lambda value, info: checked_setting(info.field_name, value))]
 Name = Annotated[str, AfterValidator(tidy_text)]
 _ONE_OR_MORE = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 Texts = Annotated[list[str], _ONE_OR_MORE]
@@ -68,6 +74,8 @@ class Settings(_Strict):
     metric: str | None = None
     step_key: str | None = None
     tokens_key: str | None = None
+    columns: dict[str, str] = {}
+    extra: dict[str, float | str] = {}
     first_step: int | None = Field(default=None, ge=0, le=1)
     params: Number | None = None
     total_params: Number | None = None
@@ -81,12 +89,22 @@ class Settings(_Strict):
     warmup_steps: Number | None = None
     final_lr_fraction: Number | None = None
     decay_fraction: Number | None = None
+    peak_lr: Number | None = None
+    unique_tokens: Number | None = None
+    epochs: Number | None = None
+    phase_start_tokens: Number | None = None
+    mix_effect: Checked | None = None
+    phases: Checked | None = None
+    forked_from: Name | None = None
+    fork_tokens: Number | None = None
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         for pair in _SAME_LENGTHS:
             if set(pair) <= self.model_fields_set:
                 raise ValueError(f"give {pair[0]} or {pair[1]}, not both.")
+        if taken := sorted(set(self.extra) & {*PLAN_ROLES, "run", "step", "tokens", "lr", "loss"}):
+            raise ValueError(f"{taken[0]} is not an extra column. Give it as a key of its own, or rename it.")
         starts = [stage.from_step for stage in self.batch_tokens or ()]
         if (starts and starts[0] > 1) or any(early >= late for early, late in pairwise(starts)):
             raise ValueError("the stages of batch_tokens must start at from_step = 0 and be in order.")
@@ -94,8 +112,17 @@ class Settings(_Strict):
 
     def over(self, defaults: "Settings") -> Self:
         given = set(self.model_fields_set)
-        given.update(key for pair in _SAME_LENGTHS if self.model_fields_set & set(pair) for key in pair)
-        return self.model_copy(update={key: getattr(defaults, key) for key in defaults.model_fields_set - given})
+        given.update(key for pair in (*_SAME_LENGTHS, ("unique_tokens", "epochs")) if given & set(pair) for key in pair)
+        if self.phases or self.forked_from:
+            given.update(_SCHEDULE_KEYS if self.phases else ("schedule", "phases"))
+        if self.schedule:
+            given.add("phases")
+        update = {key: getattr(defaults, key) for key in defaults.model_fields_set - given}
+        update |= {"columns": defaults.columns | self.columns, "extra": defaults.extra | self.extra}
+        return self.model_copy(update=update)
+
+    def named_columns(self) -> dict[str, str]:
+        return self.columns | {role: key for role, key in (("step", self.step_key), ("tokens", self.tokens_key)) if key}
 
     def plan(self) -> Plan:
         plan = {key: value for key in (*PLAN_ROLES, "first_step") if (value := getattr(self, key)) is not None}
@@ -118,23 +145,34 @@ class LadderFile(_Strict):
     format: int = Field(default=FORMAT, ge=1, strict=True)
     metric: str | None = None
     perplexity: bool = False
+    columns: dict[str, str] = {}
     defaults: Settings = Settings()
     runs: list[RunEntry] = []
     hero: HeroEntry | None = None
+    _guesses: int = PrivateAttr(0)
+
+    @property
+    def guesses(self) -> int:
+        """How many values still carry the mark that `init` put on its guesses."""
+        return self._guesses
 
 
 def read_ladder_file(path: Path) -> LadderFile:
+    text = TextFile(path).whole()
     try:
-        document = tomllib.loads(TextFile(path).whole())
+        document = tomllib.loads(text)
     except tomllib.TOMLDecodeError as problem:
         raise InputError(
             f'{path} is not valid TOML: {problem}. Text and counts such as "61M" need straight quotes, and '
-            "Windows paths need 'single' ones."
+            "Windows paths need 'single' ones.",
+            code="bad_ladder_file",
         ) from None
     except RecursionError:
         raise too_deep(str(path)) from None
-    if type(version := document.get("format")) is int and version > FORMAT:
-        raise InputError(f"{path} has format {version}, and this release reads up to {FORMAT}: upgrade it.")
+    version = document.get("format")
+    if type(version) is int and version > FORMAT:
+        message = f"{path} has format {version}, and this release reads up to {FORMAT}: upgrade it."
+        raise InputError(message, code="newer_format")
     if isinstance(document.get("runs"), list):
         check_run_count(str(path), len(document["runs"]))
     _refuse_unfilled(path, document)
@@ -142,13 +180,16 @@ def read_ladder_file(path: Path) -> LadderFile:
         parsed = LadderFile.model_validate(document)
     except ValidationError as problem:
         errors = sorted(problem.errors(), key=lambda error: error["type"] != "extra_forbidden")
-        raise InputError(without_credentials(f"{path}, {_explain(document, dict(errors[0]))}")) from None
+        code = "unknown_key" if errors[0]["type"] == "extra_forbidden" else "bad_ladder_file"
+        raise InputError(without_credentials(f"{path}, {_explain(document, dict(errors[0]))}"), code=code) from None
     names = [run.name for run in parsed.runs]
     if len(set(names)) < len(names):
         raise InputError(
             f"{path} has two runs named {max(names, key=names.count)!r}. Rename one, or list several sources "
-            "under one run."
+            "under one run.",
+            code="bad_ladder_file",
         )
+    parsed._guesses = len(re.findall(rf"^[^#\n]+=.*# {GUESS}\b", text, re.M))
     return parsed
 
 
@@ -164,7 +205,8 @@ def _refuse_unfilled(path: Path, document: dict[str, Any]) -> None:
         if value == FILL_IN
     ]
     if unfilled:
-        raise InputError(f'{path} still says "{FILL_IN}" for {listing(unfilled)}. Give those values.')
+        message = f'{path} still says "{FILL_IN}" for {listed(unfilled, 12)}. Give those values.'
+        raise InputError(message, code="unfilled_draft")
 
 
 def _explain(document: dict[str, Any], error: dict[str, Any]) -> str:

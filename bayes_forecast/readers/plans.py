@@ -1,16 +1,17 @@
 """What a run's plan may say, and how steps become tokens."""
 
 import math
+import re
 from collections.abc import Mapping
-from typing import Any
+from contextlib import suppress
 
 import numpy as np
 
 from bayes_forecast.errors import InputError
-from bayes_forecast.readers.names import COUNTS, fold, role_of
+from bayes_forecast.readers.names import fold, is_active_count, role_of
 from bayes_forecast.readers.table import Plan
+from bayes_forecast.runs.columns import PLAN_COLUMNS, SCHEDULES
 from bayes_forecast.runs.numbers import format_count, parse_number
-from bayes_forecast.runs.runset import PLAN_COLUMNS, SCHEDULES
 
 _SCHEDULE_NAMES = {
     **{name: name for name in SCHEDULES},
@@ -21,12 +22,15 @@ _SCHEDULE_NAMES = {
     "unknown": "other",
 }
 _MAY_BE_ZERO = ("step", "tokens", "samples", "lr", "warmup_tokens", "warmup_steps")
+_CONFIGURED = ("params", "total_params", "total_tokens", "total_steps", "batch_tokens", "sequence_length")
+_EXPERTS = re.compile(r"(moe)?(num|n)(local|routed|moe)?experts|moeexperts")
 _LARGEST = 1e100  # products of two counts stay finite
+_MOST_EMBEDDING = 2.2e9  # two tables of 128,000 by 8,192
 
 
 def parse_schedule(text: str) -> str:
     if fold(text) not in _SCHEDULE_NAMES:
-        raise InputError(f"{text[:60]!r} is not a schedule. Use one of {', '.join(SCHEDULES)}.")
+        raise InputError(f"{text[:60]!r} is not a schedule. Use one of {', '.join(SCHEDULES)}.", code="bad_value")
     return _SCHEDULE_NAMES[fold(text)]
 
 
@@ -44,20 +48,35 @@ def out_of_range(role: str, values: np.ndarray) -> tuple[int, str] | None:
     return index, f"{values[index]:g} cannot be a run's {role}. Give {rule}."
 
 
-def plan_in_config(config: Mapping[str, Any]) -> Plan:
-    """The counts that a flattened training configuration states under a usual name."""
-    plan: Plan = {}
+def plan_in_config(config: Mapping[str, object]) -> Plan:
+    """The counts that a flattened training configuration states under a usual name.
+
+    `sparse` marks a mixture of experts, where a count of parameters that is not called active is the total.
+    """
+    numbers: list[tuple[str, float]] = []
     for path, value in sorted(config.items(), key=lambda item: "stop_after" not in item[0]):
         name = path.replace(".", "/").rpartition("/")[2]
-        role = role_of(name)
-        if role in (*COUNTS, "warmup_steps") and len(name) > 1 and isinstance(value, str | int | float):
-            try:
-                number = parse_number(str(value))
-            except InputError:
-                continue
-            if 0 < number < _LARGEST:
-                plan.setdefault(role, number)
+        if len(name) > 2 and isinstance(value, str | int | float):
+            with suppress(InputError):
+                numbers.append((name, parse_number(str(value))))
+    numbers = [(name, number) for name, number in numbers if 0 < number < _LARGEST]
+    sparse = any(is_active_count(name) or (_EXPERTS.fullmatch(fold(name)) and number > 1) for name, number in numbers)
+    plan: Plan = {"sparse": True} if sparse else {}
+    for name, number in numbers:
+        role = "warmup_steps" if fold(name) == "warmupratio" and number < 1 else role_of(name)
+        if role == "params" and not is_active_count(name) and (sparse or fold(name) == "numparameters"):
+            role = "total_params"
+        if role in (*_CONFIGURED, "warmup_steps"):
+            plan.setdefault(role, number)
+    if plan.get("warmup_steps", 1) < 1 and "total_steps" in plan:
+        plan["warmup_steps"] = float(math.ceil(round(plan["warmup_steps"] * plan["total_steps"], 6)))
     return plan
+
+
+def is_dense(plan: Plan) -> bool:
+    """Whether a configuration's total can differ from the active parameters by the embeddings at most."""
+    total = plan.get("total_params", math.nan)
+    return not plan.get("sparse") and 0 <= total - min(plan.get("params", total), total) < _MOST_EMBEDDING
 
 
 def tokens_at(steps: np.ndarray, plan: Plan) -> np.ndarray:
@@ -79,11 +98,15 @@ def tokens_between(at: np.ndarray, steps: np.ndarray, tokens: np.ndarray, plan: 
 
 
 def in_tokens(plan: Plan) -> Plan:
-    """The plan with its lengths in tokens, where they are given in steps and the batch size is known."""
+    """The plan with its lengths in tokens, where they can be. A `warmup_steps` below 1 is a share of the run."""
     plan = dict(plan)
     for length in ("total", "warmup"):
-        if f"{length}_steps" in plan and "batch_tokens" in plan:
-            last = plan[f"{length}_steps"] + plan.get("first_step", 1) - 1
+        steps = plan.get(f"{length}_steps")
+        if length == "warmup" and steps and steps < 1:
+            if "total_tokens" in plan:
+                plan.setdefault("warmup_tokens", steps * plan["total_tokens"])
+        elif steps is not None and "batch_tokens" in plan:
+            last = steps + plan.get("first_step", 1) - 1
             plan.setdefault(f"{length}_tokens", float(tokens_at(np.array([last]), plan)[0]))
     return plan
 
@@ -94,14 +117,16 @@ def check_plan(place: str, plan: Plan) -> None:
         if plan.get(part, 0) > 1.005 * plan.get(whole, math.inf):
             raise InputError(
                 f"{place}, column {part!r}: {format_count(plan[part])} is more than the run's {whole} of "
-                f"{format_count(plan[whole])}. Correct one of them."
+                f"{format_count(plan[whole])}. Correct one of them.",
+                code="inconsistent_plan",
             )
 
 
 def past_the_end(place: str, name: str, tokens: float, planned: float) -> InputError:
     return InputError(
         f"{place}, column 'tokens': run {name!r} is at {tokens:,.0f} tokens, past its planned length of "
-        f"{planned:,.0f}. Correct total_tokens, or the tokens per step."
+        f"{planned:,.0f}. Correct total_tokens, or the tokens per step.",
+        code="past_the_end",
     )
 
 

@@ -59,9 +59,9 @@ def test_a_run_without_a_usable_loss_is_named():
     assert "Left out 1 run without a usable loss: d768." in ladder.notes
 
 
-def test_an_accuracy_is_not_taken_for_a_divergence():
-    with pytest.raises(InputError, match="'accuracy' rises in every run"):
-        read_ladder(TABLE.assign(accuracy=TABLE.tokens / TABLE.total_tokens), metric="accuracy")
+def test_a_rising_metric_is_not_taken_for_a_divergence():
+    with pytest.raises(InputError, match="'reward' rises in every run"):
+        read_ladder(TABLE.assign(reward=TABLE.tokens / TABLE.total_tokens), metric="reward")
 
 
 def test_running_totals_in_a_history_are_not_a_plan(saved):

@@ -63,7 +63,7 @@ def test_format_1(ladder_file):
         ["small", 200e6, 3.8],
         ["small", 400e6, 3.6],
     ]
-    assert ladder.plans.loc["1.3B"].tolist() == [1.3e9, 11e9, 1e9, 5e18, 4e6, 10e6, 0, 0.2, "wsd"]
+    assert ladder.plans.loc["1.3B"].tolist()[:9] == [1.3e9, 11e9, 1e9, 5e18, 4e6, 10e6, 0, 0.2, "wsd"]
     assert ladder.plans.total_tokens["small"] == 400e6
 
 
@@ -120,7 +120,7 @@ def test_batch_tokens_overrule_a_wrong_logged_count(ladder_file, saved):
         ("total_steps = 400", "", "run 'small' has no `total_tokens`"),
         ('source = "logs/small-*.csv"', "", "run 'small' has no `source`"),
         ("small-*", "tiny-*", "tiny-*.csv: No such file"),
-        ('"it"', '"iter"', "has no 'iter', the step_key"),
+        ('"it"', '"iter"', "has no 'iter'"),
     ],
 )
 def test_mistakes(ladder_file, old, new, message):

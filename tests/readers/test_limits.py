@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 
 from bayes_forecast.errors import InputError
-from bayes_forecast.readers import limits, read_ladder, read_live
+from bayes_forecast.readers import read_ladder, read_live, table
 from bayes_forecast.readers.sources import text
 from tests.readers.writers import json_lines, write_events
 
@@ -63,7 +63,7 @@ def test_brackets_in_text_and_100_levels_are_allowed(saved):
 
 
 def test_a_workbook_is_measured_unpacked(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_DOCUMENT_BYTES", 10_000)
+    monkeypatch.setattr(table, "MAX_DOCUMENT_BYTES", 10_000)
     with zipfile.ZipFile(tmp_path / "bomb.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("xl/sharedStrings.xml", " " * 20_000)
     with pytest.raises(InputError, match="unpacked, cannot be streamed"):
@@ -130,7 +130,7 @@ def test_a_cell_is_never_evaluated(saved):
     ("module", "extra", "source"),
     [
         ("wandb", "wandb", "wandb://team/project/run"),
-        ("mlflow", "mlflow", "mlflow+file:///nowhere"),
+        ("mlflow", "mlflow", "mlflow+http://127.0.0.1:9"),
         ("tensorboard.compat.proto.event_pb2", "tensorboard", "events.out.tfevents.1.host"),
     ],
 )

@@ -97,6 +97,7 @@ class Server(BaseHTTPRequestHandler):
         runs = [{"info": {"run_id": name * 32, "run_name": name}, "data": {"metrics": [point]}} for name in "ab"]
         answers = {
             "experiments/search": {"experiments": [{"experiment_id": "1", "name": "ladder"}]},
+            "runs/get": {"run": runs[1]},
             "runs/search": {"runs": runs},
             "metrics/get-history": {"metrics": [point]},
         }

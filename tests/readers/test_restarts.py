@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bayes_forecast.readers import read_live
-from bayes_forecast.readers.restarts import surviving
+from bayes_forecast.readers.cleaning import surviving
 from tests.readers.writers import json_lines, write_events
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)

@@ -12,21 +12,21 @@ import pandas as pd
 import pyarrow as pa
 
 from bayes_forecast.errors import InputError
-from bayes_forecast.readers.names import NothingLoggedError, Wanted
+from bayes_forecast.notes import Note, listed
+from bayes_forecast.readers.names import NothingLoggedError, Wanted, natural_order
 from bayes_forecast.readers.sources import (
     console,
     delimited,
-    folders,
     frames,
-    json_document,
-    json_lines,
+    json_records,
+    lm_eval,
     mlflow_store,
     tensorboard_events,
     wandb_api,
 )
-from bayes_forecast.readers.sources.extras import without_credentials
+from bayes_forecast.readers.sources.clients import without_credentials
 from bayes_forecast.readers.sources.text import TextFile
-from bayes_forecast.readers.table import Table
+from bayes_forecast.readers.table import Table, check_run_count
 
 type Source = str | os.PathLike[str] | pd.DataFrame
 
@@ -40,14 +40,23 @@ _UNREAD_FORMATS = {
     b"\xd0\xcf\x11\xe0": "is an old or password-protected Excel file. Save it as plain .xlsx or CSV",
     b"\x89HDF": "is a saved fit or another netCDF file, not a log. Give the log or table here",
     b":W&B": "is W&B's private run file. Sync it with `wandb sync`, and give the run's link",
+    b"\x80\x04": "is a pickle, which is never loaded. Save the table as CSV",
+    b"\x80\x05": "is a pickle, which is never loaded. Save the table as CSV",
 }
+# A trainer often writes several of these at once; the first kind found is read.
+_LOG_FILES = ("trainer_state.json", "eval_metrics.jsonl", "metrics.csv", "*tfevents*")
+# Folders that a trainer makes for each launch or checkpoint, rather than for each run.
+_LAUNCH = re.compile(r"version_\d+|(tmp-)?checkpoint-\d+|\d{8}-\d{4,6}|[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d.*")
 
 
 def locate(source: str | os.PathLike[str], folder: Path | None = None) -> Path | str:
     """A path for something on disk, or the address of something that a client fetches."""
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"A {type(source).__name__} is not a source. Give one path or DataFrame.", code="bad_path")
     text = _SCHEME.sub(r"\1://", os.fspath(source))  # Path() turns // into /
+    text = re.sub(r"^mlflow\+(?=sqlite://)", "", text)
     if not text or "\0" in text:
-        raise InputError(f"{text!r} is not a path. Name a file, a folder or a run.")
+        raise InputError(f"{text!r} is not a path. Name a file, a folder or a run.", code="bad_path")
     if text.startswith("sqlite://"):
         text = text.removeprefix("sqlite://").removeprefix("/")
     elif "://" in text:
@@ -86,12 +95,15 @@ def read_failures(origin: str) -> Iterator[None]:
         yield
     except MemoryError:
         raise InputError(
-            f"There is not enough memory to read {origin}. Save only the columns needed, as CSV or Parquet."
+            f"There is not enough memory to read {origin}. Save only the columns needed, as CSV or Parquet.",
+            code="out_of_memory",
         ) from None
     except (OSError, pa.ArrowException, csv.Error) as problem:
         cause = getattr(problem, "strerror", None) or str(problem).partition("\n")[0]
         place = getattr(problem, "filename", None) or origin
-        raise InputError(f"Cannot read {place}: {cause.rstrip('.')}. Check the path and the file.") from problem
+        code = "missing_file" if isinstance(problem, FileNotFoundError) else "unreadable_source"
+        message = f"Cannot read {str(place)[:500]}: {cause.rstrip('.')}. Check the path and the file."
+        raise InputError(message, code=code) from problem
 
 
 def open_tables(source: Source, wanted: Wanted, folder: Path | None = None) -> list[Table]:
@@ -107,28 +119,116 @@ def open_tables(source: Source, wanted: Wanted, folder: Path | None = None) -> l
         return [wandb_api.open_run(place, wanted)]
     raise InputError(
         f"{origin} is neither a W&B run (ENTITY/PROJECT/runs/ID) nor an MLflow server (mlflow+https://HOST). "
-        "If it is a file, download it first."
+        "If it is a file, download it first.",
+        code="unknown_format",
     )
 
 
 def _open_folder(folder: Path, wanted: Wanted) -> list[Table]:
     if any(folder.glob("*/*/meta.yaml")) and any(folder.glob("*/meta.yaml")):
-        return mlflow_store.open_store(folder.resolve().as_uri(), str(folder), wanted)
+        return mlflow_store.open_folder(folder, wanted)
+    kinds, notes = _find_logs(folder)
+    results = lm_eval.find_results(folder) if wanted.scores or not kinds else []
+    if results:
+        return [replace(table, stands_alone=True) for table in lm_eval.open_results(results, folder, wanted)]
+    if not kinds:
+        inside = listed(sorted(path.name for path in folder.iterdir()), 12) or "nothing"
+        raise InputError(
+            f"The folder {folder} has no TensorBoard events, trainer_state.json, eval_metrics.jsonl or "
+            f"metrics.csv. Name a file in it; it holds {inside}.",
+            code="unknown_format",
+        )
+    (kind, runs), *others = kinds.items()
+    check_run_count(str(folder), len(runs))
     tables = []
-    for run, path in folders.find_logs(folder):
-        if path.stat().st_size:  # a launch can die before it writes
-            tables += [replace(table, run=table.run or run) for table in _open_file(path, wanted)]
+    for run, paths in runs.items():
+        if kind == "trainer_state.json":
+            tables += _furthest_states(folder, run, paths, wanted, notes)
+            continue
+        for path in paths:
+            versions = [part for part in path.relative_to(folder).parts if re.fullmatch(r"version_\d+", part)]
+            for table in _open_file(path, wanted):
+                table.run, table.version = table.run or run, "/".join(versions)
+                tables.append(table)
+    # Hugging Face keeps a run's events in its `runs` subfolder.
+    unread = [
+        run
+        for _, names in others
+        for run in names
+        if run not in runs and re.sub(r"/?(runs|logs)$", "", run) not in runs
+    ]
+    if unread:
+        text = f"Read each {kind} in {folder}. These have other logs, so name them by themselves: "
+        notes.append(Note(f"{text}{listed((folder / run for run in dict.fromkeys(unread)), 12)}.", "unread_runs"))
+    tables[0].notes += notes
     return tables
+
+
+def _find_logs(folder: Path) -> tuple[dict[str, dict[str, list[Path]]], list[Note]]:
+    """The logs, oldest first, by kind and by run: its subfolder, or "" for the folder's own."""
+    kinds: dict[str, dict[str, list[Path]]] = {}
+    notes = []
+    for kind in _LOG_FILES:
+        paths = sorted((path for path in folder.rglob(kind) if path.is_file()), key=natural_order)
+        paths.sort(key=lambda path: natural_order(path.name.partition("tfevents")[2].split(".")[:2]))
+        for path in paths:
+            run = "/".join(part for part in path.parent.relative_to(folder).parts if not _LAUNCH.fullmatch(part))
+            if path.stat().st_size:
+                kinds.setdefault(kind, {}).setdefault(run, []).append(path)
+            else:  # a launch can die before it writes
+                notes.append(Note(f"Skipped {path}, which is empty.", "skipped_source"))
+    if notes and not kinds:
+        raise NothingLoggedError(f"{folder} has only empty logs.", code="no_rows")
+    return kinds, notes
+
+
+def _furthest_states(folder: Path, run: str, paths: list[Path], wanted: Wanted, notes: list[Note]) -> list[Table]:
+    """Each trainer state holds the whole history so far, so of those that begin alike the furthest is enough."""
+    launches: dict[Path, list[Path]] = {}
+    for path in paths:
+        launches.setdefault(path.parent.parent if "checkpoint-" in path.parent.name else path.parent, []).append(path)
+    histories: dict[str, tuple[float, Path, Table]] = {}
+    for launch, states in launches.items():
+        checkpoints = [path for path in reversed(states) if path.parent != launch]
+        for candidates in (checkpoints, [path for path in states if path.parent == launch]):
+            for path in candidates:
+                try:
+                    document = json_records.load_document(file := TextFile(path))
+                except InputError as problem:
+                    if problem.code != "bad_json" or len(paths) == 1:
+                        raise
+                    notes.append(Note(f"Skipped a trainer state: {problem}", "skipped_source"))
+                    continue
+                history = document.get("log_history") if isinstance(document, dict) else None
+                entries = [entry for entry in history or () if isinstance(entry, dict)]
+                reach = max(
+                    (entry["step"] for entry in entries if isinstance(entry.get("step"), int | float)), default=0
+                )
+                start = repr([entry.get(key) for entry in entries[:1] for key in ("step", "loss", "eval_loss")])
+                if start not in histories or reach >= histories[start][0]:
+                    histories[start] = (reach, path, json_records.open_json(file, document, wanted))
+                break
+    if not histories:
+        raise InputError(str(notes[-1]), code="bad_json")
+    found = [pair for pair in histories.values() if pair[0]] or list(histories.values())
+    for _, path, table in found:
+        table.run = run if len(found) == 1 else path.parent.relative_to(folder).as_posix()
+    if len(found) > 1:
+        names = listed(table.run for _, _, table in found)
+        notes.append(
+            Note(f"Took {names} in {folder} as different runs: their histories begin differently.", "split_runs")
+        )
+    return [table for _, _, table in found]
 
 
 def _open_file(path: Path, wanted: Wanted) -> list[Table]:
     if path.exists() and not path.is_file():
-        raise InputError(f"{path} is a pipe or a device. Save its contents to a file first.")
+        raise InputError(f"{path} is a pipe or a device. Save its contents to a file first.", code="unknown_format")
     with path.open("rb") as file:
         head = file.read(64)
     for mark, cause in _UNREAD_FORMATS.items():
         if head.startswith(mark):
-            raise InputError(f"{path} {cause}.")
+            raise InputError(f"{path} {cause}.", code="unknown_format")
     if head.startswith(b"SQLite format 3\0"):
         return mlflow_store.open_database(path, wanted)
     if head.startswith(b"PAR1"):
@@ -137,31 +237,40 @@ def _open_file(path: Path, wanted: Wanted) -> list[Table]:
         return [frames.open_workbook(path, wanted)]
     if tensorboard_events.is_event_file(path, head):
         return [tensorboard_events.open_events(path, wanted)]
-    return [_open_text(TextFile(path), wanted)]
+    if lm_eval.is_results(path):
+        return lm_eval.open_results([path], path, wanted)
+    return _open_text(TextFile(path), wanted)
 
 
-def _open_text(file: TextFile, wanted: Wanted) -> Table:
+def _open_text(file: TextFile, wanted: Wanted) -> list[Table]:
     if _JSON_START.match(file.start):
-        if file.start.lstrip()[0] == "{" and json_lines.has_records(file.first_lines(5)):
-            return json_lines.open_json_lines(file, wanted)
-        return json_document.open_json(file, wanted)
-    if _WRAPPED_JSON.match(file.start) and not json_lines.has_records(file.start):
-        raise InputError(f"{file.origin} has a comment or a code fence around its JSON. Remove it.")
+        if file.start.lstrip()[0] == "{" and json_records.has_records(file.first_lines(5)):
+            return [json_records.open_json_lines(file, wanted)]
+        return [json_records.open_json(file, json_records.load_document(file), wanted)]
+    if _WRAPPED_JSON.match(file.start) and not json_records.has_records(file.start):
+        raise InputError(f"{file.origin} has a comment or a code fence around its JSON. Remove it.", code="bad_json")
     header, is_empty = None, True
     for line, text in file.blocks():  # a console log can print a great deal before its first step
         is_empty = is_empty and not text.strip()
-        if trainer := console.find_trainer(text):
-            return console.open_console(file, trainer, wanted)
-        if json_lines.has_records(text):
-            return json_lines.open_json_lines(file, wanted)
-        header = delimited.find_header(text, wanted) if line == 1 else header
-        if header and header.score[0] > 1:
+        if json_records.has_records(text):
+            return [json_records.open_json_lines(file, wanted)]
+        if line == 1:
+            header = delimited.find_header(text, wanted)
+            is_printed = header and all(map(console.prints_a_loss, filter(None, (header.text, header.following))))
+            header = None if is_printed else header
+        if header and header.score[0] > 1 and header.fits:
             break
-    if header:
-        return delimited.open_delimited(file, header, wanted)
+        trainer = console.find_trainer(text, wanted) if wanted.losses else None
+        if trainer is not None:
+            return console.open_console(file, trainer, wanted)
+    if header and (header.score[0] > 1 or header.fits):
+        return [delimited.open_delimited(file, header, wanted)]
     if is_empty:
-        raise NothingLoggedError(f"{file.origin} is empty. Export or save it again.")
+        raise NothingLoggedError(f"{file.origin} is empty. Export or save it again.", code="no_rows")
+    console.refuse_without_steps(file)
     raise NothingLoggedError(
-        f"{file.origin} has neither a header with columns such as run, step, tokens and loss, nor the lines "
-        f"of a known trainer. It starts with {file.start.strip().partition(chr(10))[0][:80]!r}. Add a header."
+        f"{file.origin} is neither a table with a header such as run,step,tokens,loss nor a known log. It starts with "
+        f"{file.start.strip().partition(chr(10))[0][:80]!r}. Give a table its header. Convert a log to a CSV with "
+        "step and loss columns, or to lines such as `step: 100 loss: 3.21`.",
+        code="unknown_format",
     )

@@ -1,105 +1,253 @@
-"""What Megatron-LM, torchtitan, nanochat and nanoGPT print. Metrics get the names their trackers use."""
+"""What trainers print: lines with a step and `name: value`, `name=value` or `name value` pairs.
 
-import math
+Lines that differ only in their digits have their fields at the same places, so each such shape is parsed once.
+"""
+
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
 
-from bayes_forecast.readers.names import Wanted, without_colour
+from bayes_forecast.errors import InputError
+from bayes_forecast.readers.names import Wanted, fold, is_accuracy, is_loss, role_of, without_colour
 from bayes_forecast.readers.plans import plan_in_config
 from bayes_forecast.readers.sources.text import TextFile
 from bayes_forecast.readers.table import Batch, Plan, Record, Table, collect
 
-_NUMBER = r"[-+]?(?:\d+\.?\d*(?:[eE][-+]?\d+)?|(?i:nan|inf))"
-_MEGATRON_FIELD = re.compile(
-    rf"\| *(consumed samples|consumed tokens|learning rate|[^|:]*loss(?: value)?):? +({_NUMBER}) *(?=\|)"
+_ZEROS = str.maketrans("123456789", "0" * 9)
+_WHOLE = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d++)"
+_NUMBER = rf"[-+]?(?:(?:{_WHOLE}(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf)\b)"
+_WORD = r"(?!(?i:nan|inf)\b)[A-Za-z_][\w/.@()-]*+"
+_STEP = re.compile(
+    r"(?<![\w/])(?<!per )(?:(?:global|trainer|train|optimizer)[_/]?)*"
+    r"(?:step|iter(?:ation|_num)?|(?:num_)?updates?|batch(?==\d+/)|s(?=:\d+ (?:t[er]l|eval):))\b"
+    rf"['\"]? *[:=#]? *\[?(?P<step>{_WHOLE})(?!\.\d*[1-9])(?: *(?:/|of) *(?P<total_steps>{_WHOLE}))?",
+    re.I,
 )
-
-
-def _megatron(match: re.Match[str]) -> Record:
-    fields = {name: float(value) for name, value in _MEGATRON_FIELD.findall(match["fields"])}
-    if match["step"]:
-        # Megatron leaves out a loss that is NaN.
-        return {"step": float(match["step"]), "lm loss": math.nan} | fields
-    suffix = " test" if "test" in match["split"] else " validation"
-    return {"step": float(match["at"])} | {
-        name.removesuffix(" value") + suffix: value for name, value in fields.items()
-    }
-
-
-def _torchtitan(match: re.Match[str]) -> Record:
-    is_validation, step, loss = match.groups()
-    name = "loss_metrics/global_avg_loss" if is_validation is None else "validation_metrics/loss"
-    return {"step": float(step), name: float(loss)}
-
-
-def _nanochat(match: re.Match[str]) -> Record:
-    if match[1]:  # training steps count from 0, while an evaluation gives the steps done
-        return {"step": float(match[1]) + 1, "train/loss": float(match[2])}
-    return {"step": float(match[3]), "val/bpb": float(match[4])}
-
-
-def _nanogpt(match: re.Match[str]) -> Record:
-    if match[1]:
-        return {"step": float(match[1]), "train/loss": float(match[2]), "val/loss": float(match[3])}
-    return {"step": float(match[4]), "batch loss": float(match[5])}
-
-
-@dataclass(frozen=True)
-class Trainer:
-    line: re.Pattern[str]
-    to_record: Callable[[re.Match[str]], Record]
-    settings: dict[str, str]  # patterns for what it prints of the plan
-
-
-_TRAINERS = (
-    Trainer(
-        re.compile(r"iteration +(?:(?P<step>\d+)/ *\d+ |(?P<at>\d+)(?P<split>(?: on \w+ set)?) )(?P<fields>\|.*)"),
-        _megatron,
-        {"total_steps": r"iteration +\d+/ *(\d+) \|", "sequence_length": r" seq_length \.+ (\d+)"},
-    ),
-    Trainer(
-        re.compile(rf"step:(?:(?<=validate step:)())? +(\d+) +loss: +({_NUMBER})"),
-        _torchtitan,
-        {"total_steps": r"total steps (\d+)", "sequence_length": r"sequence length (\d+)"},
-    ),
-    Trainer(
-        re.compile(rf"step (\d+)/\d+ \([\d.]+%\) \| loss: ({_NUMBER})|Step (\d+) \| Validation bpb: ({_NUMBER})"),
-        _nanochat,
-        {"total_steps": r"step \d+/(\d+) \(", "total_tokens": r"Total number of training tokens: ([\d,]+)"},
-    ),
-    Trainer(
-        re.compile(rf"step (\d+): train loss ({_NUMBER}), val loss ({_NUMBER})|iter (\d+): loss ({_NUMBER})"),
-        _nanogpt,
-        {"batch_tokens": r"tokens per iteration will be: ([\d,]+)", "params": r"of parameters: ([\d.]+M)"},
-    ),
+_PAIR = re.compile(
+    rf"(?<![\w/.@-])(?P<name>{_WORD}(?: {_WORD}){{0,4}})['\"]?(?: *[:=] *| +)['\"]?(?:tensor\()?"
+    rf"(?P<value>{_NUMBER})(?P<unit>[A-Za-z]*)"
 )
+_LOSS_PAIR = re.compile(rf"loss\w*['\"]? *[:= ] *['\"]?{_NUMBER}", re.I)
+_NOISE = re.compile(r"^(?:.*\b(?:INFO|DEBUG|WARNING|m?s|secs?|[GM]i?B|\w+/s(?:ec)?) )| value$")
+_SPLIT = re.compile(r"(?<![\w/.-])(validation|validate|valid|val|evaluation|eval|test)(-[\w./-]+)?(?![\w/.])", re.I)
+_OWN_SPLIT = re.compile(r"train|(?<![a-z])e?val(?!ue)|test", re.I)
+_SUMMARY = re.compile(r"best|final|last|min|max|mean|average", re.I)
+_TIME = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?")
+_COUNT = rf"({_WHOLE}(?:\.\d+)?(?: ?(?:[KMB]|million|billion)\b)?)"
+# What a launch prints of its plan, under the names of a configuration.
+_SETTINGS = {
+    name: re.compile(pattern.replace("{}", _COUNT).replace("{=}", r"[ .:=|]+"), re.I)
+    for name, pattern in {
+        "n_params": r"(?<!active )(?:number (?:of )?(?:trainable )?|total |num_)param(?:eter)?s{=}{}"
+        r"|^total +: (\d{1,3}(?:,\d{3}){2,})$|size: {} total parameters",
+        "active_params": r"active(?: param(?:eter)?s)?{=}(\d{1,3}(?:,\d{3}){2,}|[\d.]+ ?[MB]\b)",
+        "num_experts": r"\b(?:moe_)?num_experts{=}{}",
+        "total_tokens": r"total number of training tokens{=}{}",
+        "total_steps": r"total (?:optimization )?steps{=}{}",
+        "warmup_steps": r"total steps \d+ \(warmup (\d+)\)",
+        "batch_tokens": r"(?:tokens per (?:iteration will be|iteration|step|batch)|total_batch_size){=}{}"
+        r"|{} tokens per (?:train )?step|total batch size {} =>",
+        "batch_sequences": r"(?:global batch size|\b(?:global|train)_batch_size){=}{}",
+        "sequence_length": r"(?:\bseq_length|sequence length|maximum context length){=}{}",
+    }.items()
+}
+_ANY_SETTING = re.compile(r"param|total|active|expert|tokens per|batch.size|length", re.I)
+_ABBREVIATIONS = {"trl": "train_loss", "tel": "val_loss"}  # llm.c
+# Trainers whose metrics get the names that their trackers use, by a line that only they print.
+_TRAINERS = {
+    "megatron": (r"iteration +\d+/ *\d+ \| *consumed samples|lm loss", {}),
+    "torchtitan": (
+        r"step: +\d+ +loss: ",
+        {"loss": "loss_metrics/global_avg_loss", "loss validate": "validation_metrics/loss"},
+    ),
+    "nanochat": (
+        r"step \d+/\d+ \([\d.]+%\) \| loss: |Step \d+ \| Validation bpb",
+        {"loss": "train/loss", "Validation bpb": "val/bpb"},
+    ),
+    "nanogpt": (
+        r"step \d+: train loss [^,\n]+, val loss|iter \d+: loss ",
+        {"train loss": "train/loss", "val loss": "val/loss", "loss": "batch loss"},
+    ),
+}
 
 
-def find_trainer(text: str) -> Trainer | None:
-    plain = without_colour(text)
-    return next((trainer for trainer in _TRAINERS if trainer.line.search(plain)), None)
+@dataclass
+class _Shape:
+    """Where lines of one shape hold what."""
+
+    step: slice | None = None
+    fields: dict[str, slice] = field(default_factory=dict)
+    planned: dict[str, slice] = field(default_factory=dict)
+    may_set: bool = False  # whether it may print a setting
+    is_special: bool = False  # whether its record needs `_Reading._amend`
+    has_digits: bool = False  # in a name, which the shape therefore does not tell
 
 
-def open_console(file: TextFile, trainer: Trainer, wanted: Wanted) -> Table:
-    stated: Plan = {}
-    table = collect(file.origin, _batches(file, trainer, stated), wanted, unit="line", is_log=True)
-    table.stated, table.notes = stated, file.notes
-    return table
+def find_trainer(text: str, wanted: Wanted) -> str | None:
+    """The trainer that printed this, "" for any other with steps and losses, or None."""
+    text = without_colour(text)
+    if not _STEP.search(text):
+        return None
+    trainer = next((name for name, (pattern, _) in _TRAINERS.items() if re.search(pattern, text)), "")
+    batches = _Reading(trainer, wanted).batches(1, text, {})
+    return trainer if any(records for _, (_, records) in batches) else None
 
 
-def _batches(file: TextFile, trainer: Trainer, stated: Plan) -> Iterator[Batch]:
-    for first, text in file.blocks():
-        if not text.endswith("\n"):  # a number that was cut short still parses
-            file.notes.append(file.half_written())
-            return
-        text = without_colour(text)
-        for name, pattern in trainer.settings.items():
-            if name not in stated and (found := re.search(pattern, text)):
-                stated |= plan_in_config({name: found[1]})
-        numbers, records = [], []
-        for number, line in enumerate(text.split("\n"), first):
-            if match := trainer.line.search(line):
+def prints_a_loss(line: str) -> bool:
+    return bool(_LOSS_PAIR.search(without_colour(line)))
+
+
+def refuse_without_steps(file: TextFile) -> None:
+    """Say so if the text prints losses, but no steps to place them."""
+    lines = list(filter(prints_a_loss, file.start.splitlines()))
+    if len(lines) > 1 and "'epoch':" in lines[0]:
+        raise InputError(
+            f"{file.origin} has the epochs that Hugging Face's Trainer prints, but no steps. Give the "
+            "trainer_state.json in its output folder, or the folder itself.",
+            code="no_steps",
+        )
+    if len(lines) > 1:
+        raise InputError(
+            f"{file.origin} prints losses but no steps, as in {lines[0].strip()[:80]!r}. Print the step on the same "
+            "line, as in `step: 100 loss: 3.21`, or convert it to a CSV with step and loss columns.",
+            code="no_steps",
+        )
+
+
+def open_console(file: TextFile, trainer: str, wanted: Wanted) -> list[Table]:
+    """One table for each launch that printed settings of its own."""
+    reading, tables = _Reading(trainer, wanted), []
+    for launch, batches in groupby(reading.read(file), key=lambda pair: pair[0]):
+        table = collect(file.origin, (batch for _, batch in batches), wanted, unit="line", is_log=True)
+        table.stated = _plan(reading.settings[launch])
+        tables.append(table)
+    tables[0].notes = file.notes
+    return tables
+
+
+def _plan(settings: dict[str, str]) -> Plan:
+    plan = plan_in_config(settings)
+    if settings.get("batch_sequences", "").isdigit() and "sequence_length" in plan:
+        plan.setdefault("batch_tokens", int(settings["batch_sequences"]) * plan["sequence_length"])
+    if {"total_tokens", "total_steps"} <= set(plan):
+        plan.setdefault("batch_tokens", plan["total_tokens"] / plan["total_steps"])
+    return plan
+
+
+class _Reading:
+    def __init__(self, trainer: str, wanted: Wanted) -> None:
+        self.trainer, self.wanted = trainer, wanted
+        self.names = _TRAINERS[trainer][1] if trainer else {}
+        self.settings: list[dict[str, str]] = [{}]  # by launch
+        self.step = ""  # the last one printed
+        self.has_records = False  # in this launch
+
+    def read(self, file: TextFile) -> Iterator[tuple[int, Batch]]:
+        shapes: dict[str, _Shape] = {}
+        for first, text in file.blocks():
+            text = without_colour(text)
+            if text.endswith("\n"):
+                shapes = {}
+            elif not self._is_whole(text, shapes):  # a number that was cut short still parses
+                file.note_half_written()
+                text = ""
+            yield from self.batches(first, text, shapes)
+
+    def batches(self, first: int, text: str, shapes: dict[str, _Shape]) -> Iterator[tuple[int, Batch]]:
+        """The records in a block, with the number of their launch."""
+        numbers: list[int] = []
+        records: list[Record] = []
+        planned = None
+        lines = zip(text.split("\n"), text.translate(_ZEROS).split("\n"), strict=True)
+        for number, (line, key) in enumerate(lines, first):
+            shape = shapes.get(key)
+            if shape is None or shape.has_digits:
+                shape = shapes[key] = self._parse(line)
+            if shape.step:
+                self.step = line[shape.step]
+            if shape.fields and self.step:
+                record = {"step": self.step}
+                for name, place in shape.fields.items():
+                    record[name] = line[place]
                 numbers.append(number)
-                records.append(trainer.to_record(match))
-        yield numbers, records
+                records.append(self._amend(record) if shape.is_special else record)
+                planned = (line, shape) if shape.planned else planned
+            elif shape.may_set:
+                found = {name: pattern.search(line) for name, pattern in _SETTINGS.items()}
+                printed = {name: next(filter(None, match.groups())) for name, match in found.items() if match}
+                changes = any(self.settings[-1].get(name, value) != value for name, value in printed.items())
+                if changes and (records or self.has_records):
+                    yield self._finish(numbers, records, planned)
+                    numbers, records, planned, self.has_records = [], [], None, False
+                    self.settings.append(dict(self.settings[-1]))
+                self.settings[-1] |= printed
+        yield self._finish(numbers, records, planned)
+
+    def _finish(
+        self, numbers: list[int], records: list[Record], planned: tuple[str, _Shape] | None
+    ) -> tuple[int, Batch]:
+        if planned:
+            self.settings[-1] |= {name: planned[0][place] for name, place in planned[1].planned.items()}
+        self.has_records = self.has_records or bool(records)
+        return len(self.settings) - 1, (numbers, records)
+
+    def _amend(self, record: dict[str, str]) -> dict[str, str]:
+        if self.trainer == "nanochat":  # training steps count from 0, while an evaluation gives the steps done
+            return record | {"step": str(int(record["step"]) + 1)}
+        return {"step": "", "lm loss": "nan"} | record  # Megatron leaves out a loss that is NaN
+
+    def _parse(self, line: str) -> _Shape:
+        line, shape = line[:4000], _Shape()
+        step = _STEP.search(line)
+        if step:
+            shape.step = slice(*step.span("step"))
+            shape.planned = {"total_steps": slice(*step.span("total_steps"))} if step["total_steps"] else {}
+            pairs = list(_PAIR.finditer(line[: step.start()] + "|" * len(step[0]) + line[step.end() :]))
+        else:  # a loss on a line of its own belongs to the step printed above it
+            alone = None if self.trainer else _PAIR.fullmatch(line, len(line) - len(line.lstrip()), len(line.rstrip()))
+            pairs = [alone] if alone and not _SUMMARY.search(alone["name"]) else []
+        metrics, others = self._fields(line, pairs)
+        is_megatron = self.trainer == "megatron" and bool(shape.planned) and "|" in line
+        if not metrics and not is_megatron:
+            return _Shape(shape.step, may_set=bool(_ANY_SETTING.search(line)))
+        if "total_weights" in others and all(name == "loss" for name in metrics):  # MaxText's tokens in a step
+            shape.planned["batch_tokens"] = others["total_weights"]
+        shape.fields = metrics | {name: place for name, place in others.items() if name != "total_weights"}
+        time = _TIME.search(line) if self.wanted.purpose == "live" else None
+        shape.fields |= {"timestamp": slice(*time.span())} if time else {}
+        shape.is_special = is_megatron or (self.trainer == "nanochat" and "train/loss" in metrics)
+        shape.has_digits = any(letter.isdigit() for name in metrics for letter in name)
+        return shape
+
+    def _fields(self, line: str, pairs: list[re.Match[str]]) -> tuple[dict[str, slice], dict[str, slice]]:
+        """The places of a line's metrics, and of the other numbers that matter."""
+        metrics, others, split = {}, {}, None
+        for pair in (pair for pair in pairs if not pair["unit"]):
+            name, place = _NOISE.sub("", pair["name"]), slice(*pair.span("value"))
+            name = _ABBREVIATIONS.get(name, name)
+            is_axis = role_of(name) in ("tokens", "samples", "lr") and len(name) > 1
+            if is_axis or name == "total_weights" or name in dict(self.wanted.columns).values():
+                others[name] = place
+            elif is_loss(name) or is_accuracy(name) or self._is_named(name):
+                if split is None:  # as in "validation-web loss at iteration 100 on test set | lm loss value: 3.5"
+                    words = _SPLIT.findall(line, 0, pair.start())
+                    split = f" {words[-1][0].lower()}{max(subset for _, subset in words)}" if words else ""
+                name += "" if _OWN_SPLIT.search(name) else split
+                metrics[self.names.get(name, name)] = place
+        repeats = [name for name in metrics if re.search("ppl|perplex", name, re.I) and not self._is_named(name)]
+        if len(repeats) < len(metrics):  # a perplexity beside its loss is not another metric
+            metrics = {name: place for name, place in metrics.items() if name not in repeats}
+        return metrics, others
+
+    def _is_named(self, name: str) -> bool:
+        """By name, not by a glob: most of what a line holds is no metric."""
+        return fold(name) in map(fold, (self.wanted.metric or self.wanted.expected or "", *self.wanted.also))
+
+    def _is_whole(self, line: str, shapes: dict[str, _Shape]) -> bool:
+        """Whether a last line without its line break is as long as the earlier ones like it."""
+        shape = self._parse(line)
+        if any(place.stop == len(line) and line[place].isdigit() for place in shape.fields.values()):
+            return False
+        own, *earlier = (re.sub(r"(?<![.0+-]) *0+", "0", key).rstrip() for key in (line.translate(_ZEROS), *shapes))
+        return not own or {other for other in earlier if other.startswith(own)} == {own}

@@ -6,17 +6,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import batched, islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from bayes_forecast.errors import InputError
-from bayes_forecast.readers.cells import to_cells
-from bayes_forecast.readers.limits import check_document_size
-from bayes_forecast.readers.names import Wanted, counted, listing, tidy_text
-from bayes_forecast.readers.table import Block, Table, header_score
+from bayes_forecast.notes import Note, counted, listed
+from bayes_forecast.readers.names import Wanted, tidy_text
+from bayes_forecast.readers.table import Block, Table, check_document_size, header_score, to_cells
+
+if TYPE_CHECKING:
+    from openpyxl import Workbook
+    from openpyxl.worksheet._read_only import ReadOnlyWorksheet
 
 _BLOCK_CELLS = 2**20
 
@@ -69,7 +72,8 @@ def open_workbook(path: Path, wanted: Wanted) -> Table:
             index = scores.index(max(scores))
             headers[title] = (index + 1, [tidy_text(name) for name in texts[index]], max(scores)[0])
     if not headers:
-        raise InputError(f"No sheet of {path} has column names such as run, step and loss in its top rows.")
+        message = f"No sheet of {path} has column names such as run, step and loss in its top rows."
+        raise InputError(message, code="unknown_format")
     title = next((title for title, found in headers.items() if found[2] > 1), next(iter(headers)))
     line, header, _ = headers[title]
 
@@ -84,19 +88,22 @@ def open_workbook(path: Path, wanted: Wanted) -> Table:
 
     table = Table(f"{path}, sheet {title!r}" if len(tops) > 1 else str(path), header, blocks)
     if line > 1:
-        table.notes.append(f"Skipped {counted(line - 1, 'row')} above the header of {table.origin}.")
-    if others := [other for other in headers if other != title]:
-        table.notes.append(f"Read only {table.origin}, not {listing(map(repr, others))}.")
+        table.notes.append(
+            Note(f"Skipped {counted(line - 1, 'row')} above the header of {table.origin}.", "title_rows")
+        )
+    if len(headers) > 1:
+        others = listed((repr(other) for other in headers if other != title), 12)
+        table.notes.append(Note(f"Read only {table.origin}, not {others}.", "other_sheets"))
     return table
 
 
-def _rows(sheet: Any) -> Iterator[Sequence[object]]:
+def _rows(sheet: "ReadOnlyWorksheet") -> Iterator[Sequence[object]]:
     sheet.reset_dimensions()  # some writers record a wrong size
     return sheet.iter_rows(values_only=True)
 
 
 @contextmanager
-def _workbook(path: Path) -> Iterator[Any]:
+def _workbook(path: Path) -> Iterator["Workbook"]:
     import openpyxl
 
     check_document_size(str(path), path.stat().st_size)
@@ -109,5 +116,6 @@ def _workbook(path: Path) -> Iterator[Any]:
         raise
     except Exception as problem:  # openpyxl lets through whatever its XML and zip layers raise
         raise InputError(
-            f"{path} is a zip archive but not a readable .xlsx workbook ({problem}). Save the table as CSV."
+            f"{path} is a zip archive but not a readable .xlsx workbook ({problem}). Save the table as CSV.",
+            code="unknown_format",
         ) from problem

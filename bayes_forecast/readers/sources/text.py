@@ -1,33 +1,36 @@
-"""Text files in any usual encoding, read in blocks of whole lines."""
+"""Text files, read in blocks of whole lines."""
 
-import codecs
 from collections.abc import Iterator
 from pathlib import Path
 
+from charset_normalizer import from_bytes
+
 from bayes_forecast.errors import InputError
-from bayes_forecast.readers.limits import MAX_LINE_LENGTH, check_document_size, check_line_length
+from bayes_forecast.notes import Note
+from bayes_forecast.readers.table import MAX_LINE_LENGTH, check_document_size
 
 BLOCK_LENGTH = 2**21
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
+_PART_OF_A_CHARACTER = bytes(range(128, 256))
 
 
 class TextFile:
     def __init__(self, path: Path) -> None:
         self.path, self.origin = path, str(path)
         with path.open("rb") as file:
-            head = file.read(2**16)
-        self.encoding = _guess_encoding(head)
-        self.start = head.decode(self.encoding, "replace")
-        controls = sum(letter < " " and letter not in "\t\n\r\x1b\0" for letter in self.start[:1000])
-        if controls > 2 + len(self.start[:1000]) / 50 or head[:2] in (b"\x80\x04", b"\x80\x05"):
-            raise InputError(f"{path} is a binary file of a kind that is not read. Save the table as CSV.")
-        self.notes = [f"{path} is not UTF-8, and was read as Windows-1252."] * (self.encoding == "cp1252")
+            sample = file.read(8 * BLOCK_LENGTH).rstrip(_PART_OF_A_CHARACTER)  # it may end in the middle of one
+        found = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=float("inf"), language_threshold=1.0).best()
+        self.encoding = found.encoding if found else "utf_8"
+        self.start = _plain(sample[: 2**16].decode(self.encoding, "replace"))
+        if (
+            sum(letter < " " and letter not in "\t\n\r\x1b" for letter in self.start[:1000])
+            > 2 + len(self.start[:1000]) / 50
+        ):
+            message = f"{path} is a binary file of a kind that is not read. Save the table as CSV."
+            raise InputError(message, code="unknown_format")
+        self.notes: list[Note] = []
+        if not self.encoding.startswith("utf"):
+            self.notes.append(Note(f"{path} is not UTF-8, and was read as {self.encoding}.", "encoding"))
 
     def blocks(self) -> Iterator[tuple[int, str]]:
         """The number of each block's first line, and its text. Only the last may lack a line end."""
@@ -35,15 +38,22 @@ class TextFile:
         with self.path.open(encoding=self.encoding, errors="replace") as file:
             while chunk := file.read(BLOCK_LENGTH):
                 end = chunk.rfind("\n") + 1
-                check_line_length(self.origin, line, len(rest) + (chunk.find("\n") if end else len(chunk)))
+                if len(rest) + (chunk.find("\n") if end else len(chunk)) > MAX_LINE_LENGTH:
+                    raise InputError(
+                        f"{self.origin}, line {line} is longer than the limit of 16 MiB. Write one record a line.",
+                        code="line_too_long",
+                    )
                 if end:
-                    block, rest = rest + chunk[:end], chunk[end:]
+                    block, rest = _plain(rest + chunk[:end]), chunk[end:]
+                    if "\ufffd" in block:
+                        text = f"{self.origin} has bytes that are not {self.encoding}; they are shown as \ufffd."
+                        self.notes.append(Note(text, "undecoded_bytes"))
                     yield line, block
                     line += block.count("\n")
                 else:
                     rest += chunk
-        if rest:
-            yield line, rest
+        if _plain(rest):
+            yield line, _plain(rest)
 
     def first_lines(self, count: int) -> str:
         """Up to `count` lines, cut off a little past the longest that one may be."""
@@ -51,29 +61,19 @@ class TextFile:
         with self.path.open(encoding=self.encoding, errors="replace") as file:
             for _ in range(count):
                 text += file.readline(MAX_LINE_LENGTH + BLOCK_LENGTH - len(text))
-        return text
+        return _plain(text)
 
     def whole(self) -> str:
         check_document_size(self.origin, self.path.stat().st_size)
         return "".join(block for _, block in self.blocks())
 
-    def half_written(self) -> str:
-        return (
+    def note_half_written(self) -> None:
+        text = (
             f"Dropped the last line of {self.origin}: it looks half written. If it is whole, end it with a line break."
         )
+        self.notes.append(Note(text, "half_written"))
 
 
-def _guess_encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[:200:2], head[1:200:2]
-    if 2 * odd.count(0) > len(odd) and 4 * even.count(0) < len(even):
-        return "utf-16-le"
-    if 2 * even.count(0) > len(even) and 4 * odd.count(0) < len(odd):
-        return "utf-16-be"
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(head)
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8"
+def _plain(text: str) -> str:
+    """Without a byte order mark, or the zeros that a crash leaves in a file."""
+    return text.replace("\0", "").removeprefix("\ufeff")

@@ -2,32 +2,33 @@
 
 import os
 import re
-from typing import Any
-from urllib.parse import urlsplit
+from typing import TYPE_CHECKING
+from urllib.parse import unquote, urlsplit
 
 from bayes_forecast.errors import InputError
+from bayes_forecast.notes import Note
 from bayes_forecast.readers.names import AXES, Wanted
 from bayes_forecast.readers.plans import plan_in_config
-from bayes_forecast.readers.sources.extras import client_failures, import_extra, without_credentials
-from bayes_forecast.readers.sources.json_text import flatten
+from bayes_forecast.readers.sources.clients import client_failures, import_extra, without_credentials
+from bayes_forecast.readers.sources.json_records import flatten
 from bayes_forecast.readers.table import Record, Table, batches_of, collect
+
+if TYPE_CHECKING:
+    from wandb.apis.public import Run
 
 _HOSTS = ("wandb.ai", "www.wandb.ai", "app.wandb.ai", "forge.coreweave.com")
 _LINK = re.compile(r"https?://[^/]+(?:/wandb)?/([^/]+)/([^/]+)/runs/([^/?#]+)([/?#].*)?")
-_RUN_PATH = re.compile(r"(?:wandb://)?([\w-]+)/([\w.-]+)/(?:runs/)?([\w.=+-]+)")
+_RUN_PATH = re.compile(r"(?:wandb://)?([\w-]+)/([\w.-]+)/(?:runs/)?([\w.=+@% -]+)")
 # A page is a range of steps, and the service thins out pages much wider than this.
 _PAGE_STEPS = 10_000
 _MOST_PAGES = 2000
-_ADVICE = (
-    "Check the run's path, and log in with `wandb login` or WANDB_API_KEY. A busy service usually means "
-    "W&B's rate limit: try again later."
-)
+_ADVICE = "Check the run's path, and log in with `wandb login` or WANDB_API_KEY."
 
 
 def run_path(address: str) -> str | None:
     """The entity/project/id that a link or run path names."""
     match = _LINK.fullmatch(address) or _RUN_PATH.fullmatch(address)
-    return "/".join(match.groups()[:3]) if match else None
+    return "/".join(map(unquote, match.groups()[:3])) if match else None
 
 
 def open_run(address: str, wanted: Wanted) -> Table:
@@ -43,16 +44,21 @@ def open_run(address: str, wanted: Wanted) -> Table:
         run = api.run(run_path(address))
         keys = _keys_to_scan(origin, run, wanted)
         page = max(_PAGE_STEPS, run.lastHistoryStep // _MOST_PAGES + 1)
-        rows: dict[int, Record] = {}
+        rows: dict[int, dict[str, object]] = {}
+        is_timed = wanted.purpose == "live" and "_timestamp" in run.summary_metrics
         for key in keys:  # one at a time: a live run returns only the rows that have every key asked for
-            for row in run.scan_history(keys=["_step", key], page_size=page, use_cache=False):
+            asked = ["_step", key, *["_timestamp"] * is_timed]
+            for row in run.scan_history(keys=asked, page_size=page, use_cache=False):
                 if row.get(key) is not None:
-                    rows.setdefault(int(row["_step"]), {"_step": row["_step"]})[key] = row[key]
+                    rows.setdefault(int(row["_step"]), {}).update({name: row.get(name) for name in asked})
+        if wanted.purpose == "live" and rows:  # shows how far the run has got, should the metric have stopped
+            rows.setdefault(run.lastHistoryStep, {"_step": run.lastHistoryStep})
         table = collect(origin, batches_of(sorted(rows.items())), wanted, unit="_step", is_log=True)
         table.run, table.run_id = without_credentials(run.name or run.id, tuple(secrets)), run.id
         table.stated = plan_in_config(flatten(run.config))
     if page > _PAGE_STEPS:
-        table.notes.append(f"The steps of {origin} are so far apart that W&B may have thinned its history.")
+        text = f"The steps of {origin} are so far apart that W&B may have thinned its history."
+        table.notes.append(Note(text, "sampled_export"))
     return table
 
 
@@ -61,14 +67,15 @@ def _check_host(address: str) -> None:
     host = urlsplit(address).hostname
     configured = urlsplit(os.environ.get("WANDB_BASE_URL", "")).hostname
     if address.startswith("http") and host not in (*_HOSTS, configured):
-        raise InputError(f"{host} is not the W&B server in use. If it is yours, set WANDB_BASE_URL to it.")
+        message = f"{host} is not the W&B server in use. If it is yours, set WANDB_BASE_URL to it."
+        raise InputError(message, code="unknown_server")
 
 
-def _keys_to_scan(origin: str, run: Any, wanted: Wanted) -> list[str]:
+def _keys_to_scan(origin: str, run: "Run", wanted: Wanted) -> list[str]:
     logged = list(_dotted(run.summary_metrics))
-    logged += [key for key in (wanted.step_key, wanted.tokens_key) if key and key not in logged]
+    logged += [key for _, key in wanted.columns if key not in logged]
     roles = wanted.find_roles(origin, logged)
-    axes = [logged[roles[role]] for role in (*AXES, "total_tokens") if role in roles]
+    axes = [logged[roles[role]] for role in (*AXES, "total_tokens") if role in roles and role != "time"]
     others = [key for key in logged if key not in axes and not key.startswith("_")]
     if wanted.metric and not any(map(wanted.names, others)) and not wanted.many:
         # A metric can be left out of the summary and still have a history.
@@ -80,7 +87,7 @@ def _keys_to_scan(origin: str, run: Any, wanted: Wanted) -> list[str]:
 
 def _dotted(summary: Record) -> Record:
     """W&B names nested keys with dots, and writes a summary such as {"min": 2.1} in place of a value."""
-    flat: Record = {}
+    flat: dict[str, object] = {}
     for key, value in summary.items():
         if isinstance(value, dict) and not set(value) & {"_type", "min", "max", "mean", "last"}:
             flat |= {f"{key}.{inner}": item for inner, item in _dotted(value).items()}

@@ -15,6 +15,8 @@ _SECRET_VARIABLES = (
     "MLFLOW_TRACKING_PASSWORD",
     "DATABRICKS_TOKEN",
 )
+# W&B's client retries a 429 until its timeout, and then says only that it is busy.
+_RATE_LIMIT = re.compile(r"\b429\b|rate.?limit|too many requests|is busy|deadline exceeded", re.I)
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s#]*=[^\s#]*|\b(?:Basic|Bearer) [\w.~+/=-]{8,}")
 
 
@@ -22,14 +24,11 @@ def import_extra(module: str, extra: str, origin: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as problem:
-        raise missing_extra(extra, origin) from problem
-
-
-def missing_extra(extra: str, origin: str) -> InputError:
-    return InputError(
-        f"Reading {origin} needs the {extra} extra. Install it with: pip install 'bayes-forecast[{extra}]' "
-        f"(in a checkout: uv sync --extra {extra})"
-    )
+        raise InputError(
+            f"Reading {origin} needs the {extra} extra. Install it with: pip install 'bayes-forecast[{extra}]' "
+            f"(in a checkout: uv sync --extra {extra})",
+            code="missing_extra",
+        ) from problem
 
 
 def without_credentials(text: str, secrets: tuple[str, ...] = ()) -> str:
@@ -48,4 +47,10 @@ def client_failures(origin: str, advice: str, secrets: list[str]) -> Iterator[No
         raise
     except Exception as problem:
         cause = " ".join(without_credentials(str(problem), tuple(secrets)).split())[:400].rstrip(".")
-        raise InputError(f"Cannot read {origin}: {cause}. {advice}") from None
+        if _RATE_LIMIT.search(cause):
+            raise InputError(
+                f"Cannot read {origin}: the server did not answer in time, which usually means its rate limit "
+                f"({cause}). Try again in a few minutes.",
+                code="rate_limited",
+            ) from None
+        raise InputError(f"Cannot read {origin}: {cause}. {advice}", code="unreadable_source") from None
