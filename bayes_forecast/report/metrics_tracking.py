@@ -10,14 +10,14 @@ from bayes_forecast.multimetric import mean_sentences, stacked
 from bayes_forecast.report import tracking as single
 from bayes_forecast.report.blocks import Alert, Answer, Block, Heading, Paragraph, Table
 from bayes_forecast.report.charts import Chart
-from bayes_forecast.report.common import problem_alerts, reproduction, small_print
+from bayes_forecast.report.common import alerts, reproduction, small_print
 from bayes_forecast.report.figures import save_figure
 from bayes_forecast.report.metrics_forecast import MOST_IN_FIGURE, MOST_IN_REPORT, final_table, grid_figure
 from bayes_forecast.report.page import write_page
 from bayes_forecast.report.text import write_csv
 from bayes_forecast.report.tracking import run_chart
 from bayes_forecast.tracking.metrics import MetricsTracking, moved_sentence
-from bayes_forecast.tracking.result import alarm_sentence, place_text
+from bayes_forecast.tracking.tracking import alarm_sentence, place_text
 
 FILES, check_folder = single.FILES, single.check_folder
 
@@ -45,8 +45,7 @@ def _answer(result: MetricsTracking) -> list[Block]:
         Answer(moved_sentence(result)),
         Paragraph(" ".join(mean_sentences(result.final, result.fit.pattern)[:3])),
         *(Alert(alarm_sentence(row)) for row in records(open_alarms)),
-        *problem_alerts(result.findings),
-        *map(Alert, result.warnings),
+        *alerts(result),
     ]
 
 
@@ -68,8 +67,8 @@ def _tables(result: MetricsTracking, most: int) -> list[Block]:
         ]
         for row in records(result.standing)
     ]
-    header = [*names, "standing", "latest", "from the issued median", "percentile"]
-    blocks += [Heading("Against the forecast as issued"), Table(header, cells, len(names) + 1)]
+    header = [*names, "standing", "latest", "from the median", "percentile"]
+    blocks += [Heading("Against the forecast"), Table(header, cells, len(names) + 1)]
     blocks += [Heading("The end, as it will be measured"), final_table(result.final)]
     if not result.final.equals(result.final_without_offsets):
         blocks += [Heading("The end, without measurement offsets"), final_table(result.final_without_offsets)]

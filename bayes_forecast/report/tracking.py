@@ -1,6 +1,7 @@
 """A tracked run in the terminal, as a figure, and as the files of its folder."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,16 +9,17 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from bayes_forecast.errors import InputError
+from bayes_forecast.errors import InputError, option
 from bayes_forecast.files import refuse_existing
 from bayes_forecast.fitting import ISSUED_LEVELS
-from bayes_forecast.intervals import final_sentence, interval_levels, loss_text, records
-from bayes_forecast.notes import counted, problem_texts
+from bayes_forecast.intervals import interval_levels, loss_text, records
 from bayes_forecast.report.blocks import Alert, Answer, Block, Heading, Paragraph, Table
 from bayes_forecast.report.charts import (
     BLUE,
+    GREEN,
     GREY,
     INK,
+    ORANGE,
     PURPLE,
     RED,
     Band,
@@ -30,30 +32,34 @@ from bayes_forecast.report.charts import (
     interval_layers,
 )
 from bayes_forecast.report.common import (
+    alerts,
     checkpoint_table,
     checkpoint_tips,
-    problem_alerts,
     reproduction,
     small_print,
     span,
+    token_ticks,
 )
 from bayes_forecast.report.figures import figure_of, save_figure
-from bayes_forecast.report.forecast import EARLIEST_SHOWN
+from bayes_forecast.report.ladder import EARLIEST_SHOWN
 from bayes_forecast.report.page import write_page
-from bayes_forecast.report.text import write_csv
-from bayes_forecast.runs.numbers import format_count
-from bayes_forecast.tracking.result import Tracking, alarm_sentence, failure_sentences, place_text, standing_sentence
+from bayes_forecast.report.text import short_label, write_csv
+from bayes_forecast.results import cautions
+from bayes_forecast.tracking.tracking import Tracking, cooled_now, hero_text, place_text, run_sentences
 
 FILES = ("forecast.csv", "history.csv", "track.png", "report.html")
 MOST_IN_TERMINAL, MOST_IN_REPORT = 10, 200
 MOST_RUNS, MOST_DOTS, MOST_RULES = 12, 400, 30
+LABEL_ROOM = 0.022  # of the axis, between the texts of two rules
+WORTH_COOLING = 0.001  # the share of the loss that a cooldown must gain to be mentioned
 
 
 def check_folder(folder: Path, overwrite: bool) -> None:
     """Earlier tracking is replaced unasked; a forecast as issued never is."""
     if (folder / "fit.nc").exists() or (folder / "forecast.png").exists():
         raise InputError(
-            f"{folder} holds a forecast as issued, which `track` never replaces. Give --out a folder of its own."
+            f"{folder} holds a forecast as issued, which `track` never replaces. Give {option('out')} its own folder.",
+            "holds_a_forecast",
         )
     if not (folder / "track.png").exists() and not overwrite:
         refuse_existing([folder / name for name in FILES])
@@ -61,26 +67,26 @@ def check_folder(folder: Path, overwrite: bool) -> None:
 
 def summary(tracking: Tracking) -> list[Block]:
     ahead = _ahead(tracking)
+    ahead = ahead.drop(columns=ahead.filter(like="cooled_").columns)
     along = [checkpoint_table(ahead, 5)] if len(ahead) > len(tracking.final) and len(tracking.final) <= 3 else []
     return [*answer(tracking), *along, *_details(tracking, MOST_IN_TERMINAL), *small_print(tracking)]
 
 
 def figure(tracking: Tracking) -> Figure:
     standing, final = records(tracking.standing)[0], records(tracking.final)[0]
-    title = f"{final['run']}: {standing['standing']}; final {tracking.fit.metric} {loss_text(final['median'])}"
-    title += f", 90% interval {span(final)}"
+    raised, said, _ = run_sentences(tracking, final["run"])
+    title = f"{final['run']} ({hero_text(tracking, final['run'])})"
     if len(tracking.final) > 1:
-        title = f"Tracking {tracking.fit.metric} of {len(tracking.final)} runs"
-    elif standing["ended"]:
-        title = f"{final['run']} ended {standing['standing']}"
-    if failures := failure_sentences(tracking):
-        title = failures[-1]
-    elif count := len(tracking.open_alarms):
-        title += f"; {counted(count, 'open alarm')}"
-    doubts = problem_texts(tracking.findings)
-    caption = [standing_sentence(standing, tracking.fit.metric), *doubts[:1]]
-    caption += map(alarm_sentence, records(tracking.open_alarms.tail(2)))
-    return figure_of(tracking_charts(tracking)[:6], title, " ".join(caption))
+        title = f"{tracking.fit.metric} of {len(tracking.final)} runs: {tracking.status}"
+    elif standing["standing"] == "failed" or any(note.code == "run_failed" for note in tracking.warnings):
+        title = f"{raised.pop(0)} {title}" if raised else f"{title} has failed"
+    else:
+        title += f": {'open alarm' if raised else 'ended ' * standing['ended'] + standing['standing']}"
+        if not standing["ended"]:
+            title += f". Final {short_label(tracking.fit.metric)} {loss_text(final['median'])}"
+            title += f", 90% interval {span(final)}" + (f", on {final['date'][:10]}" if final.get("date") else "")
+    caption = " ".join([*raised[:2], *said, *cautions(tracking)[:1]])
+    return figure_of(tracking_charts(tracking)[:6], title, caption, findings=tracking.findings)
 
 
 def write(tracking: Tracking, folder: Path, command: str | None) -> None:
@@ -95,24 +101,30 @@ def write(tracking: Tracking, folder: Path, command: str | None) -> None:
 
 
 def answer(tracking: Tracking) -> list[Block]:
-    metric, failures = tracking.fit.metric, failure_sentences(tracking)
-    blocks: list[Block] = [*map(Answer, failures)]
+    blocks: list[Block] = []
     tables = (tracking.standing, tracking.final, tracking.final_without_offsets)
     for standing, final, real in zip(*map(records, tables), strict=True):
-        said = [] if standing["ended"] else [final_sentence(final, metric)]
-        verdict = _verdict(standing)
+        raised, said, end = run_sentences(tracking, final["run"])
         if final != real:
-            said.append(
-                f"Without the declared changes of measurement, the final {metric} is {loss_text(real['median'])} "
-                f"({span(real)})."
+            end.append(
+                f"Without the declared changes of measurement, the final {tracking.fit.metric} is "
+                f"{loss_text(real['median'])} ({span(real)})."
             )
-        blocks += [
-            Answer(standing_sentence(standing, metric)),
-            *(Paragraph(" ".join(part)) for part in (verdict, said) if part),
-        ]
-    raised = map(alarm_sentence, records(tracking.open_alarms.tail(MOST_IN_TERMINAL)))
-    alarms = [Alert(sentence) for sentence in raised if sentence not in failures]
-    return [*blocks, *alarms, *problem_alerts(tracking.findings), *map(Alert, tracking.warnings)]
+        first, *others = [*raised, " ".join([*said, *_verdict(standing)])] if raised else [*said, *_verdict(standing)]
+        blocks += [Answer(first), *map(Alert, others[:-1] if raised else [])]
+        paragraphs = [others[-1:] if raised else others, end, _cooldown(tracking, standing)]
+        blocks += [Paragraph(" ".join(part)) for part in paragraphs if part]
+    return [*blocks, *alerts(tracking)]
+
+
+def _cooldown(tracking: Tracking, standing: Mapping[str, Any]) -> list[str]:
+    if standing["ended"] or standing["standing"] not in ("ahead", "on track", "behind"):
+        return []
+    cooled = cooled_now(tracking, standing["run"])
+    if not cooled or cooled["cooled_median"] > (1 - WORTH_COOLING) * (standing["loss"] + standing["offset"]):
+        return []
+    where = f"{loss_text(cooled['cooled_median'])} ({span(cooled, '90', 'cooled_')})"
+    return [f"If it were cooled down now, over a tenth more tokens, it would end at {where}."]
 
 
 def alarm_blocks(alarms: pd.DataFrame, most: int) -> list[Block]:
@@ -139,12 +151,14 @@ def size_text(size: float | None) -> str:
 
 def _verdict(standing: Mapping[str, Any]) -> list[str]:
     said = []
-    if standing["compute_factor"] is not None:
-        said.append(f"That is what the forecast would give with {standing['compute_factor']:.3g} times the compute.")
+    if (factor := standing["compute_factor"]) is not None:
+        change = f"{factor:.1f} times the" if factor >= 2 else f"{abs(factor - 1):.0%} {'more' if factor > 1 else 'less'}"
+        said.append(f"That gap is equivalent to training with {change} compute.")
     if standing["error"] is not None:
+        which = "median for the new plan" if standing["issued_median"] is None else "issued median"
         said.append(
-            f"The issued median was {abs(standing['error']):.2f}% too {'high' if standing['error'] > 0 else 'low'}. "
-            f"Its 90% intervals held {standing['in_90']:.0f}% of the evaluations, and its 50% intervals "
+            f"The {which} was {abs(standing['error']):.2f}% too {'high' if standing['error'] > 0 else 'low'}. "
+            f"The 90% intervals held {standing['in_90']:.0f}% of the evaluations, and the 50% intervals "
             f"{standing['in_50']:.0f}%."
         )
     return said
@@ -169,6 +183,7 @@ def _event_size(event: Mapping[str, Any]) -> str:
     if event["status"] != "estimated":
         return "" if event["status"] == "noted" else event["status"]
     text = f"{event['median']:+.3f} ({event['lower_90']:+.3f} to {event['upper_90']:+.3f})"
+    text += f", over {event['onset_evaluations']} evaluations" if event["onset_evaluations"] > 1 else ""
     return f"{text}, together with {event['together_with']}" if event["together_with"] else text
 
 
@@ -195,11 +210,10 @@ def run_chart(tracking: Tracking, run: str) -> Chart:
     ahead = ahead[ahead["tokens"] >= left]
 
     layers: list[Layer] = [Band(issued["tokens"], issued["lower_90"], issued["upper_90"], GREY, 0.2, "as issued, 90%")]
-    layers.append(Line(issued["tokens"], issued["median"], GREY, 1.3, dashed=True))
+    layers.append(Line(issued["tokens"], issued["median"], GREY, 1.3, dashed=True, label="as issued, median"))
     tips = []
     if not _of(tracking.standing, run)["ended"].iloc[0]:
-        updated = interval_layers(ahead["tokens"], ahead, BLUE)
-        layers += [Band(ahead["tokens"], ahead["lower_90"], ahead["upper_90"], label="updated, 90%"), *updated[1:]]
+        layers += interval_layers(ahead["tokens"], ahead, BLUE, "updated median")
         tips += checkpoint_tips(ahead["tokens"], ahead)
     if len(dots := _thinned(seen)):
         layers.append(Dots(dots["tokens"], dots["loss"], INK, 3.5 if len(dots) < 150 else 2.2, "logged"))
@@ -212,14 +226,14 @@ def run_chart(tracking: Tracking, run: str) -> Chart:
     values = np.r_[bands, dots["loss"][dots["loss"] < 1.15 * bands.max()]]
     margin = 0.04 * np.ptp(values)
     low, high = values.min() - margin, values.max() + margin
-    rules, rule_tips = _rules(tracking, run, high - margin)
+    rules, rule_tips = _rules(tracking, run, high - margin, left, max(total, issued['tokens'].max()))
     return Chart(
         run if len(tracking.final) > 1 else "The log against the forecast",
         "tokens",
         tracking.fit.metric,
         layers + rules,
         tips + rule_tips,
-        x_text=format_count,
+        x_text=_ticks(tracking, run),
         y_range=(low, high),
     )
 
@@ -227,9 +241,10 @@ def run_chart(tracking: Tracking, run: str) -> Chart:
 def history_chart(tracking: Tracking, run: str) -> Chart:
     history, issued = _of(tracking.history, run), _issued(tracking, run).tail(1)
     layers = interval_layers(history["tokens"], history, BLUE, "median")
-    if np.isclose(issued["tokens"].iloc[0], _of(tracking.final, run)["tokens"].iloc[0], rtol=0.01):
+    plan = tracking._updates[run].run.plan
+    if not plan.change and np.isclose(issued["tokens"].iloc[0], plan.total, rtol=0.01):
         layers += [Band([0], issued["lower_90"], issued["upper_90"], GREY, 0.35, "as issued, 90%", bars=True)]
-        layers += [Dots([0], issued["median"], GREY)]
+        layers += [Dots([0], issued["median"], GREY, label="as issued, median")]
     tips = [
         Tip(
             row["tokens"],
@@ -240,20 +255,35 @@ def history_chart(tracking: Tracking, run: str) -> Chart:
     ]
     label = f"final {tracking.fit.metric}"
     label += ", without measurement offsets" if (tracking.events["kind"] == "measurement").any() else ""
-    return Chart("How the forecast of the end has moved", "tokens seen", label, layers, tips, x_text=format_count)
+    return Chart("How the forecast of the end has moved", "tokens seen", label, layers, tips, x_text=_ticks(tracking, run))
 
 
-def _rules(tracking: Tracking, run: str, height: float) -> tuple[list[Layer], list[Tip]]:
-    events, alarms = _of(tracking.events, run), _of(tracking.alarms, run)
+def _ticks(tracking: Tracking, run: str) -> Callable[[float], str]:
+    known = pd.concat([_of(tracking.history, run), _of(tracking.outlook, run)])
+    return token_ticks(known.dropna(axis=1))
+
+
+def _rules(tracking: Tracking, run: str, height: float, left: float, right: float) -> tuple[list[Layer], list[Tip]]:
+    """Where several are close together, the first in this order has its text on the plot; the tips have all."""
+    events, alarms, plan = _of(tracking.events, run), _of(tracking.alarms, run), tracking._updates[run].run.plan
     marks = [
-        (row["tokens"], PURPLE, "declared event", f"{place_text(row)}\n{row['event']}")
-        for row in records(events[events["status"].isin(["estimated", "to come"])].tail(MOST_RULES))
+        (Rule(row["tokens"], RED, "alarm", f"{row['kind']}, {row['status']}"), f"{place_text(row)}\n{row['metric']}: ")
+        for row in records(alarms.tail(MOST_RULES))[::-1]
     ]
     marks += [
-        (row["tokens"], RED, "alarm", f"{place_text(row)}\n{row['kind']} of {row['metric']}, {row['status']}")
-        for row in records(alarms.tail(MOST_RULES))
+        (Rule(row["tokens"], PURPLE, "declared event", row["event"]), f"{place_text(row)}\n")
+        for row in records(events[events["status"].isin(["estimated", "to come"])].tail(MOST_RULES))
     ]
-    return [Rule(x, colour, label) for x, colour, label, _ in marks], [Tip(x, height, text) for x, *_, text in marks]
+    starts = {tokens: ", ".join(filter(None, names)) for tokens, *names in plan.phase_starts}
+    if plan.change:
+        marks.append((Rule(plan.change.tokens, ORANGE, "change of plan", starts.pop(plan.change.tokens, "new plan")), ""))
+    marks += [(Rule(tokens, GREEN, "start of a phase", text), "") for tokens, text in starts.items()]
+    marks = [(rule, where) for rule, where in marks if rule.x >= left]
+    rules: list[Rule] = []
+    for rule, _ in marks:
+        is_crowded = any(other.text and abs(other.x - rule.x) < LABEL_ROOM * (right - left) for other in rules)
+        rules.append(replace(rule, text="") if is_crowded else rule)
+    return [*rules], [Tip(rule.x, height, where + rule.text) for rule, where in marks]
 
 
 def _issued(tracking: Tracking, run: str) -> pd.DataFrame:

@@ -1,10 +1,9 @@
 """Track a live run: where it stands, where it will end, and whether it has left its course.
 
-The log is placed along the plan (`inputs`, `placing`, `route`), screened and searched for changes
-(`examination`, `screening`, `changes`), and then updates the fit's expectation (`course`, `update`, `refit`).
+The log is placed along the plan (`alignment`, `run_plan`) and searched for `anomalies` against its own `noise`. It
+then moves the `prior_curve` (`update`), from which come the `alarms` and the result (`tracking`).
 """
 
-from bayes_forecast.tracking.result import Tracking
-from bayes_forecast.tracking.tracking import track
+from bayes_forecast.tracking.tracking import Tracking, future_draws, track
 
-__all__ = ["Tracking", "track"]
+__all__ = ["Tracking", "future_draws", "track"]

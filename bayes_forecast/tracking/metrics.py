@@ -1,43 +1,55 @@
 """Track every metric of a fit, and name those that moved."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
-from bayes_forecast.errors import InputError
+from bayes_forecast.errors import InputError, option
 from bayes_forecast.fitting import MetricsFit, matching
-from bayes_forecast.intervals import records
+from bayes_forecast.intervals import as_intervals, records
 from bayes_forecast.multimetric import (
     correlation,
     mean_remark,
     mean_sentences,
-    merged,
     merged_findings,
     require_any,
     require_metrics,
     stacked,
     with_mean,
 )
-from bayes_forecast.notes import Finding, listed, problem_texts
+from bayes_forecast.notes import Finding, Note, listed, problems
 from bayes_forecast.readers import Source, read_events, read_live, read_lives
-from bayes_forecast.results import Result
-from bayes_forecast.runs.live import LiveLog
-from bayes_forecast.tracking import Tracking, track
-from bayes_forecast.tracking.result import WORST_FIRST
-from bayes_forecast.tracking.standing import TOO_EARLY
-from bayes_forecast.tracking.tables import frame
+from bayes_forecast.results import Result, merged_notes, warns
+from bayes_forecast.tracking.alarms import TOO_EARLY, WORST_FIRST
+from bayes_forecast.tracking.tracking import MOST_SAID, Tracking, alarm_sentence, frame, track
 
 MOVED_COLUMNS = ("metric", "run", "direction", "reason", "step", "tokens", "size")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class MetricsTracking(Result):
-    """A `Tracking` for each metric in `trackings`, with their tables joined under a `metric` column.
+    """Several metrics of a running hero against their forecasts.
 
-    `table`, `final` and `final_without_offsets` end with the "mean" over the metrics. `moved` has a row for each
-    reason to think that a metric moved, and `failures` says why a metric could not be tracked.
+    Attributes
+    ----------
+    trackings : mapping of str to Tracking
+    table, final, final_without_offsets : pandas.DataFrame
+        Theirs, one after another under a `metric` column, followed by the "mean" over the metrics.
+    standing, alarms, events : pandas.DataFrame
+        Theirs, under a `metric` column.
+    moved : pandas.DataFrame
+        A row for each reason to think that a metric moved.
+    failures : mapping of str to str
+        Why a metric could not be tracked.
+
+    Examples
+    --------
+    >>> fit = bf.forecast_metrics(bf.fit_metrics("domains.csv"), "plan.csv").fit
+    >>> list(bf.track_metrics(fit, "domains_live.csv").trackings)
+    ['loss_web', 'loss_code']
     """
 
     _presenter = "metrics_tracking"
@@ -52,12 +64,8 @@ class MetricsTracking(Result):
     events: pd.DataFrame
     moved: pd.DataFrame
     findings: tuple[Finding, ...]
-    warnings: tuple[str, ...]
-    assumptions: tuple[str, ...]
-
-    def __repr__(self) -> str:
-        problems = problem_texts(self.findings)
-        return "\n".join([moved_sentence(self), *mean_sentences(self.final, self.fit.pattern), *problems])
+    warnings: tuple[Note, ...]
+    assumptions: tuple[Note, ...]
 
     @property
     def status(self) -> str:
@@ -67,10 +75,13 @@ class MetricsTracking(Result):
     @property
     def reliable(self) -> bool:
         """Whether every metric was tracked and can be trusted; if not, `findings` says why."""
-        return not problem_texts(self.findings)
+        return not problems(self.findings)
 
-    def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
+    def _headline(self) -> list[str]:
+        raised = map(alarm_sentence, records(self.alarms[self.alarms["status"] == "open"].tail(MOST_SAID)))
+        return [moved_sentence(self), *raised, *mean_sentences(self.final, self.fit.pattern)]
+
+    def _answer(self) -> dict[str, Any]:
         first = next(iter(self.trackings.values())).fit
         tables = ("moved", "standing", "final", "final_without_offsets", "alarms", "events")
         return {
@@ -82,68 +93,88 @@ class MetricsTracking(Result):
             "reliable": self.reliable,
             **{name: records(getattr(self, name)) for name in tables},
             "checkpoints": records(self.table),
-            "findings": [asdict(finding) for finding in self.findings],
-            "warnings": list(self.warnings),
-            "assumptions": list(self.assumptions),
         }
 
 
+@warns
 def track_metrics(
     fit: MetricsFit,
-    live: Source,
+    live: Source | Sequence[Source],
     *,
     metric: str | None = None,
     perplexity: bool = False,
     watch: str | None = None,
     events: Source | None = None,
-    intervals: Iterable[float] = (),
+    intervals: Iterable[float] | float = (),
     **options: Any,
 ) -> MetricsTracking:
-    """Track the fit's metrics, or those that match the glob `metric`. The other arguments are `track`'s."""
+    """Track several metrics of a live log, and name those that moved.
+
+    Parameters
+    ----------
+    fit : MetricsFit
+        With forecasts as issued. The log's columns are matched to its metrics by name.
+    metric : str, optional
+        A pattern such as "loss_*"; by default all of the fit's.
+    live, perplexity, watch, events, intervals, **options
+        As for `track`.
+
+    Returns
+    -------
+    MetricsTracking
+
+    Examples
+    --------
+    >>> fit = bf.forecast_metrics(bf.fit_metrics("domains.csv"), "plan.csv").fit
+    >>> moved = bf.track_metrics(fit, "domains_live.csv", events="events.csv").moved
+    """
     fit = matching(require_metrics(fit, "track_metrics"), metric)
     if options.get("same_metric"):
-        raise InputError("Several metrics are matched by name. Rename the log's columns, or track one with --metric.")
-    logs = read_lives(live, metric=fit.pattern, perplexity=perplexity)
-    watched: LiveLog | None = read_live(live, metric=watch) if watch else None
-    options |= {"events": None if events is None else read_events(events), "intervals": tuple(intervals)}
+        text = f"Several metrics are matched by name. Rename the log's columns, or track one with {option('metric')}."
+        raise InputError(text, "conflicting_options")
+    logs = {}
+    with suppress(InputError):  # a fit of ladders that were given by name need not follow its pattern
+        logs = read_lives(live, metric=fit.pattern, perplexity=perplexity)
+    watched = read_live(live, metric=watch) if watch else None
+    options |= {"events": None if events is None else read_events(events), "intervals": as_intervals(intervals)}
     trackings: dict[str, Tracking] = {}
     failures = dict(fit.failures)
     for name, one in fit.fits.items():
         try:
-            if name not in logs:
-                raise InputError("The live log does not have it.")
-            trackings[name] = track(one, logs[name], watch=None if trackings else watched, **options)
+            log = logs.get(name) or read_live(live, metric=name, perplexity=perplexity)
+            trackings[name] = track(one, log, watch=None if trackings else watched, **options)
         except InputError as problem:
-            failures[name] = str(problem)
+            failures[name] = Note(str(problem), problem.code)
     require_any(trackings, {name: failures[name] for name in fit.fits if name in failures}, "tracked")
 
     def each(attribute: str) -> dict[str, Any]:
         return {name: getattr(one, attribute) for name, one in trackings.items()}
 
-    correlated, seed = correlation({name: fit.fits[name] for name in trackings}), one.seed
+    correlated = correlation({name: fit.fits[name] for name in trackings})
     standing, declared = stacked(each("standing")), stacked(each("events"))
     alarms = pd.concat(each("alarms").values()).sort_values("tokens", kind="stable", ignore_index=True)
     unfitted = [name for name in logs if name not in fit.fits and name not in failures and name != watch]
-    notes = [f"Only in the log, and so not tracked: {listed(unfitted)}."] if unfitted else []
+    notes = [Note(f"Only in the log, and so not tracked: {listed(unfitted)}.", "not_tracked")] if unfitted else []
+    means = {name: with_mean(each(name), correlated, one.seed) for name in ("table", "final", "final_without_offsets")}
     return MetricsTracking(
         fit=fit,
         trackings=trackings,
         failures=failures,
-        table=with_mean(each("table"), correlated, seed),
-        final=with_mean(each("final"), correlated, seed),
-        final_without_offsets=with_mean(each("final_without_offsets"), correlated, seed),
+        **means,
         standing=standing,
         alarms=alarms,
         events=declared,
-        moved=_moved(standing, alarms[alarms["metric"].isin(trackings)], declared),
+        moved=_moved(standing, alarms[alarms["metric"].isin(trackings) & (alarms["kind"] != "stale")], declared),
         findings=merged_findings(each("findings"), failures),
-        warnings=merged(each("warnings")),
-        assumptions=(mean_remark(correlated), *notes, *merged(each("assumptions"))),
+        warnings=merged_notes(each("warnings")),
+        assumptions=(mean_remark(correlated), *notes, *merged_notes(each("assumptions"))),
     )
 
 
 def moved_sentence(tracking: MetricsTracking) -> str:
     count, moved = len(tracking.trackings), tracking.moved
+    if moved.empty and tracking.status in ("alarm", "failed", "stale"):
+        return "An alarm is open." if tracking.status == "alarm" else f"The run is marked {tracking.status}."
     if moved.empty:
         too_early = (tracking.standing["standing"] == TOO_EARLY).all()
         return f"All {count} metrics are {TOO_EARLY}." if too_early else f"None of the {count} metrics has moved."

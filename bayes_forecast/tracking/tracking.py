@@ -1,35 +1,125 @@
-"""Track a live run against a saved forecast."""
+"""Track a live run against a saved forecast: the result, its tables and its small print."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import date
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
-from bayes_forecast.checks.findings import sampler_findings
-from bayes_forecast.errors import InputError
-from bayes_forecast.fitting import Fit
-from bayes_forecast.intervals import interval_levels
-from bayes_forecast.model.features import Points
-from bayes_forecast.model.training_data import EARLIEST
-from bayes_forecast.notes import Finding
+from bayes_forecast.checks import quick_findings, sampler_findings
+from bayes_forecast.checks.plans import plan_notes
+from bayes_forecast.errors import InputError, option
+from bayes_forecast.fitting import Fit, require_fit
+from bayes_forecast.forecasting import HeroSource, plan_text
+from bayes_forecast.intervals import as_intervals, final_sentence, loss_text, records, summarise
+from bayes_forecast.model.features import Z_90, cooled_points
+from bayes_forecast.notes import Finding, Note, counted, problems
 from bayes_forecast.readers import Source, read_events
+from bayes_forecast.results import Result, warns
 from bayes_forecast.runs.live import LiveLog
+from bayes_forecast.runs.numbers import format_count
 from bayes_forecast.threads import single_threaded
-from bayes_forecast.tracking import incidents, remarks, tables
-from bayes_forecast.tracking.course import Course, course_of
-from bayes_forecast.tracking.examination import Screened, examine, screen
-from bayes_forecast.tracking.inputs import LiveRun, LiveSource, live_runs, open_log
-from bayes_forecast.tracking.refit import refit as refit_member
-from bayes_forecast.tracking.result import Tracking
-from bayes_forecast.tracking.standing import COLUMNS, first_judged, standing_of
-from bayes_forecast.tracking.update import Observations, Updated, update, weigh
+from bayes_forecast.tracking import alarms
+from bayes_forecast.tracking.alarms import FAILURES, TOO_EARLY, WORST_FIRST, Row
+from bayes_forecast.tracking.alignment import LiveRun, LiveSource, Options, align, alignment_notes, open_log
+from bayes_forecast.tracking.prior_curve import CHANGE_ERROR, FEW_DRAWS, PriorCurve
+from bayes_forecast.tracking.run_plan import RATES
+from bayes_forecast.tracking.update import (
+    EVENT_SIZES,
+    PLACES_AHEAD,
+    Observations,
+    Updated,
+    examine,
+    resample,
+    update,
+    weigh,
+)
 
-READINGS_IN_ALL, FEWEST_READINGS, MOST_READINGS = 600, 8, 200  # the work grows with their cube
-LATEST_START = 0.1  # a ladder that was logged late, or only at the end, does not hold the update back for longer
+FEWEST_EFFECTIVE = 20  # with fewer, the update reaches beyond the draws that it rests on
+FAR = 0.5  # percentile: the edge of the 99% interval
+MOST_SAID = 3  # open alarms of a run
+Intervals = tuple[float, ...]
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Tracking(Result):
+    """A running hero against its forecast. docs/tracking.md has every table's columns.
+
+    Attributes
+    ----------
+    table : pandas.DataFrame
+        The updated forecast by checkpoint: `forecast.csv`.
+    draws : xarray.Dataset
+        Joint draws of `curve` and `loss` at the checkpoints that are still to come.
+    final, final_without_offsets : pandas.DataFrame
+        The end of each run as it will be measured, and without declared changes of measurement.
+    standing, alarms, events : pandas.DataFrame
+        Where each run stands against the forecast, what happened to it, and the size of each declared event.
+    history, outlook, evaluations : pandas.DataFrame
+        The forecast of the end after each evaluation, the way from now to the end, and the log.
+    fit : Fit
+        The one that was given.
+    findings, warnings, assumptions
+        Whether to trust the update and the fit, what to look into, and what was assumed. Each has a `code`.
+
+    Examples
+    --------
+    >>> tracking = bf.track(bf.load("hero/fit.nc"), "live.csv", events="events.csv")
+    >>> sizes = tracking.events[["event", "median"]].dropna()
+    """
+
+    _presenter = "tracking"
+    fit: Fit
+    table: pd.DataFrame
+    draws: xr.Dataset
+    final: pd.DataFrame
+    final_without_offsets: pd.DataFrame
+    standing: pd.DataFrame
+    history: pd.DataFrame
+    outlook: pd.DataFrame
+    alarms: pd.DataFrame
+    events: pd.DataFrame
+    evaluations: pd.DataFrame
+    findings: tuple[Finding, ...]
+    warnings: tuple[Note, ...]
+    assumptions: tuple[Note, ...]
+    _updates: Mapping[str, Updated] = field(default_factory=dict)
+
+    @property
+    def open_alarms(self) -> pd.DataFrame:
+        """The rows of `alarms` that nothing has explained or undone."""
+        return self.alarms[self.alarms["status"] == "open"]
+
+    @property
+    def status(self) -> str:
+        """The worst standing among the runs, or "alarm" while one is open."""
+        return "alarm" if len(self.open_alarms) else min(self.standing["standing"], key=WORST_FIRST.index)
+
+    @property
+    def reliable(self) -> bool:
+        """Whether the fit and its update can be trusted; if not, `findings` says why and what to do."""
+        return not problems(self.findings)
+
+    def _headline(self) -> list[str]:
+        return [text for run in self._updates for part in run_sentences(self, run) for text in part]
+
+    def _answer(self) -> dict[str, Any]:
+        tables = ("standing", "final", "final_without_offsets", "alarms", "events", "history")
+        return {
+            "metric": self.fit.metric,
+            "model": self.fit.model,
+            "seed": self.fit.seed,
+            "status": self.status,
+            "reliable": self.reliable,
+            **{name: records(getattr(self, name)) for name in tables},
+            "checkpoints": records(self.table),
+        }
+
+
+@warns
 def track(
     fit: Fit,
     live: LiveSource,
@@ -41,111 +131,383 @@ def track(
     events: Source | None = None,
     since: float | str | None = None,
     refit: bool = False,
-    intervals: Iterable[float] = (),
+    intervals: Iterable[float] | float = (),
     batch_tokens: float | str | None = None,
+    hero: HeroSource | None = None,
     replan_from: float | str | None = None,
+    phases: str | Sequence[Mapping[str, object]] | None = None,
     total_tokens: float | str | None = None,
     schedule: str | None = None,
     final_lr_fraction: float | None = None,
     decay_fraction: float | None = None,
+    tokens_per_day: float | str | None = None,
+    start_date: date | str | None = None,
 ) -> Tracking:
-    """Judge a live log against the forecast that `fit` carries, and update that forecast.
+    """Judge a live log against the forecast that a fit carries, and update that forecast.
 
-    `live` is a path, a DataFrame or the result of `read_live`. `metric` picks its column, and `same_metric`
-    confirms that one of another name is the fit's. `watch` names a second metric to screen for spikes and NaN.
-    `events` has `step`, `event` and `kind`. Alarms that began before the step `since` are not open. From the
-    step `replan_from` on, the keywords after it replace the saved plan's. `refit` samples again.
+    Parameters
+    ----------
+    fit : Fit
+        With a forecast as issued: `forecast(...).fit`, or the result of `load`.
+    live : path, pandas.DataFrame, the result of `read_live`, or a list of a run's launches
+    metric, same_metric, perplexity
+        The log's column; that one of another name is the fit's metric; that it is a perplexity.
+    watch : str, optional
+        A second metric of the log, which is screened for spikes, NaN, divergence and silence.
+    events : path or pandas.DataFrame, optional
+        With `step`, `event` and `kind`: "note", "training" or "measurement".
+    since : float, optional
+        Alarms that began before this step are not open.
+    refit : bool
+        Sample again, with the log among the data.
+    intervals : float or several
+        Widths in percent, besides 50 and 90.
+    batch_tokens : float or str, optional
+        Tokens in a step, in place of the saved plan's.
+    hero : path or pandas.DataFrame, optional
+        The whole plan as it stands now, with any number of changes.
+    replan_from, phases, total_tokens, schedule, final_lr_fraction, decay_fraction : optional
+        A step, and what holds from there on. Without that step, `phases` are those of the whole run.
+    tokens_per_day, start_date : optional
+        The run's pace and first day. With them, or timestamps in the log, the tables have a `date`.
+
+    Returns
+    -------
+    Tracking
+
+    Warns
+    -----
+    ForecastWarning
+        For each problem of the fit or of the update.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> live = pd.read_csv("live.csv").query("step < 200_000")
+    >>> bf.track(bf.load("hero/fit.nc"), live).status
+    'on track'
     """
-    if not isinstance(fit, Fit):
-        raise InputError("track() takes the fit of one metric: forecast(...).fit, or the result of load().")
-    if not (issued := fit.issued):
-        raise InputError("This fit holds no forecast to track. Use forecast(fit, ...).fit, or the fit.nc it saves.")
-    intervals = tuple(intervals)
-    interval_levels(intervals)
+    if not (issued := require_fit(fit, "track").issued):
+        text = "This fit holds no forecast to track. Use forecast(fit, ...).fit, or the fit.nc that it saves."
+        raise InputError(text, "no_forecast")
+    widths = as_intervals(intervals)
     log, watched = open_log(fit, live, metric, same_metric, perplexity, watch)
-    changes: Mapping[str, Any] = {
-        "total_tokens": total_tokens,
-        "schedule": schedule,
-        "final_lr_fraction": final_lr_fraction,
-        "decay_fraction": decay_fraction,
-    }
+    changes: dict[str, Any] = {"phases": phases, "total_tokens": total_tokens, "schedule": schedule}
+    changes |= {"final_lr_fraction": final_lr_fraction, "decay_fraction": decay_fraction}
+    changes = {name: value for name, value in changes.items() if value is not None}
     declared = None if events is None else read_events(events)
-    runs = live_runs(fit, issued, log, watched, declared, since, batch_tokens, replan_from, changes)
+    options = Options(declared, since, batch_tokens, hero, replan_from, changes, tokens_per_day, start_date)
+    runs, rng = align(fit, issued, log, watched, options), np.random.default_rng(fit.seed)
     with single_threaded():
-        rng = np.random.default_rng(fit.seed)
         updates, findings = _updated(fit, runs, refit, rng)
-        standing = tables.frame([standing_of(fit, issued, updated) for updated in updates], COLUMNS)
-    alarms = []
-    for run, updated in zip(runs, updates, strict=True):
-        alarms += incidents.run_alarms(updated, log.metric, run.since)
-        if watched and run.watched is not None:
-            alarms += incidents.watched_alarms(run.watched, run.events, watched.metric, run.since)
-    alarm_table = tables.frame(sorted(alarms, key=lambda alarm: alarm["tokens"]), incidents.ALARM_COLUMNS)
-    table, draws = tables.checkpoints(runs, updates, intervals, rng)
-    final, final_without_offsets, history = tables.finals(runs, updates, intervals, rng)
+        raised = [alarms.alarm_rows(one, log.metric, watched.metric if watched else None) for one in updates]
+        standings = [alarms.standing_row(fit, issued, *own, log.metric) for own in zip(updates, raised, strict=True)]
+        table, draws = _checkpoints(fit, updates, widths, rng)
+        said = [_run_notes(fit, *own) for own in zip(updates, standings, strict=True)]
+    final, final_without_offsets, history = _finals(updates, widths, rng)
+    in_order = sorted((row for rows in raised for row in rows), key=lambda row: row["tokens"])
+    tables = {
+        "table": table,
+        "final": final,
+        "final_without_offsets": final_without_offsets,
+        "standing": frame(standings, alarms.STANDING_COLUMNS),
+        "history": history,
+        "outlook": pd.concat([_outlook(one, rng) for one in updates], ignore_index=True),
+        "alarms": frame(in_order, alarms.ALARM_COLUMNS),
+        "events": frame([row for one in updates for row in alarms.event_rows(one)], alarms.EVENT_COLUMNS),
+        "evaluations": pd.concat([run.evaluations for run in runs], ignore_index=True),
+    }
+    warnings = [] if fit.members[0].model.data.scaling.has_curves else [NO_CURVES]
+    assumptions = [*log.notes, *(watched.notes if watched else ()), *alignment_notes(fit, log, runs, options)]
+    for run, parts in zip(runs, said, strict=True):
+        for notes, own in zip((warnings, assumptions), parts, strict=True):
+            notes += [note if len(runs) == 1 else note.of(run.plan.name) for note in own]
     return Tracking(
         fit=fit,
-        table=table,
         draws=draws.assign_attrs(metric=fit.metric),
-        final=final,
-        final_without_offsets=final_without_offsets,
-        standing=standing,
-        history=history,
-        outlook=tables.outlook(runs, updates, rng),
-        alarms=alarm_table,
-        events=tables.frame([row for one in updates for row in incidents.run_events(one)], incidents.EVENT_COLUMNS),
-        evaluations=pd.concat([run.evaluations for run in runs], ignore_index=True),
-        findings=tuple(findings),
-        warnings=tuple(remarks.warnings(fit, updates)),
-        assumptions=tuple(remarks.assumptions(fit, log, watched, runs, updates)),
+        **{name: _dated(one, runs) for name, one in tables.items()},
+        findings=(*(one for run in runs for one in run.findings), *findings, *quick_findings(fit, issued.hero)),
+        warnings=tuple(warnings),
+        assumptions=tuple(dict.fromkeys(assumptions)),
+        _updates={one.run.plan.name: one for one in updates},
     )
 
 
-def observe(fit: Fit, runs: list[LiveRun]) -> tuple[list[Course], list[Points], Observations]:
-    """Each variant's course and its points, and the runs examined against them."""
-    most = int(np.clip(READINGS_IN_ALL // len(runs), FEWEST_READINGS, MOST_READINGS))
-    screened = [screen(run.route, run.evaluations, run.events, _first_used(fit, run), most) for run in runs]
-    knots = [_knots(run, one, most) for run, one in zip(runs, screened, strict=True)]
-    columns = np.split(np.arange(sum(map(len, knots))), np.cumsum([len(tokens) for tokens in knots])[:-1])
-    points = [
-        Points.join([run.route.points(member.model.data.scaling, at) for run, at in zip(runs, knots, strict=True)])
-        for member in fit.members
-    ]
-    courses = [course_of(member, weight, at) for (member, weight), at in zip(fit.weighted, points, strict=True)]
-    seen = Observations([examine(one, courses, *places) for one, *places in zip(screened, knots, columns, strict=True)])
-    return courses, points, seen
+def future_draws(tracking: Tracking, run: str, count: int = 400) -> xr.Dataset:
+    """Joint draws of `curve` and `loss` at evenly spaced places, from a run's latest evaluation to its end."""
+    updated, live = tracking._updates[run], tracking._updates[run].run.live
+    tokens = np.linspace(live.way_ahead(count)[0], live.plan.total, count)
+    curve, places = updated.curve(tokens), _dated(_places(live, tokens), [live])
+    loss = updated.measured(curve, np.random.default_rng(tracking.fit.seed))
+    return _dataset(places.astype({"step": float}), updated.loss(curve), loss)
 
 
-def _updated(
-    fit: Fit, runs: list[LiveRun], refit: bool, rng: np.random.Generator
-) -> tuple[list[Updated], list[Finding]]:
-    courses, points, seen = observe(fit, runs)
-    weights, effective = weigh(courses, seen)
-    quick = update(courses, weights, seen, rng)
-    if refit and len(seen.rows):
-        sampled = []
-        for index in np.flatnonzero(weights.sum(axis=1) > 1e-6):
-            courses[index], member = refit_member(
-                fit.members[index], courses[index], weights[index], points[index], seen, fit.seed
-            )
-            sampled.append(member)
-        # The new draws have seen the whole log, so they cannot say what was known earlier.
-        pairs = zip(update(courses, weights, seen, rng), quick, strict=True)
-        updates = [replace(new, history=np.hstack([old.history[:, :-1], new.history[:, -1:]])) for new, old in pairs]
-        return updates, [remarks.REFITTED, *sampler_findings(replace(fit, members=tuple(sampled)))]
-    return quick, [remarks.update_finding(effective, len(seen.rows)), *sampler_findings(fit)]
+def _updated(fit: Fit, runs: list[LiveRun], refit: bool, rng: np.random.Generator) -> tuple[list[Updated], list[Finding]]:
+    curves, examined = examine(fit, runs)
+    seen = Observations(examined)
+    weights, effective = weigh(curves, seen)
+    quick = update(curves, weights, seen, rng)
+    if not len(seen.rows):
+        text = "No evaluation can be used yet, so the forecast rests on the ladder alone."
+        return quick, [Finding("update", "note", text, code="no_evaluations")]
+    if not refit:
+        figures = f"effective sample size {effective:,.0f}"
+        if effective >= FEWEST_EFFECTIVE:
+            text = f"The log's shape is one that the fit's posterior covers ({figures})."
+            return quick, [Finding("update", "ok", text, code="update_ok")]
+        text = f"The log's shape is too far from the fit's posterior for a quick update ({figures})."
+        remedy = f"Check that it is the same evaluation as the ladder's, then add {option('refit', True)}."
+        return quick, [Finding("update", "problem", text, remedy, code="surprising_log")]
+    sampled, plans, knots = [], [one.plan for one in examined], [one.knots for one in examined]
+    for index in np.flatnonzero(weights.sum(axis=1) > 1e-6):
+        sampled.append(resample(fit.members[index], curves[index], weights[index], seen, fit.seed))
+        curves[index] = replace(PriorCurve.of(sampled[-1], curves[index].weight, plans, knots), refitted=True)
+    # The new draws have seen the whole log, so they cannot say what was known earlier.
+    pairs = zip(update(curves, weights, seen, rng), quick, strict=True)
+    updates = [replace(new, history=np.hstack([old.history[:, :-1], new.history[:, -1:]])) for new, old in pairs]
+    done = Finding("update", "ok", "The parameters were sampled again, with the log among the data.", code="refitted")
+    return updates, [done, *problems(sampler_findings(replace(fit, members=tuple(sampled))))]
 
 
-def _first_used(fit: Fit, run: LiveRun) -> float:
-    total = run.route.plan["total_tokens"]
-    warmup = np.nan_to_num(run.route.plan["warmup_tokens"])
-    return max(min(first_judged(fit, run.route), LATEST_START * total), EARLIEST * total, warmup)
+def frame(rows: list[Row], columns: Sequence[str]) -> pd.DataFrame:
+    table = pd.DataFrame(rows, columns=list(columns))
+    return table.assign(**{name: _whole(table[name]) for name in columns if name.endswith(("step", "evaluations"))})
 
 
-def _knots(run: LiveRun, screened: Screened, most: int) -> np.ndarray:
-    """Every reading, the way to the end, and the checkpoints or enough of them to interpolate the rest."""
-    wanted = np.unique(run.checkpoints["tokens"])
-    if len(wanted) > most:
-        evenly = np.linspace(wanted[0] ** 0.5, wanted[-1] ** 0.5, most)[1:-1] ** 2
-        wanted = np.r_[np.geomspace(wanted[0], evenly[0], 6)[:-1], evenly, wanted[-1]]
-    return np.unique(np.r_[screened.readings.tokens, wanted, run.way_ahead(min(most, tables.OUTLOOK_PLACES))])
+def _checkpoints(
+    fit: Fit, updates: list[Updated], intervals: Intervals, rng: np.random.Generator
+) -> tuple[pd.DataFrame, xr.Dataset]:
+    """The table, and draws at its checkpoints that are still to come."""
+    parts, curves, losses = [], [], []
+    for updated in updates:
+        live, knots = updated.run.live, updated.run.knots
+        tokens, steps_at = live.checkpoints["tokens"].to_numpy(), live.step_map.steps_at
+        # A step is rounded, and may count from 0, so a checkpoint one step on is the same one.
+        ahead = (tokens > live.reached) & ~(steps_at(tokens) <= steps_at(live.reached) + 1)
+        curve = updated.curve(tokens[ahead])
+        curves.append(updated.loss(curve))
+        losses.append(updated.measured(curve, rng))
+        # The past can have a hundred thousand rows, so there the quantiles are interpolated instead of the draws.
+        past = knots[: np.searchsorted(knots, tokens[~ahead].max(initial=0)) + 1]
+        at_knots = summarise(updated.measured(updated.curve(past), rng), intervals)
+        columns = {name: np.interp(np.log(tokens), np.log(past), values) for name, values in at_knots.items()}
+        for name, values in summarise(losses[-1], intervals).items():
+            columns[name][ahead] = values
+        columns |= _cooled(fit, updated, tokens, columns) | {"ahead": ahead}
+        parts.append(_places(live, tokens, live.checkpoints["step"], columns).set_axis(live.checkpoints.index))
+    table = pd.concat(parts)
+    order = np.argsort(table.index[table["ahead"]], kind="stable")
+    table = table.sort_index(kind="stable", ignore_index=True)
+    table = table.drop(columns="step") if table["step"].isna().all() else table
+    to_come = table[table.pop("ahead")].filter(["run", "tokens", "progress", "step"])
+    return table, _dataset(to_come, np.hstack(curves)[:, order], np.hstack(losses)[:, order])
+
+
+def _cooled(fit: Fit, updated: Updated, tokens: np.ndarray, loss: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Where a cooldown from each place would end: the `loss` there, less the gain that the law expects."""
+    plan, knots = updated.run.plan, updated.run.knots
+    if not all(set(RATES) & set(member.model.law.reads) for member in fit.members):
+        return {}
+    runs, gains = plan.at_checkpoints(knots), []
+    for member, weight in fit.weighted:
+        draws, points = member.draws(max(round(weight * FEW_DRAWS), 1)), member.points(runs)
+        cooled = cooled_points(member.model.data.scaling, runs)
+        gains.append(member.model.log_law(draws, cooled) - member.model.log_law(draws, points))
+    gain, spread = (np.interp(tokens, knots, summary(np.vstack(gains), axis=0)) for summary in (np.median, np.std))
+    reach, middle = Z_90 * np.hypot(spread, CHANGE_ERROR * gain), loss["median"] * np.exp(gain)
+    down, up = (np.hypot(np.log(loss[name] / loss["median"]), reach) for name in ("lower_90", "upper_90"))
+    ends = {"cooled_median": middle, "cooled_lower_90": middle * np.exp(-down), "cooled_upper_90": middle * np.exp(up)}
+    return {name: updated.loss(np.log(values)) for name, values in ends.items()}
+
+
+def cooled_now(tracking: Tracking, run: str) -> dict[str, float]:
+    """The `cooled_` columns at a run's latest evaluation; none where the law knows no learning rate."""
+    now = tracking.outlook[tracking.outlook["run"] == run][:1]
+    loss = {name: now[name].to_numpy() for name in ("median", "lower_90", "upper_90")}
+    cooled = _cooled(tracking.fit, tracking._updates[run], now["tokens"].to_numpy(), loss)
+    return {name: float(values[0]) for name, values in cooled.items()}
+
+
+def _finals(
+    updates: list[Updated], intervals: Intervals, rng: np.random.Generator
+) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
+    """The end of each run as it will be measured, the same without offsets, and how that moved with each reading."""
+    measured, real, history = [], [], []
+    for updated in updates:
+        run, noise = updated.run, updated.noise * rng.standard_normal(updated.noise.shape)
+        for rows, offsets in ((measured, True), (real, False)):
+            end = updated.loss(updated.curve(np.array([run.plan.total]), offsets=offsets) + noise)
+            rows.append({"run": run.plan.name, "tokens": run.plan.total} | summarise(end[:, 0], intervals))
+        latest = run.live.evaluations.iloc[[run.readings.members[index][-1] for index in run.used]]
+        columns = summarise(updated.loss(updated.history + noise), intervals)
+        history.append(_places(run.live, latest["tokens"].to_numpy(), latest["step"], columns))
+    return pd.DataFrame(measured), pd.DataFrame(real), pd.concat(history, ignore_index=True)
+
+
+def _outlook(updated: Updated, rng: np.random.Generator) -> pd.DataFrame:
+    """The forecast from now to the end, wherever the checkpoints are, and on both sides of each event."""
+    tokens = updated.run.live.way_ahead(PLACES_AHEAD)
+    events = np.array([term.tokens for term in updated.run.terms if term.tokens > tokens[0]])
+    tokens = np.unique(np.r_[tokens, events, events * (1 - 1e-9)])
+    # One draw of noise for all places keeps the edges of a plotted band smooth.
+    loss = updated.loss(updated.curve(tokens) + updated.noise * rng.standard_normal(updated.noise.shape))
+    return _places(updated.run.live, tokens, None, summarise(loss))
+
+
+def _places(
+    live: LiveRun, tokens: np.ndarray, steps: pd.Series | None = None, columns: Mapping[str, np.ndarray] | None = None
+) -> pd.DataFrame:
+    steps = pd.Series(live.step_map.steps_at(tokens)) if steps is None else steps
+    places = {"tokens": tokens, "progress": tokens / live.plan.total, "step": _whole(steps).array}
+    return pd.DataFrame({"run": pd.array([live.plan.name] * len(tokens), dtype="str"), **places, **(columns or {})})
+
+
+def _dataset(places: pd.DataFrame, curve: np.ndarray, loss: np.ndarray) -> xr.Dataset:
+    return xr.Dataset(
+        {"curve": (("draw", "checkpoint"), curve), "loss": (("draw", "checkpoint"), loss)},
+        coords={name: ("checkpoint", column.to_numpy()) for name, column in places.items()},
+    )
+
+
+def _dated(table: pd.DataFrame, runs: list[LiveRun]) -> pd.DataFrame:
+    if not any(run.calendar for run in runs):
+        return table
+    dates, tokens = np.full(len(table), None), table["tokens"].to_numpy(float)
+    for run in runs:
+        if run.calendar and (own := (table["run"] == run.plan.name).to_numpy() & np.isfinite(tokens)).any():
+            dates[own] = run.calendar.dates(tokens[own])
+    return table.assign(date=dates)
+
+
+def _whole(steps: pd.Series) -> pd.Series:
+    return steps.astype(float).round().astype("Int64")
+
+
+NO_CURVES = Note(
+    "The ladder has final losses only, so the shape of the hero's curve rests on the priors. The standing in "
+    "mid-run and drift alarms say little; a ladder with whole curves mends that.",
+    "no_curves",
+)
+
+
+def _run_notes(fit: Fit, updated: Updated, standing: Row) -> tuple[list[Note], list[Note]]:
+    """A run's warnings and its assumptions."""
+    run, warnings, assumptions = updated.run, list(_warnings(updated, standing)), list(_assumptions(updated))
+    if run.plan.change:
+        learnt, unlearnt = plan_notes(fit.members[0], fit.ladder, run.plan.at_checkpoints(run.knots[-1:]))
+        return [*warnings, *unlearnt], [*assumptions, *learnt]
+    return warnings, assumptions
+
+
+def _warnings(updated: Updated, standing: Row) -> Iterator[Note]:
+    kinds = {one.kind for one in updated.run.episodes if one.end is None}
+    if kinds & set(FAILURES):
+        text = "The forecast leaves the failure out, and holds only if the run is rolled back to before it."
+        yield Note(text, "run_failed")
+        return
+    if "spike" in kinds:
+        text = "The last jump may be a spike or a shift. The forecast leaves it out until further evaluations tell."
+        yield Note(text, "unsettled_jump")
+    if abs(standing["percentile"] - 50) >= 50 - FAR - 1e-9:
+        gap = standing["difference"] / standing["expected_median"]
+        yield Note(
+            f"The run is far from its forecast: {abs(gap):.1%} {'below' if gap < 0 else 'above'} the median, and "
+            "outside the 99% interval. The update follows the run's own level. Check that the tokenizer and the "
+            "evaluation are the ladder's.",
+            "far_from_forecast",
+        )
+    for term in updated.run.terms:
+        if term.declared and updated.run.is_under_way(term):
+            name = updated.run.live.events["event"].iloc[term.source]
+            yield Note(f"The event {name!r} may still be taking effect, which widens the interval.", "event_under_way")
+
+
+def _assumptions(updated: Updated) -> Iterator[Note]:
+    run, live = updated.run, updated.run.live
+    used, kinds = sum(len(run.readings.members[index]) for index in run.used), {term.kind for term in run.terms}
+    if used < len(live.evaluations):
+        text = f"The update uses {used:,} of {counted(len(live.evaluations), 'evaluation')}."
+        yield Note(f"{text} The others are too early for the model, or belong to an alarm.", "evaluations_left_out")
+    if run.readings.group_size > 1:
+        yield Note(f"Evaluations are averaged in groups of {run.readings.group_size:,}.", "evaluations_averaged")
+    if used:
+        noise, slow = np.median(updated.noise), np.exp(run.weights @ np.log(run.candidates[:, 1]))
+        yield Note(f"The log shows independent noise of {noise:.2%} and autocorrelated noise of {slow:.2%}.", "noise")
+    if "shift" in kinds:
+        yield Note("A shift that no event explains is taken to be real and to last.", "shift_lasts")
+    if "drift" in kinds:
+        yield Note("A drift is taken to go on for a while, at anything from none to all of its rate.", "drift_goes_on")
+    for kind in sorted(kinds & {"training", "measurement"}):
+        text = f"Until evaluations show its size, a {kind} event is taken to move the loss by about"
+        yield Note(f"{text} {EVENT_SIZES[kind]:.0%} either way.", "event_prior")
+    if change := run.plan.change:
+        text = (
+            f"The plan leaves the issued one at {format_count(change.tokens)} tokens, and now ends at "
+            f"{format_count(run.plan.total)}. Later evaluations are judged against the same fit on the new plan."
+        )
+        if "phases" not in change.stated:
+            rate = float(run.plan.rate.at(run.plan.share(change.tokens)))
+            text += f" The learning rate goes on from {rate:.0%} of its peak; for a re-warm, give {option('phases')}."
+        yield Note(text, "plan_changed")
+    if live.calendar:
+        yield live.calendar.note
+
+
+def run_sentences(tracking: Tracking, run: str) -> tuple[list[str], list[str], list[str]]:
+    """A run's open alarms, the gravest first; its standing; and its end, unless that has come."""
+    metric, index = tracking.fit.metric, list(tracking._updates).index(run)
+    standing, final = (records(table[index : index + 1])[0] for table in (tracking.standing, tracking.final))
+    raised = records(tracking.open_alarms[tracking.open_alarms["run"] == run])
+    raised = sorted(raised[::-1], key=lambda row: row["kind"] not in FAILURES)
+    end = final_sentence(final, metric, hero_text(tracking, run))
+    end += f" The end is due on {final['date'][:10]}." if final.get("date") else ""
+    said = list(map(alarm_sentence, raised[:MOST_SAID]))
+    said += [f"{counted(len(raised) - MOST_SAID, 'more alarm')} open."] * (len(raised) > MOST_SAID)
+    return said, [standing_sentence(standing, metric, bool(raised))], [] if standing["ended"] else [end]
+
+
+def hero_text(tracking: Tracking, run: str) -> str:
+    plan = tracking._updates[run].run.plan
+    return plan_text(plan.current) + (", as replanned" if plan.change else "")
+
+
+def place_text(row: Mapping[str, Any]) -> str:
+    return f"{format_count(row['tokens'])} tokens" if row.get("step") is None else f"step {row['step']:,.0f}"
+
+
+def standing_sentence(row: Mapping[str, Any], metric: str, alarmed: bool) -> str:
+    """An open alarm is the run's status, so then this gives the figures and no verdict of its own."""
+    who = "The hero" if row["run"] == "hero" else row["run"]
+    if row["tokens"] is None:
+        return f"{who} has no usable evaluation yet."
+    where = f"{place_text(row)} ({row['progress']:.1%} of the run)"
+    if row["percentile"] is None:
+        return f"{who} was last evaluated at {where}, which is {TOO_EARLY}."
+    value = f"{metric} {loss_text(row['loss'])}" + (" without measurement offsets" if row["offset"] else "")
+    if alarmed or row["standing"] in ("failed", "stale"):
+        state = f"{who} last had a usable {value}"
+    else:
+        state = f"{who} {'ended' if row['ended'] else 'is'} {row['standing']}: {value}"
+    median = "the median for the new plan" if row["issued_median"] is None else "the issued median"
+    rank = np.clip(row["percentile"], 1, 99)
+    side = "at" if rank == row["percentile"] else "below" if rank == 1 else "above"
+    return (
+        f"{state} at {where}, {abs(row['difference']):.2g} {'below' if row['difference'] < 0 else 'above'} {median} "
+        f"and {side} percentile {rank:.0f}."
+    )
+
+
+def alarm_sentence(row: Mapping[str, Any]) -> str:
+    what = {
+        "nan": "has been NaN or infinite since {place}",
+        "divergence": "has diverged since {place}, by {size}",
+        "shift": "shifted by {size} at {place}",
+        "drift": "has drifted by {size} since {place}",
+        "spike": "jumped by {size} at {place}, and has not come back yet",
+        "stale": "stopped at {place}, while the log goes on{until}",
+    }[row["kind"]].format(
+        place=place_text(row),
+        size="" if row["size"] is None else f"{row['size']:+.2g}",
+        until="" if row["noticed_step"] is None else f" to step {row['noticed_step']:,.0f}",
+    )
+    return f"Open alarm: {row['metric']} of {row['run']} {what}."

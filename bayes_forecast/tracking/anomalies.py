@@ -1,17 +1,24 @@
-"""Find where a run leaves its own course.
+"""Find what happened to a run: NaN, spikes and divergence without a model, then shifts and drifts by a sequential test.
 
-After each reading, the odds of "a change began at some earlier reading" against "nothing happened" are summed
-over all beginnings. While nothing happens those odds are a fair bet, so the chance that they ever reach a
+After each reading, the Bayes factor of "a change began at some earlier reading" against "nothing happened" is
+summed over all beginnings. While nothing happens it is a martingale, so the chance that it ever reaches a
 threshold is bounded (Ville's inequality) however often one looks.
 """
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
+import pandas as pd
 
-from bayes_forecast.tracking.scatter import Scatter, log_densities, normalised, whiten
-from bayes_forecast.tracking.screening import Episode
+from bayes_forecast.tracking.noise import NoiseGrid, log_densities, normalised, whiten
 
+Kind = Literal["shift", "drift", "spike", "nan", "divergence", "stale"]
+
+BASELINE_ROWS, NOISE_ROWS = 9, 200
+SMALLEST_RISE = 0.01  # in log loss
+SPIKE_SIGMAS = 7.0  # high, because a dense log gives noise very many chances
+DIVERGED = 0.1  # a loss this far above its best has lost most of what scaling up bought
 # The bound is loose for lasting shifts, so theirs is set by simulation: about one false alarm in twenty runs.
 SHIFT_ODDS, DRIFT_ODDS, JUMP_ODDS = 3.0, 30.0, 100.0
 RECOVERY_ODDS = 15.0
@@ -27,32 +34,108 @@ LONG_GAP = 10  # times the usual one; what comes after it says little about what
 NEGLIGIBLE = 1e-3
 
 
+@dataclass(frozen=True)
+class Episode:
+    """Positions among a run's evaluations."""
+
+    kind: Kind
+    start: int
+    noticed: int
+    end: int | None = None  # the first evaluation that is back on course
+    size: float = np.nan  # in log loss
+
+
+def plain_episodes(tokens: np.ndarray, loss: np.ndarray, breaks: np.ndarray, longest: int) -> list[Episode]:
+    """NaN, rises and divergence, by position among all the evaluations. `breaks` are declared events' tokens."""
+    finite = np.flatnonzero(np.isfinite(loss))
+    log_loss, last_break = np.log(loss[finite]), np.searchsorted(tokens[finite], breaks[breaks <= tokens[-1:].sum()])
+    diverged = _divergence(log_loss, int(last_break.max(initial=0)))
+    found = [rise for rise in _rises(log_loss, longest) if not diverged or rise.start < diverged.start]
+    return _failures(loss) + [
+        replace(one, start=finite[one.start], noticed=finite[one.noticed], end=one.end and finite[one.end])
+        for one in [*found, *([diverged] if diverged else [])]
+    ]
+
+
+def _failures(loss: np.ndarray) -> list[Episode]:
+    """Each stretch of evaluations that are NaN or infinite."""
+    edges = np.flatnonzero(np.diff(np.r_[False, ~np.isfinite(loss), False]))
+    return [Episode("nan", start, start, end if end < len(loss) else None) for start, end in edges.reshape(-1, 2)]
+
+
+def _rises(log_loss: np.ndarray, longest: int) -> list[Episode]:
+    """Jumps above the level just before. One of more than `longest` evaluations may have others inside it."""
+    baseline = pd.Series(log_loss).rolling(BASELINE_ROWS, min_periods=1).median().shift().to_numpy()
+    margin = _margin(log_loss)
+    found: list[Episode] = []
+    clear = 0
+    for start in np.flatnonzero(log_loss > baseline + margin).tolist():
+        if start >= clear:
+            end = _first_below(log_loss, start, baseline[start] + margin[start] / 2)
+            stop = len(log_loss) if end is None else end
+            found.append(Episode("spike", start, start, end, log_loss[start:stop].max() - baseline[start]))
+            clear = stop if stop - start <= longest else start + BASELINE_ROWS
+    return found
+
+
+def _divergence(log_loss: np.ndarray, since: int) -> Episode | None:
+    """Whether the last two evaluations are far above the best level since position `since`."""
+    values = log_loss[since:]
+    if len(values) < 3:
+        return None
+    best = np.minimum.accumulate(pd.Series(values).rolling(BASELINE_ROWS, min_periods=1).median().to_numpy())
+    margin = np.minimum.accumulate(_margin(log_loss)[since:][::-1])[::-1].clip(max=DIVERGED)
+    above = values - best
+    start = np.flatnonzero(above <= margin)[-1] + 1
+    far = np.flatnonzero(above[start:] > DIVERGED + margin[start - 1]) + start
+    # A loss that has come halfway down from its peak is a spike on the mend.
+    if len(far) < 2 or far[-2] < len(values) - 2 or above[-2:].max() < above[start:].max() / 2:
+        return None
+    return Episode("divergence", since + start, since + far[1], None, above[-1])
+
+
+def _margin(log_loss: np.ndarray) -> np.ndarray:
+    """How far noise alone could lift each evaluation, judged from those before it."""
+    bends = pd.Series(log_loss).diff().diff().abs()
+    noise = 1.48 / np.sqrt(6) * bends.rolling(NOISE_ROWS, min_periods=BASELINE_ROWS).median().shift()
+    return np.maximum(SPIKE_SIGMAS * noise, SMALLEST_RISE).fillna(DIVERGED).to_numpy()
+
+
+def _first_below(values: np.ndarray, start: int, level: float) -> int | None:
+    reach = 64
+    while not (below := values[start : start + reach] < level).any():
+        if start + reach >= len(values):
+            return None
+        reach *= 8
+    return start + int(below.argmax())
+
+
 @dataclass(frozen=True, eq=False)
 class Odds:
     """Log odds by the reading at which they are taken and the reading at which the change began."""
 
     shift: np.ndarray
     drift: np.ndarray
-    candidate: np.ndarray  # the likeliest scatter after each reading
+    candidate: np.ndarray  # the likeliest noise after each reading
 
 
-def find_changes(scatter: Scatter, residuals: np.ndarray, grouped: bool = False, ended: bool = False) -> list[Episode]:
+def find_changes(noise: NoiseGrid, residuals: np.ndarray, grouped: bool = False, ended: bool = False) -> list[Episode]:
     """The episodes in order, by position among the readings. A drift's size is its slope over a whole run.
 
     Each one is allowed for before the search goes on. With `grouped` readings, a shift blurs two of them. Once
     the run has `ended`, no later reading can show its last jump to be a spike, so that counts as a shift.
     """
     found: list[Episode] = []
-    kept, shared, earliest = np.ones(len(residuals), dtype=bool), scatter.fixed.copy(), 1
+    kept, shared, earliest = np.ones(len(residuals), dtype=bool), noise.fixed.copy(), 1
     while kept[earliest:].any():
         rows = np.flatnonzero(kept)
         block = np.ix_(rows, rows)
         view = replace(
-            scatter,
+            noise,
             fixed=shared[block],
-            scaled=scatter.scaled[block],
-            share=scatter.share[rows],
-            noise_shares=scatter.noise_shares[rows],
+            scaled=noise.scaled[block],
+            share=noise.share[rows],
+            noise_shares=noise.noise_shares[rows],
         )
         first = max(int(np.searchsorted(rows, earliest)), 1)
         if not (change := _first_change(view, residuals[rows], first, grouped, ended)):
@@ -62,7 +145,7 @@ def find_changes(scatter: Scatter, residuals: np.ndarray, grouped: bool = False,
         found.append(change)
         kept[left_out(change, grouped)] = False
         if change.kind != "spike":
-            column = prior_size(change) * signature(change.kind, scatter.share, scatter.share[origin(change)])
+            column = prior_size(change) * signature(change.kind, noise.share, noise.share[origin(change)])
             shared += np.outer(column, column)
         earliest = change.start + 1
     return found
@@ -89,20 +172,20 @@ def signature(kind: str, share: np.ndarray, start: float | np.ndarray) -> np.nda
     return np.maximum(share - start, 0) if kind == "drift" else (share >= start).astype(float)
 
 
-def _first_change(scatter: Scatter, residuals: np.ndarray, earliest: int, grouped: bool, ended: bool) -> Episode | None:
-    odds, count = _odds(scatter, residuals, earliest), len(residuals)
+def _first_change(noise: NoiseGrid, residuals: np.ndarray, earliest: int, grouped: bool, ended: bool) -> Episode | None:
+    odds, count = _odds(noise, residuals, earliest), len(residuals)
     drifted = _total(odds.drift, LASTING) > np.log(DRIFT_ODDS)
     raised = drifted | (_total(odds.shift, LASTING) > np.log(SHIFT_ODDS)) | (_total(odds.shift, 1) > np.log(JUMP_ODDS))
     if not raised.any():
         return None
     noticed = int(raised.argmax())
-    gaps = np.diff(scatter.share)
+    gaps = np.diff(noise.share)
     later = noticed + int(np.cumprod(gaps[noticed : noticed + HINDSIGHT] < LONG_GAP * np.median(gaps)).sum())
     shifts, drifts = odds.shift[later, : noticed + 1], odds.drift[later, :noticed]
     start, drift_start = int(odds.shift[noticed].argmax()), int(odds.drift[noticed].argmax())
     is_gradual = odds.drift[noticed, drift_start] > odds.shift[noticed, start] and noticed - drift_start >= LASTING - 1
     if not (drifted[noticed] and is_gradual):
-        off, covariance = _off_course(scatter, odds, residuals, start)
+        off, covariance = _off_course(noise, odds, residuals, start)
         end = _recovery(off[:LONGEST_SPIKE], covariance, noticed - start + 1)
         if end is None and later > noticed and np.logaddexp.reduce(np.r_[shifts, drifts]) < 0:
             end = later - start  # it has faded, until "nothing happened" is likelier again
@@ -112,14 +195,14 @@ def _first_change(scatter: Scatter, residuals: np.ndarray, earliest: int, groupe
     # A shift inside a group comes in two stages, which in hindsight would pass for a drift.
     if np.logaddexp.reduce(shifts) >= np.logaddexp.reduce(drifts) or (grouped and not is_gradual):
         start = int(shifts.argmax())
-        off = _off_course(scatter, odds, residuals, start)[0]
+        off = _off_course(noise, odds, residuals, start)[0]
         size = np.median(off[:LASTING])
         if start < LASTING and size < 0 and earliest == 1:
             return Episode("spike", 0, noticed, start, -size)  # the first readings had no course to stand out from
         return Episode("shift", start, max(noticed, min(start + LASTING, count) - 1), size=size)
     start = int(drifts.argmax())
-    off = _off_course(scatter, odds, residuals, start)[0]
-    return Episode("drift", start, noticed, size=off[later - start] / (scatter.share[later] - scatter.share[start - 1]))
+    off = _off_course(noise, odds, residuals, start)[0]
+    return Episode("drift", start, noticed, size=off[later - start] / (noise.share[later] - noise.share[start - 1]))
 
 
 def _total(odds: np.ndarray, readings: int) -> np.ndarray:
@@ -127,10 +210,10 @@ def _total(odds: np.ndarray, readings: int) -> np.ndarray:
     return np.logaddexp.reduce(np.where(np.tri(len(odds), k=1 - readings, dtype=bool), odds, -np.inf), axis=1)
 
 
-def _odds(scatter: Scatter, residuals: np.ndarray, earliest: int) -> Odds:
-    share, count = scatter.share, len(residuals)
-    factors = [np.linalg.cholesky(scatter.covariance(k)) for k in range(len(scatter.grid))]
-    fits = scatter.log_prior[:, None] + np.cumsum([log_densities(factor, residuals) for factor in factors], axis=1)
+def _odds(noise: NoiseGrid, residuals: np.ndarray, earliest: int) -> Odds:
+    share, count = noise.share, len(residuals)
+    factors = [np.linalg.cholesky(noise.covariance(k)) for k in range(len(noise.grid))]
+    fits = noise.log_prior[:, None] + np.cumsum([log_densities(factor, residuals) for factor in factors], axis=1)
     weights = normalised(fits)
     log_weights = fits - np.logaddexp.reduce(fits, axis=0)
 
@@ -162,9 +245,9 @@ def _odds(scatter: Scatter, residuals: np.ndarray, earliest: int) -> Odds:
     return Odds(shift, drift, weights.argmax(axis=0))
 
 
-def _off_course(scatter: Scatter, odds: Odds, residuals: np.ndarray, start: int) -> tuple[np.ndarray, np.ndarray]:
+def _off_course(noise: NoiseGrid, odds: Odds, residuals: np.ndarray, start: int) -> tuple[np.ndarray, np.ndarray]:
     """How far the readings from `start` on are from what those before it foretold, and that forecast's covariance."""
-    factor = np.linalg.cholesky(scatter.covariance(odds.candidate[start - 1]))
+    factor = np.linalg.cholesky(noise.covariance(odds.candidate[start - 1]))
     rest = factor[start:, start:]
     return rest @ whiten(factor, residuals)[start:], rest @ rest.T
 
