@@ -21,7 +21,10 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     )
     parser.add_argument("source", metavar="FIT", help="the fit.nc that `forecast` wrote; it is only read")
     parser.add_argument(
-        "live", metavar="LIVE", nargs="+", help="the hero's log so far, or one for each launch: step or tokens, and the loss"
+        "live",
+        metavar="LIVE",
+        nargs="+",
+        help="the hero's log so far, or one for each launch: step or tokens, and the loss",
     )
     options.add_reading_options(parser)
     parser.add_argument("--same-metric", action="store_true", help="the log's metric is the fit's, by another name")
@@ -40,7 +43,9 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     group = parser.add_argument_group("a changed plan")
     group.add_argument("--hero", metavar="PLAN", help="a file with the whole plan as it stands now")
     group.add_argument("--phases", help="the phases from --replan-from on, or else those of the whole run")
-    group.add_argument("--replan-from", type=options.number, metavar="STEP", help="the step from which the other flags hold")
+    group.add_argument(
+        "--replan-from", type=options.number, metavar="STEP", help="the step from which the other flags hold"
+    )
     for name in REPLAN_FLAGS:
         group.add_argument(
             f"--{name.replace('_', '-')}", type=options.number, metavar="N", help=options.PLAN_HELP[name]

@@ -152,7 +152,9 @@ def size_text(size: float | None) -> str:
 def _verdict(standing: Mapping[str, Any]) -> list[str]:
     said = []
     if (factor := standing["compute_factor"]) is not None:
-        change = f"{factor:.1f} times the" if factor >= 2 else f"{abs(factor - 1):.0%} {'more' if factor > 1 else 'less'}"
+        change = (
+            f"{factor:.1f} times the" if factor >= 2 else f"{abs(factor - 1):.0%} {'more' if factor > 1 else 'less'}"
+        )
         said.append(f"That gap is equivalent to training with {change} compute.")
     if standing["error"] is not None:
         which = "median for the new plan" if standing["issued_median"] is None else "issued median"
@@ -226,7 +228,7 @@ def run_chart(tracking: Tracking, run: str) -> Chart:
     values = np.r_[bands, dots["loss"][dots["loss"] < 1.15 * bands.max()]]
     margin = 0.04 * np.ptp(values)
     low, high = values.min() - margin, values.max() + margin
-    rules, rule_tips = _rules(tracking, run, high - margin, left, max(total, issued['tokens'].max()))
+    rules, rule_tips = _rules(tracking, run, high - margin, left, max(total, issued["tokens"].max()))
     return Chart(
         run if len(tracking.final) > 1 else "The log against the forecast",
         "tokens",
@@ -255,7 +257,9 @@ def history_chart(tracking: Tracking, run: str) -> Chart:
     ]
     label = f"final {tracking.fit.metric}"
     label += ", without measurement offsets" if (tracking.events["kind"] == "measurement").any() else ""
-    return Chart("How the forecast of the end has moved", "tokens seen", label, layers, tips, x_text=_ticks(tracking, run))
+    return Chart(
+        "How the forecast of the end has moved", "tokens seen", label, layers, tips, x_text=_ticks(tracking, run)
+    )
 
 
 def _ticks(tracking: Tracking, run: str) -> Callable[[float], str]:
@@ -276,7 +280,9 @@ def _rules(tracking: Tracking, run: str, height: float, left: float, right: floa
     ]
     starts = {tokens: ", ".join(filter(None, names)) for tokens, *names in plan.phase_starts}
     if plan.change:
-        marks.append((Rule(plan.change.tokens, ORANGE, "change of plan", starts.pop(plan.change.tokens, "new plan")), ""))
+        marks.append(
+            (Rule(plan.change.tokens, ORANGE, "change of plan", starts.pop(plan.change.tokens, "new plan")), "")
+        )
     marks += [(Rule(tokens, GREEN, "start of a phase", text), "") for tokens, text in starts.items()]
     marks = [(rule, where) for rule, where in marks if rule.x >= left]
     rules: list[Rule] = []

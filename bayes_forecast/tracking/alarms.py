@@ -119,7 +119,9 @@ def event_rows(updated: Updated) -> list[Row]:
             row["status"] = "estimated" if is_past else "to come"
             row["together_with"] = "; ".join(events["event"].iloc[other] for other in group if other != number) or None
             if is_past:
-                seen = np.searchsorted(run.live.evaluations["tokens"], [event["tokens"], complete * (1 + 1e-12)], "right")
+                seen = np.searchsorted(
+                    run.live.evaluations["tokens"], [event["tokens"], complete * (1 + 1e-12)], "right"
+                )
                 row["onset_evaluations"] = max(seen[1] - seen[0], 1)
         rows.append(row)
     return rows
@@ -127,7 +129,9 @@ def event_rows(updated: Updated) -> list[Row]:
 
 def standing_row(fit: Fit, issued: Issued, updated: Updated, alarms: list[Row], metric: str) -> Row:
     """From the latest evaluation that is neither NaN nor part of a spike."""
-    row = dict.fromkeys(STANDING_COLUMNS, np.nan) | {"standing": TOO_EARLY, "ended": False} | _place(fit, issued, updated)
+    row = (
+        dict.fromkeys(STANDING_COLUMNS, np.nan) | {"standing": TOO_EARLY, "ended": False} | _place(fit, issued, updated)
+    )
     lasting = {
         alarm["kind"]
         for alarm in alarms
@@ -197,6 +201,8 @@ def _compute_factor(fit: Fit, plan: RunPlan, tokens: float, log_gap: float) -> f
     for member, weight in fit.weighted:
         points = plan.points(member.model.data.scaling, np.full(len(LOG_FACTORS), tokens))
         scaled = ("log_size", "log_length", "log_tokens", "log_area")
-        log_loss = median_law(member, replace(points, **{name: points.feature(name) + LOG_FACTORS / 2 for name in scaled}))
+        log_loss = median_law(
+            member, replace(points, **{name: points.feature(name) + LOG_FACTORS / 2 for name in scaled})
+        )
         moved += weight * (log_loss[len(log_loss) // 2] - log_loss)
     return float(np.exp(np.interp(-log_gap, np.maximum.accumulate(moved), LOG_FACTORS, left=np.nan, right=np.nan)))

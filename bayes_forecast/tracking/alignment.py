@@ -211,7 +211,9 @@ def align(fit: Fit, issued: Issued, log: LiveLog, watched: LiveLog | None, optio
 def alignment_notes(fit: Fit, log: LiveLog, runs: list[LiveRun], options: Options) -> list[Note]:
     notes = []
     if log.metric != fit.metric:
-        notes.append(Note(f"The log's {log.metric!r} is taken to be the fit's {fit.metric!r}, as confirmed.", "same_metric"))
+        notes.append(
+            Note(f"The log's {log.metric!r} is taken to be the fit's {fit.metric!r}, as confirmed.", "same_metric")
+        )
     named = [str(name) for name in log.rows["run"].unique() if name]
     if len(runs) == 1 and named and named != [runs[0].plan.name]:
         notes.append(Note(f"The log's run {named[0]!r} is taken to be the plan's {runs[0].plan.name!r}.", "same_run"))
@@ -226,7 +228,9 @@ def _check_options(options: Options) -> None:
     changes = options.changes
     if options.hero is not None and (changes or options.replan_from is not None):
         other = option(next(iter(changes), "replan_from"))
-        raise InputError(f"{option('hero')} is the whole plan as it stands, so leave out {other}.", "conflicting_options")
+        raise InputError(
+            f"{option('hero')} is the whole plan as it stands, so leave out {other}.", "conflicting_options"
+        )
     if "phases" in changes and (clash := [name for name in SCHEDULE_SETTINGS if name in changes]):
         raise InputError(f"Give {option('phases')} or {option(clash[0])}, not both.", "conflicting_options")
     if changes and "phases" not in changes and options.replan_from is None:
@@ -303,7 +307,9 @@ def _require_same_plan(plan: RunPlan, in_log: Mapping[str, Any]) -> None:
         # A log's own count of a size or a length often differs from the plan's rounded one.
         if value != "other" and allowed and not any(same_setting(value, other, 0.01) for other in allowed):
             given, saved = (each if name == "schedule" else f"{each:.4g}" for each in (value, allowed[-1]))
-            remedy = f"If the plan has changed, give {option('hero')}, or {option('replan_from')} and {option(name, given)}."
+            remedy = (
+                f"If the plan has changed, give {option('hero')}, or {option('replan_from')} and {option(name, given)}."
+            )
             raise InputError(
                 f"The live log gives {plan.name!r} {name} {given}, and the saved plan {saved}. "
                 + ("Check that this is the run that was forecast." if name == "params" else remedy),

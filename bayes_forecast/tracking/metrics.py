@@ -129,7 +129,7 @@ def track_metrics(
     >>> moved = bf.track_metrics(fit, "domains_live.csv", events="events.csv").moved
     """
     fit = matching(require_metrics(fit, "track_metrics"), metric)
-    if options.get("same_metric"):
+    if options.pop("same_metric", False):
         text = f"Several metrics are matched by name. Rename the log's columns, or track one with {option('metric')}."
         raise InputError(text, "conflicting_options")
     logs = {}
@@ -142,7 +142,7 @@ def track_metrics(
     for name, one in fit.fits.items():
         try:
             log = logs.get(name) or read_live(live, metric=name, perplexity=perplexity)
-            trackings[name] = track(one, log, watch=None if trackings else watched, **options)
+            trackings[name] = track(one, log, same_metric=True, watch=None if trackings else watched, **options)
         except InputError as problem:
             failures[name] = Note(str(problem), problem.code)
     require_any(trackings, {name: failures[name] for name in fit.fits if name in failures}, "tracked")

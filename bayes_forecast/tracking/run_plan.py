@@ -209,16 +209,16 @@ class RunPlan:
         return None if is_named or changes.keys() & moved else self.rate
 
     def _rest_of_schedule(self, tokens: float, changes: Plan) -> list[Phase]:
-        """What is left of the wanted decay, stretched to start where the rate stands. Planned mixes keep their place."""
+        """What is left of the wanted decay, stretched to start where the rate stands. Mixes keep their place."""
         plan = self._with_settings(changes)
         if "decay_fraction" in changes and plan["schedule"] != "wsd":
             raise InputError(
-                f"{option('decay_fraction')} belongs to a wsd schedule. Add {option('schedule', 'wsd')}, or leave it out.",
+                f"{option('decay_fraction')} belongs to a wsd schedule. Add {option('schedule', 'wsd')}, or drop it.",
                 "conflicting_options",
             )
         if changes.get("schedule") == "other" or (plan["phases"] and "final_lr_fraction" in changes):
             raise InputError(
-                f"A changed plan needs {option('phases')}, or a schedule of known shape: cosine, linear, wsd or constant.",
+                f"A changed plan needs {option('phases')}, or one of the schedules cosine, linear, wsd or constant.",
                 "incomplete_plan",
             )
         total, wanted = plan["total_tokens"], self._kept_rate(changes) or named_rate(plan)
@@ -259,7 +259,9 @@ def run_plans(hero: RunSet, sizing: Sizing) -> dict[str, RunPlan]:
 def _parting(first: Plan, second: Plan) -> float:
     """The last end of a phase up to which two plans in phases have the same learning rate and data mixes."""
     phases, end = [stated_phases(first), stated_phases(second)], min(first["total_tokens"], second["total_tokens"])
-    mixes = [{(round(np.log(m.start + 1), 3), m.name, m.effect): m.start for m in mix_changes(p)} for p in (first, second)]
+    mixes = [
+        {(round(np.log(m.start + 1), 3), m.name, m.effect): m.start for m in mix_changes(p)} for p in (first, second)
+    ]
     end = min([end, *((mixes[0] | mixes[1])[key] for key in mixes[0].keys() ^ mixes[1].keys())])
     for until in sorted({end, *(phase.until for own in phases for phase in own if phase.until < end)}, reverse=True):
         if until > 0:

@@ -242,7 +242,9 @@ def future_draws(tracking: Tracking, run: str, count: int = 400) -> xr.Dataset:
     return _dataset(places.astype({"step": float}), updated.loss(curve), loss)
 
 
-def _updated(fit: Fit, runs: list[LiveRun], refit: bool, rng: np.random.Generator) -> tuple[list[Updated], list[Finding]]:
+def _updated(
+    fit: Fit, runs: list[LiveRun], refit: bool, rng: np.random.Generator
+) -> tuple[list[Updated], list[Finding]]:
     curves, examined = examine(fit, runs)
     seen = Observations(examined)
     weights, effective = weigh(curves, seen)
@@ -458,7 +460,7 @@ def run_sentences(tracking: Tracking, run: str) -> tuple[list[str], list[str], l
     metric, index = tracking.fit.metric, list(tracking._updates).index(run)
     standing, final = (records(table[index : index + 1])[0] for table in (tracking.standing, tracking.final))
     raised = records(tracking.open_alarms[tracking.open_alarms["run"] == run])
-    raised = sorted(raised[::-1], key=lambda row: row["kind"] not in FAILURES)
+    raised = sorted(raised, key=lambda row: (row["kind"] not in FAILURES, -row["tokens"]))
     end = final_sentence(final, metric, hero_text(tracking, run))
     end += f" The end is due on {final['date'][:10]}." if final.get("date") else ""
     said = list(map(alarm_sentence, raised[:MOST_SAID]))

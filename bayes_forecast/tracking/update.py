@@ -204,7 +204,10 @@ def _examined(
     def grid(terms: list[Term], factors: np.ndarray) -> NoiseGrid:
         """A run's own course can lie at any level, however far that is from the forecast."""
         added = design(terms, plan, tokens[kept]) * [term.prior_size for term in terms]
-        usual, scaled = curves[0].model.data.scaling.noise / np.sqrt(readings.group_size), (shared + own)[np.ix_(kept, kept)]
+        usual, scaled = (
+            curves[0].model.data.scaling.noise / np.sqrt(readings.group_size),
+            (shared + own)[np.ix_(kept, kept)],
+        )
         fixed = ANY_LEVEL**2 + added @ added.T
         return NoiseGrid(fixed, scaled, plan.share(tokens[kept]), readings.noise_shares[kept], usual, factors)
 
@@ -322,7 +325,9 @@ def weigh(curves: list[PriorCurve], seen: Observations) -> tuple[np.ndarray, flo
     return normalised(np.array(fits)).reshape(len(curves), -1), float(effective)
 
 
-def update(curves: list[PriorCurve], weights: np.ndarray, seen: Observations, rng: np.random.Generator) -> list[Updated]:
+def update(
+    curves: list[PriorCurve], weights: np.ndarray, seen: Observations, rng: np.random.Generator
+) -> list[Updated]:
     runs, knots = seen.runs, len(seen.owner)
     variants, levels = np.unravel_index(_picks(weights.ravel(), rng), weights.shape)
     noises = [seen.noise(picked) for picked in np.transpose([_picks(run.weights, rng) for run in runs])]

@@ -13,8 +13,8 @@ import pandas as pd
 
 import bayes_forecast as bf
 from bayes_forecast.readers import read_live
-from bayes_forecast.tracking.inputs import live_runs
-from bayes_forecast.tracking.tracking import observe
+from bayes_forecast.tracking.alignment import Options, align
+from bayes_forecast.tracking.update import examine
 from tests.ladders import MARIN
 from tests.track.simulation import TOTAL, live_log, scaled
 
@@ -25,8 +25,7 @@ SHOWN = ["run", "kind", "status", "step", "noticed_step", "size"]
 
 def episodes(fit, log):
     """What `track` raises as alarms, without the time that its update takes."""
-    runs = live_runs(fit, fit.issued, read_live(log), None, None, None, None, None, {})
-    return observe(fit, runs)[2].runs[0].episodes
+    return examine(fit, align(fit, fit.issued, read_live(log), None, Options()))[1][0].episodes
 
 
 def simulated(fit, runs):

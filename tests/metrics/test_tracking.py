@@ -5,12 +5,15 @@ import pandas as pd
 import pytest
 
 import bayes_forecast as bf
+from tests.ladders import MARIN
+from tests.track.simulation import codes, course
 
 
 @pytest.fixture(scope="module")
 def live(forecasts):
     """From the twentieth evaluation on, code is worse and web better by the same amount."""
-    table = forecasts.table[forecasts.table["metric"] != "mean"].pivot(index="step", columns="metric", values="median")
+    steps = forecasts.forecasts["loss_web"].table["step"]
+    table = pd.DataFrame({name: course(one) for name, one in forecasts.forecasts.items()}, index=steps)
     table = table[:28] * np.exp(0.001 * np.random.default_rng(0).standard_normal((28, 3)))
     change = 0.04 * (np.arange(28) >= 20)
     return table.assign(loss_code=table["loss_code"] + change, loss_web=table["loss_web"] - change).reset_index()
@@ -35,6 +38,15 @@ def test_one_metric_of_many_is_tracked_by_name(cli, folder, live, tmp_path):
 
 
 def test_a_metric_that_the_log_lacks_is_reported(forecasts, live):
-    tracking = bf.track_metrics(forecasts.fit, live.drop(columns=["loss_web", "loss_code"]))
+    with pytest.warns(bf.ForecastWarning):
+        tracking = bf.track_metrics(forecasts.fit, live.drop(columns=["loss_web", "loss_code"]))
     assert list(tracking.failures) == ["loss_web", "loss_code"] and not tracking.reliable
-    assert tracking.moved.empty and "loss_web is left out" in repr(tracking)
+    assert tracking.moved.empty and codes(tracking.findings).count("metric_failed") == 2
+
+
+def test_ladders_that_were_given_by_name_can_be_tracked(domains, live):
+    ladders = {name: bf.read_ladder(domains, metric=f"loss_{name}") for name in ("web", "books")}
+    fit = bf.forecast_metrics(bf.fit_metrics(ladders), MARIN / "hero.csv").fit
+    tracking = bf.track_metrics(fit, live.rename(columns=lambda name: name.removeprefix("loss_")), intervals=99)
+    assert list(tracking.trackings) == ["web", "books"] and set(tracking.moved["metric"]) == {"web"}
+    assert "upper_99" in tracking.final

@@ -2,6 +2,9 @@
 
 import numpy as np
 import pandas as pd
+import pytest
+
+import bayes_forecast as bf
 
 BATCH, TOTAL = 46_137_344, 18_005_144_633_344
 
@@ -14,11 +17,19 @@ def wandering(count, rng, noise=0.0015, wander=0.0015, correlation=0.8):
     return slow + noise * rng.standard_normal(count)
 
 
+def course(forecast):
+    """The middle of the forecast at every checkpoint, with hardly any of the Monte Carlo error of its draws.
+
+    A median of draws has noise of its own, which would differ with the seed and the processor.
+    """
+    return np.exp(next(forecast.fit.predict(forecast.hero, 2000)).mean.mean(axis=0))
+
+
 def live_log(forecast, seed=0, **scatter):
-    """The forecast's median at a level and a tilt of its own, about 1% each, as logged at every checkpoint."""
+    """That course at a level and a tilt of its own, about 1% each, as logged at every checkpoint."""
     rng, table = np.random.default_rng(seed), forecast.table
     level, tilt = 0.01 * rng.standard_normal(2)
-    loss = table["median"] * np.exp(level + tilt * (table["progress"] - 0.5) + wandering(len(table), rng, **scatter))
+    loss = course(forecast) * np.exp(level + tilt * (table["progress"] - 0.5) + wandering(len(table), rng, **scatter))
     return pd.DataFrame({"step": forecast.table["step"].astype(int), "loss": loss})
 
 
@@ -27,6 +38,17 @@ def scaled(log, factor, start, stop=None):
     loss = log["loss"].to_numpy().copy()
     loss[start:stop] *= factor
     return log.assign(loss=loss)
+
+
+def codes(notes):
+    return [note.code for note in notes]
+
+
+def refusal(function, *args, **keywords):
+    """The code of the error that the call raises."""
+    with pytest.raises(bf.InputError) as caught:
+        function(*args, **keywords)
+    return caught.value.code
 
 
 def events(*rows):

@@ -3,8 +3,9 @@ import pandas as pd
 import pytest
 
 import bayes_forecast as bf
+from bayes_forecast.fitting import laplace_fit
 from tests.ladders import MARIN
-from tests.track.simulation import alarms, events, final, live_log, scaled, width
+from tests.track.simulation import alarms, codes, events, final, live_log, scaled, width
 
 
 def test_runs_on_course_raise_nothing(planned):
@@ -38,7 +39,7 @@ def test_a_jump_at_the_latest_evaluation_is_open_and_left_out(planned, log, on_c
     tracking = bf.track(planned.fit, scaled(log, 1.05, 39))
     assert alarms(tracking) == [("spike", "open", log["step"][39])]
     assert final(tracking)["median"] == pytest.approx(final(on_course)["median"], rel=0.003)
-    assert "spike or a shift" in tracking.warnings[0]
+    assert codes(tracking.warnings) == ["unsettled_jump"]
 
 
 def test_a_drift(planned, log):
@@ -64,7 +65,7 @@ def test_a_logged_nan_is_an_alarm_and_never_a_blank(planned, log, tmp_path):
 def test_a_divergence_is_one_alarm(planned, log, on_course):
     tracking = bf.track(planned.fit, scaled(log, np.geomspace(1.05, 4, 6), 34))
     assert alarms(tracking) == [("divergence", "open", log["step"][34])]
-    assert tracking.standing["standing"][0] == "behind" and "rolled back" in tracking.warnings[0]
+    assert tracking.standing["standing"][0] == "behind" and codes(tracking.warnings) == ["run_failed"]
     assert final(tracking)["median"] == pytest.approx(final(on_course)["median"], rel=0.005)
 
 
@@ -93,8 +94,11 @@ def test_a_measurement_event_is_sized_and_kept_out_of_the_standing(planned, log,
     assert (
         tracking.alarms.empty and event["lower_90"] - 0.002 < (factor - 1) * log["loss"][30] < event["upper_90"] + 0.002
     )
-    assert tracking.standing["percentile"][0] == pytest.approx(on_course.standing["percentile"][0], abs=5)
-    assert final(tracking, "final_without_offsets")["median"] == pytest.approx(final(on_course)["median"], rel=0.004)
+    # The offset is known only as well as the event's own interval says, and the standing moves by as much.
+    unsure = width(event) / factor / log["loss"][30] / 2
+    assert unsure < 0.005
+    assert tracking.standing["loss"][0] == pytest.approx(on_course.standing["loss"][0], rel=unsure)
+    assert final(tracking, "final_without_offsets")["median"] == pytest.approx(final(on_course)["median"], rel=2 * unsure)
     assert final(tracking)["median"] == pytest.approx(factor * final(on_course)["median"], rel=0.004)
 
 
@@ -102,7 +106,7 @@ def test_a_training_event_counts_in_the_standing_and_a_note_explains_nothing(pla
     shifted, step = scaled(log, 0.98, 30), log["step"][30] - 10
     tracking = bf.track(planned.fit, shifted, events=events((step, "training")))
     assert tracking.alarms.empty and tracking.final.equals(tracking.final_without_offsets)
-    assert tracking.standing["percentile"][0] < on_course.standing["percentile"][0] - 10
+    assert tracking.standing["loss"][0] == shifted["loss"].iloc[-1] and tracking.events["onset_evaluations"][0] == 1
     assert bf.track(planned.fit, shifted, events=events((step, "note"))).status == "alarm"
 
 
@@ -130,14 +134,65 @@ def test_marins_change_of_context_is_a_shift_unless_declared(marin_forecast, as_
     assert bf.track(marin_forecast.fit, as_logged[as_logged["step"] <= 200_000]).open_alarms.empty
 
 
-def test_a_failed_run_is_not_headlined_as_on_track(planned, log):
-    tracking = bf.track(planned.fit, scaled(log[:32], 3, 29))
-    assert "diverge" in repr(tracking).splitlines()[0]
-    assert "diverge" in bf.plot(tracking).texts[0].get_text()
+@pytest.mark.parametrize(
+    ("factor", "count", "keywords", "standing"),
+    [(3, 3, {}, "behind"), (np.nan, 1, {}, "failed"), (np.nan, 2, {"since": 10**6}, "failed")],
+)
+def test_a_failed_run_has_one_status(planned, log, factor, count, keywords, standing):
+    tracking = bf.track(planned.fit, scaled(log, factor, 40 - count), **keywords)
+    assert tracking.standing["standing"][0] == standing
+    assert tracking.status == (standing if keywords else "alarm")
+    shown = [repr(tracking), tracking._repr_html_(), *(text.get_text() for text in bf.plot(tracking).texts)]
+    assert not any("on track" in text for text in shown)
+
+
+def test_an_open_alarm_is_not_shown_beside_another_verdict(planned, log):
+    tracking = bf.track(planned.fit, scaled(log, 0.99, 30))
+    assert (tracking.status, tracking.standing["standing"][0]) == ("alarm", "on track")
+    assert "on track" not in repr(tracking) + tracking._repr_html_()
+
+
+@pytest.mark.parametrize(("missed", "status"), [(2, "on track"), (5, "alarm")])
+def test_a_metric_that_stops_while_the_log_goes_on(planned, log, missed, status):
+    stopped = log.assign(train_loss=log["loss"], loss=log["loss"][:-missed])
+    tracking = bf.track(planned.fit, stopped, metric="loss")
+    assert tracking.status == status
+    if status == "alarm":
+        assert alarms(tracking) == [("stale", "open", log["step"].iloc[-missed - 1])]
+        assert tracking.alarms["noticed_step"][0] == log["step"].iloc[-1]
+        assert tracking.standing["standing"][0] == "stale"
+
+
+def test_a_watched_metric_that_stops(planned, log):
+    tracking = bf.track(planned.fit, log.assign(train_loss=log["loss"][:20]), watch="train_loss")
+    assert alarms(tracking) == [("stale", "open", log["step"][19])] and tracking.alarms["metric"][0] == "train_loss"
+
+
+@pytest.mark.parametrize(("size", "onset"), [(0.02, 3), (-0.02, 3), (0.02, 10), (-0.03, 6)])
+@pytest.mark.parametrize("after", [0, 5])
+def test_a_training_event_may_take_effect_gradually(planned, log, size, onset, after):
+    seen = log[: 25 + onset + after]
+    changed = scaled(seen, 1 + size * np.clip((np.arange(len(seen)) - 24) / onset, 0, 1), 0)
+    tracking = bf.track(planned.fit, changed, events=events((log["step"][24], "training")))
+    event, end = tracking.events.iloc[0], (1 + size) * live_log(planned, noise=0, wander=0)["loss"].iloc[-1]
+    assert tracking.open_alarms.empty
+    assert event["median"] == pytest.approx(size * log["loss"][24 + onset], rel=0.3)
+    assert event["onset_evaluations"] == pytest.approx(onset, rel=0.35)
+    assert final(tracking)["lower_90"] < end < final(tracking)["upper_90"]
+    assert final(tracking)["median"] == pytest.approx(end, rel=0.01)
+    assert not (after and "event_under_way" in codes(tracking.warnings))
+
+
+def test_an_event_that_is_still_growing_widens_the_interval_on_its_side(planned, log, on_course):
+    growing = scaled(log, [1.01, 1.02, 1.03], 37)
+    tracking = bf.track(planned.fit, growing, events=events((log["step"][36], "training")))
+    end = final(tracking)
+    assert "event_under_way" in codes(tracking.warnings)
+    assert end["upper_90"] - end["median"] > 1.5 * (end["median"] - end["lower_90"])
 
 
 def test_a_ladder_without_curves_cannot_vouch_for_the_middle_of_a_run(marin_forecast, as_logged):
     ends = pd.read_csv(MARIN / "ladder.csv").query("tokens > 0.999 * total_tokens")
-    fit = bf.forecast(bf.fit(ends, draws=100), MARIN / "hero.csv").fit
-    assert "final losses only" in " ".join(bf.track(fit, as_logged[:40]).warnings)
+    fit = bf.forecast(laplace_fit(bf.load_model("default"), bf.read_ladder(ends)), MARIN / "hero.csv").fit
+    assert "no_curves" in codes(bf.track(fit, as_logged[:40]).warnings)
     assert bf.track(marin_forecast.fit, as_logged[:40]).warnings == ()

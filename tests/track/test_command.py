@@ -2,14 +2,20 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 import pytest
 
 import bayes_forecast as bf
 from bayes_forecast.files import sha256
+from bayes_forecast.fitting import laplace_fit
+from bayes_forecast.notes import problems
 from tests.ladders import MARIN
-from tests.track.simulation import TOTAL, events
+from tests.track.simulation import BATCH, TOTAL, codes, events, refusal
+
+HALFWAY = ("2026-02-19", "2026-02-20")  # midnight between them, and a step is rounded
 
 
 @pytest.fixture
@@ -38,50 +44,105 @@ def test_cron_gets_a_status_and_the_files_are_replaced(cli, marin_folder, live, 
 def test_json_keys_are_a_promise(on_course):
     assert list(on_course.to_dict()) == [
         *("metric", "model", "seed", "status", "reliable", "standing", "final", "final_without_offsets", "alarms"),
-        *("events", "history", "checkpoints", "findings", "warnings", "assumptions"),
+        *("events", "history", "checkpoints", "findings", "warnings", "assumptions", "notes"),
     ]
 
 
 def test_a_forecasts_folder_is_never_replaced(cli, marin_folder, live, tmp_path):
     folder = shutil.copytree(marin_folder, tmp_path / "hero")
-    status, _, error = cli("track", folder, live, "--out", folder, "--overwrite")
-    assert status == 2 and "never replaces" in error
+    assert cli("track", folder, live, "--out", folder, "--overwrite")[0] == 2
     assert sha256(folder / "forecast.csv") == sha256(marin_folder / "forecast.csv")
 
 
 def test_someone_elses_report_is_not_replaced_unasked(on_course, tmp_path):
     (tmp_path / "report.html").write_text("mine")
-    with pytest.raises(bf.InputError, match="--overwrite"):
+    with pytest.raises(bf.InputError):
         bf.save(on_course, tmp_path)
+    assert (tmp_path / "report.html").read_text() == "mine"
 
 
 def test_nothing_that_samples_is_imported(marin_folder, live, tmp_path):
-    code = "import sys; from bayes_forecast.cli import main; main(sys.argv[1:]); print(*sys.modules)"
+    code = "import sys; from bayes_forecast.cli import main; assert main(sys.argv[1:]) == 0; print(*sys.modules)"
     words = ["track", marin_folder, live, "--out", tmp_path / "today"]
     done = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True, check=True)
+    assert (tmp_path / "today/track.png").exists() and "bayes_forecast.tracking" in done.stdout.split()
     assert not {"pymc", "pytensor", "arviz", "arviz_stats", "nutpie", "numba", "scipy.stats"} & set(done.stdout.split())
 
 
 def test_another_metric_is_refused_until_confirmed(planned, log, on_course):
     renamed = log.rename(columns={"loss": "val_loss"})
-    with pytest.raises(bf.InputError, match="--same-metric"):
-        bf.track(planned.fit, renamed)
+    assert refusal(bf.track, planned.fit, renamed) == "other_metric"
     assert bf.track(planned.fit, renamed, same_metric=True).table.equals(on_course.table)
 
 
 def test_a_log_that_does_not_fit_the_plan_is_refused(marin_fit, planned, log):
-    with pytest.raises(bf.InputError, match="no forecast"):
-        bf.track(marin_fit, log)
-    with pytest.raises(bf.InputError, match="--replan-from"):
-        bf.track(planned.fit, log.assign(total_tokens=2 * TOTAL))
-    with pytest.raises(bf.InputError, match="saved plan lacks"):
+    assert refusal(bf.track, marin_fit, log) == "no_forecast"
+    assert refusal(bf.track, planned.fit, log.assign(total_tokens=2 * TOTAL)) == "plan_mismatch"
+    with pytest.raises(bf.InputError, match=r"'a', 'b'.*FILE#RUN") as caught:
         bf.track(planned.fit, log.assign(run=["a", "b"] * 20))
+    assert caught.value.code == "several_runs"
+
+
+def test_tokens_that_contradict_the_plans_batch_are_a_problem_until_confirmed(planned, log):
+    doubled = log[:20].assign(tokens=2 * BATCH * log["step"][:20])
+    with pytest.warns(bf.ForecastWarning):
+        tracking = bf.track(planned.fit, doubled)
+    assert not tracking.reliable and tracking.findings[0].code == "batch_mismatch"
+    assert "batch_mismatch" not in codes(bf.track(planned.fit, doubled, batch_tokens=2 * BATCH).findings)
+    ramp = log.assign(tokens=log["step"] * BATCH)
+    ramp["step"] += np.minimum(ramp["step"], 30_000)  # half the batch at first
+    assert "batch_mismatch" not in codes(bf.track(planned.fit, ramp).findings)
+
+
+def test_a_problem_of_the_fit_is_not_hidden(planned, log):
+    member = planned.fit.members[0]
+    unhealthy = replace(planned.fit, members=(replace(member, health=replace(member.health, r_hat=1.2)),))
+    ladder = pd.read_csv(MARIN / "ladder.csv")
+    ladder.loc[ladder["run"] == ladder["run"].unique()[1], "loss"] *= 2
+    with pytest.warns(bf.ForecastWarning):
+        wrong = bf.forecast(laplace_fit(bf.load_model("default"), bf.read_ladder(ladder)), planned.hero)
+    for fit, expected in ((unhealthy, {"sampler_failed"}), (wrong.fit, set(codes(problems(wrong.findings))))):
+        with pytest.warns(bf.ForecastWarning):
+            tracking = bf.track(fit, log)
+        assert expected <= set(codes(problems(tracking.findings))) and not tracking.reliable
+
+
+def test_several_logs_are_the_launches_of_one_run(cli, marin_folder, log, tmp_path):
+    log.to_csv(tmp_path / "whole.csv", index=False)
+    log[:25].to_csv(tmp_path / "first.csv", index=False)
+    log[25:].to_csv(tmp_path / "second.csv", index=False)
+    whole = json.loads(cli("track", marin_folder, tmp_path / "whole.csv", "--json")[1])
+    parts = json.loads(cli("track", marin_folder, tmp_path / "first.csv", tmp_path / "second.csv", "--json")[1])
+    assert parts["history"] == whole["history"] and len(whole["history"]) > 30
+
+
+def test_one_interval_needs_no_list(planned, log):
+    assert {"lower_99", "upper_99"} <= set(bf.track(planned.fit, log, intervals=99).final)
+
+
+def test_dates_come_from_a_pace_or_from_the_log(planned, log, on_course):
+    paced = bf.track(planned.fit, log, tokens_per_day=TOTAL / 100, start_date="2026-01-01")
+    stamped = bf.track(planned.fit, log.assign(_timestamp=1_767_225_600 + 8_640_000 * log["step"] * BATCH / TOTAL))
+    for tracking in (paced, stamped):
+        assert tracking.final["date"][0] == "2026-04-11 00:00" and tracking.table["date"][29][:10] in HALFWAY
+        assert "2026-0" in bf.plot(tracking).axes[0].get_xticklabels()[-1].get_text()
+        json.dumps(tracking.to_dict())
+    assert "date" not in on_course.table
+    assert refusal(bf.track, planned.fit, log, tokens_per_day="100B") == "incomplete_dates"
+    assert refusal(bf.track, planned.fit, log, tokens_per_day="100B", start_date="1/2/26") == "bad_value"
+
+
+def test_events_and_phases_are_named_on_the_plot_and_every_line_is_in_the_legend(planned, log):
+    phases = "stable tokens=2T; decay tokens=2T lr=0 mix=maths"
+    tracking = bf.track(planned.fit, log, events=events((100_000, "training")), replan_from=270_000, phases=phases)
+    figure = bf.plot(tracking)
+    assert {"training 100000", "stable", "decay, maths"} <= {text.get_text() for text in figure.axes[0].texts}
+    assert all(layer.label for chart in figure.charts for layer in chart.layers)
 
 
 def test_steps_need_a_batch_size(marin_fit, log):
     fit = bf.forecast(marin_fit, params="23B", total_tokens="18T").fit
-    with pytest.raises(bf.InputError, match="--batch-tokens"):
-        bf.track(fit, log)
+    assert refusal(bf.track, fit, log) == "unknown_batch"
     assert bf.track(fit, log, batch_tokens=46_137_344).standing["progress"][0] == pytest.approx(2 / 3, abs=0.01)
 
 

@@ -1,3 +1,4 @@
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -5,9 +6,10 @@ import pandas as pd
 import pytest
 
 import bayes_forecast as bf
-from bayes_forecast.fitting import Fit
+from bayes_forecast.fitting import Fit, laplace_fit
+from bayes_forecast.tracking import future_draws
 from tests.ladders import MARIN
-from tests.track.simulation import BATCH, TOTAL, alarms, final, live_log, scaled, wandering, width
+from tests.track.simulation import BATCH, TOTAL, alarms, codes, course, events, final, live_log, scaled, wandering, width
 
 
 def test_the_forecast_narrows_around_the_runs_own_level(planned, on_course):
@@ -17,6 +19,32 @@ def test_the_forecast_narrows_around_the_runs_own_level(planned, on_course):
     assert list(on_course.table) == list(planned.table)
     assert on_course.table["step"].equals(planned.table["step"])
     assert on_course.reliable and on_course.status == "on track"
+
+
+@pytest.mark.parametrize("seen", [18, 30])
+@pytest.mark.parametrize("factor", [0.8, 0.95, 1.05, 1.2])
+def test_the_run_outranks_the_ladder(planned, log, seen, factor):
+    tracking = bf.track(planned.fit, scaled(log[:seen], factor, 0))
+    truth = factor * live_log(planned, noise=0, wander=0)["loss"].iloc[-1]
+    assert final(tracking)["lower_90"] < truth < final(tracking)["upper_90"]
+    assert width(final(tracking)) < 0.08 * truth and tracking.alarms.empty
+    assert abs(factor - 1) < 0.1 or codes(tracking.warnings) == ["far_from_forecast"]
+
+
+def test_a_pinned_floor_holds_until_the_run_is_below_it(marin_fit, planned):
+    variant = bf.load_model("default").with_priors(None, floor=2.1)
+    with warnings.catch_warnings(action="ignore", category=bf.ForecastWarning):
+        forecast = bf.forecast(laplace_fit(variant, marin_fit.ladder), planned.hero)
+        log = live_log(forecast)[:12]
+        above, below = (bf.track(forecast.fit, scaled(log, end / log["loss"][11], 0)) for end in (2.16, 2.05))
+    assert above.draws["loss"].min() > 2.1 and final(below)["upper_90"] < 2.05
+
+
+def test_the_future_at_a_finer_grain(planned, log, on_course):
+    draws = future_draws(bf.track(planned.fit, log, tokens_per_day="200B", start_date="2026-01-01"), planned.final["run"][0])
+    assert draws["curve"].shape == (4000, 400) and draws["step"][0] == log["step"].iloc[-1]
+    assert draws["date"][-1].item().startswith("2026-04-01")
+    assert draws["loss"][:, -1].median() == pytest.approx(final(on_course)["median"], abs=0.02 * width(final(on_course)))
 
 
 def test_draws_are_those_of_the_checkpoints_to_come(on_course):
@@ -75,9 +103,11 @@ def test_noise_is_learnt_from_the_log(planned):
 
 
 def test_a_surprising_log_says_so_and_refit_samples_with_it(planned, log, on_course):
-    far = log.assign(loss=log["loss"] * np.linspace(0.8, 0.7, len(log)))
-    quick, sampled = bf.track(planned.fit, far), bf.track(planned.fit, far, refit=True)
-    assert not quick.reliable and "--refit" in quick.findings[0].remedy
+    far = log.assign(loss=log["loss"] * np.linspace(1.0, 0.7, len(log)))
+    with pytest.warns(bf.ForecastWarning):
+        quick = bf.track(planned.fit, far)
+    sampled = bf.track(planned.fit, far, refit=True)
+    assert not quick.reliable and quick.findings[0].code == "surprising_log"
     assert sampled.reliable and sampled.table["median"][40] == pytest.approx(far["loss"].iloc[-1], rel=0.015)
     assert sampled.fit is planned.fit
 
@@ -89,7 +119,7 @@ def test_refit_agrees_with_the_quick_update_on_an_ordinary_log(planned, log, on_
 
 
 def test_independent_noise_and_a_combination(planned, log, on_course):
-    textbook = bf.forecast(bf.fit(MARIN / "ladder.csv", model="textbook"), planned.hero).fit
+    textbook = bf.forecast(laplace_fit(bf.load_model("textbook"), planned.fit.ladder), planned.hero).fit
     both = Fit(textbook.ladder, (*planned.fit.members, *textbook.members), (0.6, 0.4))
     for fit in (textbook, replace(both, issued=planned.fit.issued)):
         tracking = bf.track(fit, log)
@@ -108,9 +138,18 @@ def test_blank_rows_of_several_runs_keep_their_order_and_share_what_is_learnt(ma
     assert tracking.final["median"][1] < 0.99 * forecast.final["median"][1]
 
 
+def test_events_when_only_one_of_several_runs_has_begun(marin_fit, log):
+    plan = pd.DataFrame({"run": ["a", "b"], "params": [2.3e10, 3e10], "total_tokens": TOTAL})
+    begun = scaled(log, 0.98, 30).assign(run="a", tokens=log["step"] * BATCH)
+    declared = events((log["step"][30], "training"))
+    tracking = bf.track(bf.forecast(marin_fit, plan).fit, begun, events=declared, since=1000)
+    assert list(tracking.events["run"]) == ["a"] and tracking.events["upper_90"][0] < 0
+    assert tracking.alarms.empty and bf.plot(tracking).axes
+
+
 def test_a_hundred_thousand_evaluations(planned, on_course):
     steps = 3 * np.arange(1, 100_001)
-    curve = np.interp(steps * BATCH, planned.table["tokens"], planned.table["median"])
+    curve = np.interp(steps * BATCH, planned.table["tokens"], course(planned))
     dense = pd.DataFrame(
         {"step": steps, "loss": curve * np.exp(wandering(len(steps), np.random.default_rng(0), 0.003, 0))}
     )
