@@ -98,7 +98,9 @@ def test_a_measurement_event_is_sized_and_kept_out_of_the_standing(planned, log,
     unsure = width(event) / factor / log["loss"][30] / 2
     assert unsure < 0.005
     assert tracking.standing["loss"][0] == pytest.approx(on_course.standing["loss"][0], rel=unsure)
-    assert final(tracking, "final_without_offsets")["median"] == pytest.approx(final(on_course)["median"], rel=2 * unsure)
+    assert final(tracking, "final_without_offsets")["median"] == pytest.approx(
+        final(on_course)["median"], rel=2 * unsure
+    )
     assert final(tracking)["median"] == pytest.approx(factor * final(on_course)["median"], rel=0.004)
 
 
@@ -136,7 +138,7 @@ def test_marins_change_of_context_is_a_shift_unless_declared(marin_forecast, as_
 
 @pytest.mark.parametrize(
     ("factor", "count", "keywords", "standing"),
-    [(3, 3, {}, "behind"), (np.nan, 1, {}, "failed"), (np.nan, 2, {"since": 10**6}, "failed")],
+    [(3, 3, {}, "behind"), (np.inf, 1, {}, "failed"), (np.inf, 2, {"since": 10**6}, "failed")],
 )
 def test_a_failed_run_has_one_status(planned, log, factor, count, keywords, standing):
     tracking = bf.track(planned.fit, scaled(log, factor, 40 - count), **keywords)

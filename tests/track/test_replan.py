@@ -60,7 +60,9 @@ def test_a_cut_run_ends_above_the_full_one_and_below_its_own_unannealed_loss(pla
 @pytest.mark.parametrize("change", ["phases", "flags"])
 def test_the_doubt_about_a_change_grows_from_zero(planned, log, on_course, now, change):
     flags = {"total_tokens": (now + 10) * BATCH, "schedule": "constant"}
-    end = final(bf.track(planned.fit, log, replan_from=now, **(flags if change == "flags" else {"phases": "stable steps=10"})))
+    end = final(
+        bf.track(planned.fit, log, replan_from=now, **(flags if change == "flags" else {"phases": "stable steps=10"}))
+    )
     latest = on_course.table.iloc[39]
     assert end["median"] == pytest.approx(latest["median"], abs=0.1 * width(latest))
     assert width(end) == pytest.approx(width(latest), rel=0.15)
@@ -89,7 +91,11 @@ def test_a_plan_file_holds_any_number_of_changes(cli, marin_folder, planned, log
     (tmp_path / "plan.toml").write_text(f'[hero]\nphases = "{so_far}; {later}"\n')
     pd.DataFrame({"phases": [f"{so_far}; {later}"]}).to_csv(tmp_path / "plan.csv", index=False)
     flags = bf.track(planned.fit, log, replan_from=12.5e12 / BATCH, phases=later)
-    for keywords in ({"hero": tmp_path / "plan.toml"}, {"hero": tmp_path / "plan.csv"}, {"phases": f"{so_far}; {later}"}):
+    for keywords in (
+        {"hero": tmp_path / "plan.toml"},
+        {"hero": tmp_path / "plan.csv"},
+        {"phases": f"{so_far}; {later}"},
+    ):
         tracking = bf.track(planned.fit, log, **keywords)
         assert tracking.final["tokens"][0] == 20e12
         assert final(tracking)["median"] == pytest.approx(final(flags)["median"], abs=0.05 * width(final(flags)))

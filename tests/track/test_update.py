@@ -9,7 +9,19 @@ import bayes_forecast as bf
 from bayes_forecast.fitting import Fit, laplace_fit
 from bayes_forecast.tracking import future_draws
 from tests.ladders import MARIN
-from tests.track.simulation import BATCH, TOTAL, alarms, codes, course, events, final, live_log, scaled, wandering, width
+from tests.track.simulation import (
+    BATCH,
+    TOTAL,
+    alarms,
+    codes,
+    course,
+    events,
+    final,
+    live_log,
+    scaled,
+    wandering,
+    width,
+)
 
 
 def test_the_forecast_narrows_around_the_runs_own_level(planned, on_course):
@@ -41,10 +53,14 @@ def test_a_pinned_floor_holds_until_the_run_is_below_it(marin_fit, planned):
 
 
 def test_the_future_at_a_finer_grain(planned, log, on_course):
-    draws = future_draws(bf.track(planned.fit, log, tokens_per_day="200B", start_date="2026-01-01"), planned.final["run"][0])
+    draws = future_draws(
+        bf.track(planned.fit, log, tokens_per_day="200B", start_date="2026-01-01"), planned.final["run"][0]
+    )
     assert draws["curve"].shape == (4000, 400) and draws["step"][0] == log["step"].iloc[-1]
     assert draws["date"][-1].item().startswith("2026-04-01")
-    assert draws["loss"][:, -1].median() == pytest.approx(final(on_course)["median"], abs=0.02 * width(final(on_course)))
+    assert draws["loss"][:, -1].median() == pytest.approx(
+        final(on_course)["median"], abs=0.02 * width(final(on_course))
+    )
 
 
 def test_draws_are_those_of_the_checkpoints_to_come(on_course):
