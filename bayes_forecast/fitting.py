@@ -19,7 +19,7 @@ from bayes_forecast.errors import InputError, option
 from bayes_forecast.inference import DEFAULT_SEED
 from bayes_forecast.inference.laplace import laplace_posterior, screened_model
 from bayes_forecast.inference.posterior import Posterior, handed_in
-from bayes_forecast.model.error_models import Predictive
+from bayes_forecast.model.error_models import Predictive, above_floor
 from bayes_forecast.model.fitted_law import FittedLaw, fitted_law
 from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.laws import Law, adopt_law, find_law
@@ -199,6 +199,7 @@ class Fit(Plottable):
         curve, measured = at_knots @ weights, noise @ weights
         measured *= rng.standard_normal(measured.shape, dtype=np.float32)
         measured += curve
+        curve, measured = (above_floor(self.members[0].model, each) for each in (curve, measured))
         return np.exp(curve, out=curve), np.exp(measured, out=measured)
 
 
