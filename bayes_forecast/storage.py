@@ -6,6 +6,8 @@ It is read and written with h5py, since xarray imports every installed backend, 
 import hashlib
 import io
 import json
+import re
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -34,7 +36,7 @@ SEAL = b"\nbayes-forecast sha256 "  # it follows the end of the HDF5 file, where
 DRIFT_SIGMAS = 5.0
 DRIFT_LEVELS = [9, 99, 189]  # 5%, 50% and 95% among those that are stored
 FORMAT_KEY = "bayes_forecast_format"
-HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+HDF5_SIGNATURE, HEAP_SIGNATURE = b"\x89HDF\r\n\x1a\n", b"GCOL\x01\0\0\0"
 
 
 def write_netcdf(groups: Groups, path: Path) -> None:
@@ -73,8 +75,21 @@ def read_netcdf(path: Path) -> tuple[Groups, bool]:
     body, seal, digest = content[: -64 - len(SEAL)], content[-64 - len(SEAL) : -64], content[-64:]
     if seal == SEAL and hashlib.sha256(body).hexdigest().encode() != digest:
         raise ValueError("its checksum is wrong")
+    if seal != SEAL and not all(_heap_ends(content, found.start()) for found in re.finditer(HEAP_SIGNATURE, content)):
+        raise ValueError("its text is cut short")
     with h5py.File(io.BytesIO(content)) as file:
         return _read_group(file), seal == SEAL
+
+
+def _heap_ends(content: bytes, start: int) -> bool:
+    """Whether the objects of an HDF5 global heap lead to its end. The library loops for ever on a zeroed one."""
+    place, end = start + 16, start + int.from_bytes(content[start + 8 : start + 16], "little")
+    while place + 16 <= min(end, len(content)):
+        index, size = struct.unpack_from("<H6xQ", content, place)
+        if not index and not size:
+            return False
+        place += 16 + -(-size // 8) * 8 if index else size
+    return place <= end
 
 
 def _read_group(group: h5py.Group) -> Groups:
@@ -244,7 +259,8 @@ def _member_from(groups: Groups, ladder: Ladder) -> Posterior:
     samples = {name: posterior[name].values for name in model.law.parameters | model.errors.parameters}
     # A file of format 1 has no checksum, so its numbers have to vouch for themselves.
     losses = ladder.checkpoints["loss"].to_numpy()
-    if out_of_bounds(model, samples) or not (losses > 0).all() or not np.isfinite(data.log_loss).all():
+    zeroed = any((samples[name] == 0).any() and samples[name].any() for name in samples)
+    if zeroed or out_of_bounds(model, samples) or not (losses > 0).all() or not np.isfinite(data.log_loss).all():
         raise ValueError("it holds numbers that no fit gives")
     sample_stats = {str(name): stats[name].values for name in stats.data_vars}
     health = SamplerHealth(**json.loads(stats.attrs["health"]))

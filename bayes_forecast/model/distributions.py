@@ -1,7 +1,6 @@
 """PyMC distributions as a name and numbers, which is how variant files and saved fits hold them."""
 
 import inspect
-import warnings
 
 import numpy as np
 import pymc as pm
@@ -36,17 +35,18 @@ def described(distribution: TensorVariable) -> tuple[str, Parameters]:
             "give a number, a (low, high) pair, or a distribution such as pm.Gamma.dist(mu=0.2, sigma=0.05)"
         )
     draws, op = many_draws(distribution), distribution.owner.op
-    given = [parameter.eval(mode="FAST_COMPILE") for parameter in op.dist_params(distribution.owner)]
-    name = type(op).__name__.removeprefix("PyMC").removesuffix("RV")
-    if hasattr(pm, name) and not any(np.ndim(value) for value in given):
-        keys = [key for key in inspect.signature(getattr(pm, name).dist).parameters if key != "tau"]
+    ops = {name: getattr(getattr(pm, name), "rv_type", None) for name in pm.distributions.continuous.__all__}
+    families = [name for name in ops if ops[name] is type(op) and name != "Interpolated"]
+    if families:
+        given = [float(parameter.eval(mode="FAST_COMPILE")) for parameter in op.dist_params(distribution.owner)]
+        keys = [key for key in inspect.signature(getattr(pm, families[0]).dist).parameters if key != "tau"]
         # PyTensor keeps a scale where PyMC takes a rate, and a location that PyMC leaves out.
-        with np.errstate(divide="ignore"), warnings.catch_warnings(action="ignore"):
-            for values in (given, [*given[:-1], 1 / given[-1]], given[1:]):
-                parameters: Parameters = dict(zip(keys, map(float, values), strict=False))
-                parameters = {key: value for key, value in parameters.items() if np.isfinite(value)}
-                if _draws_alike(name, parameters, draws):
-                    return name, parameters
+        for values in (given, [*given[:-1], 1 / (given[-1] or np.nan)], given[1:]):
+            parameters: Parameters = {
+                key: value for key, value in zip(keys, values, strict=False) if np.isfinite(value)
+            }
+            if _draws_alike(families[0], parameters, draws):
+                return families[0], parameters
     x = np.unique(np.quantile(draws, np.sin(np.linspace(0, np.pi / 2, 200)) ** 2))
     density = np.exp(pm.logp(distribution, x).eval(mode="FAST_COMPILE"))
     return "Interpolated", {"x_points": tuple(x.tolist()), "pdf_points": tuple(density.tolist())}
