@@ -3,7 +3,7 @@
 from contextvars import ContextVar
 
 ON_COMMAND_LINE = ContextVar("on_command_line", default=False)
-_FLAGS = {"priors": "--prior", "intervals": "--interval", "models": "--model"}
+_FLAGS = {"priors": "--prior", "intervals": "--interval", "models": "--model", "columns": "--column"}
 
 
 class InputError(ValueError):

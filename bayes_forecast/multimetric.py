@@ -19,7 +19,7 @@ from bayes_forecast.intervals import as_intervals, final_sentence, interval_leve
 from bayes_forecast.model.error_models import gaussian_draws
 from bayes_forecast.model.variants import Floor, ModelSource, Priors, load_model
 from bayes_forecast.notes import Finding, Note, problems
-from bayes_forecast.readers import NOT_YET, Source, read_plan, read_runs
+from bayes_forecast.readers import Source, read_plan, read_runs
 from bayes_forecast.results import Result, merged_doubts, merged_notes, quietly, warns
 from bayes_forecast.runs.runset import Ladder, RunSet
 
@@ -202,13 +202,15 @@ def fit_metrics(
 def require_any[T](results: dict[str, T], failures: Mapping[str, str], verb: str) -> dict[str, T]:
     if not results:
         causes = [f"{name}: {reason}" for name, reason in failures.items()]
-        raise InputError(f"No metric could be {verb}. {causes[0] if causes else 'None was given.'}", "no_metric")
+        code = getattr(next(iter(failures.values()), None), "code", "no_metric")
+        raise InputError(f"No metric could be {verb}. {causes[0] if causes else 'None was given.'}", code)
     return results
 
 
 def _fittable(ladder: Ladder) -> Ladder:
-    if ladder.notes and ladder.notes[-1].startswith(NOT_YET):
-        raise InputError(ladder.notes[-1].removeprefix(NOT_YET).strip())
+    for note in ladder.notes:
+        if note.code == "not_a_ladder":
+            raise InputError(note, note.about or note.code)
     return ladder
 
 
@@ -288,6 +290,3 @@ def merged_findings(findings: Mapping[str, Iterable[Finding]], failures: Mapping
         text = f"No check finds a problem in {sound} of {len(findings)} metrics."
         found.append(Finding("metric", "ok", text, code="metrics_sound"))
     return tuple(found)
-
-
-merged = merged_notes

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Self
 
 # Findings short of a problem that can still change the answer, and so stand beside it like warnings.
-PROMINENT = {"priors_overrule", "splits_rungs", "unused_columns"}
+PROMINENT = {"held_out_near_miss", "priors_overrule", "splits_rungs", "unused_columns"}
 
 
 class Note(str):

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 
@@ -46,6 +47,13 @@ def cli(capsys):
         printed = capsys.readouterr()
         return status, printed.out, printed.err
 
+    def refusal(*words):
+        """The code with which the command is refused."""
+        status, out, err = run(*words, "--json")
+        assert (status, err.count("error:")) == (2, 1)
+        return json.loads(out)["error"]["code"]
+
+    run.refusal = refusal
     return run
 
 

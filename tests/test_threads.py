@@ -1,7 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import scipy.linalg  # noqa: F401  (loads a second BLAS)
-from threadpoolctl import threadpool_info
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from bayes_forecast.threads import single_threaded
 
@@ -16,7 +16,8 @@ def limited():
 
 
 def test_any_thread_can_set_the_limit_and_it_is_lifted_afterwards():
-    before = blas_threads()
-    with ThreadPoolExecutor(1) as worker:
+    # Two threads whatever the machine has, or there might be no limit to lift.
+    with threadpool_limits(2, "blas"), ThreadPoolExecutor(1) as worker:
+        assert blas_threads() == {2}
         assert [limited(), worker.submit(limited).result(), limited()] == [{1}] * 3
-    assert blas_threads() == before
+        assert blas_threads() == {2}

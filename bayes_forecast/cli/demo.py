@@ -18,14 +18,15 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from bayes_forecast.demo import MARIN, Demo, run_demo
+    from bayes_forecast.notes import Note
     from bayes_forecast.report.demo import CAVEATS
     from bayes_forecast.report.outputs import write_result
 
     steps.check_out(Demo, args)
     demo = run_demo()
-    voyage = replace(demo.voyage, warnings=(*demo.voyage.warnings, CAVEATS))
+    voyage = replace(demo.voyage, warnings=(*demo.voyage.warnings, Note(CAVEATS, "hindsight")))
     write_result(voyage, args.out / "voyage", args.overwrite, args.command_line)
     steps.deliver(demo, args)
     if not args.json:
-        print(f"\nOpen {args.out / 'report.html'}, and {args.out / 'voyage' / 'report.html'} for the voyage.")
+        print(f"\nOpen {args.out / 'report.html'}, and {args.out / 'voyage' / 'report.html'} for the tracked run.")
         print(f"The input files are in {MARIN}")

@@ -20,6 +20,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     )
     parser.add_argument("source", metavar="LADDER|FIT", help=steps.SOURCE_HELP)
     options.add_reading_options(parser)
+    options.add_column_option(parser)
     options.add_interval_option(parser)
     options.add_hero_options(parser)
     options.add_date_options(parser.add_argument_group("dates"))
@@ -35,10 +36,8 @@ def run(args: argparse.Namespace) -> None:
 
     steps.check_out(Forecast, args)
     Calendar.of(args.tokens_per_day, args.start_date)  # refused now rather than after the fit
-    fit, keywords = (
-        _obtain(args),
-        options.hero_keywords(args) | options.given(args, "intervals", "tokens_per_day", "start_date"),
-    )
+    keywords = options.hero_keywords(args) | options.given(args, "intervals", "tokens_per_day", "start_date")
+    fit = _obtain(args)
     if isinstance(fit, Fit):
         steps.deliver(forecast(fit, **keywords), args)
     else:
@@ -55,7 +54,7 @@ def _obtain(args: argparse.Namespace) -> Fit | MetricsFit:
     keywords = options.fit_keywords(args)
     keywords.pop("metric", None)
     if steps.is_saved(args.source):
-        steps.refuse_refit(args.source, keywords)
+        steps.refuse_refit(args.source, keywords | options.given(args, "columns"))
         fit = load_some(args.source, args.metric)
         return fit if isinstance(fit, MetricsFit) else one_of(fit, args.source, args.metric)
     if not is_pattern(args.metric):
@@ -63,7 +62,9 @@ def _obtain(args: argparse.Namespace) -> Fit | MetricsFit:
     from bayes_forecast.multimetric import fit_metrics
     from bayes_forecast.readers import read_runs
 
-    ladders = read_runs(args.source, metric=args.metric, perplexity=keywords.pop("perplexity", False))
+    ladders = read_runs(
+        args.source, metric=args.metric, perplexity=keywords.pop("perplexity", False), columns=args.columns
+    )
     fullest = max(ladders.values(), key=lambda ladder: len(ladder.plans))
     spacing = options.given(args, "every_tokens", "every_steps")
     if len(fullest.plans) > 1:

@@ -36,6 +36,27 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--perplexity", action="store_true", help="the metric is a perplexity: take its log")
 
 
+def add_column_option(parser: argparse._ActionsContainer) -> None:
+    """`args.columns` is then None, or a dict for the library's `columns`."""
+    parser.add_argument(
+        "--column",
+        dest="columns",
+        action=_NameColumn,
+        metavar="NAME=THEIRS",
+        help="your name for a column that is not recognised, such as params=model_size; may be repeated",
+    )
+
+
+class _NameColumn(argparse.Action):
+    def __call__(
+        self, parser: argparse.ArgumentParser, args: argparse.Namespace, text: object, flag: object = None
+    ) -> None:
+        name, _, theirs = map(str.strip, str(text).partition("="))
+        if not theirs:
+            raise argparse.ArgumentError(self, f"write {text!r} as NAME=THEIRS, such as params=model_size")
+        args.columns = (args.columns or {}) | {name: theirs}
+
+
 def add_interval_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--interval",

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bayes_forecast.cli.options import fit_keywords, given, plan_keywords
-from bayes_forecast.errors import InputError
+from bayes_forecast.errors import InputError, option
 
 if TYPE_CHECKING:
     from bayes_forecast.fitting import Fit
+    from bayes_forecast.runs.runset import Ladder
 
 SOURCE_HELP = "a saved fit.nc, or a ladder to fit first (a table, logs or a ladder.toml)"
 
@@ -23,37 +24,47 @@ def is_saved(source: str) -> bool:
     return source.endswith(".nc") or is_saved_fit(source) or is_saved_fit(Path(source) / "fit.nc")
 
 
+def read_source(source: str, args: argparse.Namespace, keywords: dict[str, Any]) -> Ladder:
+    """Read a ladder as the options say, taking those that this uses up out of `keywords`."""
+    from bayes_forecast.readers import read_ladder
+
+    reading = {name: keywords.pop(name) for name in ("metric", "perplexity") if name in keywords}
+    return read_ladder(source, **reading, **given(args, "columns"))
+
+
 def obtain_fit(args: argparse.Namespace, *, check_hero: bool = False) -> Fit:
     """Load `args.source` if it is a saved fit, and otherwise fit it, if asked only once the hero is sound."""
-    from bayes_forecast.fitting import as_ladder, fit
+    from bayes_forecast.fitting import fit
     from bayes_forecast.forecasting import resolve_hero
     from bayes_forecast.storage import load_one
 
     keywords = fit_keywords(args)
     if not is_saved(args.source):
-        ladder = as_ladder(args.source, keywords.pop("metric", None), keywords.pop("perplexity", False))
+        ladder = read_source(args.source, args, keywords)
         if check_hero:
             resolve_hero(ladder, None, args.hero, plan_keywords(args), **given(args, "every_tokens", "every_steps"))
         return fit(ladder, **keywords)
     metric = keywords.pop("metric", None)
-    refuse_refit(args.source, keywords)
+    refuse_refit(args.source, keywords | given(args, "columns"))
     return load_one(args.source, metric)
 
 
 def refuse_refit(source: str, keywords: dict[str, Any]) -> None:
     if keywords:
-        flag = next(iter(keywords)).replace("priors", "prior")
         raise InputError(
-            f"--{flag} needs a new fit, and {source} is a saved one. Give the ladder instead.", "needs_ladder"
+            f"{option(next(iter(keywords)))} needs a new fit, and {source} is a saved one. Give the ladder instead.",
+            "needs_ladder",
         )
 
 
 def check_out(kind: type, args: argparse.Namespace) -> None:
     """Refuse `--out` now rather than after the slow work."""
     if args.out:
+        from bayes_forecast.files import refuse_unwritable
         from bayes_forecast.report.outputs import check_folder
 
         check_folder(kind, args.out, args.overwrite)
+        refuse_unwritable(args.out)
 
 
 def deliver(result: Any, args: argparse.Namespace) -> None:

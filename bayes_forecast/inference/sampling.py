@@ -51,14 +51,14 @@ def sample_posterior(model: LadderModel, *, seed: int, draws: int | None = None)
             except Exception as failure:  # it leans on private parts of nutpie and Numba
                 logging.getLogger(__name__).debug("The accelerator failed", exc_info=True)
                 cause = str(failure).partition("\n")[0] or type(failure).__name__
-            compiled = reference(model, laplace, seed)
+            compiled = reference(model, laplace)
             _warn_once(cause)
         else:
-            compiled = reference(model, laplace, seed)
+            compiled = reference(model, laplace)
         return _sample(model, compiled, seed, draws)
 
 
-def reference(model: LadderModel, laplace: Laplace, seed: int) -> Compiled:
+def reference(model: LadderModel, laplace: Laplace) -> Compiled:
     """The PyMC model, through public calls alone."""
     from bayes_forecast.inference.pymc_model import pymc_model
 

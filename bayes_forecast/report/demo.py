@@ -10,23 +10,31 @@ from matplotlib.figure import Figure
 from bayes_forecast.demo import Demo
 from bayes_forecast.intervals import loss_text, records
 from bayes_forecast.report import forecast
-from bayes_forecast.report.blocks import Block, Heading, Paragraph
+from bayes_forecast.report.blocks import Block, Bullets, Heading, Paragraph, Table
 from bayes_forecast.report.charts import INK, ORANGE, Chart, Dots, Line
-from bayes_forecast.report.common import checkpoint_table
-from bayes_forecast.report.forecast import forecast_charts, past_the_start
+from bayes_forecast.report.common import checkpoint_table, small_print, span
+from bayes_forecast.report.forecast import forecast_charts
+from bayes_forecast.report.ladder import past_the_start
 
 FILES = forecast.FILES
 CAVEATS = (
-    "This is hindsight: the default priors were chosen with this case among others. The hero's data mix changed at "
-    "step 108,000 and its context grew twice, which the ladder did not do; its last value is a re-evaluation at 4K, "
-    "from a third party quoting Marin's logs (github.com/mindscanlabs/NAI-track-record). Data: the Marin community."
+    "This is hindsight: the default priors were learnt from this case among others, and the dates use the run's real "
+    "pace. The hero's data mix changed at step 108,000 and its context grew twice, which the ladder did not do; its "
+    "last value is a re-evaluation at 4K, from a third party quoting Marin's logs "
+    "(github.com/mindscanlabs/NAI-track-record). Data: the Marin community."
 )
 
 
 def summary(demo: Demo) -> list[Block]:
-    blocks = [*forecast.answer(demo.forecast), checkpoint_table(demo.forecast.table, 8)]
-    blocks += [Heading("What the hero then did"), Paragraph(_remark(demo)), *forecast.small_print(demo.forecast)]
-    blocks += [Heading("The voyage: the final loss, as forecast after the hero's evaluation at")]
+    blocks = [*forecast.answer(demo.forecast), checkpoint_table(forecast.shown(demo.forecast), 8)]
+    finals = {name: records(each.final)[0] for name, each in demo.what_ifs.items()}
+    cells = [[name, loss_text(row["median"]), span(row)] for name, row in finals.items()]
+    blocks += [Heading("What if it had"), Table(["", "final median", "90% interval"], cells, 1)]
+    blocks += [Bullets([note for each in demo.what_ifs.values() for note in each.warnings])]
+    chance = demo.target.final["probability"].item()
+    blocks += [Paragraph(f"As planned, it ends at {demo.target.loss:g} or less with probability {chance:.0%}.")]
+    blocks += [Heading("What the hero then did"), Paragraph(_remark(demo)), *small_print(demo.forecast)]
+    blocks += [Heading("Tracking it: the final loss, as forecast after the hero's evaluation at")]
     last = records(demo.voyage.history)[-1]
     check = (
         "These take out the estimated effect of evaluating at longer contexts, as the log does from 66% on. "

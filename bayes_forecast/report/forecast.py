@@ -38,7 +38,7 @@ COOLED = "if cooled down now"
 
 def summary(forecast: Forecast) -> list[Block]:
     along = len(forecast.table) > len(forecast.final) and len(forecast.final) <= 3
-    return [*answer(forecast), *([checkpoint_table(_shown(forecast), 8)] if along else []), *small_print(forecast)]
+    return [*answer(forecast), *([checkpoint_table(shown(forecast), 8)] if along else []), *small_print(forecast)]
 
 
 def figure(forecast: Forecast) -> Sheet:
@@ -55,7 +55,7 @@ def write_forecast(
     write_csv(forecast.table, folder / "forecast.csv")
     write_groups(fit_groups(forecast.fit), folder / "fit.nc")
     save_figure(forecast_figure(forecast, charts, remark), folder / "forecast.png")
-    table, law = checkpoint_table(_shown(forecast), MOST_ROWS), forecast.fit.law
+    table, law = checkpoint_table(shown(forecast), MOST_ROWS), forecast.fit.law
     some = (
         "At each checkpoint" if len(table.rows) == len(forecast.table) else "At some checkpoints; forecast.csv has all"
     )
@@ -100,7 +100,7 @@ def forecast_charts(forecast: Forecast) -> list[Chart]:
     layers, tips = hero_layers(table.assign(x=table["tokens"]))
     if len(hero.plans) == 1:
         layers += phase_rules(hero.plans.iloc[0])
-        if "cooled_median" in _shown(forecast):
+        if "cooled_median" in shown(forecast):
             run = past_the_start(table.sort_values("tokens"))
             layers.append(Line(run["tokens"], run["cooled_median"], GREEN, 1.4, dashed=True, label=COOLED))
     return [
@@ -135,7 +135,7 @@ def phase_rules(plan: Mapping[str, Any]) -> list[Layer]:
     return rules
 
 
-def _shown(forecast: Forecast) -> pd.DataFrame:
+def shown(forecast: Forecast) -> pd.DataFrame:
     """The table, with a cooldown only where the plan leaves that choice open."""
     plans = forecast.hero.plans
     if (plans["schedule"].isin(["wsd", "constant"]) | (plans["phases"] != "")).any():

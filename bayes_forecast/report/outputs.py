@@ -6,6 +6,7 @@ files may be replaced unasked also has `check_folder(folder, overwrite)`.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
@@ -97,8 +98,8 @@ def save(result: Result | Fit | MetricsFit, path: str | Path, *, overwrite: bool
 
     if not isinstance(result, Fit | MetricsFit):
         return write_result(result, Path(path), overwrite)
-    refuse_existing([] if overwrite else [Path(path)])
     with staged_file(Path(path)) as scratch:
+        refuse_existing([] if overwrite else [Path(path)])
         write_groups(saved_groups(result), scratch)
     return [Path(path)]
 
@@ -108,7 +109,7 @@ def check_folder(kind: object, folder: Path, overwrite: bool) -> None:
     module = presenter(kind)
     if not hasattr(module, "write"):
         raise InputError("A ladder has no files of its own. Write its to_table() instead.", "not_a_result")
-    if folder.exists() and not folder.is_dir():
+    if os.path.isfile(folder):  # noqa: PTH113 (pathlib raises on an overlong path)
         raise InputError(f"{folder} is a file. Give {option('out')} a folder.", "not_a_folder")
     if hasattr(module, "check_folder"):
         module.check_folder(folder, overwrite)
@@ -119,5 +120,6 @@ def check_folder(kind: object, folder: Path, overwrite: bool) -> None:
 def write_result(result: object, folder: Path, overwrite: bool, command: str | None = None) -> list[Path]:
     check_folder(result, folder, overwrite)
     with staged_folder(folder) as stage:
+        check_folder(result, folder, overwrite)  # again, now that no rival can write
         presenter(result).write(result, stage, command)
         return [folder / path.name for path in sorted(stage.iterdir())]

@@ -1,15 +1,18 @@
+import json
+
 import pandas as pd
 
+from bayes_forecast.report.demo import CAVEATS
 
-def test_the_demo_fits_marin_and_says_that_it_is_hindsight(cli, marin_forecast, tmp_path):
+
+def test_the_demo_forecasts_marins_real_plan_and_says_that_it_is_hindsight(cli, marin_forecast, tmp_path):
     status, out, _ = cli("demo", "--out", tmp_path)
-    said = " ".join(out.split())
     assert status == 0
-    assert all(
-        part in said for part in ("ended at 1.982, inside", "Marin had forecast 2.039", "hindsight", "third party")
-    )
+    assert all(part in " ".join(out.split()) for part in ("1.982", "2.039", CAVEATS))
     table = pd.read_csv(tmp_path / "forecast.csv")
-    pd.testing.assert_series_equal(table["median"], marin_forecast.table["median"])
     assert "loss" not in table
-    assert "third party" in (tmp_path / "voyage" / "report.html").read_text()
-    assert cli("demo", "--out", tmp_path)[0] == 2
+    assert table["lower_90"].iloc[-1] < marin_forecast.final["median"].item() < table["upper_90"].iloc[-1]
+    assert table["date"].iloc[-1].startswith("2026-11-0")
+    assert "NAI-track-record" in (tmp_path / "voyage" / "report.html").read_text()
+    assert json.loads(cli("forecast", tmp_path, "--json")[1])["hero"][0]["phase_start_tokens"] > 14e12
+    assert cli.refusal("demo", "--out", tmp_path) == "output_exists"

@@ -51,7 +51,7 @@ def test_a_dask_cluster_gives_the_same_fits(cluster, domains, fitted):
 
 def test_a_fit_that_fails_on_the_cluster_leaves_the_others(cluster, domains):
     there = bf.fit_metrics(domains, floor=1.6, draws=50, executor=cluster)
-    assert list(there.fits) == ["loss_web", "loss_books"] and "floor" in there.failures["loss_code"]
+    assert list(there.fits) == ["loss_web", "loss_books"] and there.failures["loss_code"].code == "floor_too_high"
 
 
 def test_a_users_own_law_travels_with_its_job(cluster, domains, tmp_path):

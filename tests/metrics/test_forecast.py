@@ -37,7 +37,7 @@ def test_the_correlation_follows_the_ladder_without_trusting_four_rungs(forecast
 
 def test_one_file_holds_every_metric_and_serves_without_a_refit(cli, forecasts, folder, tmp_path):
     status, out, error = cli("forecast", folder / "fit.nc", "--out", tmp_path / "again", "--json")
-    assert status == 0 and "Sampling" not in error and json.loads(out)["metrics"] == NAMES
+    assert status == 0 and not error and json.loads(out)["metrics"] == NAMES
     assert (tmp_path / "again/forecast.csv").read_text() == (folder / "forecast.csv").read_text()
     bf.save(bf.load(folder), tmp_path / "copy.nc")
     assert bf.forecast(bf.load(tmp_path / "copy.nc")["loss_web"]).table.equals(forecasts.forecasts["loss_web"].table)
@@ -46,21 +46,21 @@ def test_one_file_holds_every_metric_and_serves_without_a_refit(cli, forecasts, 
 def test_a_name_or_a_pattern_picks_from_the_saved_metrics(cli, folder):
     assert json.loads(cli("forecast", folder, "--metric", "loss_code", "--json")[1])["metric"] == "loss_code"
     assert json.loads(cli("forecast", folder, "--metric", "loss_*b*", "--json")[1])["metrics"] == NAMES[::2]
-    for words in (["diagnose", folder], ["forecast", folder, "--metric", "loss_math"]):
-        status, _, error = cli(*words)
-        assert status == 2 and "loss_web, loss_code, loss_books" in error
+    assert cli.refusal("diagnose", folder) == "several_metrics"
+    assert cli.refusal("forecast", folder, "--metric", "loss_math") == "unknown_metric"
 
 
 def test_a_failed_fit_is_reported_and_the_others_are_kept(cli, domains, tmp_path):
     one_rung = domains["loss_web"].where(domains["run"] == domains["run"][0])
     domains.assign(loss_books=one_rung).to_csv(tmp_path / "ladder.csv", index=False)
-    hero = ["--params", "23B", "--total-tokens", "18T", "--floor", 1.6]  # above all that loss_code reached
+    hero = ["--params", "23B", "--total-tokens", "18T", "--floor", 1.6, "--json"]  # above all that loss_code reached
     status, out, _ = cli("forecast", tmp_path / "ladder.csv", "--metric", "loss_*", *hero, "--out", tmp_path / "out")
-    assert status == 0 and "loss_code is left out" in out and "loss_books is left out" in out
+    assert (status, [each["code"] for each in json.loads(out)["findings"]].count("metric_failed")) == (0, 2)
     saved = bf.load(tmp_path / "out")
     assert list(saved.fits) == ["loss_web"] and set(saved.failures) == {"loss_code", "loss_books"}
 
 
 def test_when_every_fit_fails_the_cause_is_raised(domains):
-    with pytest.raises(bf.InputError, match=r"No metric could be fitted.*floor"):
+    with pytest.raises(bf.InputError) as refusal:
         bf.fit_metrics(domains, floor=50)
+    assert refusal.value.code == "floor_too_high"

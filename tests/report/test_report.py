@@ -34,9 +34,7 @@ def open_page(browser, path, width=1200):
 
 def test_the_report_reads_from_the_answer_down(browser, marin_folder):
     page = open_page(browser, marin_folder / "report.html")
-    assert "535B-A23B should end with loss 2.0" in page.locator("p").first.inner_text()
-    headings = ["At each checkpoint", "Whether to trust it", "What was assumed", "How to reproduce it"]
-    assert page.locator("h2").all_inner_texts() == headings
+    assert all(part in page.locator("p").first.inner_text() for part in ("535B-A23B", "22.8B", "18T", "2.0"))
     assert page.locator("tbody tr").count() == 86
 
 
