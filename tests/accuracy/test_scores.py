@@ -1,0 +1,159 @@
+"""From what users log and type to tasks and shares."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import bayes_forecast as bf
+from bayes_forecast.accuracy.scores import ladder_scores, read_tasks, thinned
+from bayes_forecast.readers import read_scores
+from bayes_forecast.readers.benchmarks import recognise
+from tests.accuracy.simulation import TASKS, scored_ladder
+
+
+@pytest.fixture
+def read(loss_fit):
+    def read(source, *patterns, tasks=None, ladder=loss_fit.ladder):
+        given = {pattern: {} for pattern in patterns} | ({} if tasks is None else read_tasks(tasks))
+        found, scores, notes = ladder_scores([source], ladder, given)
+        scores = scores.sort_values(["metric", "run", "tokens"], ignore_index=True)
+        return {task.name: task for task in found}, scores, {note.code for note in notes}
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("name", "known"),
+    [
+        ("eval/arc_challenge/acc_norm", (0.25, 1172)),
+        ("ARC-e 5shot", (0.25, 2376)),
+        ("acc_mmlu_pro", (0.1, 12032)),
+        ("mmlu_anatomy/acc", (0.25, None)),
+        ("acc_social_iqa", (1 / 3, 1954)),
+        ("acc_trace", (None, None)),
+    ],
+)
+def test_benchmarks_are_recognised_by_name(name, known):
+    assert recognise(name) == known
+
+
+def test_what_is_not_given_is_inferred_and_said(read, table):
+    mine = table.assign(acc_mine=table["acc_piqa"], acc_rounded=table["acc_mmlu"].round(3), grad_accum=8)
+    tasks, _, codes = read(mine.assign(acc_piqa=table["acc_piqa"].round(3), acc_mine_stderr=0.01))
+    assert set(tasks) == {*TASKS, "acc_mine", "acc_rounded"}
+    told = {name: (t.chance, t.chance_from, t.questions, t.questions_from) for name, t in tasks.items()}
+    assert told["acc_mine"] == (0.5, "inferred", 1838, "inferred")
+    assert told["acc_rounded"] == (0.25, "inferred", 1000, "assumed")
+    assert told["acc_piqa"] == (0.5, "name", 1838, "name")
+    assert {"chance_inferred", "chance_recognised", "questions_inferred", "questions_assumed"} <= codes
+
+
+def test_a_table_of_tasks_is_read_as_typed(read, table, tmp_path):
+    text = "Task;Chance;Questions;Loss;Weight\nacc_piqa;45%;2k;bits;0,5\nacc_mmlu;;;;\n"
+    (tmp_path / "tasks.csv").write_text(text, encoding="utf-8-sig")
+    tasks, scores, _ = read(table.assign(bits=table["loss"] / 3), tasks=tmp_path / "tasks.csv")
+    piqa = tasks["acc_piqa"]
+    assert (piqa.chance, piqa.questions, piqa.loss, piqa.weight) == (0.45, 2000, "bits", 0.5)
+    assert tasks["acc_mmlu"].chance == 0.25
+    assert set(scores["metric"]) == {"acc_piqa", "acc_mmlu", "bits"}
+
+
+def test_a_tasks_own_loss_is_found_beside_it(read, table):
+    logged = table.assign(**{"eval/piqa/acc_norm": table["acc_piqa"], "eval/piqa/bpb": table["loss"] / 3})
+    tasks = read(logged, "eval/*/acc_norm")[0]
+    assert {name: task.loss for name, task in tasks.items()} == {"eval/piqa/acc_norm": "eval/piqa/bpb"}
+
+
+def test_percentages_give_what_shares_give(read, table):
+    table = table.assign(acc_gsm8k=np.linspace(0, 0.008, len(table)))
+    names, shares = [*TASKS, "acc_gsm8k"], read(table)[1]
+    one_run = np.where(table["run"] == "50M-20x", 100, 1)
+    variants = [
+        (table.assign(**100 * table[names]), {"percentages", "unit_assumed"}),
+        (table.assign(acc_piqa=table["acc_piqa"] * one_run), {"percentages"}),
+        (table.assign(**table[names].map("{:.8%}".format)), set()),
+    ]
+    for variant, said in variants:
+        _, scores, codes = read(variant)
+        pd.testing.assert_frame_equal(scores, shares)
+        assert said <= codes
+
+
+def test_an_error_rate_is_turned_into_an_accuracy(read, table):
+    tasks, scores, codes = read(table.assign(piqa_error=1 - table["acc_piqa"]), "piqa_error")
+    assert tasks["1 minus piqa_error"].chance == 0.5
+    assert scores["value"].to_numpy() == pytest.approx(read(table, "acc_piqa")[1]["value"].to_numpy())
+    assert "error_rate" in codes
+
+
+@pytest.mark.parametrize(
+    ("change", "patterns", "code"),
+    [
+        (lambda t: t.assign(acc_piqa=t["acc_piqa"] * 1000), [], "bad_score"),
+        (lambda t: t, ["acc_nothing"], "unknown_metric"),
+        (lambda t: t.assign(loss_web=t["loss"]), ["loss_web"], "loss_as_task"),
+        (lambda t: t.assign(acc_piqa=t["acc_piqa"].where(t["run"] == "50M-20x")), [], "too_few_runs"),
+        (lambda t: t.assign(run="x" + t["run"]), [], "unknown_run"),
+        (lambda t: t.assign(mean=0.5), ["mean"], "bad_tasks"),
+        (lambda t: t.drop(columns=list(TASKS)), [], "unknown_metric"),
+    ],
+)
+def test_bad_scores_are_refused(read, table, change, patterns, code):
+    with pytest.raises(bf.InputError) as caught:
+        read(change(table), *patterns)
+    assert caught.value.code == code
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [{"chance": 1}, {"chance": "half"}, {"questions": 2.5}, {"weight": -1}, {"weight": 0}, {"chanse": 0.5}],
+)
+def test_bad_tasks_are_refused(read, table, columns):
+    with pytest.raises(bf.InputError) as caught:
+        read(table, tasks=pd.DataFrame({"task": ["acc_piqa"], **columns}))
+    assert caught.value.code == "bad_tasks"
+
+
+def test_scoring_more_often_adds_no_rows(read):
+    counts = []
+    for checkpoints in (20, 200):
+        table = scored_ladder(checkpoints=checkpoints)
+        ladder = bf.read_ladder(table, metric="loss")
+        rows = thinned(read(table, "acc_piqa", ladder=ladder)[1], ladder)
+        assert rows.groupby("run")["tokens"].max().to_dict() == ladder.plans["total_tokens"].to_dict()
+        counts.append(len(rows))
+    assert counts[0] == counts[1]
+
+
+def write_results(path, model_args, **scores):
+    results = {task: {"alias": task, "acc,none": score, "acc_stderr,none": 0.01} for task, score in scores.items()}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"results": results, "config": {"model": "hf", "model_args": model_args}}, indent=2))
+
+
+def test_the_harnesss_results_give_what_a_table_gives(read, table, tmp_path):
+    for row in table.itertuples():
+        step = round(row.tokens / 1e6)
+        places = [f"pretrained=lab/{row.run},revision=step{step}", {"pretrained": f"/out/{row.run}/checkpoint-{step}"}]
+        for place, task in zip(places, ("piqa", "mmlu"), strict=True):
+            path = tmp_path / task / str(row.Index) / "results_2025-03-01T10-00-00.123456.json"
+            write_results(path, place, **{task: getattr(row, f"acc_{task}")})
+    ladder = bf.read_ladder(table.assign(batch_tokens=1e6), metric="loss")
+    tasks, scores, _ = read(tmp_path, "*/acc", ladder=ladder)
+    assert set(tasks) == {"piqa/acc", "mmlu/acc"}
+    columns = ["run", "tokens", "value"]
+    pd.testing.assert_frame_equal(scores[columns], read(table, "acc_piqa", "acc_mmlu")[1][columns])
+
+
+def test_the_harnesss_latest_score_of_a_checkpoint_stands(tmp_path):
+    for day, score in ((2, 0.7), (1, 0.6)):
+        write_results(tmp_path / "a" / "step_10" / f"results_2025-03-0{day}T10-00-00.json", "", piqa=score)
+    scores, notes = read_scores(tmp_path, ["piqa/acc"])
+    assert scores[["run", "step", "value"]].to_numpy().tolist() == [["a", 10, 0.7]]
+    assert "duplicates" in {note.code for note in notes}
+    (tmp_path / "cut.json").write_text('{"results": {"piqa": {"acc,none": 0.')
+    with pytest.raises(bf.InputError) as caught:
+        read_scores(tmp_path, ["piqa/acc"])
+    assert caught.value.code == "bad_json"
