@@ -79,6 +79,7 @@ def moved(variant: Variant, steps: np.ndarray) -> Variant:
 class Emulator:
     """One case's forecasts, as the median log loss and the log of its spread, by checkpoint."""
 
+    case: Case
     at_start: np.ndarray  # by figure and checkpoint
     slopes: np.ndarray  # by figure, checkpoint and constant
     bends: np.ndarray
@@ -94,26 +95,24 @@ class Emulator:
 
         def at(steps: np.ndarray) -> np.ndarray:
             model = LadderModel(moved(variant, steps), data)
-            return _quick_forecast(
+            return quick_forecast(
                 model.with_errors(start.errors) if model.variant.errors == variant.errors else model, points
             )
 
-        middle = _quick_forecast(start, points)
+        middle = quick_forecast(start, points)
         up, down = (np.stack([at(sign * step) for step in np.eye(count)], axis=-1) for sign in (1, -1))
-        return cls(middle, (up - down) / 2, (up + down) / 2 - middle[..., None], rows, weights)
+        return cls(case, middle, (up - down) / 2, (up + down) / 2 - middle[..., None], rows, weights)
 
 
-def learn(cases: Sequence[Case], emulators: Sequence[Emulator]) -> Callable[[str | None], np.ndarray]:
+def learner(emulators: Sequence[Emulator]) -> Callable[[str | None], np.ndarray]:
     """A function that gives the constants' steps, learnt without the family that it is given."""
     at_start, slopes, bends = (
         np.concatenate([getattr(each, name) for each in emulators], axis=1) for name in ("at_start", "slopes", "bends")
     )
-    families = [case.family for case in cases]
+    families = [each.case.family for each in emulators]
     family = np.repeat(families, [len(each.rows) for each in emulators])
-    outcomes = np.concatenate([np.log(case.outcomes[each.rows]) for case, each in zip(cases, emulators, strict=True)])
-    weights = np.concatenate(
-        [each.weights / families.count(name) for name, each in zip(families, emulators, strict=True)]
-    )
+    outcomes = np.log(np.concatenate([each.case.outcomes[each.rows] for each in emulators]))
+    weights = np.concatenate([each.weights / families.count(each.case.family) for each in emulators])
 
     def cost(steps: np.ndarray, kept: np.ndarray) -> float:
         # Through the three fitted points like a parabola, but straight far outside them.
@@ -124,7 +123,7 @@ def learn(cases: Sequence[Case], emulators: Sequence[Emulator]) -> Callable[[str
     return lambda left_out: optimize.minimize(cost, np.zeros(slopes.shape[-1]), args=(family != left_out,)).x
 
 
-def _quick_forecast(model: LadderModel, points: Points) -> np.ndarray:
+def quick_forecast(model: LadderModel, points: Points) -> np.ndarray:
     """From the linearised Laplace fit, with the spread at which `MISSES` has the forecast's 90% interval."""
     laplace, size = fit_laplace(model), len(model.prior.centre)
     nudged = laplace.mode + NUDGE * np.eye(size + 1, size, k=-1)

@@ -4,8 +4,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 
 from bayes_forecast.errors import InputError
+from bayes_forecast.model.error_models.base import MERGED
 from bayes_forecast.model.features import Points, Scaling, points_of
 from bayes_forecast.model.variants import Variant, law_of
 from bayes_forecast.runs.runset import RunSet
@@ -13,7 +15,8 @@ from bayes_forecast.runs.schedules import ASSUMED_FINAL_LR
 from bayes_forecast.runs.sizing import size_and_length, sizing_of
 
 EARLIEST = 0.045  # earlier rows are ruled by warm-up, and only densely logged ladders would have them
-ROWS_IN_ALL, MOST_ROWS_IN_ALL = 300, 1200
+ROWS_IN_ALL, MOST_ROWS_IN_ALL = 300, 700  # a step of the sampler costs the square of the rows
+MOST_RUNS, LARGEST_RUNS, OUTLIER_MADS = 400, 40, 6.0
 FEWEST_ROWS, MOST_ROWS = 4, 12
 SETTLED = 0.25  # past this share of a run, neighbouring checkpoints differ by noise and little else
 NOISE_FLOOR, ASSUMED_NOISE = 2e-4, 1e-3
@@ -30,6 +33,8 @@ class Reduction:
     kept: np.ndarray
     spikes: np.ndarray
     noise: float
+    stands_for: np.ndarray  # for each kept row, a number of runs
+    shift: np.ndarray  # and what takes its log loss to their average
 
 
 def reduce_ladder(ladder: RunSet, known_spikes: Collection[int] = ()) -> Reduction:
@@ -40,21 +45,61 @@ def reduce_ladder(ladder: RunSet, known_spikes: Collection[int] = ()) -> Reducti
         ladder.run_index,
     )
     runs = np.split(np.arange(len(owner)), np.flatnonzero(np.diff(owner)) + 1)
-    jitter = np.concatenate([_jitter(progress[rows], log_loss[rows]) for rows in runs])
+    jitter = np.concatenate([[], *(_jitter(progress[rows], log_loss[rows]) for rows in runs if len(rows) > 2)])
     noise = max(1.48 * float(np.median(np.abs(jitter))), NOISE_FLOOR) if len(jitter) > 3 else ASSUMED_NOISE
-    count = int(np.clip(ROWS_IN_ALL // len(runs), FEWEST_ROWS, MOST_ROWS))
-    count = max(min(count, MOST_ROWS_IN_ALL // len(runs)), 1)
 
-    spiked = np.zeros(len(owner), dtype=bool)
+    spiked, stages = np.zeros(len(owner), dtype=bool), ladder.stages
     spiked[list(known_spikes)] = True
-    kept = []
+    usable = []
     for rows in runs:
-        rows = rows[~spiked[rows]]
-        spiked[rows] = _rise(log_loss[rows], ladder.stages[rows]) > max(SMALLEST_SPIKE, SPIKE_SIGMAS * noise)
-        rows = rows[~spiked[rows]]
-        usable = rows[progress[rows] >= min(EARLIEST, progress[rows[-1]])]
-        kept.append(usable[_spread(progress[usable], count)])
-    return Reduction(np.concatenate(kept), np.flatnonzero(spiked), noise)
+        if len(rows := rows[~spiked[rows]]) > 1:
+            spiked[rows] = _rise(log_loss[rows], stages[rows]) > max(SMALLEST_SPIKE, SPIKE_SIGMAS * noise)
+            rows = rows[~spiked[rows]]
+        usable.append(rows[progress[rows] >= min(EARLIEST, progress[rows[-1]])])
+    ends = np.array([rows[-1] for rows in usable])
+    stands_for, shift = _representatives(ladder, progress[ends], log_loss[ends])
+    counts = _row_counts(ladder.flops.to_numpy(), stands_for > 0)
+    kept = np.concatenate([rows[_spread(progress[rows], n)] for rows, n in zip(usable, counts, strict=True) if n])
+    return Reduction(kept, np.flatnonzero(spiked), noise, stands_for[owner[kept]], shift[owner[kept]])
+
+
+def _row_counts(flops: np.ndarray, used: np.ndarray) -> np.ndarray:
+    """Rows for each run. Of very many runs, some at every scale keep a curve, and the others their last row."""
+    runs = np.flatnonzero(used)[np.argsort(-flops[used], kind="stable")]
+    counts = used.astype(int)
+    curves = min(len(runs), (MOST_ROWS_IN_ALL - len(runs)) // (FEWEST_ROWS - 1))
+    spaced = np.rint(np.linspace(0, len(runs) - 1, curves)).astype(int)
+    counts[runs[spaced]] = np.clip(ROWS_IN_ALL // len(runs), FEWEST_ROWS, MOST_ROWS)
+    return counts
+
+
+def _representatives(ladder: RunSet, progress: np.ndarray, log_loss: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """How many runs each one stands for, given where they end: 1, unless there are more than a fit can afford.
+
+    Then the largest stay, and one of each group of neighbours, with a shift to their average distance from the trend.
+    """
+    if len(log_loss) <= MOST_RUNS:
+        return np.ones(len(log_loss), dtype=int), np.zeros(len(log_loss))
+    size, length = np.log(size_and_length(ladder, sizing_of(ladder)))
+    place = np.c_[size - size.mean(), length - length.mean(), np.log(progress)]
+    # The plans' other numbers are part of the trend, or the choice would hide what they do to the loss.
+    numbers = ladder.plans.select_dtypes("number").astype(float).fillna(0).to_numpy()
+    cubic = np.polynomial.polynomial.polyvander2d(place[:, 0], place[:, 1], (3, 3))
+    design = np.c_[cubic, place[:, 2], np.arcsinh(numbers)]
+    off_trend = pd.Series(log_loss - design @ np.linalg.lstsq(design, log_loss, rcond=1e-9)[0])
+    alone = np.zeros(len(size))
+    alone[np.argsort(-size - length, kind="stable")[:LARGEST_RUNS]] = 1 + np.arange(LARGEST_RUNS)
+    kinds = np.c_[alone, pd.factorize(ladder.plans["schedule"])[0]]
+    for width in np.geomspace(0.01, 100, 100):
+        cells, group = np.unique(np.c_[np.rint(place / width), kinds], axis=0, return_inverse=True)
+        if len(cells) <= MOST_RUNS:
+            break
+    from_median = off_trend - off_trend.groupby(group).transform("median")
+    limit = OUTLIER_MADS * np.nan_to_num(from_median[from_median != 0].abs().median())
+    average = from_median.clip(-limit, limit).groupby(group).transform("mean")
+    stands_for = np.zeros(len(size), dtype=int)
+    stands_for[(from_median - average).abs().groupby(group).idxmin()] = np.bincount(group)
+    return stands_for, (average - from_median).to_numpy()
 
 
 def bumps(ladder: RunSet, rows: np.ndarray) -> np.ndarray:
@@ -110,9 +155,9 @@ class TrainingData:
 def select_training_data(ladder: RunSet, known_spikes: Collection[int] = ()) -> TrainingData:
     reduction = reduce_ladder(ladder, known_spikes)
     rows, sizing = reduction.kept, sizing_of(ladder)
-    loss = ladder.checkpoints["loss"].to_numpy()[rows]
+    loss = ladder.checkpoints["loss"].to_numpy()[rows] * np.exp(reduction.shift)
     last_of_run = np.r_[np.diff(ladder.run_index[rows]) != 0, True]
-    sizes, lengths = size_and_length(ladder, sizing)
+    sizes, lengths = np.array(size_and_length(ladder, sizing))[:, ladder.run_index[rows][last_of_run]]
     scaling = Scaling(
         sizing=sizing,
         log_size=float(np.log(sizes).mean()),
@@ -123,6 +168,8 @@ def select_training_data(ladder: RunSet, known_spikes: Collection[int] = ()) -> 
         has_curves=ladder.has_curves,
     ).with_plans(ladder)
     points = points_of(scaling, ladder, rows)
+    if reduction.stands_for.max() > 1:
+        points = replace(points, extra={**points.extra, MERGED: reduction.stands_for - 1.0})
     scaling = replace(scaling, slope=_slope(points[last_of_run], np.log(loss[last_of_run])))
     return TrainingData(scaling, points, np.log(loss), np.log(loss / loss.min()), rows, reduction.spikes)
 

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from bayes_forecast.model.features import Points, Scaling
     from bayes_forecast.model.training_data import TrainingData
 
+MERGED = "merged.runs"  # a feature of the rows of a very large ladder: how many other runs each stands for
+
 
 class Scales[T](NamedTuple):
     """One value for each group of terms."""
@@ -62,6 +64,7 @@ class ErrorModel(ABC):
     data: TrainingData
     # Multiplies what runs have in common, where they belong to different ladders.
     likeness: Callable[[Points, Points], np.ndarray | float] = field(default=_alike, kw_only=True)
+    same_ladder: Callable[[Points, Points], np.ndarray | float] = field(default=_alike, kw_only=True)
     given_own: np.ndarray | None = field(default=None, kw_only=True)  # stands in for `own_covariance`
 
     @property
@@ -126,7 +129,7 @@ class ErrorModel(ABC):
             return self.given_own
         points = self.data.points
         high_loss = self._high_loss(points, self.data.excess) * self.likeness(points, points)
-        return self.run(points) + np.diag(self.noise(points)) + high_loss
+        return (self.run(points) + np.diag(self.noise(points))) / (1 + points.feature(MERGED)) + high_loss
 
     @cached_property
     def basis(self) -> Basis:

@@ -6,12 +6,13 @@ docs/model.md has the equations. Once a release has saved fits with it, nothing 
 import numpy as np
 from pydantic import Field
 
-from bayes_forecast.model.error_models.base import ErrorModel, ErrorSettings
+from bayes_forecast.model.error_models.base import MERGED, ErrorModel, ErrorSettings
 from bayes_forecast.model.error_models.v1 import along, gap, like_schedules, matern, same_run, scale_distance
 from bayes_forecast.model.features import Points
 from bayes_forecast.runs.columns import PLAN_COLUMNS
 
 USUAL_SLOPE, FLAT_SLOPE = 0.05, 0.005  # of a language model's ladder; and added to both, as no ladder is exact
+USUAL_SPAN, SHORTEST_SPAN = 4.0, 2.0  # of a ladder, in log compute
 MOST_EARLINESS = 7.0  # times the steepness: wider log-normal errors have a mean far above their median
 WIDE, FIRST_STEPS = 0.1, 0.1  # a standard deviation of the law's log loss; a share of the run
 SHAPE_LENGTH = 0.6
@@ -26,13 +27,13 @@ class SettingsV2(ErrorSettings):
     """Standard deviations in log loss at the usual slope, but for `reach` and `early`."""
 
     version: int = 2
-    law: float = Field(default=0.03, ge=0)
-    reach: float = Field(default=6.5, gt=0)
-    shape: float = Field(default=0.01, ge=0)
-    shape_drift: float = Field(default=0.01, ge=0)
-    run: float = Field(default=0.0025, gt=0)
-    high_loss: float = Field(default=0.04, ge=0)
-    early: float = Field(default=0.5, ge=0)
+    law: float = Field(default=0.02, ge=0, description="the model discrepancy: what the law misses at one scale")
+    reach: float = Field(default=6.5, gt=0, description="over how much log size and log tokens that changes")
+    shape: float = Field(default=0.01, ge=0, description="what the law misses of the shape of every curve")
+    shape_drift: float = Field(default=0.01, ge=0, description="how much that shape changes with scale")
+    run: float = Field(default=0.0025, gt=0, description="a run's own luck: seeds, batch sizes, tuning")
+    high_loss: float = Field(default=0.04, ge=0, description="how much less rows far above the best loss count")
+    early: float = Field(default=0.5, ge=0, description="how much wider every term is near the start of a run")
 
 
 class ErrorsV2(ErrorModel):
@@ -63,8 +64,8 @@ class ErrorsV2(ErrorModel):
 
         # Every built-in law puts a row at or below those that it outdoes in all of these.
         outdoes = at_least(points.log_size) & at_least(points.log_tokens) & at_least(points.log_area)
-        outdoes &= at_least(-points.recent_lr) & (self.likeness(points, points) == 1) & ~same_run(points)
-        for name in points.extra.keys() - set(PLAN_COLUMNS):  # a term, or the user's law, may explain the rest
+        outdoes &= at_least(-points.recent_lr) & (self.same_ladder(points, points) == 1) & ~same_run(points)
+        for name in points.extra.keys() - {MERGED, *PLAN_COLUMNS}:  # a term, or the user's law, may explain the rest
             values = np.nan_to_num(points.extra[name])
             outdoes &= at_least(values) & at_least(-values)
         behind = np.where(outdoes, gap(excess, excess), 0.0)
@@ -89,14 +90,17 @@ class ErrorsV2(ErrorModel):
         return self.steepness**2 * (level + (settings.shape**2 + settings.shape_drift**2 * nearness) * shape)
 
     def _surprise(self, points: Points) -> np.ndarray:
-        """A random walk away from the nearest rung."""
-        spread = self.steepness * np.sqrt(scale_distance(points, self.data.points).min(axis=1))
+        """A random walk away from the nearest rung, with longer steps from a short ladder, which shows less."""
+        rungs = self.data.points
+        shortness = USUAL_SPAN / max(np.ptp(rungs.log_size + rungs.log_length), SHORTEST_SPAN)
+        spread = self.steepness * shortness * np.sqrt(scale_distance(points, rungs).min(axis=1))
         return np.outer(spread, spread) * self._nearness(points, points) * self._level_and_tilt(points, points)
 
     def _high_loss(self, points: Points, excess: np.ndarray) -> np.ndarray:
         """Makes ladder rows count less the farther they are above the best one, or above smaller runs."""
         distance = np.hypot(gap(points.log_size, points.log_size), gap(points.log_tokens, points.log_tokens))
         own = (5 * matern(gap(along(points), along(points))) * same_run(points) + np.eye(len(points))) / 6
+        own /= 1 + points.feature(MERGED)
         pattern = (1 - HIGH_LOSS_OWN) * matern(distance / HIGH_LOSS_LENGTH) + HIGH_LOSS_OWN * own
         spread = self.settings.high_loss * np.maximum(excess, 0) ** HIGH_LOSS_POWER
         failed = SETBACK_SPREAD * self.setbacks(points, excess)
