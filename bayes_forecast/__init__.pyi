@@ -1,3 +1,5 @@
+from .accuracy.forecasting import forecast_accuracy as forecast_accuracy
+from .accuracy.result import AccuracyForecast as AccuracyForecast
 from .decisions.allocation import Allocation as Allocation
 from .decisions.allocation import allocate as allocate
 from .decisions.next_rung import NextRung as NextRung
@@ -14,6 +16,8 @@ from .errors import ForecastWarning as ForecastWarning
 from .errors import InputError as InputError
 from .evaluation.backtesting import Backtest as Backtest
 from .evaluation.backtesting import backtest as backtest
+from .evaluation.calibration import Calibration as Calibration
+from .evaluation.calibration import calibrate as calibrate
 from .evaluation.comparison import Comparison as Comparison
 from .evaluation.comparison import compare as compare
 from .fitting import Fit as Fit

@@ -11,7 +11,9 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import h5py
 import numpy as np
@@ -28,6 +30,9 @@ from bayes_forecast.notes import Finding, Note
 from bayes_forecast.results import warn_of
 from bayes_forecast.runs.runset import Ladder, RunSet
 from bayes_forecast.threads import single_threaded
+
+if TYPE_CHECKING:
+    from bayes_forecast.accuracy.result import AccuracyForecast
 
 Groups = dict[str, xr.Dataset]  # by path, with "" for the root
 DIMENSION_ONLY = b"This is a netCDF dimension but not a netCDF variable"
@@ -286,17 +291,17 @@ def saved_fit(groups: Groups) -> Fit | MetricsFit:
     return MetricsFit(about["pattern"], fits, json.loads(about["failures"]))
 
 
-def load(path: str | Path) -> Fit | MetricsFit:
-    """Open a saved fit.
+def load(path: str | Path) -> "Fit | MetricsFit | AccuracyForecast":
+    """Open a saved fit, or a saved forecast of benchmark scores.
 
     Parameters
     ----------
     path : str or path
-        A `fit.nc`, or the folder that holds one.
+        A `fit.nc` or an `accuracy.nc`, or the folder that holds one.
 
     Returns
     -------
-    Fit, or MetricsFit for a file of several metrics
+    Fit, MetricsFit for a file of several metrics, or AccuracyForecast
 
     Warns
     -----
@@ -308,9 +313,25 @@ def load(path: str | Path) -> Fit | MetricsFit:
     >>> bf.load("hero/fit.nc").metric
     'loss'
     """
-    path = Path(path) / "fit.nc" if Path(path).is_dir() else Path(path)
-    with opened_groups(path) as groups:
-        fit = saved_fit(groups)
+    with opened_groups(saved_file(path)) as groups:
+        if "accuracy" in groups:  # a layer above this one
+            return import_module("bayes_forecast.accuracy.result").accuracy_from_groups(groups)
+        return _warning_of_drift(saved_fit(groups))
+
+
+def load_fit(path: str | Path) -> Fit | MetricsFit:
+    """The fit of the loss, which an `accuracy.nc` holds too."""
+    with opened_groups(saved_file(path)) as groups:
+        return _warning_of_drift(saved_fit(groups))
+
+
+def saved_file(path: str | Path) -> Path:
+    if not (path := Path(path)).is_dir():
+        return path
+    return path / ("accuracy.nc" if (path / "accuracy.nc").exists() and not (path / "fit.nc").exists() else "fit.nc")
+
+
+def _warning_of_drift(fit: Fit | MetricsFit) -> Fit | MetricsFit:
     warn_of(one.drift for one in (fit.fits.values() if isinstance(fit, MetricsFit) else [fit]) if one.drift)
     return fit
 
@@ -321,7 +342,7 @@ def is_pattern(metric: str | None) -> bool:
 
 def load_some(path: str | Path, metric: str | None = None) -> Fit | MetricsFit:
     """From a file of several metrics, the one named or those that match a pattern; any other file as it is."""
-    fit = load(path)
+    fit = load_fit(path)
     if isinstance(fit, Fit) or metric is None:
         return fit
     return matching(fit, metric) if is_pattern(metric) else fit[metric]
@@ -329,7 +350,7 @@ def load_some(path: str | Path, metric: str | None = None) -> Fit | MetricsFit:
 
 def load_one(path: str | Path, metric: str | None = None) -> Fit:
     """Open a fit of one metric, which has to be `metric` if that is given."""
-    return one_of(load(path), path, metric)
+    return one_of(load_fit(path), path, metric)
 
 
 def one_of(fit: Fit | MetricsFit, path: str | Path, metric: str | None) -> Fit:

@@ -65,6 +65,8 @@ def with_domains(table):
 @pytest.fixture
 def example_files(tmp_path, monkeypatch):
     """Work in a folder with the files that the manual speaks of."""
+    from tests.accuracy.simulation import scored_ladder
+
     monkeypatch.chdir(tmp_path)
     ladder, live = pd.read_csv(MARIN / "ladder.csv"), pd.read_csv(MARIN / "as_logged.csv")
     tables = {
@@ -73,6 +75,7 @@ def example_files(tmp_path, monkeypatch):
         "live": live,
         "events": pd.read_csv(MARIN / "events.csv"),
         "new_recipe": ladder.assign(loss=ladder["loss"] * 0.99),
+        "scored": scored_ladder().drop(columns="acc_mmlu"),
         "domains": with_domains(ladder),
         "domains_live": with_domains(live),
     }

@@ -4,6 +4,7 @@ import ast
 import doctest
 import inspect
 import io
+import os
 import re
 import subprocess
 import sys
@@ -145,3 +146,7 @@ def test_a_long_task_has_one_bar_and_one_line(terminal, monkeypatch, caplog):
         progress.announce("step")
     assert caplog.messages == ["outer"]
     assert ("outer" in screen.getvalue(), "inner" in screen.getvalue()) == (terminal, False)
+
+
+def test_the_seed_of_the_tests_reaches_the_library(marin_fit):
+    assert marin_fit.seed == int(os.environ.get("BAYES_FORECAST_TEST_SEED", 535))

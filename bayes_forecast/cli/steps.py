@@ -69,10 +69,16 @@ def check_out(kind: type, args: argparse.Namespace) -> None:
 
 def deliver(result: Any, args: argparse.Namespace) -> None:
     """Write the result's files if there is an `--out`, then print it."""
-    from bayes_forecast.files import sha256
-    from bayes_forecast.report.outputs import presenter, write_result
+    from bayes_forecast.report.outputs import write_result
 
-    files = write_result(result, args.out, args.overwrite, args.command_line) if args.out else []
+    announce(result, args, write_result(result, args.out, args.overwrite, args.command_line) if args.out else [])
+
+
+def announce(result: Any, args: argparse.Namespace, files: list[Path]) -> None:
+    """Print a result, and the files that were written of it."""
+    from bayes_forecast.files import sha256
+    from bayes_forecast.report.outputs import presenter
+
     hashes = {f"{path.stem}_sha256": sha256(path) for path in files if path.suffix == ".nc"}
     if args.json:
         print(json.dumps(_finite(result.to_dict() | {"files": list(map(str, files))} | hashes), indent=1))

@@ -22,6 +22,7 @@ from bayes_forecast.threads import single_threaded
 CHAINS, TUNE = 4, 250
 TARGET_ACCEPTS = (0.85, 0.95, 0.99)  # each further attempt takes smaller steps, and twice the draws
 FEW_ROWS = 100  # up to here, draws cost next to nothing
+MANY_PARAMETERS = 50
 
 
 @dataclass(frozen=True)
@@ -91,8 +92,10 @@ def _warn_once(cause: str) -> None:
 def _sample(model: LadderModel, compiled: Compiled, seed: int, draws: int | None) -> Posterior:
     rows = len(model.data.rows)
     text = f"Sampling {CHAINS} chains of {model.variant.name!r} on {rows:,} checkpoints"
+    # The worst of many R-hats passes its limit by chance in short chains.
+    usual = 1000 if rows <= FEW_ROWS or len(model.prior.free) > MANY_PARAMETERS else 500
     for attempt, target_accept in enumerate(TARGET_ACCEPTS):
-        count = (draws or (1000 if rows <= FEW_ROWS else 500)) * 2**attempt
+        count = (draws or usual) * 2**attempt
         trace = _run_nuts(compiled, text, seed, count, TUNE * 2**attempt, target_accept)
         samples = compiled.parameters(trace["posterior"].dataset)
         stats = {name: trace["sample_stats"][name].values for name in SAMPLE_STATS}
