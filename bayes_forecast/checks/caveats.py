@@ -1,11 +1,15 @@
 """What a forecast had to assume about its ladder, and where its hero is unlike that ladder."""
 
+from collections.abc import Iterator, Mapping
+from typing import Any
+
 import numpy as np
 
 from bayes_forecast.fitting import Fit
-from bayes_forecast.model.training_data import runs_without_schedule
+from bayes_forecast.model.training_data import LARGEST_RUNS, runs_without_schedule
 from bayes_forecast.model.variants import USER_REASON
-from bayes_forecast.notes import listed
+from bayes_forecast.notes import Note, listed
+from bayes_forecast.readers.benchmarks import recognise
 from bayes_forecast.runs.numbers import format_count
 from bayes_forecast.runs.runset import Ladder, RunSet
 from bayes_forecast.runs.schedules import ASSUMED_DECAY, ASSUMED_FINAL_LR, ASSUMED_SCHEDULE, ASSUMED_WARMUP
@@ -14,51 +18,51 @@ from bayes_forecast.runs.sizing import size_and_length, sizing_of
 FARTHEST_TESTED = 500  # times the largest rung's compute
 UNLIKE_RATIO = 3.0
 UNFINISHED = 0.95
+MOST_RUNS = 3
 
 
-def ladder_assumptions(fit: Fit) -> list[str]:
+def ladder_assumptions(fit: Fit, *, everything: bool = False) -> list[Note]:
+    """Those that can change the answer; a diagnosis asks for `everything`."""
     ladder, data = fit.ladder, fit.members[0].model.data
-    plans, notes = ladder.plans, list(ladder.notes)
-    if len(data.rows) < len(ladder.checkpoints):
-        notes.append(
-            f"The fit uses {len(data.rows):,} of the ladder's {len(ladder.checkpoints):,} checkpoints, spread "
-            "along each run; neighbours repeat each other."
-        )
-    if len(data.spikes):
-        spikes = zip(ladder.run_index[data.spikes[:5]], ladder.progress[data.spikes[:5]], strict=True)
-        places = ", ".join(f"{plans.index[run]} at {share:.0%}" for run, share in spikes)
-        more = f" and {len(data.spikes) - 5:,} more" if len(data.spikes) > 5 else ""
-        notes.append(f"Left out for lying far off their run's course: {places}{more}.")
+    plans, notes = ladder.plans, [note if isinstance(note, Note) else Note(note) for note in ladder.notes]
+    if (fitted := len(set(data.points.run))) < len(plans):
+        text = f"Of the ladder's {len(plans):,} runs, neighbours are averaged into {fitted:,}; the {LARGEST_RUNS} "
+        notes.append(Note(f"{text}largest stand alone.", "rungs_merged"))
+    if everything and len(data.rows) < len(ladder.checkpoints):
+        text = f"The fit uses {len(data.rows):,} of the ladder's {len(ladder.checkpoints):,} checkpoints, spread "
+        notes.append(Note(f"{text}along each run; neighbours repeat each other.", "checkpoints_thinned"))
+    if everything and ladder.has_curves and plans["warmup_tokens"].isna().any():
+        notes.append(Note(f"Where no warm-up is given, it is {ASSUMED_WARMUP:.0%} of the run.", "warmup_assumed"))
     reached = ladder.checkpoints.assign(share=ladder.progress).groupby("run", observed=True)["share"].max()
-    if unfinished := [f"{name} ({share:.0%})" for name, share in reached.items() if share < UNFINISHED]:
-        notes.append(f"Used as far as they got, with nothing filled in: {listed(unfinished)}.")
+    if unfinished := [f"{name} ({share:.0%})" for name, share in reached[reached < UNFINISHED].sort_values().items()]:
+        notes.append(Note(f"Used as far as they got, with nothing filled in: {listed(unfinished)}.", "unfinished"))
+    if taken := list(_schedules_taken(ladder)):
+        notes.append(Note(f"Where the ladder does not say, {'; '.join(taken)}.", "rung_schedule_assumed"))
+    if sizing_of(ladder) == "params" and plans["total_flops"].notna().any():
+        notes.append(
+            Note("Only some rungs have total_flops, so all are measured by params and tokens.", "flops_unused")
+        )
+    if sizing_of(ladder) == "compute" and plans["params"].notna().any():
+        notes.append(Note("Some rungs have compute alone, so all are measured by compute.", "compute_only"))
+    for variant in (member.model.variant for member in fit.members):
+        if variant.floor:
+            ends = " to ".join(f"{end:g}" for end in np.ravel(variant.floor))
+            notes.append(Note(f"The floor is set to {ends}.", "floor_given"))
+        given = {name: prior for name, prior in variant.priors.items() if prior.reason == USER_REASON}
+        notes += [Note(f"The prior for {name} is set to {prior}.", "prior_given") for name, prior in given.items()]
+    return list(dict.fromkeys(notes))
+
+
+def _schedules_taken(ladder: RunSet) -> Iterator[str]:
+    plans = ladder.plans[~ladder.plans.index.isin(list(ladder.logged_rates))]
     if unknown := runs_without_schedule(ladder):
-        which = "the rungs" if len(unknown) == len(plans) else listed(unknown)
-        notes.append(f"No schedule is known for {which}, so it is taken as {ASSUMED_SCHEDULE}.")
+        which = "the rungs' schedule" if len(unknown) == len(ladder.plans) else f"the schedule of {listed(unknown)}"
+        yield f"{which} is taken as {ASSUMED_SCHEDULE}"
     for schedule, final in ASSUMED_FINAL_LR.items():
         if schedule != "constant" and plans["final_lr_fraction"][plans["schedule"] == schedule].isna().any():
-            notes.append(f"Rungs on {schedule} without a final_lr_fraction are taken to end at {final:g}.")
+            yield f"the final_lr_fraction of {schedule} is taken as {final:g}"
     if plans["decay_fraction"][plans["schedule"] == "wsd"].isna().any():
-        notes.append(f"Rungs on wsd without a decay_fraction are taken to decay for the last {ASSUMED_DECAY:.0%}.")
-    if ladder.has_curves and plans["warmup_tokens"].isna().any():
-        notes.append(f"Where no warm-up is given, it is taken as {ASSUMED_WARMUP:.0%} of the run.")
-    if sizing_of(ladder) == "params" and plans["total_flops"].notna().any():
-        notes.append("Only some rungs have total_flops, so all are measured by params and tokens.")
-    if sizing_of(ladder) == "compute" and plans["params"].notna().any():
-        notes.append("Some rungs have compute alone, so all are measured by compute.")
-    for member in fit.members:
-        variant = member.model.variant
-        notes += (
-            [f"The floor is set to {' to '.join(f'{end:g}' for end in np.ravel(variant.floor))}."]
-            if variant.floor
-            else []
-        )
-        notes += [
-            f"The prior for {name} is set to {prior}."
-            for name, prior in variant.priors.items()
-            if prior.reason == USER_REASON
-        ]
-    return list(dict.fromkeys(notes))
+        yield f"the decay_fraction of wsd is taken as {ASSUMED_DECAY:g}"
 
 
 def reach(ladder: RunSet, hero: RunSet) -> np.ndarray:
@@ -67,41 +71,57 @@ def reach(ladder: RunSet, hero: RunSet) -> np.ndarray:
     return np.prod(size_and_length(hero, sizing), axis=0) / np.prod(size_and_length(ladder, sizing), axis=0).max()
 
 
-def hero_warnings(ladder: Ladder, hero: RunSet) -> list[str]:
+def hero_warnings(ladder: Ladder, hero: RunSet) -> list[Note]:
+    """Where the ladder cannot vouch for this hero. Of many runs, the largest are named."""
     found = []
-    sizes, lengths = size_and_length(ladder, sizing_of(ladder))
-    if (scales := len(np.unique(np.log([sizes, lengths]).round(2), axis=1).T)) <= 2:
-        found.append(
-            f"The ladder has {'two scales' if scales == 2 else 'one scale'} only, which cannot show how the loss "
-            "bends towards its floor. The priors decide that, so the interval is wide; add a rung of another size."
-        )
+    if (scales := len(np.unique(np.log(size_and_length(ladder, sizing_of(ladder))).round(2), axis=1).T)) <= 2:
+        text = f"The ladder has {'two scales' if scales == 2 else 'one scale'} only, which cannot show how the loss "
+        text += "bends towards its floor. The priors decide that, so the interval is wide; add a rung of another size."
+        found.append(Note(text, "few_scales"))
     if hero.has_curves and not ladder.has_curves:
-        found.append(
-            "The ladder has final losses alone, which cannot inform a curve. Before the end of the run, the "
-            "forecast rests on the priors."
-        )
-    named = ladder.plans["schedule"].isin(ASSUMED_FINAL_LR)
-    for (name, plan), times in zip(hero.plans.iterrows(), reach(ladder, hero), strict=True):
-        who = "The hero" if len(hero.plans) == 1 else str(name)
-        if times > FARTHEST_TESTED:
-            found.append(f"{who} has {times:,.0f} times the largest rung's compute, beyond any backtest.")
-        if times < 1e-3:
-            found.append(f"{who} is far smaller than the ladder. Are its numbers missing a B or a T?")
-        if unlike := _unlike_ratio(ladder, plan["params"], plan["total_tokens"]):
-            found.append(f"{who} {unlike}")
-        if named.any() and plan["schedule"] in ASSUMED_FINAL_LR.keys() - set(ladder.plans["schedule"]):
-            found.append(f"{who} has a {plan['schedule']} schedule, which no rung ran.")
-        own_count = plan["total_flops"] / (6 * plan["params"] * plan["total_tokens"])
-        if abs(np.log(own_count)) > np.log(UNLIKE_RATIO):
-            found.append(f"{who} has total_flops of {own_count:.2g} times 6ND. Check that params counts active ones.")
+        text = "The ladder has final losses alone, which cannot inform a curve. Before the end of the run, the "
+        found.append(Note(f"{text}forecast rests on the priors.", "no_curves"))
+    if recognise(ladder.metric)[0] is not None:
+        text = f"{ladder.metric!r} is a benchmark's own loss. Those are less regular than a validation loss and tend "
+        text += "to flatten sooner, so read the interval as too narrow; `accuracy` forecasts the score itself."
+        found.append(Note(text, "task_loss"))
+    by_code: dict[str, dict[str, str]] = {}
+    runs = hero.plans.assign(times_largest_rung=reach(ladder, hero)).sort_values("times_largest_rung", ascending=False)
+    for name, plan in runs.to_dict("index").items():
+        for code, text in _unlike(ladder, plan):
+            by_code.setdefault(code, {})[name] = text
+    for code, texts in by_code.items():
+        for name in list(texts)[:MOST_RUNS]:
+            one = len(runs) == 1
+            found.append(Note(f"{'The hero' if one else name} {texts[name]}", code, None if one else name))
+        if others := list(texts)[MOST_RUNS:]:
+            found.append(Note(f"Likewise for {listed(others)}.", code))
     return found
 
 
-def _unlike_ratio(ladder: RunSet, params: float, tokens: float) -> str | None:
-    ratios = (ladder.plans["total_tokens"] / ladder.plans["params"]).dropna()
-    ratio = tokens / params
-    if ratios.empty or not (ratio < ratios.min() / UNLIKE_RATIO or ratio > ratios.max() * UNLIKE_RATIO):
-        return None
-    span = " to ".join(dict.fromkeys(format_count(end) for end in (ratios.min(), ratios.max())))
-    advice = " For a mixture of experts, params means active parameters, not total." if ratio < ratios.min() else ""
-    return f"has {format_count(ratio)} tokens a parameter, unlike the ladder's {span}.{advice}"
+def _unlike(ladder: RunSet, plan: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    rungs, times = ladder.plans, plan["times_largest_rung"]
+    if times > FARTHEST_TESTED:
+        yield "beyond_backtests", f"has {times:,.0f} times the largest rung's compute, beyond any backtest."
+    if times < 1e-3:
+        yield "hero_too_small", "is far smaller than the ladder. Are its numbers missing a B or a T?"
+    ratio, ratios = plan["total_tokens"] / plan["params"], rungs["total_tokens"] / rungs["params"]
+    advice = " For a mixture of experts, params means active parameters, not total." * bool(ratio < ratios.min())
+    unmodelled = " The model takes no account of that."
+    for code, own, theirs, what, more in (
+        ("unlike_ratio", ratio, ratios, "tokens a parameter", advice),
+        ("unlike_batch", plan["batch_tokens"], rungs["batch_tokens"], "tokens a step", unmodelled),
+        ("unlike_peak_lr", plan["peak_lr"], rungs["peak_lr"], "as its peak learning rate", unmodelled),
+    ):
+        if own < theirs.min() / UNLIKE_RATIO or own > theirs.max() * UNLIKE_RATIO:
+            span = " to ".join(dict.fromkeys(format_count(end) for end in (theirs.min(), theirs.max())))
+            yield code, f"has {format_count(own)} {what}, unlike the ladder's {span}.{more}"
+        elif code == "unlike_peak_lr" and own > 0 and theirs.isna().all():
+            yield "unused_columns", f"has a peak_lr, and the rungs have none.{unmodelled}"
+    named = set(rungs["schedule"]) & ASSUMED_FINAL_LR.keys()
+    if named and plan["schedule"] in ASSUMED_FINAL_LR.keys() - named:
+        yield "unlike_schedule", f"has a {plan['schedule']} schedule, which no rung ran."
+    count = plan["total_flops"] / (6 * plan["params"] * plan["total_tokens"])
+    # Where the rungs count FLOPs beside 6ND, the hero's are checked against theirs instead.
+    if abs(np.log(count)) > np.log(UNLIKE_RATIO) and (rungs["total_flops"] * ratios).isna().any():
+        yield "flops_unlike_6nd", f"has total_flops of {count:.2g} times 6ND. Check that params counts active ones."

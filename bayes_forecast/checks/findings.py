@@ -1,24 +1,105 @@
-"""The checks that are quick enough to go with every forecast."""
+"""The checks that are quick enough to go with every forecast, put together."""
 
-import shlex
-from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
 
-from bayes_forecast.checks.identification import free_exponents, lies_on_one_line
-from bayes_forecast.checks.off_trend import FEWEST_OTHERS, excursions, rung_offsets
+from bayes_forecast.checks.counts import count_findings, hero_count_findings
+from bayes_forecast.checks.predictive import (
+    conflict_findings,
+    free_exponents,
+    lies_on_one_line,
+    predictive_checks,
+    predictive_findings,
+)
+from bayes_forecast.checks.refits import Refit, answer_text, held_out, held_out_finding, largest_end, overruled_findings
+from bayes_forecast.checks.rungs import FEWEST_OTHERS, Rungs, spike_findings, trend_findings
+from bayes_forecast.errors import option
 from bayes_forecast.fitting import Fit
-from bayes_forecast.notes import Finding, listed
+from bayes_forecast.inference.laplace import laplace_posterior
+from bayes_forecast.inference.posterior import Posterior
+from bayes_forecast.notes import Finding, listed, problems
 from bayes_forecast.runs.numbers import format_count
 from bayes_forecast.runs.runset import Ladder, RunSet
-from bayes_forecast.runs.sizing import size_and_length, sizing_of
+from bayes_forecast.runs.sizing import sizing_of
+from bayes_forecast.runs.sweeps import sweep_finding
 from bayes_forecast.threads import single_threaded
 
-# An off-trend rung is a problem, and not just a note, where it can steer the fit.
-FEW_RUNGS, LARGE_SHARE, WILD_SIGMAS = 8, 1 / 3, 8.0
-MOST_NAMED = 4
 ALIKE = 1.3  # rungs within this factor of each other have "about" the same value
+LEFT_OUT = {"off_trend": "what is off trend", "held_out_miss": "the largest scale"}
+
+
+@dataclass(frozen=True, eq=False)
+class LadderChecks:
+    """All that does not depend on the hero."""
+
+    findings: list[Finding]  # causes before their symptoms
+    offsets: pd.DataFrame
+    held_out: pd.DataFrame
+    without: Refit | None  # the rungs that a problem names
+    own: Refit
+
+
+_checked: WeakKeyDictionary[Posterior, LadderChecks] = WeakKeyDictionary()
+
+
+def quick_findings(fit: Fit, hero: RunSet | None = None) -> list[Finding]:
+    """Problems first, and a cause before its symptoms. With a planned hero, they give its other answers too.
+
+    Of a combination, every sampler is checked, and the ladder is judged by the heaviest variant.
+    """
+    with single_threaded():
+        checks, member = ladder_checks(fit), fit.members[0]
+        found = [*fit.remarks, *checks.findings, *sampler_findings(fit), *_design_findings(fit)]
+        found += _unused_findings(fit, hero)
+        if hero is not None:
+            end = largest_end(hero)
+            if checks.without:
+                found = [_with_answer(each, checks.without, end) for each in found]
+            if not any(each.topic == "counts" for each in found):
+                found = hero_count_findings(fit.ladder, hero) + found
+            # A ladder with a known fault has no answer of its own that is worth giving.
+            if not (member.handed_in or any(each.topic in ("counts", "rungs") for each in problems(found))):
+                found += overruled_findings(member, checks.own, end)
+    return sorted(found, key=lambda finding: finding.level != "problem")
+
+
+def ladder_checks(fit: Fit) -> LadderChecks:
+    """Worked out once for a posterior, however many what-ifs ask."""
+    ladder, member = fit.ladder, fit.members[0]
+    if member in _checked:
+        return _checked[member]
+    rungs, (smaller, forecasts) = Rungs(ladder, member), held_out(ladder, member)
+    spikes = np.unique(np.concatenate([each.model.data.spikes for each in fit.members]))
+    found = [*count_findings(ladder), *trend_findings(member), *_sweep_findings(ladder)]
+    found += rungs.group_findings(_unread(fit, ladder))
+    # With a fault that runs through the ladder, there is no trend for a rung to be off.
+    off_trend, offsets, tested = [] if problems(found) else rungs.findings(), rungs.offsets, held_out_finding(forecasts)
+    if smaller and problems(off_trend) and tested.level == "problem":
+        # Large rungs that miss together make their neighbour look wrong. Without them, it may be on trend.
+        top = forecasts["run"].unique()
+        below = Rungs(ladder.without(top), laplace_posterior(smaller.model, seed=0)).offsets
+        if len(below) > FEWEST_OTHERS and not (
+            below["off_trend"].any() or offsets["run"][offsets["off_trend"]].isin(top).any()
+        ):
+            off_trend, offsets = [], offsets.assign(off_trend=False)
+    found += [*off_trend, *spike_findings(ladder, spikes)]
+    symptoms = [
+        *predictive_findings(predictive_checks(member)),
+        tested,
+        *conflict_findings(member),
+    ]
+    for symptom in symptoms:
+        if not problems(found):
+            found.append(symptom)
+        elif symptom.level != "ok" or symptom.topic == "held_out":
+            found.append(replace(symptom, level="note", remedy="See the problem first.") if symptom.remedy else symptom)
+    missed = any(each.code == "held_out_miss" for each in problems(found))
+    without = rungs.without_steering if problems(off_trend) else smaller if missed else None
+    _checked[member] = LadderChecks(found, offsets, forecasts, without, Refit.widened(member.model))
+    return _checked[member]
 
 
 def sampler_ok(fit: Fit) -> bool:
@@ -28,92 +109,74 @@ def sampler_ok(fit: Fit) -> bool:
 def sampler_findings(fit: Fit) -> list[Finding]:
     found = []
     for member in fit.members:
-        health, which = (
-            member.health,
-            "The sampler" if len(fit.members) == 1 else f"The sampler for {member.name}",
-        )
+        health, which = member.health, f"The sampler for {member.name}" if fit.members[1:] else "The sampler"
         if health.problems:
-            remedy = "Leave out --draws or raise it, exclude runs that are off trend, or narrow the priors."
-            found.append(
-                Finding("sampler", "problem", f"{which} cannot be trusted: {'; '.join(health.problems)}.", remedy)
-            )
+            text = f"{which} cannot be trusted: {'; '.join(health.problems)}."
+            remedy = f"Leave out {option('draws')} or raise it, exclude runs that are off trend, or narrow the priors."
+            found.append(Finding("sampler", "problem", text, remedy, code="sampler_failed"))
         else:
-            figures = f"R-hat {health.r_hat:.3f}, {health.ess_bulk:,.0f} effective draws"
-            figures += f", {health.divergences} divergent"
-            found.append(Finding("sampler", "ok", f"{which} can be trusted ({figures})."))
+            text = f"{which} can be trusted (R-hat {health.r_hat:.3f}, effective sample size {health.ess_bulk:,.0f}, "
+            found.append(Finding("sampler", "ok", f"{text}{health.divergences} divergent).", code="sampler_ok"))
     return found
 
 
-def quick_findings(fit: Fit, hero: RunSet | None = None) -> list[Finding]:
-    """Of a combination, every sampler is checked, and the rungs are judged by the heaviest variant."""
-    with single_threaded():
-        offsets = rung_offsets(fit.members[0])
-    return [*sampler_findings(fit), *rung_findings(fit.ladder, offsets), *spike_findings(fit), *design_findings(fit)]
+def _with_answer(finding: Finding, without: Refit, end: RunSet) -> Finding:
+    if finding.level != "problem" or finding.code not in LEFT_OUT:
+        return finding
+    answer, run = without.final(end), end.plans.index[0]
+    text = f"Without {LEFT_OUT[finding.code]}, {'the hero' if run == 'hero' else run} ends at {answer_text(answer)}."
+    return replace(finding, text=f"{finding.text} {text}", values={**finding.values, "run": run, **answer})
 
 
-def rung_findings(ladder: Ladder, offsets: pd.DataFrame) -> list[Finding]:
-    if len(offsets) <= FEWEST_OTHERS:
-        return [Finding("rungs", "note", "Two rungs cannot be checked against each other.", "Add a third.")]
-    sizes = pd.Series(size_and_length(ladder, sizing_of(ladder))[0], ladder.plans.index)
-    flops, found = ladder.flops, []
-    worst_first = offsets[offsets["off_trend"]].sort_values("sigmas", key=np.abs, ascending=False)
-    for run, offset, sigmas in worst_first[["run", "residual", "sigmas"]].itertuples(index=False):
-        text = f"{run} is off trend: it ends {abs(offset):.1f}% {'above' if offset > 0 else 'below'} what the "
-        text += "other rungs predict."
-        if offset < 0:
-            text += " Its size, data or evaluation may be counted otherwise than theirs."
-        elif sizes[run] <= 1.01 * sizes.min():
-            text += " No rung is smaller, so it may be too small for the law to hold."
-        else:
-            text += " It may have diverged, or be badly tuned or too short."
-        steers = len(offsets) <= FEW_RUNGS or flops[run] >= LARGE_SHARE * flops.max() or abs(sigmas) > WILD_SIGMAS
-        found.append(Finding("rungs", "problem" if steers else "note", text, f"Check it, or {_drop([run])}."))
-    return found or [Finding("rungs", "ok", "No rung is off the trend of the others.")]
+def _sweep_findings(ladder: Ladder) -> list[Finding]:
+    compute = np.sort(ladder.flops)
+    has_three_alike = (compute[2:] < ALIKE * compute[:-2]).any()  # most ladders are spared the search
+    return list(filter(None, [sweep_finding(ladder)])) if has_three_alike else []
 
 
-def spike_findings(fit: Fit) -> list[Finding]:
-    left_out = np.unique(np.concatenate([member.model.data.spikes for member in fit.members]))
-    every, found = excursions(fit.ladder, left_out), []
-    if diverged := [each for each in every if not each.recovered and each.count > 1]:
-        places = listed([f"{each.run} at {each.start:.0%}" for each in diverged], MOST_NAMED)
-        text = f"Diverged, leaving its course for good: {places}. Only the checkpoints before that are used."
-        remedy = f"If the trouble began earlier, {_drop(each.run for each in diverged)}."
-        found.append(Finding("spikes", "problem", text, remedy))
-    if last := [each.run for each in every if not each.recovered and each.count == 1]:
-        text = f"A spike on the last checkpoint of {listed(last, MOST_NAMED)} is left out; nothing shows a recovery."
-        found.append(Finding("spikes", "problem", text, f"Evaluate it again and correct the row, or {_drop(last)}."))
-    if passing := [f"{each.run} at {each.start:.0%}" for each in every if each.recovered]:
-        text = f"Spikes that passed are left out of the fit: {listed(passing, MOST_NAMED)}."
-        found.append(Finding("spikes", "note", text, "Nothing needs doing unless the hero may be as unstable."))
-    return found
+def _unread(fit: Fit, runs: RunSet) -> list[str]:
+    """The user's own columns that no law of this fit reads."""
+    read = {name for member in fit.members for name in member.model.law.features}
+    return [name for name in runs.extra_columns if name not in read]
 
 
-def design_findings(fit: Fit) -> list[Finding]:
+def _unused_findings(fit: Fit, hero: RunSet | None) -> list[Finding]:
+    unused = {"ladder": _unread(fit, fit.ladder), "plan": _unread(fit, hero) if hero else []}
+    parts = [f"the {whose}'s {listed(map(repr, names), 12)}" for whose, names in unused.items() if names]
+    if not parts:
+        return []
+    text = f"The model does not use these columns, so they change nothing: {'; '.join(parts)}."
+    remedy = "If one matters, give it the name of a plan column, or read it in a law of your own."
+    values = {name: whose for whose, names in unused.items() for name in names}
+    return [Finding("columns", "note", text, remedy, code="unused_columns", values=values)]
+
+
+def _design_findings(fit: Fit) -> list[Finding]:
     """Whether the rungs' sizes and lengths can separate the exponents of a law that has one for each."""
     member = next((member for member in fit.members if len(free_exponents(member)) > 1), None)
     if member is None:
         return []
     if not lies_on_one_line(member):
-        return [Finding("identification", "ok", "The rungs vary size and length apart, so each effect is measured.")]
-    plans, remedy = fit.ladder.plans, "add a rung of an existing size with a very different length"
-    ratios = plans["total_tokens"] / plans["params"]
-    if sizing_of(fit.ladder) == "compute":
-        cause, remedy = "The ladder has compute alone", "give each rung's params and total_tokens"
-    elif _alike(ratios):
-        cause = f"All rungs have about {format_count(float(f'{ratios.median():.2g}'))} tokens a parameter"
-    elif _alike(plans["total_tokens"]):
-        cause = "All rungs have about the same length"
-    elif _alike(plans["params"]):
-        cause, remedy = "All rungs have about the same size", "add a rung of another size"
-    else:
-        cause = "A rung's size all but fixes its length here"
+        text = "The rungs vary size and length apart, so each effect is measured."
+        return [Finding("identification", "ok", text, code="exponents_separated")]
+    cause, remedy = _why_on_one_line(fit.ladder)
     text = f"{cause}, so the size and data exponents cannot be separated: the priors decide how they share the gain."
-    return [Finding("identification", "note", text, f"If the hero splits its compute otherwise, {remedy}.")]
+    remedy = f"If the hero splits its compute otherwise, {remedy}."
+    return [Finding("identification", "note", text, remedy, code="exponents_confounded")]
+
+
+def _why_on_one_line(ladder: Ladder) -> tuple[str, str]:
+    plans, remedy = ladder.plans, "add a rung of an existing size with a very different length"
+    if sizing_of(ladder) == "compute":
+        return "The ladder has compute alone", "give each rung's params and total_tokens"
+    if _alike(ratios := plans["total_tokens"] / plans["params"]):
+        return f"All rungs have about {format_count(float(f'{ratios.median():.2g}'))} tokens a parameter", remedy
+    if _alike(plans["total_tokens"]):
+        return "All rungs have about the same length", remedy
+    if _alike(plans["params"]):
+        return "All rungs have about the same size", "add a rung of another size"
+    return "A rung's size all but fixes its length here", remedy
 
 
 def _alike(values: pd.Series) -> bool:
     return bool(values.notna().all() and values.max() < ALIKE * values.min())
-
-
-def _drop(runs: Iterable[str]) -> str:
-    return "leave it out with " + " ".join(f"--exclude {shlex.quote(run)}" for run in list(runs)[:MOST_NAMED])

@@ -50,5 +50,7 @@ def run_prior(args: argparse.Namespace) -> None:
 
     steps.check_out(PriorPredictive, args)
     if steps.is_saved(args.source):
-        raise InputError(f"{args.source} is a saved fit, and priors come before one. Give the ladder instead.")
+        raise InputError(
+            f"{args.source} is a saved fit, and priors come before one. Give the ladder instead.", "needs_ladder"
+        )
     steps.deliver(prior_predictive(args.source, **options.hero_keywords(args), **options.fit_keywords(args)), args)

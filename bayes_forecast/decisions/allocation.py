@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from bayes_forecast.checks.caveats import ladder_assumptions
-from bayes_forecast.checks.identification import lies_on_one_line
+from bayes_forecast.checks import lies_on_one_line
 from bayes_forecast.decisions.decision import DRAWS, Decision, end_warnings, one_hero, positive, require_fit
 from bayes_forecast.decisions.scaled_run import ScaledRun, first_below, lowest
 from bayes_forecast.errors import InputError

@@ -8,10 +8,10 @@ from matplotlib.figure import Figure
 from bayes_forecast.diagnostics.prior_predictive import PriorPredictive
 from bayes_forecast.intervals import loss_text, records
 from bayes_forecast.model.variants import USER_REASON
-from bayes_forecast.report.blocks import Answer, Block, Bullets, Table, section
+from bayes_forecast.report.blocks import Answer, Block, Table
 from bayes_forecast.report.charts import BLUE, GREY, Chart, Dots, Layer, Line, interval_layers
-from bayes_forecast.report.common import finding_text, span
-from bayes_forecast.report.diagnosis_charts import SHARE_TEXT, run_bands
+from bayes_forecast.report.common import problem_alerts, small_print, span
+from bayes_forecast.report.diagnosis import SHARE_TEXT, run_bands
 from bayes_forecast.report.figures import figure_of, save_figure
 from bayes_forecast.report.forecast import EARLIEST_SHOWN, flops_text
 from bayes_forecast.report.text import write_csv
@@ -32,10 +32,10 @@ def summary(prior: PriorPredictive) -> list[Block]:
         else []
     )
     return [
-        *map(Answer, repr(prior).splitlines()),
-        Bullets([finding_text(finding) for finding in prior.findings]),
+        *map(Answer, prior._headline()),
+        *problem_alerts(prior.findings),
         Table(["prior", "90% range", "reason"], ranges, text_columns=3),
-        *section("What was assumed", prior.assumptions),
+        *small_print(prior),
     ]
 
 
@@ -54,7 +54,7 @@ def figure(prior: PriorPredictive) -> Figure:
         charts.append(Chart("Hero curves drawn from the priors", "share of the run", metric, drawn, x_text=SHARE_TEXT))
     final = records(prior.final[prior.final["run"] == name])[0]
     title = f"Before any fit, {name} ends at {loss_text(final['median'])}, 90% interval {span(final)}"
-    return figure_of(charts, title, f"{prior.findings[0].text} Model: {prior.variant.name}, bayes-forecast.")
+    return figure_of(charts, title, f"Model: {prior.variant.name}, bayes-forecast.", findings=prior.findings)
 
 
 def write(prior: PriorPredictive, folder: Path, command: str | None) -> None:
