@@ -45,6 +45,7 @@ class Scaling:
     sparsity: Sequence[float] = ()  # the lowest, mean and highest log sparsity; none where it plays no part
     # Each mix's name; whether the rungs tell tokens on it from their length; and its features' means at their ends.
     mixes: Sequence[tuple[str, bool, float, float, float]] = ()
+    has_repeats: bool = False
     has_variants: bool = False  # whether rungs vary a base run's experts, repeats or mix, or fork from it
 
     def __post_init__(self) -> None:
@@ -82,6 +83,7 @@ class Scaling:
             self,
             sparsity=[float(summary(sparsity)) for summary in (np.min, np.mean, np.max)] if known else (),
             mixes=mixes,
+            has_repeats=repeats,
             has_variants=bool(mixes or repeats or varies(sparsity) or (ladder.plans["forked_from"] != "").any()),
         )
 
@@ -199,14 +201,19 @@ def run_points(
         lr=rate.at(progress),
         recent_lr=rate.lagged(progress, rate.memory),
         slow_lr=rate.lagged(progress, SLOW_MEMORY),
-        extra={"variants.base": ones} if scaling.has_variants else {},
+        extra={
+            key: ones
+            for key, has in (("ladder.variants", scaling.has_variants), ("ladder.repeats", scaling.has_repeats))
+            if has
+        },
     )
     if plan is None:
         return points
     extra = {**points.extra, **_column_features(plan)} | _sparsity_features(scaling, plan)
     extra |= _repeat_features(plan, size, length, progress) | _mix_features(scaling, plan, length * progress)
     if plan.get("phases"):
-        extra["phases.drop"] = points.slow_lr - points.recent_lr
+        fallen = np.maximum.accumulate(rate.lagged(GRID, SLOW_MEMORY) - rate.lagged(GRID, rate.memory))
+        extra["phases.drop"] = (points.slow_lr - points.recent_lr + np.interp(progress, GRID, fallen)) / 2
     return replace(points, extra={key: ones * value for key, value in extra.items()})
 
 

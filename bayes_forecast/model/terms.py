@@ -28,7 +28,7 @@ MIX_SIZES = {"onset": 0.15, "tokens": 0.04, "share": 0.01}  # of the effect itse
 MIX_DRIFT, MIX_REACH = 0.002, 4.0  # for each e-fold of the mix's share
 # Variants of one base run share its offset, so their agreement is no evidence that the offset is small.
 BASE_ERROR, BASE_SIZE_REACH, BASE_LENGTH_REACH = 0.0025, 0.2, 1.0
-DROP_ERROR = 0.02  # for a rate that has just fallen from the peak to 0
+DROP_ERROR = 0.02  # for a rate that has just fallen from the peak to 0; half of it stays
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,14 +142,15 @@ def discrepancy(a: Points, b: Points) -> np.ndarray | float:
     """
     total: np.ndarray | float = 0.0
     both = [name for name in a.extra if name in b.extra]
-    if "variants.base" in both:
+    if "ladder.variants" in both:
         total += BASE_ERROR**2 * _same_base(a, b)
     if "sparsity.own" in both:
         first, second = (points.feature("sparsity.own") - points.feature("sparsity.usual") for points in (a, b))
         nearness = _nearness(a, b, SPARSITY_REACH, lambda x: x.table(["log_size", "log_tokens", "sparsity.own"]))
         total += SPARSITY_ERROR**2 * np.outer(first, second) * nearness
     if "repeats.seen" in both:
-        smooth = REPEATS_ERROR**2 * _nearness(a, b, REPEATS_REACH, _place_in_repeats)
+        # Without rungs that repeat, the priors are wide already, and unlike a Gaussian they keep the cost above 0.
+        smooth = REPEATS_ERROR**2 * _nearness(a, b, REPEATS_REACH, _place_in_repeats) if "ladder.repeats" in both else 0
         own = _nearness(a, b, REPEATS_OWN_REACH, lambda x: np.log1p(x.table(["repeats.planned"]))) * _same_base(a, b)
         total += np.outer(usual_cost_of_repeats(a), usual_cost_of_repeats(b)) * (smooth + REPEATS_OWN**2 * own)
     for name in both:

@@ -100,6 +100,7 @@ def test_repeats_that_no_rung_shows_come_from_the_prior(plain):
     assert medians[1] == pytest.approx(medians[0], rel=0.005)
     assert medians[0] * 1.02 < medians[2] < medians[3] / 1.05
     assert widths[3] > 2 * widths[0]
+    assert forecast(plain, epochs=44).final["lower_90"][0] > medians[0]
     assert ["repeats_from_prior" in said for said in codes] == [False, True, True, True]
     assert end(plain, unique_tokens=1e11 / 44)[0] == pytest.approx(medians[3])
 
