@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from bayes_forecast.cli.options import add_column_option
 from bayes_forecast.errors import InputError
 from bayes_forecast.files import refuse_existing, refuse_unwritable, staged_file
 from bayes_forecast.report.text import printable, write_csv
@@ -38,27 +39,6 @@ def _file(text: str) -> Path:
     if text.endswith(("/", "\\")):
         raise argparse.ArgumentTypeError(f"{text} is a folder; give the name of a file")
     return Path(text)
-
-
-def add_column_option(parser: argparse._ActionsContainer) -> None:
-    """`args.columns` is then None, or a dict for the library's `columns`."""
-    parser.add_argument(
-        "--column",
-        dest="columns",
-        action=_NameColumn,
-        metavar="NAME=THEIRS",
-        help="your name for a column that is not recognised, such as params=model_size; may be repeated",
-    )
-
-
-class _NameColumn(argparse.Action):
-    def __call__(
-        self, parser: argparse.ArgumentParser, args: argparse.Namespace, text: object, flag: object = None
-    ) -> None:
-        name, _, theirs = map(str.strip, str(text).partition("="))
-        if not theirs:
-            raise argparse.ArgumentError(self, f"write {text!r} as NAME=THEIRS, such as params=model_size")
-        args.columns = (args.columns or {}) | {name: theirs}
 
 
 def _add_options(parser: argparse.ArgumentParser, out: str, metric_help: str) -> None:

@@ -13,11 +13,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NoReturn, TextIO
 
-from bayes_forecast.cli import compare, decisions, demo, diagnose, forecast, logs, models, track
+from bayes_forecast.cli import accuracy, calibrate, compare, decisions, demo, diagnose, forecast, logs, models, track
 from bayes_forecast.errors import ON_COMMAND_LINE, ForecastWarning, InputError
 from bayes_forecast.report.text import printable
 
-COMMAND_MODULES = (demo, forecast, diagnose, compare, track, decisions, models, logs)
+COMMAND_MODULES = (demo, forecast, accuracy, diagnose, compare, calibrate, track, decisions, models, logs)
 _STREAM_FAILURES = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EBADF, errno.EIO)
 
 

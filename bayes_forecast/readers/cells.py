@@ -98,8 +98,11 @@ class ColumnReader:
         return [math.nan if number is None else number for number in numbers]
 
     def _labels(self, block: Block, position: int) -> np.ndarray:
-        codes, texts = _distinct(block.cells(position))
+        codes, texts = _distinct(block.cells(position), 2 * MAX_RUNS if position in self.extras else None)
         known = self.texts[position]
+        if position in self.extras:  # AdamW and adamw are one recipe
+            spellings = {_plainly(text): text for text in [*texts[::-1], *known]}
+            texts = [spellings[_plainly(text)] for text in texts]
         return np.array([known.setdefault(text, len(known)) for text in texts], np.int32)[codes]
 
     def _learn_decimal_marks(self, block: Block) -> None:
@@ -186,10 +189,15 @@ def _shows_decimal_comma(cells: pa.Array, *, is_loss: bool) -> bool | None:
     return commas > points if commas or points else None
 
 
-def _distinct(cells: pa.Array) -> tuple[np.ndarray, list[str]]:
-    """Each cell's index into a list of texts. A blank is the empty text."""
+def _plainly(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold().rstrip(".")
+
+
+def _distinct(cells: pa.Array, most: int | None = None) -> tuple[np.ndarray, list[str]]:
+    """Each cell's index into a list of texts. A blank is the empty text. Those past the `most` share the last."""
     encoded = _as_text(cells).fill_null("").dictionary_encode()
-    return encoded.indices.to_numpy(), [tidy_text(text) for text in encoded.dictionary.to_pylist()]
+    texts = [tidy_text(text) for text in encoded.dictionary[:most].to_pylist()]
+    return np.minimum(encoded.indices.to_numpy(), len(texts) - 1), texts
 
 
 def _is_filled(cells: pa.Array) -> np.ndarray:

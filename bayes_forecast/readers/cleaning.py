@@ -272,7 +272,7 @@ def _purged(run: Run, rows: np.ndarray, axis: str) -> np.ndarray:
         for row, step in segment.table.purges:
             before = start + np.searchsorted(rows["row"][start:end], row)
             purged[:before] |= rows["step"][:before] >= step
-        logged = np.flatnonzero(~np.isnan(rows["loss"][start:end])) if start else ()
+        logged = np.flatnonzero(~np.isnan(rows["loss"][start:end])) if start else np.empty(0, int)
         if len(logged):
             resumed = _replayed_from(rows[axis][start - 1], rows[axis][start : start + logged[0] + 1])
             purged[:start] |= rows[axis][:start] >= resumed

@@ -159,7 +159,7 @@ def _sizes_by_name(tables: dict[str, dict[str, Plan]], entries: list[_Entry], no
     """Each entry's plan from the tables, which may name it, its launches or its file."""
     sizes: dict[str, Plan] = {}
     for source, plans in tables.items():
-        found = {}
+        found: dict[str, Plan] = {}
         for entry in entries:
             files = [name for path in map(Path, entry.sources) for name in (path.stem, path.name, path.as_posix())]
             names = [name for name in (entry.name, *by_run(entry.segments), *files) if name in plans]
@@ -246,7 +246,7 @@ def _known_plan(entry: _Entry, sizes: dict[str, Plan]) -> tuple[Plan, dict[str, 
 
 
 def _guesses(entry: _Entry, unknown: list[str]) -> dict[str, tuple[float, str]]:
-    guesses = {}
+    guesses: dict[str, tuple[float, str]] = {}
     sizes = _SIZE_IN_NAME.findall(entry.name)
     if "params" in unknown and sizes:
         _, number, unit = next((size for size in sizes[1:2] if size[0]), sizes[0])

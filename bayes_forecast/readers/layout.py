@@ -35,7 +35,7 @@ _SIZES = ("params", "total_flops", "total_params")
 _WANDB_STATES = {"finished", "crashed", "failed", "killed", "running", "preempted", "pending"}
 _TENSORBOARD_SAMPLE = 1000
 _PANEL_COLUMN = re.compile(r"(?P<run>.+) - (?P<metric>.+?)(?P<band>__MIN|__MAX)?", re.S)
-# These three are matched against folded names.
+# These are matched against folded names.
 _NOT_RUNS = re.compile(
     r"_.*|epoch|(wall)?time(stamp)?|date|index|unnamed\d+|.*(acc|accuracy|norm|mfu|throughput|reward|score)"
 )
@@ -43,6 +43,7 @@ _MODEL_SIZE = re.compile(
     r"(?!.*(norm|batch|step|grad|lr|mem|update|rms|mean|std|max|min|seq|buffer|cache|queue|window|world|data))"
     r".*(param|size|depth|width|layers|nlayer|dmodel|nembd|hidden).*"
 )
+_REMARKS = re.compile(r"(note|remark|comment|description|url|link|path|user|owner|tag)s?|created(at)?|runtime")
 _LAUNCH_COLUMN = re.compile(r".*(rank|attempt|launch|restart|job|host|gpu|worker|epoch|version).*")
 
 
@@ -139,13 +140,14 @@ class LongLayout:
             and not re.fullmatch(r"epoch|index|unnamed\d+", fold(name))
         }
         self.unread = list(unread.values())
+        extras = [position for position, name in unread.items() if not _REMARKS.fullmatch(fold(name))]
         self.reader = ColumnReader(
             table,
             numbers=[position for role, position in roles.items() if role not in (*LABELS, "time")],
             counts=[roles[role] for role in _COUNTS if role in roles],
             losses=losses,
             labels=[position for role, position in roles.items() if role in LABELS],
-            extras=list(unread)[:MAX_EXTRA_COLUMNS] if self.wanted.takes_extras(table.header) else [],
+            extras=extras[:MAX_EXTRA_COLUMNS] if self.wanted.takes_extras(table.header) else [],
             witnesses=[position for position, name in others.items() if name in seen],
             time=roles.get("time"),
             run=roles.get("run"),
@@ -402,8 +404,8 @@ class LongLayout:
                 codes = np.zeros(count, int)
                 codes[runs[indices >= 0]] = self.arrays[position][indices >= 0]
                 for extra, code in zip(extras, codes, strict=True):
-                    extra[name] = values[code]
-        if unused and self.reader.extras:
+                    extra["recipe" if fold(name) == "recipe" else name] = values[code]
+        if unused and self.wanted.takes_extras(self.table.header):
             text = f"Did not use these columns of {self.table.origin}: {listed(unused, 12)}."
             self._note(text, "unused_columns")
         return extras
@@ -435,7 +437,7 @@ class WideLayout:
 
     def __init__(self, table: Table, wanted: Wanted, roles: dict[str, int], *, panel: bool) -> None:
         self.table, self.wanted = table, wanted
-        self.axes = {role: roles[role] for role in ("step", "tokens", "time") if role in roles}
+        self.axes: dict[str, int] = {role: roles[role] for role in ("step", "tokens", "time") if role in roles}
         if not set(self.axes) - {"time"}:
             raise InputError(
                 f"{table.origin} is plotted against {table.header[0]!r}, which is neither steps nor tokens. Export it "

@@ -76,7 +76,7 @@ def plan_in_config(config: Mapping[str, object]) -> Plan:
 def is_dense(plan: Plan) -> bool:
     """Whether a configuration's total can differ from the active parameters by the embeddings at most."""
     total = plan.get("total_params", math.nan)
-    return not plan.get("sparse") and 0 <= total - min(plan.get("params", total), total) < _MOST_EMBEDDING
+    return not plan.get("sparse") and total - plan.get("params", total) < _MOST_EMBEDDING
 
 
 def tokens_at(steps: np.ndarray, plan: Plan) -> np.ndarray:

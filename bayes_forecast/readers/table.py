@@ -91,7 +91,7 @@ def is_selected(pattern: str, name: str, run_id: str = "") -> bool:
 def header_score(cells: Sequence[str], wanted: Wanted) -> tuple[int, int]:
     """How much a row looks like the column names: how many are known, then how many there are."""
     names = [name for name in map(tidy_text, cells) if name]
-    if len(names) == 1 and not wanted.places(names[0]) and fold(names[0]) != "loss":
+    if len(names) == 1 and not wanted.places(names[0]) and fold(names[0]) not in map(fold, ("loss", *wanted.also)):
         return 0, 1  # a title
     known = {name for name in names if wanted.places(name) or is_loss(name) or wanted.names(name)}
     known = {name for name in known if any(map(str.isalpha, name))}

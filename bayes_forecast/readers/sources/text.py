@@ -75,5 +75,5 @@ class TextFile:
 
 
 def _plain(text: str) -> str:
-    """Without a byte order mark, or the zeros that a crash leaves in a file."""
-    return text.replace("\0", "").removeprefix("\ufeff")
+    """Without a byte order mark, no-break spaces, or the zeros that a crash leaves in a file."""
+    return text.replace("\0", "").replace("\xa0", " ").removeprefix("\ufeff")
