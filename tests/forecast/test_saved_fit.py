@@ -53,8 +53,10 @@ def test_notes_keep_their_codes(marin_fit, tmp_path):
 
 
 def test_saving_keeps_the_hero_of_a_ladder_file(tmp_path):
-    shutil.copy(MARIN / "ladder.csv", tmp_path)
-    text = '[[runs]]\nsource = "ladder.csv"\n[hero]\nparams = "23B"\ntotal_tokens = "18T"\n'
+    text = '[hero]\nparams = "23B"\ntotal_tokens = "18T"\n'
+    for name, rows in pd.read_csv(MARIN / "ladder.csv").groupby("run"):
+        rows.to_csv(tmp_path / f"{name}.csv", index=False)
+        text += f'[[runs]]\nname = "{name}"\nsource = "{name}.csv"\n'
     (tmp_path / "ladder.toml").write_text(text)
     bf.save(bf.fit(tmp_path / "ladder.toml", draws=50), tmp_path / "fit.nc")
     assert bf.forecast(bf.load(tmp_path)).table["tokens"].iloc[-1] == 18e12
