@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 from bayes_forecast.cli import options, steps
 
+LIVE_OPTIONS = ("live", "events", "same_metric", "replan_from", "tokens_per_day", "start_date")
+
 
 def add_commands(commands: argparse._SubParsersAction) -> None:
     def add(name: str, text: str, example: str) -> argparse.ArgumentParser:
@@ -18,6 +20,9 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     parser.add_argument(
         "--within", type=options.number, metavar="LOSS", help="the loss a nearly best size may give up (default: 0.01)"
     )
+    parser.add_argument(
+        "--served-tokens", type=options.number, metavar="N", help="tokens to serve, which the budget also pays for"
+    )
     _finish(parser, run_allocate)
 
     parser = add("target", "say whether, when and with what compute a loss is reached", "hero/fit.nc --loss 2.05")
@@ -25,11 +30,27 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     parser.add_argument(
         "--probability", type=options.number, metavar="P", help="find the compute that gives this (default: 0.9)"
     )
+    live = parser.add_argument_group("a running hero, and dates")
+    live.add_argument("--live", metavar="LOG", help="answer from where this log stands")
+    live.add_argument("--events", metavar="FILE", help="declared events, as for track")
+    live.add_argument("--same-metric", action="store_true", help="the log's metric is the fit's, under another name")
+    live.add_argument("--replan-from", type=options.number, metavar="STEP", help="where a changed plan takes over")
+    options.add_date_options(live)
     _finish(parser, run_target, checkpoints=True)
 
-    parser = add("speedup", "say how much compute a new recipe saves", "old.csv new.csv --total-flops 1e23")
-    parser.add_argument("baseline", metavar="BASELINE", help="the old recipe's ladder, or a saved fit of it")
-    parser.add_argument("recipes", nargs="+", metavar="RECIPE", help="the same for each new recipe")
+    parser = add(
+        "speedup", "say how much compute a new recipe saves, and rank several", "old.csv new.csv --total-flops 1e23"
+    )
+    parser.add_argument(
+        "sources",
+        nargs="+",
+        metavar="LADDER",
+        help="each recipe's ladder or saved fit, the baseline first; or one table with a column of recipes",
+    )
+    parser.add_argument("--by", metavar="COLUMN", help="the column that names each run's recipe (default: recipe)")
+    parser.add_argument(
+        "--baseline", metavar="RECIPE", help="the recipe to set the others against (default: the first)"
+    )
     _finish(parser, run_speedup)
 
     parser = add("next-rung", "rank runs by how much they would narrow the forecast", "hero/fit.nc --budget 1e22")
@@ -51,13 +72,13 @@ def _finish(
 def run_allocate(args: argparse.Namespace) -> None:
     from bayes_forecast.decisions.allocation import Allocation, allocate
 
-    _decide(args, Allocation, allocate, "within")
+    _decide(args, Allocation, allocate, "within", "served_tokens")
 
 
 def run_target(args: argparse.Namespace) -> None:
     from bayes_forecast.decisions.target import Target, target
 
-    _decide(args, Target, target, "loss", "probability")
+    _decide(args, Target, target, "loss", "probability", *LIVE_OPTIONS)
 
 
 def run_next_rung(args: argparse.Namespace) -> None:
@@ -72,15 +93,15 @@ def run_speedup(args: argparse.Namespace) -> None:
     from bayes_forecast.storage import load_one
 
     steps.check_out(Speedup, args)
-    sources = [args.baseline, *args.recipes]
     ladders = {
         name: load_one(source, args.metric) if steps.is_saved(source) else source
-        for name, source in zip(recipe_names(sources), sources, strict=True)
+        for name, source in zip(recipe_names(args.sources), args.sources, strict=True)
     }
-    steps.deliver(speedup(ladders, **options.hero_keywords(args), **options.fit_keywords(args)), args)
+    keywords = options.hero_keywords(args) | options.fit_keywords(args) | options.given(args, "by", "baseline")
+    steps.deliver(speedup(ladders, **keywords), args)
 
 
 def _decide(args: argparse.Namespace, kind: type, decide: Callable[..., object], *own_options: str) -> None:
     steps.check_out(kind, args)
-    fit = steps.obtain_fit(args, check_hero=True)
+    fit = steps.obtain_fit(args, check_hero=not getattr(args, "live", None))
     steps.deliver(decide(fit, **options.hero_keywords(args), **options.given(args, *own_options)), args)

@@ -1,20 +1,22 @@
-"""What every decision has in common: the fit behind it, its small print, and how it reads its settings."""
+"""What every decision has in common: the fit behind it, its hero, its small print, and its words for numbers."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from bayes_forecast.checks.caveats import hero_warnings
-from bayes_forecast.checks.findings import quick_findings, sampler_ok
-from bayes_forecast.errors import InputError
+from bayes_forecast.checks import hero_warnings, ladder_assumptions, quick_findings, sampler_ok
+from bayes_forecast.checks.plans import plan_notes
+from bayes_forecast.errors import InputError, option
 from bayes_forecast.fitting import Fit, Issued
-from bayes_forecast.forecasting import HeroSource, resolve_hero
-from bayes_forecast.notes import Finding, problem_texts
+from bayes_forecast.forecasting import HeroSource, plan_text, resolve_hero
+from bayes_forecast.intervals import records
+from bayes_forecast.notes import Finding, Note
 from bayes_forecast.results import Result
-from bayes_forecast.runs.numbers import format_count, parse_number
+from bayes_forecast.runs.columns import as_number
+from bayes_forecast.runs.numbers import format_count
 from bayes_forecast.runs.runset import Ladder, RunSet
 
 DRAWS = 2000
@@ -25,41 +27,35 @@ class Decision(Result):
     _fit: Fit
     assumptions: tuple[str, ...]
     warnings: tuple[str, ...]
+    hero: RunSet
 
     @property
     def metric(self) -> str:
+        """The name of the loss."""
         return self._fit.metric
 
     @cached_property
     def findings(self) -> list[Finding]:
         """Whether to trust it."""
-        return quick_findings(self._fit)
+        return quick_findings(self._fit, self.hero)
 
-    def _as_dict(self, **answer: Any) -> dict[str, Any]:
+    def _about_fit(self) -> dict[str, Any]:
         fit = self._fit
-        small_print = {
-            "sampler_ok": sampler_ok(fit),
-            "findings": [asdict(finding) for finding in self.findings],
-            "warnings": list(self.warnings),
-            "assumptions": list(self.assumptions),
-        }
-        return {"metric": fit.metric, "model": fit.model, "seed": fit.seed, **answer, **small_print}
+        return {"metric": fit.metric, "model": fit.model, "seed": fit.seed, "sampler_ok": sampler_ok(fit)}
 
-    def _with_doubts(self, *sentences: str) -> str:
-        """A result that is printed in a notebook has no other place for its warnings."""
-        problems = problem_texts(self.findings)
-        return "\n".join([*sentences, *(f"Warning: {text}" for text in (*problems, *self.warnings))])
+    def _answer(self) -> dict[str, Any]:
+        return self._about_fit() | {"hero": records(self.hero.plans.reset_index())}
+
+    def _who(self, run: str | None = None) -> str:
+        """As in "the hero (23B parameters, 18T tokens, linear schedule)"."""
+        run = self.hero.plans.index[0] if run is None else run
+        return f"{'the hero' if run == 'hero' else run} ({plan_text(self.hero.plans.loc[run].to_dict())})"
 
 
-def require_fit(fit: Any, function: str) -> None:
-    if not isinstance(fit, Fit):
-        raise InputError(f"{function}() takes the result of fit() or load() for one metric. Fit the ladder first.")
-
-
-def positive(value: float | str, flag: str) -> float:
-    number = parse_number(value) if isinstance(value, str) else float(value)
-    if not 0 < number < np.inf:
-        raise InputError(f"{flag} is {number:g}. Give a positive, finite number.")
+def positive(value: float | str, keyword: str) -> float:
+    label = option(keyword).rstrip("=")
+    if not 0 < (number := as_number(label, value)) < np.inf:
+        raise InputError(f"{label} is {number:g}. Give a positive, finite number.", "bad_value")
     return number
 
 
@@ -68,18 +64,27 @@ def one_hero(
 ) -> tuple[RunSet, list[str]]:
     """The hero, fully planned, and what was assumed. Of several runs it is the largest."""
     runs, assumed = resolve_hero(ladder, issued, hero, plan)
-    assumed = [note for note in assumed if "checkpoints" not in note]  # only the end of the run matters
-    if len(runs.plans) == 1:
-        return runs, assumed
     largest = str(runs.flops.idxmax())
-    others = tuple(f"{name}: " for name in runs.plans.index if name != largest)
-    chosen = f"The plan has {len(runs.plans)} runs; this is about the largest, {largest}."
-    return runs.select([largest]), [chosen, *(note for note in assumed if not note.startswith(others))]
+    notes: list[str] = [
+        note
+        for note in assumed  # only the end of this run matters
+        if getattr(note, "code", "") != "checkpoints_assumed" and getattr(note, "about", None) in (None, largest)
+    ]
+    if len(runs.plans) == 1:
+        return runs, notes
+    chosen = Note(f"The plan has {len(runs.plans)} runs; this is about the largest, {largest}.", "largest_hero")
+    return runs.select([largest]), [chosen, *notes]
 
 
 def end_warnings(ladder: Ladder, run: RunSet) -> list[str]:
     """The hero's warnings, without those about checkpoints on its way."""
-    return hero_warnings(ladder, RunSet.from_table(run.plans.reset_index()))
+    return list(hero_warnings(ladder, RunSet.from_table(run.plans.reset_index())))
+
+
+def caveats(fit: Fit, run: RunSet) -> tuple[list[str], list[str]]:
+    """The assumptions and the warnings of a forecast of this run's end."""
+    learnt, unlike = plan_notes(fit.members[0], fit.ladder, run)
+    return [*learnt, *ladder_assumptions(fit)], list(dict.fromkeys([*end_warnings(fit.ladder, run), *unlike]))
 
 
 def chance_text(probability: float) -> str:

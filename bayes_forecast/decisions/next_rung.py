@@ -1,67 +1,89 @@
 """Which run to add to a ladder: rank candidates by how much a refit with them would narrow the hero's interval."""
 
-import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.special import ndtr, ndtri
 
-from bayes_forecast.checks.caveats import ladder_assumptions
-from bayes_forecast.decisions.decision import Decision, end_warnings, one_hero, positive, require_fit, run_text
-from bayes_forecast.decisions.refit import approximate_forecast, mixture_width, rung_outcomes
+from bayes_forecast.decisions.decision import Decision, caveats, one_hero, positive, run_text
 from bayes_forecast.decisions.scaled_run import ScaledRun
-from bayes_forecast.errors import InputError
-from bayes_forecast.fitting import Fit
+from bayes_forecast.errors import InputError, option
+from bayes_forecast.fitting import Fit, require_fit
 from bayes_forecast.forecasting import HeroSource, forecast
+from bayes_forecast.inference.laplace import fit_laplace
 from bayes_forecast.intervals import records, summarise
+from bayes_forecast.model.error_models import Predictive, gaussian_draws
+from bayes_forecast.model.features import Points
 from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.training_data import TrainingData, select_training_data
-from bayes_forecast.notes import listed
+from bayes_forecast.notes import Note, counted, listed
+from bayes_forecast.progress import progress
 from bayes_forecast.readers import read_plan
+from bayes_forecast.results import warns
 from bayes_forecast.runs.hero import plan_hero
 from bayes_forecast.runs.numbers import format_count
 from bayes_forecast.runs.runset import Ladder, RunSet, complete_columns
 from bayes_forecast.runs.sizing import sizing_of
 from bayes_forecast.threads import single_threaded
 
-log = logging.getLogger(__name__)
 OUTCOMES = 40  # simulated for each candidate: the fewest that leave two beyond each end of a 90% interval
 DRAWS_AN_OUTCOME = 10
 WORTHWHILE = 0.01  # a smaller narrowing is lost in the rounding of the interval itself
 BUDGET_SHARES = (1, 1 / 3, 1 / 10, 1 / 30)
 OTHER_RATIO = 4.0  # times fewer and more tokens a parameter than the ladder's: half and twice the size
 MOST_CANDIDATES = 100
+NUDGE = 1e-4
+# No ladder informs the scale of what is unseen, and the interval's tails hang on it, so its whole prior is used.
+SURPRISE_QUANTILES = ndtri((np.arange(32) + 0.5) / 32)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class NextRung(Decision):
     """Candidate runs, the best for their compute first.
 
-    In `table`, `narrowing` is the share by which the run is expected to narrow the 90% interval of the hero's
-    final loss, and the usual interval columns are over how the run may turn out. `final` is today's forecast.
+    Attributes
+    ----------
+    table : pandas.DataFrame
+        `narrowing` is the share by which a run is expected to narrow the 90% interval of the hero's final loss, and
+        the usual interval columns are over how that run may turn out.
+    final : pandas.DataFrame
+        Today's forecast.
+    budget : float or None
+
+    Examples
+    --------
+    >>> advice = bf.next_rung(bf.load("hero/fit.nc"), budget=3e18)
+    >>> bool(advice.table["narrowing"].max() < 0.1)
+    True
     """
 
     _presenter = "next_rung"
-    hero: RunSet
     budget: float | None
     candidates: RunSet
     final: pd.DataFrame
     table: pd.DataFrame
 
-    def __repr__(self) -> str:
-        return self._with_doubts(*advice(self))
+    def _headline(self) -> list[str]:
+        rows = [row for row in records(self.table) if row["narrowing"] >= WORTHWHILE]
+        interval = f"the 90% interval of {self._who()}"
+        if not rows:
+            return [f"No candidate is expected to narrow {interval} by even {WORTHWHILE:.0%}."]
+        thrifty, strongest = rows[0], max(rows, key=lambda row: row["narrowing"])
+        said = [f"The best per FLOP is {run_text(thrifty)}: it should narrow {interval} by {thrifty['narrowing']:.0%}."]
+        if strongest is not thrifty:
+            said.append(f"The most narrowing, {strongest['narrowing']:.0%}, comes from {run_text(strongest)}.")
+        if thrifty["run"] != self.table["run"].iloc[0]:
+            said.append(f"Candidates that narrow it by under {WORTHWHILE:.0%} are passed over.")
+        return said
 
-    def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
-        return self._as_dict(
-            hero=records(self.hero.plans.reset_index()),
-            budget=self.budget,
-            final=records(self.final),
-            candidates=records(self.table),
-        )
+    def _answer(self) -> dict[str, Any]:
+        tables = {"final": records(self.final), "candidates": records(self.table)}
+        return super()._answer() | {"budget": self.budget} | tables
 
 
+@warns
 def next_rung(
     fit: Fit,
     hero: HeroSource | None = None,
@@ -70,20 +92,43 @@ def next_rung(
     candidates: HeroSource | None = None,
     **plan: float | str | None,
 ) -> NextRung:
-    """Rank runs by how much each would narrow the interval of the hero, given as for `forecast`, per FLOP.
+    """Rank runs by how much each would narrow the hero's interval, per FLOP.
 
-    `candidates` is a plan file or DataFrame; without it, a spread of runs that cost up to `budget` FLOPs is tried.
+    Parameters
+    ----------
+    fit : Fit
+    hero : path or pandas.DataFrame, optional
+        As for `forecast`.
+    budget : float or str, optional
+        The most FLOPs that the next run may cost.
+    candidates : path or pandas.DataFrame, optional
+        A plan of the runs to rank; by default, a spread of runs within the budget.
+    **plan
+        As for `forecast`.
+
+    Returns
+    -------
+    NextRung
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> runs = pd.DataFrame({"run": ["small", "large"], "params": [3e8, 4e9]})
+    >>> table = bf.next_rung(bf.load("hero/fit.nc"), candidates=runs).table
+    >>> table.sort_values("narrowing")["run"].tolist()
+    ['small', 'large']
     """
-    require_fit(fit, "next_rung")
-    budget = None if budget is None else positive(budget, "--budget")
+    fit, budget = require_fit(fit, "next_rung"), None if budget is None else positive(budget, "budget")
     run, assumed = one_hero(fit.ladder, fit.issued, hero, plan)
     runs, about_candidates = plan_candidates(fit.ladder, run, candidates, budget)
     final = forecast(fit, run).final
     family = ScaledRun(fit.ladder, run, sizing_of(fit.ladder))
-    log.info("Trying %d outcomes of each of %d candidates", OUTCOMES, len(runs.plans))
-    with single_threaded():
-        today = _width(fit, [member.model for member in fit.members], family)
-        widths = [_widths_after(fit, runs.select([name]), family) for name in runs.plans.index]
+    with single_threaded(), progress(f"Trying {counted(len(runs.plans), 'candidate')}", len(runs.plans)) as advance:
+        today, widths = _width(fit, [member.model for member in fit.members], family), []
+        for name in runs.plans.index:
+            widths.append(_widths_after(fit, runs.select([name]), family))
+            advance(1)
+        learnt, warnings = caveats(fit, run)
     narrowing = 1 - np.transpose(widths) / today
     expected = narrowing.mean(axis=0)
     table = runs.plans[["params", "total_tokens"]].assign(
@@ -93,14 +138,15 @@ def next_rung(
         narrowing_per_flop=expected / runs.flops,
         width_90=(1 - expected) * (final["upper_90"] - final["lower_90"]).item(),
     )
-    notes = [*assumed, *about_candidates, "Each candidate is judged as the only run that is added."]
-    notes += ["The weights of the combination are taken to stay as they are."] if len(fit.members) > 1 else []
-    warnings = end_warnings(fit.ladder, run)
+    notes = [*assumed, *about_candidates, Note("Each candidate is judged as the only run added.", "one_at_a_time")]
+    if len(fit.members) > 1:
+        notes.append(Note("The weights of the combination are taken to stay as they are.", "weights_kept"))
     if runs.flops.max() >= run.flops.item():
-        warnings.append("A candidate costs as much as the hero. Is the budget meant for one more small run?")
+        text = "A candidate costs as much as the hero. Is the budget meant for one more small run?"
+        warnings.append(Note(text, "candidate_too_large"))
     return NextRung(
         fit,
-        assumptions=(*notes, *ladder_assumptions(fit)),
+        assumptions=(*notes, *learnt),
         warnings=tuple(warnings),
         hero=run,
         budget=budget,
@@ -108,20 +154,6 @@ def next_rung(
         final=final,
         table=table.sort_values("narrowing_per_flop", ascending=False, kind="stable").reset_index(),
     )
-
-
-def advice(result: NextRung) -> list[str]:
-    rows = [row for row in records(result.table) if row["narrowing"] >= WORTHWHILE]
-    if not rows:
-        return [f"No candidate is expected to narrow the hero's 90% interval by even {WORTHWHILE:.0%}."]
-    thrifty, strongest = rows[0], max(rows, key=lambda row: row["narrowing"])
-    gain = f"it should narrow the hero's 90% interval by {thrifty['narrowing']:.0%}"
-    said = [f"The best per FLOP is {run_text(thrifty)}: {gain}."]
-    if strongest is not thrifty:
-        said.append(f"The most narrowing, {strongest['narrowing']:.0%}, comes from {run_text(strongest)}.")
-    if thrifty["run"] != result.table["run"].iloc[0]:
-        said.append(f"Candidates that narrow it by under {WORTHWHILE:.0%} are passed over.")
-    return said
 
 
 def _widths_after(fit: Fit, candidate: RunSet, hero: ScaledRun) -> np.ndarray:
@@ -135,7 +167,7 @@ def _widths_after(fit: Fit, candidate: RunSet, hero: ScaledRun) -> np.ndarray:
     rows = candidate.checkpoints.iloc[np.argsort(candidate.progress, kind="stable")].assign(run=name)
     run = RunSet(*complete_columns(candidate.plans.set_axis([name]), rows), given_rates={name: rate})
     parts, rng = list(fit.predict(run, OUTCOMES * DRAWS_AN_OUTCOME)), np.random.default_rng(fit.seed)
-    data = _evidence_with(fit, run, np.exp(np.median(np.concatenate([part.mean for part in parts]), axis=0)))
+    data = _training_data_with(fit, run, np.exp(np.median(np.concatenate([part.mean for part in parts]), axis=0)))
     old, new = np.split(data.rows, [np.searchsorted(data.rows, len(fit.ladder.checkpoints))])
     used = new - len(fit.ladder.checkpoints)
     drawn = np.concatenate([rung_outcomes(replace(part, points=part.points[used]), rng) for part in parts])
@@ -146,7 +178,7 @@ def _widths_after(fit: Fit, candidate: RunSet, hero: ScaledRun) -> np.ndarray:
     return np.array([_width(fit, [design.with_losses(rows) for design in designs], hero) for rows in ladders])
 
 
-def _evidence_with(fit: Fit, run: RunSet, loss: np.ndarray) -> TrainingData:
+def _training_data_with(fit: Fit, run: RunSet, loss: np.ndarray) -> TrainingData:
     ladder, before = fit.ladder, fit.members[0].model.data
     rows = pd.concat([ladder.checkpoints.astype({"run": str}), run.checkpoints.astype({"run": str}).assign(loss=loss)])
     larger = RunSet(*complete_columns(pd.concat([ladder.plans, run.plans]), rows), given_rates=run.given_rates)
@@ -154,9 +186,9 @@ def _evidence_with(fit: Fit, run: RunSet, loss: np.ndarray) -> TrainingData:
     return replace(after, scaling=replace(after.scaling, noise=before.scaling.noise))  # a median curve has no noise
 
 
-def _width(fit: Fit, problems: list[LadderModel], hero: ScaledRun) -> float:
-    point = hero.ends(problems[0].data.scaling, *hero.scaled(np.ones(1)))
-    return mixture_width([approximate_forecast(model, point) for model in problems], fit.weights)
+def _width(fit: Fit, models: list[LadderModel], hero: ScaledRun) -> float:
+    point = hero.ends(models[0].data.scaling, *hero.scaled(np.ones(1)))
+    return mixture_width([approximate_forecast(model, point) for model in models], fit.weights)
 
 
 def plan_candidates(
@@ -164,26 +196,35 @@ def plan_candidates(
 ) -> tuple[RunSet, list[str]]:
     """Fully planned runs that the budget pays for, logged as the ladder is, and what was assumed."""
     if given is None and budget is None:
-        raise InputError("Say what can be trained: give --budget FLOPS, --candidates PLAN, or both.")
+        raise InputError(
+            f"Say what can be trained: give {option('budget')}, {option('candidates')}, or both.", "no_candidates"
+        )
     if given is None:
         assert budget is not None
         runs, _ = plan_hero(ladder, _spread(ladder, hero, budget), {})
-        return runs, ["The candidates follow the largest rung's schedule and warm-up."]
+        return runs, [Note("The candidates follow the largest rung's schedule and warm-up.", "candidates_assumed")]
     base = given if isinstance(given, RunSet) else read_plan(given)
     if len(base.plans) > MOST_CANDIDATES:
-        raise InputError(f"There are {len(base.plans):,} candidates. Give at most {MOST_CANDIDATES}.")
+        raise InputError(
+            f"There are {len(base.plans):,} candidates. Give at most {MOST_CANDIDATES}.", "too_many_candidates"
+        )
     if ladder.has_curves and not base.has_curves:  # a lone row at the end is how a plan file names a run
         base = RunSet.from_table(base.plans.reset_index())
     runs, assumed = plan_hero(ladder, base, {})
-    notes = [note.replace("he hero", "he candidate") for note in assumed]
+    text = "What a candidate's plan leaves out, such as its length or schedule, follows the ladder."
+    notes: list[str] = [Note(text, "candidates_assumed")] if assumed else []
     costs = runs.flops
     if budget is not None and len(dear := costs.index[costs > budget * (1 + 1e-9)]):
         if len(dear) == len(costs):
             raise InputError(
                 f"The cheapest candidate costs {format_count(costs.min())} FLOPs, which is over the budget. Raise "
-                "--budget, or leave out --candidates."
+                f"{option('budget')}, or leave out {option('candidates')}.",
+                "over_budget",
             )
-        runs, notes = runs.without(dear), [f"Left out for costing more than the budget: {listed(list(dear))}.", *notes]
+        runs, notes = (
+            runs.without(dear),
+            [Note(f"Left out for costing more than the budget: {listed(dear)}.", "over_budget"), *notes],
+        )
     return runs, notes
 
 
@@ -207,3 +248,46 @@ def _spread(ladder: Ladder, hero: RunSet, budget: float) -> RunSet:
         names = plans["params"].map(format_count) + "-" + plans["total_tokens"].map(format_count)
     plans = plans.drop(columns="total_flops") if sizing == "params" else plans
     return RunSet(*complete_columns(plans.set_axis(names), pd.DataFrame({"run": names})))
+
+
+def rung_outcomes(part: Predictive, rng: np.random.Generator) -> np.ndarray:
+    """Log losses that a new rung may measure, by draw and point.
+
+    Unlike a hero, a rung far above the best loss shares its neighbours' departure from the law. Drawn without
+    it, a small rung would contradict them, and seem to widen the forecast.
+    """
+    model, data, draws = part.model, part.model.data, part.draws
+    excess = np.maximum(np.median(part.mean, axis=0) - np.log(data.scaling.lowest_loss), 0)
+    points = Points.join([data.points, part.points])
+    errors = replace(model.errors, data=replace(data, points=points, excess=np.r_[data.excess, excess]))
+    (old, new), variances = np.split(errors.basis.rotation, [len(data.points)]), errors.variances(draws)
+    # Conditioning through the precision: this solves for the mean and for a draw around it at once.
+    pull = rng.standard_normal(variances.shape) / np.sqrt(variances) - model.residuals(draws) @ old / variances
+    residuals = np.linalg.solve((new / variances[:, None]) @ new.T, (pull @ new.T)[..., None])[..., 0]
+    surprise = part.scales.unseen * gaussian_draws(part.unseen_covariance, len(variances), rng)
+    return model.log_law(draws, part.points) + residuals + surprise
+
+
+def approximate_forecast(model: LadderModel, point: Points) -> tuple[float, np.ndarray]:
+    """The point's measured log loss, as a mean and the standard deviations of equally likely Gaussians.
+
+    The posterior is taken as Gaussian around its mode, and the forecast as linear there.
+    """
+    laplace, prior = fit_laplace(model), model.prior
+    steps = NUDGE * np.linalg.cholesky(laplace.covariance).T
+    means = Predictive(model, prior.values(np.vstack([laplace.mode, laplace.mode + steps])), point).mean[:, 0]
+    draws = prior.values(np.tile(laplace.mode, (len(SURPRISE_QUANTILES), 1)))
+    row = list(prior.kinds).index(model.errors.names.unseen)
+    draws[model.errors.names.unseen] = np.exp(
+        prior.centre[row] + np.linalg.norm(prior.factor[row]) * SURPRISE_QUANTILES
+    )
+    variance = sum(Predictive(model, draws, point).variances().values()) + (((means - means[0]) / NUDGE) ** 2).sum()
+    return means[0], np.sqrt(np.ravel(variance))
+
+
+def mixture_width(forecasts: list[tuple[float, np.ndarray]], weights: tuple[float, ...]) -> float:
+    """Of the 90% interval of a weighted combination of `approximate_forecast`s."""
+    means, spreads = map(np.array, zip(*forecasts, strict=True))
+    grid = np.linspace(means.min() - 3 * spreads.max(), means.max() + 3 * spreads.max(), 1000)
+    below = np.average(ndtr((grid[:, None, None] - means[:, None]) / spreads).mean(axis=2), axis=1, weights=weights)
+    return float(np.ptp(np.interp([0.05, 0.95], below, grid)))

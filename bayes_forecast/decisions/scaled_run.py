@@ -1,16 +1,20 @@
 """Runs that are planned like a given one, at other sizes and lengths."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from bayes_forecast.fitting import Fit
+from bayes_forecast.model.error_models import Predictive
 from bayes_forecast.model.features import Points, Scaling, run_points
+from bayes_forecast.runs.phases import Phase, mix_changes, phases_text, stated_phases, stretched
 from bayes_forecast.runs.runset import RunSet
 from bayes_forecast.runs.schedules import LearningRate
-from bayes_forecast.runs.sizing import Sizing, flops_ratio, size_and_length
+from bayes_forecast.runs.sizing import Sizing, flops_ratio, size_and_length, unique_tokens
 
 LOG_PARAMS = np.log(10) * np.r_[-12, 5:14:0.25, 30]  # finely wherever a ladder can have rungs
 
@@ -23,15 +27,15 @@ class ScaledRun:
     run: RunSet  # one fully planned run
     sizing: Sizing
 
-    @property
+    @cached_property
     def size(self) -> float:
         return size_and_length(self.run, self.sizing)[0].item()
 
-    @property
+    @cached_property
     def length(self) -> float:
         return size_and_length(self.run, self.sizing)[1].item()
 
-    @property
+    @cached_property
     def flops(self) -> float:
         return 6 * self.size * self.length
 
@@ -43,9 +47,47 @@ class ScaledRun:
         """Sizes and lengths with these multiples of the compute, split as this run splits it."""
         return self.size * np.sqrt(times), self.length * np.sqrt(times)
 
-    def ends(self, scaling: Scaling, sizes: Any, lengths: Any, name: str = "") -> Points:
-        """The last checkpoints of such runs. They share one name, and so one run's luck, which then cancels."""
-        return run_points(scaling, name, sizes, lengths, self.rate, np.ones(len(sizes)))
+    @cached_property
+    def plan(self) -> dict[str, Any]:
+        """The run's plan. Epochs become the size of its data set, which stays as it is when the run grows."""
+        plan = self.run.plans.iloc[0].to_dict()
+        is_capped = plan["unique_tokens"] > 0 or plan["epochs"] > 1
+        return plan | {"unique_tokens": unique_tokens(plan, self.length) if is_capped else np.nan, "epochs": np.nan}
+
+    def ends(self, scaling: Scaling, sizes: np.ndarray, lengths: np.ndarray, name: str = "") -> Points:
+        """The last checkpoints of such runs, as sparse as this one, and with its phases at the same shares.
+
+        They share one name, and so one run's luck, which then cancels.
+        """
+        if mix_changes(self.plan):
+            pairs = zip(sizes, lengths, strict=True)
+            points = Points.join(
+                [run_points(scaling, name, *pair, self.rate, np.ones(1), self._stretched(pair[1])) for pair in pairs]
+            )
+        else:
+            points = run_points(scaling, name, sizes, lengths, self.rate, np.ones(len(sizes)), self.plan)
+        # A user's law may read these columns.
+        scale = self.plans(sizes, lengths)
+        scale["total_params"] = scale["params"] * self.plan["total_params"] / self.plan["params"]
+        return replace(
+            points, extra={**points.extra, **{key: scale[key].to_numpy() for key in scale if key in points.extra}}
+        )
+
+    def predict(self, fit: Fit, sizes: np.ndarray, lengths: np.ndarray, count: int) -> Iterator[Predictive]:
+        """Each member's view of those `ends`, with its share of `count` draws."""
+        counts = np.diff(np.rint(np.cumsum([0, *fit.weights]) * count)).astype(int)
+        for member, share in zip(fit.members, counts, strict=True):
+            if share:
+                yield member.predict(self.ends(member.model.data.scaling, sizes, lengths), share)
+
+    def _stretched(self, length: float) -> dict[str, Any]:
+        factor = length / self.length
+        plan = self.plan | {name: self.plan[name] * factor for name in ("total_tokens", "phase_start_tokens")}
+        return plan | {"phases": phases_text(stretched(self._phases, factor))}
+
+    @cached_property
+    def _phases(self) -> tuple[Phase, ...]:
+        return stated_phases(self.plan)
 
     def params(self, sizes: np.ndarray) -> np.ndarray:
         if self.sizing == "compute":

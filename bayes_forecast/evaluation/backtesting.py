@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ import numpy as np
 import pandas as pd
 from scipy.stats import binom
 
+from bayes_forecast.accuracy.forecasting import is_accuracy_case, score_accuracy_case
 from bayes_forecast.checks import reach, sampler_ok
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.evaluation.baselines import BASELINES, baseline_bands, shifted
@@ -102,6 +102,7 @@ def backtest(
     priors: Priors | None = None,
     floor: Floor | None = None,
     exclude: Iterable[str] = (),
+    best: bool = False,
     metric: str | None = None,
     perplexity: bool = False,
     seed: int = DEFAULT_SEED,
@@ -122,7 +123,7 @@ def backtest(
         Also score the two least-squares fits.
     seen : float
         Show `track` this share of each hero first, and score the rest.
-    priors, floor, exclude, metric, perplexity, seed, draws
+    priors, floor, exclude, best, metric, perplexity, seed, draws
         As for `fit`. `exclude` needs one table.
     executor : concurrent.futures.Executor, optional
         Runs the cases; by default, threads here.
@@ -142,7 +143,7 @@ def backtest(
         raise InputError(f"{option('seen', seen)} is not a share below 1. Give one such as 0.3.", "bad_value")
     variants, about_priors = named_variants(models, priors, list(BASELINES))
     variants = {name: variant.with_priors(floor=floor) for name, variant in variants.items()}
-    found = read_backtest_cases(cases, hero_flops, metric, perplexity, exclude)
+    found = read_backtest_cases(cases, hero_flops, metric, perplexity, exclude, best)
     methods: dict[str, Variant | str] = {**variants, **{name: name for name in BASELINES if baselines}}
     by_case = {model: dict.fromkeys(found, method) for model, method in methods.items()}
     result = score_cases(found, by_case, seen, seed, draws, executor, metric, perplexity)
@@ -216,6 +217,7 @@ def read_backtest_cases(
     metric: str | None,
     perplexity: bool,
     exclude: Iterable[str],
+    best: bool = False,
 ) -> dict[str, Case | Path]:
     """The cases by name. One of accuracies stays a folder."""
     sources = list(source) if isinstance(source, list | tuple) else [source]
@@ -224,7 +226,9 @@ def read_backtest_cases(
             raise InputError(f"{option('hero_flops')} splits one table, and {len(sources)} are given.", "no_cases")
         name = Path(sources[0]).stem if isinstance(sources[0], str | os.PathLike) else "ladder"
         runs = as_ladder(sources[0], metric, perplexity, exclude)
-        return {name: split_ladder(name, runs, as_number(option("hero_flops"), hero_flops))}
+        case = split_ladder(name, runs, as_number(option("hero_flops"), hero_flops))
+        # Only the rungs: picking the best hero would choose by the outcome.
+        return {name: replace(case, ladder=as_ladder(case.ladder, best=best))}
     if not sources or any(not isinstance(each, str | os.PathLike) or Path(each).is_file() for each in sources):
         raise InputError(
             f"Give a folder of cases, or one table with {option('hero_flops')} to say which runs are the heroes.",
@@ -236,7 +240,7 @@ def read_backtest_cases(
     for folder in (place for each in sources for place in case_folders(each)):
         if (name := folder.resolve().name) in found:
             raise InputError(f"Two cases are named {name!r}. Rename one's folder.", "name_taken")
-        found[name] = folder if (folder / "tasks.csv").exists() else read_case(folder, metric, perplexity)
+        found[name] = folder if is_accuracy_case(folder) else read_case(folder, metric, perplexity, best)
     return found
 
 
@@ -315,17 +319,15 @@ def _accuracy_forecasts(job: _Job, folder: Path) -> pd.DataFrame:
     if isinstance(job.method, str):
         raise InputError("The least-squares baselines forecast a loss, not accuracies.", "unsuitable_model")
     keywords = {"seed": job.seed, "draws": job.draws, "metric": job.metric, "perplexity": job.perplexity}
-    rows = import_module("bayes_forecast.accuracy.forecasting").score_accuracy_case(
-        folder, model=job.method, **keywords
-    )
-    return rows.rename(columns={"truth": "outcome"}).assign(measure="accuracy", sampler_ok=rows.get("sampler_ok", True))
+    rows = score_accuracy_case(folder, model=job.method, **keywords)
+    return rows.rename(columns={"truth": "outcome"}).assign(measure="accuracy")
 
 
 def _sampler_findings(table: pd.DataFrame) -> list[Finding]:
     if (failed := table[~table["sampler_ok"]]).empty:
-        return [Finding("sampler", "ok", "The sampler passed its checks in every case.", code="sampler")]
+        return [Finding("sampler", "ok", "The sampler passed its checks in every case.", code="sampler_ok")]
     text = f"The sampler failed its checks for {listed(failed['model'] + ' on ' + failed['case'])}."
-    return [Finding("sampler", "problem", text, f"Leave out {option('draws')}, or raise it.", code="sampler")]
+    return [Finding("sampler", "problem", text, f"Leave out {option('draws')}, or raise it.", code="sampler_failed")]
 
 
 def _coverage_findings(overall: pd.DataFrame) -> list[Finding]:

@@ -12,7 +12,7 @@ import pandas as pd
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.fitting import as_ladder
 from bayes_forecast.notes import Note
-from bayes_forecast.readers import NOT_YET, read_runs
+from bayes_forecast.readers import read_runs
 from bayes_forecast.runs.hero import MOST_CHECKPOINTS
 from bayes_forecast.runs.runset import Ladder, RunSet
 
@@ -73,14 +73,14 @@ def case_folders(folder: str | Path) -> list[Path]:
     return found
 
 
-def read_case(folder: Path, metric: str | None = None, perplexity: bool = False, exclude: Iterable[str] = ()) -> Case:
+def read_case(folder: Path, metric: str | None = None, perplexity: bool = False, best: bool = False) -> Case:
     for name in (LADDER, HERO):
         if not (folder / name).exists():
             raise InputError(f"The case {folder} has no {name}.", "incomplete_case")
-    ladder = as_ladder(folder / LADDER, metric, perplexity, exclude)
+    ladder = as_ladder(folder / LADDER, metric, perplexity, best=best)
     finished = read_runs(folder / HERO, metric=ladder.metric, perplexity=perplexity)[ladder.metric]
     # Heroes need not make a ladder, so the note that they do not is beside the point.
-    notes = [note for note in finished.notes if not note.startswith(NOT_YET)]
+    notes = [note for note in finished.notes if getattr(note, "code", "") != "not_a_ladder"]
     return Case.of(folder.resolve().name, ladder, finished, notes)
 
 

@@ -17,6 +17,7 @@ from bayes_forecast.evaluation.scores import EARLIEST_SCORED, crps, score_checkp
 from bayes_forecast.fitting import DEFAULT_SEED, Fit, Job, LadderSource, as_ladder, check_sampling, fit_all
 from bayes_forecast.forecasting import HeroSource, forecast, has_hero, hero_or_stand_in, plan_text
 from bayes_forecast.intervals import final_sentence, records, summarise
+from bayes_forecast.model.error_models import above_floor
 from bayes_forecast.model.features import points_of
 from bayes_forecast.model.training_data import require_suitable
 from bayes_forecast.model.variants import Floor, ModelSource, Priors, Variant, list_models, load_model
@@ -108,6 +109,7 @@ def compare(
     priors: Priors | None = None,
     floor: Floor | None = None,
     exclude: Iterable[str] = (),
+    best: bool = False,
     metric: str | None = None,
     perplexity: bool = False,
     seed: int = DEFAULT_SEED,
@@ -126,7 +128,7 @@ def compare(
         By default, all that ship.
     priors : dict, optional
         As for `fit`. Each goes to the variants that have a prior of its name.
-    floor, exclude, metric, perplexity, seed, draws
+    floor, exclude, best, metric, perplexity, seed, draws
         As for `fit`.
     executor : concurrent.futures.Executor, optional
         Runs the fits; by default, threads here.
@@ -145,7 +147,7 @@ def compare(
     """
     check_sampling(seed, draws)
     variants, about_priors = named_variants(list_models() if models is None else models, priors, [COMBINATION])
-    rungs = as_ladder(ladder, metric, perplexity, exclude)
+    rungs = as_ladder(ladder, metric, perplexity, exclude, best)
     runs, assumed = hero_or_stand_in(rungs, None, hero, plan)
     folds = dict(enumerate(rolling_folds(rungs), start=1))
     ladders = {WHOLE: rungs} | {number: fold.fitted for number, fold in folds.items()}
@@ -331,7 +333,9 @@ def briefly(findings: Sequence[Finding]) -> list[Finding]:
     """A combination's findings, with one line for its samplers if all are sound."""
     if any(each.topic == "sampler" and each.level != "ok" for each in findings):
         return list(findings)
-    sound = Finding("sampler", "ok", "The sampler can be trusted for every variant in the combination.", code="sampler")
+    sound = Finding(
+        "sampler", "ok", "The sampler can be trusted for every variant in the combination.", code="sampler_ok"
+    )
     return [sound, *(each for each in findings if each.topic != "sampler")]
 
 
@@ -340,7 +344,8 @@ def score_rungs(fit: Fit, ladder: Ladder, rows: np.ndarray) -> pd.DataFrame:
     member, truth = fit.members[0], ladder.checkpoints["loss"].to_numpy()[rows]
     view = member.predict(points_of(member.model.data.scaling, ladder, rows), DRAWS)
     # The same noise for every variant, so that chance does not enter their differences.
-    loss = np.exp(view.mean + view.spread * np.random.default_rng(fit.seed).standard_normal(view.mean.shape))
+    noise = np.random.default_rng(fit.seed).standard_normal(view.mean.shape)
+    loss = np.exp(above_floor(member.model, view.mean + view.spread * noise))
     bands = summarise(loss)
     return score_checkpoints(bands, truth).assign(
         **bands,

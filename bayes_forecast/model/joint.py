@@ -1,10 +1,10 @@
-"""Several ladders as one problem: a law for each, tied together so that what they share cancels."""
+"""Several ladders as one model: a law for each, tied together so that what they share cancels."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,15 +14,22 @@ from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.priors import JointPrior
 from bayes_forecast.model.variants import joint_prior
 
-# The correlation between two recipes' parameters, and between their laws' errors. Recipes that are worth
-# comparing differ in one ingredient, so they are alike; at 1 a gain could never fade or grow with scale.
-LIKENESS = 0.9
-# The floor belongs to the evaluation data. The level is what is being measured, so it is not pooled at all.
-LIKENESS_OF = {"floor_share": 1.0, "amplitude": 0.0}
+
+class Likeness(NamedTuple):
+    """Correlations between two recipes. The floor belongs to the evaluation data, so they always share it.
+
+    Recipes that are worth comparing differ in one ingredient, so they are alike; at 1, a gain could never fade or
+    grow with scale. The level is what is being measured, so it is not pooled unless many recipes show their spread.
+    """
+
+    level: float = 0.0
+    parameters: float = 0.9
+    discrepancy: float = 0.9
+    fade: float = 0.0  # the power of a run's length by which a recipe's own part of the discrepancy shrinks
 
 
 def ladder_of(owners: Mapping[str, int], points: Points) -> np.ndarray:
-    return np.array([owners[run] for run in points.run], dtype=int)
+    return np.fromiter(map(owners.__getitem__, points.run), int, len(points))
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +37,7 @@ class JointModel(LadderModel):
     """The law's parameters are named `alpha[0]`, `alpha[1]`, ...; the error model's factors serve all ladders."""
 
     owners: Mapping[str, int]  # the ladder of every run that is fitted or predicted, by name
+    likeness: Likeness = Likeness()  # noqa: RUF009 (it is immutable)
 
     @property
     def ladders(self) -> int:
@@ -40,9 +48,9 @@ class JointModel(LadderModel):
         """Each ladder alone keeps the variant's prior."""
         single, own = joint_prior(self.variant, self.data.scaling.lowest_loss), self.law.parameters
         count, mean = self.ladders, np.full((self.ladders, self.ladders), 1 / self.ladders)
-        kinds, centre, factor = {}, [], []
+        kinds, centre, factor, special = {}, [], [], {"floor_share": 1.0, "amplitude": self.likeness.level}
         for (name, kind), middle, row in zip(single.kinds.items(), single.centre, single.factor, strict=True):
-            likeness = LIKENESS_OF.get(name, LIKENESS) if name in own else 1.0
+            likeness = special.get(name, self.likeness.parameters) if name in own else 1.0
             root = np.sqrt(1 - likeness) * (np.eye(count) - mean) + np.sqrt(1 + (count - 1) * likeness) * mean
             for ladder in range(count if name in own else 1):
                 kinds[f"{name}[{ladder}]" if name in own else name] = kind
@@ -54,10 +62,19 @@ class JointModel(LadderModel):
 
     @cached_property
     def errors(self) -> ErrorModel:
-        return replace(LadderModel(self.variant, self.data).errors, likeness=self._likeness)
+        return replace(
+            LadderModel(self.variant, self.data).errors, likeness=self.in_common, same_ladder=self._same_ladder
+        )
 
-    def _likeness(self, a: Points, b: Points) -> np.ndarray:
-        return np.where(ladder_of(self.owners, a)[:, None] == ladder_of(self.owners, b), 1.0, LIKENESS)
+    def in_common(self, a: Points, b: Points) -> np.ndarray:
+        """The discrepancy's factor: a part that all ladders share, and one that is each ladder's own."""
+        # No rung shows that the fading goes on beyond the ladder, and assuming so would make a far hero look certain.
+        longest, (*_, shared, fade) = self.data.points.log_length.max(), self.likeness
+        first, second = (np.exp(-fade * np.minimum(points.log_length, longest)) for points in (a, b))
+        return shared + (1 - shared) * self._same_ladder(a, b) * np.outer(first, second)
+
+    def _same_ladder(self, a: Points, b: Points) -> np.ndarray:
+        return ladder_of(self.owners, a)[:, None] == ladder_of(self.owners, b)
 
     def relative_loss(self, parameters: Mapping[str, Any], x: SimpleNamespace, points: Points, xp: ModuleType) -> Any:
         ladders = ladder_of(self.owners, points)

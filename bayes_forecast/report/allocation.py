@@ -5,11 +5,11 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from bayes_forecast.decisions.allocation import Allocation, best_sentence
+from bayes_forecast.decisions.allocation import Allocation
 from bayes_forecast.decisions.decision import chance_text, times_text
 from bayes_forecast.intervals import loss_text, records
 from bayes_forecast.report.blocks import Answer, Block, Heading, Paragraph, Table
-from bayes_forecast.report.charts import ORANGE, Chart, Dots, Line, Rule, Tip, interval_layers
+from bayes_forecast.report.charts import BLUE, ORANGE, Chart, Dots, Line, Rule, Tip, interval_layers
 from bayes_forecast.report.decision import decision_blocks, decision_figure, file_names, write_decision
 from bayes_forecast.runs.numbers import format_count
 
@@ -17,19 +17,21 @@ FILES = file_names("allocate")
 
 
 def summary(result: Allocation) -> list[Block]:
-    (planned,) = records(result.table[result.table["planned"]])
-    price = (
-        f"The hero's own split, {format_count(planned['params'])} parameters at "
-        f"{format_count(planned['tokens_per_param'])} tokens each, gives up {_lost(planned)} in {result.metric} and "
-        f"takes {_factor(planned)} the compute that the best split needs for the same loss."
-    )
+    prices = [
+        Paragraph(
+            f"The size of {result._who()}, at {format_count(row['tokens_per_param'])} tokens a parameter on this "
+            f"budget, gives up {_lost(row)} in {result.metric} and takes {_factor(row)} the compute that the best "
+            "split needs for the same loss."
+        )
+        for row in records(result.table[result.table["planned"]])
+    ] or [Paragraph(f"Serving {result._who()} would leave nothing of the budget to train it.")]
     details: list[Block] = [
         *_charts(result),
         _best_table(result),
         Heading("The price of other sizes"),
         _price_table(result),
     ]
-    return decision_blocks(result, [Answer(best_sentence(result)), Paragraph(price)], details)
+    return decision_blocks(result, [*map(Answer, result._headline()), *prices], details)
 
 
 def figure(result: Allocation) -> Figure:
@@ -66,6 +68,8 @@ def _best_table(result: Allocation) -> Table:
         "smallest_params": f"smallest size within {result.within:g} of that",
         "largest_params": f"largest size within {result.within:g} of that",
         "exponent": "exponent of size on compute",
+        "epochs": "epochs",
+        "training_flops": "FLOPs spent on training",
     }
     rows = []
     for name, values in result.best.iterrows():
@@ -93,7 +97,7 @@ def _price_table(result: Allocation) -> Table:
 def _charts(result: Allocation) -> list[Chart]:
     table, rows = result.table, records(result.table)
     sizes, chance = table["params"], 100 * table["probability_within"]
-    hero = Rule(sizes[table["planned"]].item(), ORANGE, "the hero")
+    hero = [Rule(size, ORANGE, "the hero's size") for size in sizes[table["planned"]]]
     texts = [
         f"{format_count(row['params'])} parameters\ngives up {_lost(row)}\n{_factor(row)} the compute" for row in rows
     ]
@@ -102,14 +106,14 @@ def _charts(result: Allocation) -> list[Chart]:
         Chart(
             "The price of another size",
             y_label=f"{result.metric} above the best split's",
-            layers=[*interval_layers(sizes, table, label="median"), hero],
+            layers=[*interval_layers(sizes, table, label="median"), *hero],
             tips=list(map(Tip, sizes, table["median"], texts)),
             **axis,
         ),
         Chart(
             f"Whether a size is within {result.within:g} of the best",
             y_label="probability (%)",
-            layers=[Line(sizes, chance), Dots(sizes, chance), hero],
+            layers=[Line(sizes, chance, label="probability"), Dots(sizes, chance, BLUE), *hero],
             tips=list(map(Tip, sizes, chance, texts)),
             y_range=(-3, 103),
             **axis,

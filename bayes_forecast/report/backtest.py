@@ -10,9 +10,9 @@ from bayes_forecast.evaluation.backtesting import Backtest
 from bayes_forecast.evaluation.scores import EARLIEST_SCORED, FIGURES
 from bayes_forecast.intervals import loss_text, records
 from bayes_forecast.notes import counted
-from bayes_forecast.report.blocks import Alert, Answer, Block, Code, Heading, Paragraph, Table, section
+from bayes_forecast.report.blocks import Answer, Block, Code, Heading, Paragraph, Table, section
 from bayes_forecast.report.charts import GREY, INK, PALETTE, Band, Chart, Dots, Layer, Level, Line, Tip, interval_layers
-from bayes_forecast.report.common import problem_alerts, small_print, span
+from bayes_forecast.report.common import alerts, small_print, span
 from bayes_forecast.report.figures import figure_of, save_figure
 from bayes_forecast.report.page import write_page
 from bayes_forecast.report.text import write_csv
@@ -30,8 +30,7 @@ def summary(result: Backtest) -> list[Block]:
     first, *_ = result.overall["model"]
     blocks: list[Block] = [
         *map(Answer, result._headline()[:1]),
-        *problem_alerts(result.findings),
-        *map(Alert, result.warnings),
+        *alerts(result),
         figures_table(result.overall, ["model", "cases", "families"]),
         Paragraph(READING),
         *charts_of(result),

@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 from bayes_forecast.evaluation.comparison import COMBINATION, Comparison
 from bayes_forecast.files import sha256
 from bayes_forecast.intervals import loss_text, records
-from bayes_forecast.report.blocks import Alert, Answer, Block, Code, Heading, Paragraph, Table, section
+from bayes_forecast.report.blocks import Answer, Block, Code, Heading, Paragraph, Table, section
 from bayes_forecast.report.charts import INK, PALETTE, Band, Chart, Dots, Layer, Line, Tip
-from bayes_forecast.report.common import problem_alerts, reproduction, small_print, span
+from bayes_forecast.report.common import alerts, reproduction, small_print, span
 from bayes_forecast.report.figures import figure_of, save_figure
 from bayes_forecast.report.page import write_page
 from bayes_forecast.report.text import write_csv
@@ -41,8 +41,7 @@ def summary(comparison: Comparison) -> list[Block]:
     return [
         Answer(verdict),
         Paragraph(combined),
-        *problem_alerts(comparison.findings),
-        *map(Alert, comparison.warnings),
+        *alerts(comparison),
         *_ranking(comparison),
         *_held_out_charts(comparison),
         Heading("What each variant forecasts"),

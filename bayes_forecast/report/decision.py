@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from bayes_forecast.decisions.decision import Decision
 from bayes_forecast.report.blocks import Alert, Block
 from bayes_forecast.report.charts import Chart
-from bayes_forecast.report.common import problem_alerts, reproduction, small_print
+from bayes_forecast.report.common import alerts, reproduction, small_print
 from bayes_forecast.report.figures import figure_of, save_figure
 from bayes_forecast.report.page import write_page
 from bayes_forecast.report.text import write_csv
@@ -23,18 +23,18 @@ def file_names(stem: str) -> tuple[str, str, str]:
 def decision_blocks(result: Decision, answer: Sequence[Block], details: Sequence[Block]) -> list[Block]:
     return [
         *answer,
-        *problem_alerts(result.findings),
-        *map(Alert, result.warnings),
+        *alerts(result),
         *details,
         *small_print(result),
     ]
 
 
 def decision_figure(result: Decision, blocks: Sequence[Block], title: str) -> Figure:
-    """The charts among the blocks, with every alert in the caption."""
+    """The charts among the blocks, with every warning in the caption."""
     doubts = [block.text for block in blocks if isinstance(block, Alert)]
     caption = " ".join([*doubts, f"Model: {result._fit.model}, bayes-forecast."])
-    return figure_of([block for block in blocks if isinstance(block, Chart)], title, caption, findings=result.findings)
+    charts = [block for block in blocks if isinstance(block, Chart)]
+    return figure_of(charts, title, caption, len(charts), findings=result.findings)
 
 
 def write_decision(

@@ -8,16 +8,15 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from bayes_forecast.decisions.decision import run_text
-from bayes_forecast.decisions.next_rung import NextRung, advice
+from bayes_forecast.decisions.next_rung import NextRung
 from bayes_forecast.intervals import loss_text, records
 from bayes_forecast.report.blocks import Answer, Block, Paragraph, Table
-from bayes_forecast.report.charts import GREY, PALETTE, Band, Chart, Dots, Layer, Line, Rule, Tip
+from bayes_forecast.report.charts import GREY, PALETTE, Band, Chart, Dots, Layer, Level, Line, Rule, Tip
 from bayes_forecast.report.common import span
 from bayes_forecast.report.decision import decision_blocks, decision_figure, file_names, write_decision
 from bayes_forecast.runs.numbers import format_count
 
 FILES = file_names("next_rung")
-TITLE = "What one more rung would do for the hero's 90% interval"
 
 
 def summary(result: NextRung) -> list[Block]:
@@ -48,15 +47,19 @@ def summary(result: NextRung) -> list[Block]:
         for row in records(result.table)
     ]
     details: list[Block] = [_chart(result), Table([*header, "width after"], rows, 1)]
-    return decision_blocks(result, [*map(Answer, advice(result)), Paragraph(today)], details)
+    return decision_blocks(result, [*map(Answer, result._headline()), Paragraph(today)], details)
 
 
 def figure(result: NextRung) -> Figure:
-    return decision_figure(result, summary(result), TITLE)
+    return decision_figure(result, summary(result), _title(result))
 
 
 def write(result: NextRung, folder: Path, command: str | None) -> None:
-    write_decision(result, result.table, summary(result), TITLE, [folder / name for name in FILES], command)
+    write_decision(result, result.table, summary(result), _title(result), [folder / name for name in FILES], command)
+
+
+def _title(result: NextRung) -> str:
+    return f"What one more rung would do for the 90% interval of {result._who()}"
 
 
 def _outcomes(row: dict[str, Any]) -> str:
@@ -68,7 +71,7 @@ def _chart(result: NextRung) -> Chart:
     ratios = table["total_tokens"] / table["params"]
     # Candidates whose tokens a parameter are within a factor of two of their neighbours' share a line.
     split = (np.log2(ratios.sort_values()).diff() > 1).cumsum()
-    layers: list[Layer] = [Line(table["total_flops"].agg(["min", "max"]), [0, 0], GREY, 1.0)]
+    layers: list[Layer] = [Level(0, GREY, "no narrowing")]
     for (_, runs), colour in zip(table.groupby(split), cycle(PALETTE)):
         flops, ratio = runs["total_flops"], ratios[runs.index].median()
         label = "candidates" if np.isnan(ratio) else f"about {format_count(float(f'{ratio:.2g}'))} tokens a parameter"

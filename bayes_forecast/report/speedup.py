@@ -7,14 +7,21 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from bayes_forecast.decisions.decision import chance_text, times_text
-from bayes_forecast.decisions.speedup import Speedup, speedup_sentences
+from bayes_forecast.decisions.speedup import Speedup
 from bayes_forecast.intervals import loss_text, records
-from bayes_forecast.report.blocks import Answer, Block, Bullets, Paragraph, Table
-from bayes_forecast.report.charts import GREY, PALETTE, Band, Chart, Dots, Layer, Line, Rule, Tip
+from bayes_forecast.report.blocks import Answer, Block, Paragraph, Table
+from bayes_forecast.report.charts import GREY, PALETTE, Band, Chart, Dots, Layer, Level, Line, Rule, Tip
+from bayes_forecast.report.common import span
 from bayes_forecast.report.decision import decision_blocks, decision_figure, file_names, write_decision
+from bayes_forecast.report.text import write_csv
 from bayes_forecast.runs.numbers import format_count
 
-FILES = file_names("speedup")
+FILES = (*file_names("speedup"), "speedup_ranking.csv")
+MOST_PAIRED = 4  # with more recipes, the pairs are left to speedup.csv
+TIES = (
+    "A recipe ties with the first of its rank unless it is behind that one with 95% probability. The intervals of the "
+    "loss overlap more than that suggests, since the recipes miss together."
+)
 MEANING = "A speedup is the compute that the baseline needs to match a recipe's final loss, over the recipe's own."
 
 
@@ -31,11 +38,12 @@ def summary(result: Speedup) -> list[Block]:
         ]
         for row in records(result.table)
     ]
-    details: list[Block] = [_ladder_chart(result), _speedup_chart(result), Table(header, rows, 3), Paragraph(MEANING)]
-    sentences = speedup_sentences(result)
-    if len(result.ladders) == 2:
-        return decision_blocks(result, list(map(Answer, sentences)), details)
-    return decision_blocks(result, [Answer(_leader(result)), Bullets(sentences)], details)
+    details: list[Block] = [_ladder_chart(result)] if len(result.ladders) <= len(PALETTE) + 1 else []
+    if len(result.ladders) > 2:
+        details += [_ranking_chart(result), _ranking(result), Paragraph(TIES)]
+    if len(result.ladders) <= MOST_PAIRED:
+        details += [_speedup_chart(result), Table(header, rows, 3)]
+    return decision_blocks(result, list(map(Answer, result._headline())), [*details, Paragraph(MEANING)])
 
 
 def figure(result: Speedup) -> Figure:
@@ -43,30 +51,55 @@ def figure(result: Speedup) -> Figure:
 
 
 def write(result: Speedup, folder: Path, command: str | None) -> None:
-    write_decision(result, result.table, summary(result), _title(result), [folder / name for name in FILES], command)
+    write_decision(
+        result, result.table, summary(result), _title(result), [folder / name for name in FILES[:3]], command
+    )
+    write_csv(result.ranking, folder / FILES[3])
 
 
 def _title(result: Speedup) -> str:
     row = records(result.table)[0]
     if len(result.ladders) > 2:
-        return f"Speedups of {len(result.ladders) - 1} recipes over {row['baseline']}"
+        return result._headline()[0]
     speedup = f"{times_text(row['median'])}, 90% interval {_span(row)}"
     return f"{row['recipe']} over {row['baseline']} at ladder scale: {speedup}"
 
 
-def _leader(result: Speedup) -> str:
-    """Which recipe is ahead at each scale, and how surely it beats its closest rival."""
-    parts = []
-    for scale, rows in result.table.groupby("scale", sort=False):
-        chances = {(row.recipe, row.baseline): row.probability_better for row in rows.itertuples()}
-        chances |= {(baseline, recipe): 1 - chance for (recipe, baseline), chance in chances.items()}
-        closest = {
-            name: min((chances[name, other], other) for other in result.ladders if other != name)
-            for name in result.ladders
-        }
-        name, (chance, rival) = max(closest.items(), key=lambda item: item[1])
-        parts.append(f"At {scale} scale {name} leads, and beats {rival} with probability {chance_text(chance)}.")
-    return " ".join(parts)
+def _ranking(result: Speedup) -> Table:
+    baseline, ranks = next(iter(result.ladders)), result.ranking["rank"].value_counts()
+    at_scale = result.table[
+        (result.table["scale"] == result.table["scale"].iloc[-1]) & (result.table["baseline"] == baseline)
+    ]
+    speedups = {row["recipe"]: f"{times_text(row['median'])} ({_span(row)})" for row in records(at_scale)}
+    rows = [
+        [
+            f"{row['rank']}{' (tie)' * int(ranks[row['rank']] > 1)}",
+            row["recipe"],
+            loss_text(row["median"]),
+            span(row),
+            chance_text(row["probability_best"]),
+            speedups.get(row["recipe"], ""),
+        ]
+        for row in records(result.ranking)
+    ]
+    return Table(["rank", "recipe", "final median", "90% interval", "best", f"speedup over {baseline} (90%)"], rows, 2)
+
+
+def _ranking_chart(result: Speedup) -> Chart:
+    ranking, places = result.ranking, result.ranking.index + 1
+    chance, is_first = 100 * ranking["probability_best"], ranking["rank"] == 1
+    first = "tied for first" if is_first.sum() > 1 else "first"
+    layers: list[Layer] = [
+        Band(places[own], 0 * chance[own], chance[own], colour, 0.8, label, bars=True)
+        for own, colour, label in ((is_first, PALETTE[0], first), (~is_first, GREY, "behind"))
+        if own.any()
+    ]
+    texts = [
+        f"{row['recipe']}: {chance_text(row['probability_best'])}\n{loss_text(row['median'])}"
+        for row in records(ranking)
+    ]
+    labels = ("Being the best recipe", "", "probability (%)")
+    return Chart(*labels, layers, list(map(Tip, places, chance, texts)), x_names=list(ranking["recipe"]))
 
 
 def _span(row: dict[str, Any], width: int = 90) -> str:
@@ -95,9 +128,9 @@ def _ladder_chart(result: Speedup) -> Chart:
 
 def _speedup_chart(result: Speedup) -> Chart:
     curves, colours = result.by_compute, _colours(result)
-    baseline, ends = next(iter(colours)), curves["total_flops"].agg(["min", "max"])
+    baseline = next(iter(colours))
     largest = max(ladder.flops.max() for ladder in result.ladders.values())
-    layers: list[Layer] = [Line(ends, [1, 1], GREY, 1.3, dashed=True)]
+    layers: list[Layer] = [Level(1, GREY, "no speedup")]
     for name, curve in curves.groupby("recipe", sort=False):
         layers.append(Band(curve["total_flops"], curve["lower_90"], curve["upper_90"], colours[name], 0.14))
         layers.append(Line(curve["total_flops"], curve["median"], colours[name], label=name))

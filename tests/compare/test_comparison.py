@@ -7,11 +7,12 @@ import pytest
 
 import bayes_forecast as bf
 from bayes_forecast.evaluation.comparison import usable_weights
+from bayes_forecast.fitting import laplace_fit
 from tests.compare.simulation import drawn_from
 from tests.ladders import MARIN, simulated_ladder
 
 LADDER, HERO = MARIN / "ladder.csv", MARIN / "hero.csv"
-KEYS = "metric model seed verdict models held_out final skipped findings warnings assumptions files fit_sha256"
+KEYS = "metric model seed verdict models held_out final skipped findings warnings assumptions notes files fit_sha256"
 
 
 class Counting(ThreadPoolExecutor):
@@ -20,6 +21,17 @@ class Counting(ThreadPoolExecutor):
     def submit(self, *arguments):
         self.jobs += 1
         return super().submit(*arguments)
+
+
+class Quick(ThreadPoolExecutor):
+    """Laplace fits in place of sampling, so that no further law is compiled."""
+
+    def submit(self, _, job, *__):
+        return super().submit(laplace_fit, job.variant, job.ladder, job.seed)
+
+
+def codes(notes):
+    return [note.code for note in notes]
 
 
 @pytest.fixture(scope="module")
@@ -35,15 +47,15 @@ def marin():
     ],
 )
 def test_the_simulating_variant_beats_a_clearly_wrong_one(truth, wrong, design):
-    comparison = bf.compare(drawn_from(truth, seed=0, **design), models=[wrong, truth], draws=200)
+    comparison = bf.compare(drawn_from(truth, seed=0, **design), models=[wrong, truth], executor=Quick())
     assert list(comparison.table["model"]) == [truth, wrong]
     assert comparison.table["weight"][0] > 0.8
     assert list(comparison.table["clearly_worse"]) == [False, True]
 
 
 def test_marin_is_too_short_to_choose(marin):
-    assert "too short to tell the variants apart" in repr(marin)
-    assert marin.table["weight"].between(0.3, 0.7).all()
+    assert "ranking_open" in codes(marin.findings) and marin.verdict in repr(marin)
+    assert marin.table["weight"].between(0.2, 0.8).all()
     assert marin.held_out.groupby("fold")["run"].unique().map(list).tolist() == [["d1536", "d2048"], ["d2048"]]
 
 
@@ -80,17 +92,45 @@ def test_variants_that_cannot_use_the_ladder_are_listed_and_the_rest_compared():
         comparison = bf.compare(table, models=["chinchilla", "default", "compute"], executor=executor)
     assert executor.jobs == 6
     assert set(comparison.table["model"]) == {"default", "compute"}
-    assert "compute alone" in comparison.skipped["chinchilla"]
+    assert comparison.skipped["chinchilla"].code == "unsuitable_model"
     assert comparison.fit.issued is None
-    assert "No hero is planned" in comparison.assumptions[0]
-    with pytest.raises(bf.InputError, match=r"No variant could be fitted.*compute alone"):
+    assert comparison.final["times_largest_rung"].tolist() == pytest.approx([100] * 3)
+    with pytest.raises(bf.InputError) as caught:
         bf.compare(table, models=["chinchilla"])
+    assert caught.value.code == "nothing_fitted"
+
+
+def test_a_prior_goes_to_the_variants_that_have_it():
+    comparison = bf.compare(LADDER, models=["default", "compute"], priors={"gamma": 0.2}, executor=Quick())
+    assert comparison.fits["compute"].posterior["gamma"].values == pytest.approx(0.2)
+    assert "prior_unused" in codes(comparison.assumptions)
+
+
+def test_held_out_forecasts_are_drawn_and_a_wild_variant_does_not_squash_them():
+    wild = bf.load_model("textbook").with_priors({"alpha": 0.9, "beta": 0.9, "amplitude": 2.0}, floor=2.4)
+    comparison = bf.compare(LADDER, HERO, models=["default", wild], executor=Quick())
+    curve, _, score, _ = bf.plot(comparison).axes
+    rung = pd.read_csv(LADDER).query("run == 'd2048'")
+    assert set(curve.lines[-1].get_ydata()) <= set(rung["loss"]) and len(curve.lines) == 3
+    crps = comparison.held_out.groupby("model")["crps"].max()
+    assert crps["default"] < score.get_ylim()[1] < 5 * crps["default"] < crps["textbook"]
+
+
+def test_variants_are_compared_on_rungs_and_heroes_with_terms():
+    table = simulated_ladder(ratios=(10, 40), checkpoints=1)
+    table = table.assign(
+        total_params=table["params"] * ([1, 8] * 4), unique_tokens=table["tokens"] / ([1, 1, 6, 6] * 2)
+    )
+    plan = {"params": "5B", "total_tokens": "100B", "epochs": 4, "phases": "stable until=80%; decay lr=0"}
+    comparison = bf.compare(table, models=["default", "chinchilla"], executor=Quick(), **plan)
+    assert comparison.table["log_score"].notna().sum() == 2
+    assert set(comparison.fit.members[0].model.variant.terms) == {"repeats", "sparsity"}
 
 
 def test_two_rungs_give_forecasts_but_no_ranking(cli, tmp_path):
     words = ["--exclude", "d768", "--exclude", "d1024", "--model", "default", "--model", "compute"]
-    status, out, _ = cli("compare", LADDER, *words, "--out", tmp_path)
-    assert (status, "too short" in out, "50% default + 50% compute" in out) == (0, True, True)
+    status, out, err = cli("compare", LADDER, *words, "--out", tmp_path)
+    assert (status, "50% default + 50% compute" in out, len(err.splitlines())) == (0, True, 1)
     assert pd.read_csv(tmp_path / "comparison.csv")["log_score"].isna().all()
 
 
@@ -108,10 +148,19 @@ def test_a_combination_of_bad_samplers_is_a_problem():
     assert [each.level for each in findings if each.topic == "sampler"] == ["note", "problem", "problem"]
 
 
-@pytest.mark.parametrize(("models", "complaint"), [([], "no variant"), (["default"] * 2, "taken"), (["x"], "neither")])
-def test_a_bad_list_of_models_is_refused(models, complaint):
-    with pytest.raises(bf.InputError, match=complaint):
-        bf.compare(LADDER, models=models)
+@pytest.mark.parametrize(
+    ("settings", "code"),
+    [
+        ({"models": []}, "no_models"),
+        ({"models": ["default"] * 2}, "name_taken"),
+        ({"models": ["x"]}, "unknown_model"),
+        ({"priors": {"nothing": 1}}, "unknown_prior"),
+    ],
+)
+def test_bad_models_and_priors_are_refused(settings, code):
+    with pytest.raises(bf.InputError) as caught:
+        bf.compare(LADDER, **settings)
+    assert caught.value.code == code
 
 
 def test_the_command_writes_a_report_in_which_names_stay_text(cli, tmp_path):

@@ -1,9 +1,26 @@
+"""The decisions work on any draws, so these fits are Laplace approximations, which need no compiling."""
+
 from dataclasses import replace
 
 import pytest
 
 import bayes_forecast as bf
+from bayes_forecast.fitting import laplace_fit
 from tests.ladders import simulated_ladder
+
+
+def quick_fit(table, model="default", priors=None, floor=None):
+    return laplace_fit(bf.load_model(model).with_priors(priors, floor=floor), bf.read_ladder(table))
+
+
+def codes(notes):
+    return [note.code for note in notes]
+
+
+def refusal(function, *arguments, **keywords):
+    with pytest.raises(bf.InputError) as caught:
+        function(*arguments, **keywords)
+    return caught.value.code
 
 
 @pytest.fixture(scope="session")
@@ -14,12 +31,19 @@ def grid():
 
 @pytest.fixture(scope="session")
 def grid_fit(grid):
-    return bf.fit(grid, model="chinchilla")
+    return quick_fit(grid, "chinchilla")
+
+
+@pytest.fixture(scope="session")
+def exact_fit():
+    """All but certain of the true law."""
+    ladder = simulated_ladder(ratios=(4, 20, 100), checkpoints=1, noise=1e-5)
+    return quick_fit(ladder, "textbook", {"run_scale": 0.003, "alpha": 0.25, "beta": 0.22})
 
 
 @pytest.fixture(scope="session")
 def compute_law_fit(grid):
-    return bf.fit(grid, model="compute")
+    return quick_fit(grid, "compute")
 
 
 @pytest.fixture(scope="session")
@@ -30,4 +54,4 @@ def combination(grid_fit, compute_law_fit):
 @pytest.fixture(scope="session")
 def compute_only_fit():
     table = simulated_ladder(checkpoints=1)
-    return bf.fit(table[["run", "loss"]].assign(total_flops=6 * table["params"] * table["total_tokens"]))
+    return quick_fit(table[["run", "loss"]].assign(total_flops=6 * table["params"] * table["total_tokens"]))

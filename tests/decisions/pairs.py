@@ -11,6 +11,7 @@ from bayes_forecast.decisions.speedup import Trend
 from bayes_forecast.model.error_models import gaussian_draws
 from bayes_forecast.model.features import Points
 from bayes_forecast.runs.hero import plan_hero
+from tests.ladders import simulated_ladder, true_loss
 
 RUNGS = np.geomspace(1e18, 2e20, 4)  # about the design of Marin's comparisons of recipes
 MIDDLE, HERO = np.sqrt(RUNGS[0] * RUNGS[-1]), 2e22
@@ -95,3 +96,17 @@ def trials(speedup, count, *, separately=0, uniform=False, draws=150):
 
 def _log_compute_for(curve, level):
     return np.interp(-level, -np.minimum.accumulate(curve), GRID)
+
+
+def many_recipes(speedups, noise=0.002, seed=0):
+    """One table of nine rungs for each recipe: the true law, on that many times the compute."""
+    design = simulated_ladder(sizes=(1e8, 3e8, 9e8), ratios=(10, 30, 90), checkpoints=1)
+    table = pd.concat(
+        design.assign(
+            run=f"r{index:02}-" + design["run"],
+            recipe=f"r{index:02}",
+            loss=true_loss(design["params"] * speedup**0.5, design["tokens"] * speedup**0.5),
+        )
+        for index, speedup in enumerate(speedups)
+    )
+    return table.assign(loss=table["loss"] * np.exp(noise * np.random.default_rng(seed).standard_normal(len(table))))

@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 
 import bayes_forecast as bf
-from bayes_forecast.decisions.refit import rung_outcomes
+from bayes_forecast.decisions.next_rung import rung_outcomes
+from tests.decisions.conftest import codes, quick_fit
 from tests.decisions.refits import against_refits
 from tests.ladders import simulated_ladder
 
@@ -23,7 +24,7 @@ def test_a_new_rung_beyond_the_ladder_measures_what_a_forecast_says(marin_fit):
     (part,) = marin_fit.predict(outlook.hero, 4000)
     part = replace(part, points=part.points[1:])
     outcomes, expected = np.exp(rung_outcomes(part, np.random.default_rng(0))), outlook.draws["loss"].values[:, 1]
-    assert outcomes.mean() == pytest.approx(expected.mean(), rel=1e-3)
+    assert outcomes.mean() == pytest.approx(expected.mean(), abs=5 * expected.std() * np.sqrt(2 / 4000))
     assert outcomes.std() == pytest.approx(expected.std(), rel=0.1)
 
 
@@ -34,11 +35,11 @@ def test_candidates_stay_within_the_budget_and_are_ranked_per_flop(compute_only_
     assert table["narrowing_per_flop"].is_monotonic_decreasing
     by_cost = table.sort_values("total_flops")
     assert by_cost["narrowing"].is_monotonic_increasing and by_cost["width_90"].is_monotonic_decreasing
-    assert repr(result).startswith("The best per FLOP is a run of ")
+    assert f"{table['narrowing'][table['narrowing'] >= 0.01].iloc[0]:.0%}" in repr(result)
 
 
 def test_a_hero_of_another_ratio_calls_for_a_rung_of_that_ratio():
-    fit = bf.fit(simulated_ladder(checkpoints=1))
+    fit = quick_fit(simulated_ladder(checkpoints=1))
     table = bf.next_rung(fit, params="2B", total_tokens="4T", budget=fit.ladder.flops.min()).table
     assert (table["total_tokens"] / table["params"]).iloc[0] == pytest.approx(2000)
 
@@ -47,8 +48,17 @@ def test_own_candidates_over_the_budget_are_left_out_by_name(combination):
     result = bf.next_rung(combination, candidates=CANDIDATES, budget=2e21, params="10B", total_tokens="200B")
     narrowing = result.table.set_index("run")["narrowing"]
     assert set(narrowing.index) == {"again", "next"} and abs(narrowing["again"]) < 0.03 < narrowing["next"]
-    assert "Left out for costing more than the budget: far." in result.assumptions
+    assert "over_budget" in codes(result.assumptions)
 
 
 def test_a_useless_candidate_is_not_recommended(grid_fit):
-    assert repr(bf.next_rung(grid_fit, candidates=CANDIDATES[:1], **HERO)).startswith("No candidate is expected")
+    result = bf.next_rung(grid_fit, candidates=CANDIDATES[:1], **HERO)
+    assert result.table["narrowing"].item() < 0.01 and "450M" not in repr(result)
+
+
+def test_a_rung_that_repeats_data_is_worth_more_to_a_hero_that_does(grid):
+    candidates = pd.DataFrame({"run": ["fresh", "repeated"], "unique_tokens": [1e12, 2e9]})
+    candidates = candidates.assign(params=1.35e9, total_tokens=4e10)
+    table = bf.next_rung(quick_fit(grid), candidates=candidates, params="3B", total_tokens="90B", epochs=20).table
+    narrowing = table.set_index("run")["narrowing"]
+    assert narrowing["repeated"] > 0.3 and abs(narrowing["fresh"]) < 0.1

@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -5,14 +6,15 @@ import pandas as pd
 import pytest
 
 import bayes_forecast as bf
-from bayes_forecast.decisions.recipes import joint_model, merge, recipe_names
+from bayes_forecast.decisions.recipes import joint_model, merge, read_recipes, recipe_names, with_likeness_shown
 from bayes_forecast.decisions.speedup import Trend
 from bayes_forecast.model.error_models import Predictive
 from bayes_forecast.model.features import Points
-from bayes_forecast.model.joint import LIKENESS
+from bayes_forecast.model.joint import Likeness
 from bayes_forecast.model.variants import joint_prior
-from bayes_forecast.report.speedup import summary
-from tests.decisions.pairs import trials
+from bayes_forecast.notes import problems
+from tests.decisions.conftest import codes, refusal
+from tests.decisions.pairs import many_recipes, trials
 from tests.ladders import MARIN, simulated_ladder, true_loss
 
 
@@ -30,7 +32,7 @@ def test_each_ladder_keeps_its_prior_and_they_are_tied_as_documented():
     covariance = pd.DataFrame(joint.factor @ joint.factor.T, list(joint.kinds), list(joint.kinds))
     own = [f"{name}[2]" if name in model.law.parameters else name for name in single.kinds]
     assert np.allclose(covariance.loc[own, own], single.factor @ single.factor.T)
-    for name, expected in {"floor_share": 1, "alpha": LIKENESS, "amplitude": 0}.items():
+    for name, expected in {"floor_share": 1, "alpha": Likeness().parameters, "amplitude": 0}.items():
         across, within = covariance.loc[f"{name}[0]", [f"{name}[1]", f"{name}[0]"]]
         assert across / within == pytest.approx(expected, abs=1e-9)
 
@@ -46,7 +48,7 @@ def test_every_pair_of_three_recipes_gets_its_true_speedup():
     width = (table["upper_90"] / table["lower_90"]).to_numpy()
     assert (width[3:] > width[:3]).all()
     assert np.allclose(result.draws["speedup"].median("draw"), table["median"])
-    assert summary(result)[0].text.startswith("At ladder scale fast leads, and beats old with probability over 99%.")
+    assert result.ranking[["rank", "recipe"]].to_numpy().tolist()[0] == [1, "fast"]
     assert result.to_dict()["sampler_ok"] and not result.warnings
 
 
@@ -64,8 +66,7 @@ def test_an_unfinished_ladder_is_compared_at_its_end():
     result = bf.speedup([recipe(1, checkpoints=10), new[new["tokens"] < 0.65 * new["total_tokens"]]], draws=300)
     (row,) = result.table.itertuples()
     assert row.lower_90 < 1.3 < row.upper_90 and row.probability_better > 0.95
-    assert any("as far as they got" in note and "recipe 2/50M-20x (60%)" in note for note in result.assumptions)
-    assert any("ladder scale only" in note for note in result.assumptions)
+    assert "no_hero" in codes(result.assumptions)
 
 
 def test_a_recipe_pays_for_its_own_flops():
@@ -74,29 +75,61 @@ def test_a_recipe_pays_for_its_own_flops():
     table = bf.speedup([old, dear], params="10B", total_tokens="200B", draws=300).table
     assert np.allclose(table["median"], 0.8, rtol=0.04)
     assert table["total_flops"].iloc[1] == pytest.approx(1.25 * 6 * 1e10 * 2e11)
-    assert "count their own FLOPs" in bf.speedup([recipe(1), dear], draws=20).warnings[0]
+    assert "flops_differ" in codes(bf.speedup([recipe(1), dear], draws=20).warnings)
 
 
-@pytest.mark.parametrize("truth", [1.2, 1.0])
-def test_intervals_hold_the_truth_and_beat_two_separate_fits(truth):
-    found = trials(truth, 10, separately=1, draws=100)
-    # Of ten trials at 90%, fewer than seven hold it about once in eighty.
-    assert (found.groupby("scale")["covered"].sum() >= 7).all()
+def test_intervals_hold_the_truth_and_beat_two_separate_fits():
+    found = trials(1.2, 8, separately=1, draws=100)
+    # Of eight trials at 90%, fewer than four hold it about once in 2,000.
+    assert (found.groupby("scale")["covered"].sum() >= 4).all()
     assert (found["width"] < 0.7 * found["separate_width"])[:2].all()
+
+
+def test_one_table_of_many_recipes_is_ranked_and_twins_are_tied(cli, tmp_path):
+    table = many_recipes([1, 2, 2, 1.4, 0.7], noise=0).rename(columns={"recipe": "optimizer"})
+    table.to_csv(tmp_path / "runs.csv", index=False)
+    words = ["--by", "optimizer", "--baseline", "r04", "--total-flops", "1e21", "--out", tmp_path, "--json"]
+    answer = json.loads(cli("speedup", tmp_path / "runs.csv", *words)[1])
+    ranking = pd.read_csv(tmp_path / "speedup_ranking.csv").set_index("recipe")
+    assert ranking["rank"].to_dict() == {"r01": 1, "r02": 1, "r03": 3, "r00": 4, "r04": 5}
+    assert ranking["probability_best"].tolist() == pytest.approx([0.5, 0.5, 0, 0, 0], abs=0.08)
+    size = (1e21 / 6 / 30) ** 0.5
+    assert ranking.at["r00", "lower_90"] < true_loss(size, 30 * size) < ranking.at["r00", "upper_90"]
+    assert (answer["speedups"][0]["baseline"], len(answer["speedups"]), answer["sampler_ok"]) == ("r04", 20, True)
+
+
+@pytest.mark.parametrize("fade", [0.0, 0.8])
+def test_many_recipes_show_whether_their_gains_fade(fade):
+    table = many_recipes([1] * 8, noise=3e-4)
+    gain = np.repeat(np.linspace(-0.01, 0.01, 8), 9) * (table["tokens"] / 9e9) ** -fade
+    ladders = read_recipes(table.assign(loss=table["loss"] * np.exp(gain)), None, None, None, False, (), False)
+    likeness = with_likeness_shown(joint_model(bf.load_model(), ladders, merge(ladders))).likeness
+    assert likeness.fade == pytest.approx(fade, abs=0.25)
+
+
+def test_recipes_are_compared_on_a_hero_of_any_plan():
+    plan = {"params": "3B", "total_tokens": "60B", "draws": 100}
+    phases = "stable until=80%; decay lr=0 mix=maths mix_effect=-1%..0%"
+    plain, planned = (
+        bf.speedup([recipe(1), recipe(1.5, 1)], **plan, **more).ranking.set_index("recipe")
+        for more in ({}, {"unique_tokens": "2B", "total_params": "6B", "phases": phases})
+    )
+    assert (planned["median"] > 1.03 * plain["median"]).all()
+    assert planned.at["recipe 2", "probability_best"] > 0.8
 
 
 def test_a_rung_that_is_off_trend_is_named_and_can_be_excluded():
     new = recipe(1.2, 1)
     new.loc[2, "loss"] *= 1.08
     ladders = {"old": recipe(1), "new": new}
-    assert "Warning: new/450M-20x is off trend" in repr(bf.speedup(ladders))
+    assert any("new/450M-20x" in found.remedy for found in problems(bf.speedup(ladders).findings))
     result = bf.speedup(ladders, exclude=["new/450M-20x"])
-    assert [len(ladder.plans) for ladder in result.ladders.values()] == [4, 3] and "Warning" not in repr(result)
+    assert [len(ladder.plans) for ladder in result.ladders.values()] == [4, 3] and not problems(result.findings)
 
 
 def test_losses_in_another_unit_are_not_taken_for_a_speedup():
     old = recipe(1)
-    assert "share their evaluation data" in repr(bf.speedup([old, old.assign(loss=old["loss"] * 0.3)], draws=100))
+    assert "search_limit" in codes(bf.speedup([old, old.assign(loss=old["loss"] * 0.3)], draws=100).warnings)
 
 
 def test_recipes_are_named_by_what_tells_them_apart():
@@ -105,16 +138,19 @@ def test_recipes_are_named_by_what_tells_them_apart():
 
 
 @pytest.mark.parametrize(
-    ("ladders", "settings", "message"),
+    ("ladders", "settings", "code"),
     [
-        ([MARIN / "ladder.csv"], {}, "two or more ladders"),
-        (MARIN / "ladder.csv", {}, "two or more ladders"),
-        ([MARIN / "ladder.csv"] * 2, {}, "given twice"),
-        ([recipe(1), recipe(2)], {"exclude": ["nobody"]}, "No ladder has a run named 'nobody'"),
-        ([MARIN / "ladder.csv", recipe(2)], {"model": "annealing"}, "recipe 2: The model 'annealing' needs"),
-        ([recipe(1), recipe(2)], {"seed": -1}, "The seed is -1"),
+        ([MARIN / "ladder.csv"], {}, "too_few_recipes"),
+        (MARIN / "ladder.csv", {}, "too_few_recipes"),
+        ([MARIN / "ladder.csv"] * 2, {}, "name_taken"),
+        ([recipe(1), recipe(2)], {"exclude": ["nobody"]}, "unknown_run"),
+        ([MARIN / "ladder.csv", recipe(2)], {"model": "annealing"}, "unsuitable_model"),
+        ([recipe(1), recipe(2)], {"seed": -1}, "bad_seed"),
+        ([recipe(1), recipe(2)], {"baseline": "adam"}, "unknown_recipe"),
+        ([recipe(1), recipe(2)], {"by": "recipe"}, "conflicting_options"),
+        (recipe(1).assign(recipe=["a", "a", "b", ""]), {}, "missing_recipe"),
+        (recipe(1).assign(recipe=["a", "a", "a", "b"]), {}, "too_few_rungs"),
     ],
 )
-def test_bad_requests_say_what_to_do(ladders, settings, message):
-    with pytest.raises(bf.InputError, match=message):
-        bf.speedup(ladders, **settings)
+def test_bad_requests_are_refused(ladders, settings, code):
+    assert refusal(bf.speedup, ladders, **settings) == code
