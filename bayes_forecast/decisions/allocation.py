@@ -16,8 +16,10 @@ from bayes_forecast.forecasting import HeroSource
 from bayes_forecast.inference.posterior import Posterior
 from bayes_forecast.intervals import records, summarise
 from bayes_forecast.model.error_models import Predictive
+from bayes_forecast.model.features import Points
 from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.priors import Draws
+from bayes_forecast.model.terms import terms_in
 from bayes_forecast.notes import Note, listed
 from bayes_forecast.results import warns
 from bayes_forecast.runs.numbers import format_count
@@ -230,12 +232,18 @@ def _members_that_split(fit: Fit, family: ScaledRun, budget: Budget) -> tuple[Fi
 
 def _sweep(part: Predictive, family: ScaledRun, budget: Budget, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
     """By draw: log loss along the budget, an evaluation's noise, the law's best on less compute, its exponent."""
+    points, count = part.points, len(part.points)
+    if "repeats" in terms_in(points):
+        fresh = replace(points, extra={key: at for key, at in points.extra.items() if not key.startswith("repeats.")})
+        part = replace(part, points=Points.join([points, fresh]))
     curves, measured = part.sample(rng)
+    # Repeated data is never better than fresh. The error of that term can say so, and the search would pick on it.
+    luck, curves = measured[:, 0] - curves[:, 0], np.maximum(curves[:, :count], curves[:, -count:])
     budgets = [replace(budget, flops=budget.flops * times) for times in np.exp(LOG_BUDGETS)]
     optima = [lowest(*_law_along(part.model, part.draws, family, each)) for each in budgets]
     smaller, best = (family.params(budgets[index].split(optima[index][0])[0]) for index in (-2, -1))
     frontier = np.transpose([loss for _, loss in optima])
-    return curves, measured[:, 0] - curves[:, 0], frontier, np.log(best / smaller) / -LOG_BUDGETS[-2]
+    return curves, luck, frontier, np.log(best / smaller) / -LOG_BUDGETS[-2]
 
 
 def _prices(

@@ -62,8 +62,11 @@ def case_folders(folder: str | Path) -> list[Path]:
     folder = Path(folder)
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder of cases.", "no_cases")
-    places = [folder] if (folder / HERO).exists() else sorted(folder.iterdir())
-    found = [place for place in places if place.is_dir() and any((place / name).exists() for name in (LADDER, HERO))]
+    is_case = {
+        place: any((place / name).exists() for name in (LADDER, HERO)) for place in (folder, *sorted(folder.iterdir()))
+    }
+    inner = [place for place in is_case if is_case[place] and place != folder]
+    found = [folder] if (folder / HERO).exists() or (is_case[folder] and not inner) else inner
     if not found:
         raise InputError(
             f"{folder} holds no case. Give each a folder with a {LADDER} and a {HERO}, or give one table and "

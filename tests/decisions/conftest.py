@@ -14,7 +14,7 @@ def quick_fit(table, model="default", priors=None, floor=None):
 
 
 def codes(notes):
-    return [note.code for note in notes]
+    return [getattr(note, "code", None) for note in notes]
 
 
 def refusal(function, *arguments, **keywords):

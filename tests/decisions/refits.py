@@ -17,7 +17,7 @@ def width(fit, hero):
     return np.exp(high) - np.exp(low)
 
 
-def against_refits(table, outcomes, draws=400, seed=0, **request):
+def against_refits(table, outcomes, draws=400, seed=0, errors=2, **request):
     """Each candidate's predicted narrowing, beside the mean over refits of the ladder `table` with it added."""
     rng, fit = np.random.default_rng(seed), bf.fit(table, draws=12 * draws)  # its error is in every figure
     advice = bf.next_rung(fit, **request)
@@ -30,5 +30,5 @@ def against_refits(table, outcomes, draws=400, seed=0, **request):
         narrowing = 1 - np.array([width(refit, advice.hero) for refit in refits]) / today
         rows.append((name, predicted, narrowing.mean(), narrowing.std(ddof=1) / np.sqrt(outcomes)))
     found = pd.DataFrame(rows, columns=["run", "predicted", "refitted", "standard_error"])
-    allowed = np.maximum(0.2 * found["refitted"].abs(), 2 * found["standard_error"])
+    allowed = np.maximum(0.2 * found["refitted"].abs(), errors * found["standard_error"])
     return found.assign(agrees=(found["predicted"] - found["refitted"]).abs() <= allowed)

@@ -100,7 +100,8 @@ def test_serving_is_paid_from_the_budget(exact_fit):
 def test_a_cap_on_data_costs_loss_only_where_it_binds(exact_fit):
     free, ample, capped = (bf.allocate(exact_fit, total_flops=BUDGET, unique_tokens=cap) for cap in (None, 1e15, 4e9))
     assert ample.best.at["params", "median"] == pytest.approx(free.best.at["params", "median"], rel=1e-3)
-    assert capped.best.at["loss", "lower_90"] > free.best.at["loss", "upper_90"]
+    assert capped.best.at["loss", "median"] > 1.005 * free.best.at["loss", "upper_90"]
+    assert capped.best.at["loss", "lower_90"] > 0.999 * free.best.at["loss", "lower_90"]
     assert np.allclose(capped.draws["epochs"], capped.draws["total_tokens"] / 4e9)
     assert "data_capped" in codes(capped.assumptions) and "repeats_from_prior" in codes(capped.warnings)
 

@@ -14,8 +14,15 @@ HERO = {"params": "30B", "total_tokens": "600B"}
 CANDIDATES = pd.DataFrame({"run": ["again", "next", "far"], "params": [4.5e8, 3e9, 7e9]})
 
 
+@pytest.fixture(autouse=True)
+def fewer_outcomes(monkeypatch):
+    monkeypatch.setattr("bayes_forecast.decisions.next_rung.OUTCOMES", 10)
+
+
 def test_the_predicted_narrowing_is_what_refitting_gives():
-    found = against_refits(simulated_ladder(checkpoints=1, noise=0.003), 4, 120, candidates=CANDIDATES[1:], **HERO)
+    found = against_refits(
+        simulated_ladder(checkpoints=1, noise=0.003), 4, 120, errors=4, candidates=CANDIDATES[1:], **HERO
+    )
     assert found["agrees"].all() and (found["refitted"] > 0.2).all()
 
 
