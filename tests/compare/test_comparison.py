@@ -15,23 +15,18 @@ LADDER, HERO = MARIN / "ladder.csv", MARIN / "hero.csv"
 KEYS = "metric model seed verdict models held_out final skipped findings warnings assumptions notes files fit_sha256"
 
 
-class Counting(ThreadPoolExecutor):
-    jobs = 0
-
-    def submit(self, *arguments):
-        self.jobs += 1
-        return super().submit(*arguments)
-
-
 class Quick(ThreadPoolExecutor):
     """Laplace fits in place of sampling, so that no further law is compiled."""
 
+    jobs = 0
+
     def submit(self, _, job, *__):
+        self.jobs += 1
         return super().submit(laplace_fit, job.variant, job.ladder, job.seed)
 
 
 def codes(notes):
-    return [note.code for note in notes]
+    return [getattr(note, "code", None) for note in notes]
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +83,7 @@ def test_the_combination_is_saved_and_used_like_any_fit(marin, tmp_path):
 def test_variants_that_cannot_use_the_ladder_are_listed_and_the_rest_compared():
     table = simulated_ladder(checkpoints=1)
     table = table.assign(total_flops=6 * table["params"] * table["tokens"])[["run", "total_flops", "loss"]]
-    with Counting(2) as executor:
+    with Quick(2) as executor:
         comparison = bf.compare(table, models=["chinchilla", "default", "compute"], executor=executor)
     assert executor.jobs == 6
     assert set(comparison.table["model"]) == {"default", "compute"}
@@ -112,7 +107,7 @@ def test_held_out_forecasts_are_drawn_and_a_wild_variant_does_not_squash_them():
     curve, _, score, _ = bf.plot(comparison).axes
     rung = pd.read_csv(LADDER).query("run == 'd2048'")
     assert set(curve.lines[-1].get_ydata()) <= set(rung["loss"]) and len(curve.lines) == 3
-    crps = comparison.held_out.groupby("model")["crps"].max()
+    crps = comparison.held_out.groupby(["model", "scale"])["crps"].mean().groupby("model").max()
     assert crps["default"] < score.get_ylim()[1] < 5 * crps["default"] < crps["textbook"]
 
 
@@ -163,7 +158,8 @@ def test_bad_models_and_priors_are_refused(settings, code):
     assert caught.value.code == code
 
 
-def test_the_command_writes_a_report_in_which_names_stay_text(cli, tmp_path):
+def test_the_command_writes_a_report_in_which_names_stay_text(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("bayes_forecast.fitting.ThreadPoolExecutor", Quick)
     name = "=$x_$<b>"
     (tmp_path / f"{name}.toml").write_text(cli("models", "compute")[1])
     words = ["--model", "default", "--model", tmp_path / f"{name}.toml", "--params", "23B", "--out", tmp_path / "out"]

@@ -6,6 +6,7 @@ import pytest
 
 import bayes_forecast as bf
 from bayes_forecast.fitting import laplace_fit
+from bayes_forecast.inference.laplace import laplace_posterior
 from tests.ladders import simulated_ladder
 
 
@@ -21,6 +22,14 @@ def refusal(function, *arguments, **keywords):
     with pytest.raises(bf.InputError) as caught:
         function(*arguments, **keywords)
     return caught.value.code
+
+
+@pytest.fixture
+def unsampled(monkeypatch):
+    """The same for the joint fit of `speedup`."""
+    monkeypatch.setattr(
+        "bayes_forecast.inference.sampling.sample_posterior", lambda model, seed, draws: laplace_posterior(model, seed)
+    )
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,7 @@ from bayes_forecast.decisions.scaled_run import ScaledRun
 from bayes_forecast.decisions.speedup import Trend
 from bayes_forecast.model.error_models import gaussian_draws
 from bayes_forecast.model.features import Points
+from bayes_forecast.results import quietly
 from bayes_forecast.runs.hero import plan_hero
 from tests.ladders import simulated_ladder, true_loss
 
@@ -84,7 +85,7 @@ def trials(speedup, count, *, separately=0, uniform=False, draws=150):
     for trial in range(count):
         rng = np.random.default_rng([trial, round(100 * speedup)])
         ladders, at_hero = simulator.pair(speedup, rng, uniform=uniform)
-        table = bf.speedup(ladders, total_flops=HERO, draws=draws, seed=trial).table
+        table = quietly(bf.speedup, ladders, total_flops=HERO, draws=draws, seed=trial).table
         apart = separate_widths(ladders, draws) if trial < separately else np.nan
         rows.append(table.assign(truth=[speedup, at_hero], separate_width=apart))
     found = pd.concat(rows, ignore_index=True)

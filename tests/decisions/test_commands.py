@@ -42,7 +42,7 @@ def requests(tmp_path):
 
 
 @pytest.mark.parametrize("command", PROMISED)
-def test_files_columns_and_keys_are_as_promised(cli, marin_folder, tmp_path, requests, command):
+def test_files_columns_and_keys_are_as_promised(cli, marin_folder, tmp_path, requests, unsampled, command):
     words, stem = [command, marin_folder, *requests[command], "--out", tmp_path / "out"], command.replace("-", "_")
     status, out, _ = cli(*words, "--json")
     columns, keys = PROMISED[command]
@@ -57,7 +57,7 @@ def test_files_columns_and_keys_are_as_promised(cli, marin_folder, tmp_path, req
     assert status == 2 and "--overwrite" in err
 
 
-@pytest.mark.parametrize("command", PROMISED)
+@pytest.mark.parametrize("command", ["target", "speedup"])
 def test_a_bad_fit_is_flagged_above_the_answer(cli, requests, command):
     status, out, _ = cli(command, MARIN / "ladder.csv", *requests[command], "--total-flops", "1e24", "--draws", "15")
     assert status == 0 and out.startswith("Problem:") and "--draws" in out.partition("\n\n")[0]

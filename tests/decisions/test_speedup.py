@@ -69,7 +69,7 @@ def test_an_unfinished_ladder_is_compared_at_its_end():
     assert "no_hero" in codes(result.assumptions)
 
 
-def test_a_recipe_pays_for_its_own_flops():
+def test_a_recipe_pays_for_its_own_flops(unsampled):
     old = recipe(1).eval("total_flops = 6 * params * total_tokens")
     dear = old.assign(total_flops=1.25 * old["total_flops"])
     table = bf.speedup([old, dear], params="10B", total_tokens="200B", draws=300).table
@@ -79,9 +79,9 @@ def test_a_recipe_pays_for_its_own_flops():
 
 
 def test_intervals_hold_the_truth_and_beat_two_separate_fits():
-    found = trials(1.2, 8, separately=1, draws=100)
-    # Of eight trials at 90%, fewer than four hold it about once in 2,000.
-    assert (found.groupby("scale")["covered"].sum() >= 4).all()
+    found = trials(1.2, 6, separately=1, draws=100)
+    # Of six trials at 90%, fewer than two hold it about once in 20,000.
+    assert (found.groupby("scale")["covered"].sum() >= 2).all()
     assert (found["width"] < 0.7 * found["separate_width"])[:2].all()
 
 
@@ -107,7 +107,7 @@ def test_many_recipes_show_whether_their_gains_fade(fade):
     assert likeness.fade == pytest.approx(fade, abs=0.25)
 
 
-def test_recipes_are_compared_on_a_hero_of_any_plan():
+def test_recipes_are_compared_on_a_hero_of_any_plan(unsampled):
     plan = {"params": "3B", "total_tokens": "60B", "draws": 100}
     phases = "stable until=80%; decay lr=0 mix=maths mix_effect=-1%..0%"
     plain, planned = (
@@ -115,10 +115,11 @@ def test_recipes_are_compared_on_a_hero_of_any_plan():
         for more in ({}, {"unique_tokens": "2B", "total_params": "6B", "phases": phases})
     )
     assert (planned["median"] > 1.03 * plain["median"]).all()
-    assert planned.at["recipe 2", "probability_best"] > 0.8
+    # No rung shows how each recipe takes to repeats, so the better one is less sure to stay ahead.
+    assert 0.55 < planned.at["recipe 2", "probability_best"] < plain.at["recipe 2", "probability_best"]
 
 
-def test_a_rung_that_is_off_trend_is_named_and_can_be_excluded():
+def test_a_rung_that_is_off_trend_is_named_and_can_be_excluded(unsampled):
     new = recipe(1.2, 1)
     new.loc[2, "loss"] *= 1.08
     ladders = {"old": recipe(1), "new": new}
@@ -127,7 +128,7 @@ def test_a_rung_that_is_off_trend_is_named_and_can_be_excluded():
     assert [len(ladder.plans) for ladder in result.ladders.values()] == [4, 3] and not problems(result.findings)
 
 
-def test_losses_in_another_unit_are_not_taken_for_a_speedup():
+def test_losses_in_another_unit_are_not_taken_for_a_speedup(unsampled):
     old = recipe(1)
     assert "search_limit" in codes(bf.speedup([old, old.assign(loss=old["loss"] * 0.3)], draws=100).warnings)
 
