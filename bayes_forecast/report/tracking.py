@@ -50,6 +50,7 @@ from bayes_forecast.tracking.tracking import Tracking, cooled_now, hero_text, pl
 FILES = ("forecast.csv", "history.csv", "track.png", "report.html")
 MOST_IN_TERMINAL, MOST_IN_REPORT = 10, 200
 MOST_RUNS, MOST_DOTS, MOST_RULES = 12, 400, 30
+LABEL_LENGTH = 22
 LABEL_ROOM = 0.022  # of the axis, between the texts of two rules
 WORTH_COOLING = 0.001  # the share of the loss that a cooldown must gain to be mentioned
 
@@ -72,7 +73,7 @@ def summary(tracking: Tracking) -> list[Block]:
     return [*answer(tracking), *along, *_details(tracking, MOST_IN_TERMINAL), *small_print(tracking)]
 
 
-def figure(tracking: Tracking) -> Figure:
+def figure(tracking: Tracking, charts: list[Chart] | None = None) -> Figure:
     standing, final = records(tracking.standing)[0], records(tracking.final)[0]
     raised, said, _ = run_sentences(tracking, final["run"])
     title = f"{final['run']} ({hero_text(tracking, final['run'])})"
@@ -86,14 +87,15 @@ def figure(tracking: Tracking) -> Figure:
             title += f". Final {short_label(tracking.fit.metric)} {loss_text(final['median'])}"
             title += f", 90% interval {span(final)}" + (f", on {final['date'][:10]}" if final.get("date") else "")
     caption = " ".join([*raised[:2], *said, *cautions(tracking)[:1]])
-    return figure_of(tracking_charts(tracking)[:6], title, caption, findings=tracking.findings)
+    return figure_of((charts or tracking_charts(tracking))[:6], title, caption, findings=tracking.findings)
 
 
 def write(tracking: Tracking, folder: Path, command: str | None) -> None:
     write_csv(tracking.table, folder / "forecast.csv")
     write_csv(tracking.history, folder / "history.csv")
-    save_figure(figure(tracking), folder / "track.png")
-    blocks = [*answer(tracking), *tracking_charts(tracking), *_details(tracking, MOST_IN_REPORT)]
+    charts = tracking_charts(tracking)
+    save_figure(figure(tracking, charts), folder / "track.png")
+    blocks = [*answer(tracking), *charts, *_details(tracking, MOST_IN_REPORT)]
     if len(ahead := _ahead(tracking)):
         blocks += [Heading("At each checkpoint to come"), checkpoint_table(ahead, MOST_IN_REPORT)]
     blocks += [*small_print(tracking), *reproduction(tracking.fit, command)]
@@ -288,8 +290,12 @@ def _rules(tracking: Tracking, run: str, height: float, left: float, right: floa
     rules: list[Rule] = []
     for rule, _ in marks:
         is_crowded = any(other.text and abs(other.x - rule.x) < LABEL_ROOM * (right - left) for other in rules)
-        rules.append(replace(rule, text="") if is_crowded else rule)
+        rules.append(replace(rule, text="" if is_crowded else _shortened(rule.text)))
     return [*rules], [Tip(rule.x, height, where + rule.text) for rule, where in marks]
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= LABEL_LENGTH else f"{text[: LABEL_LENGTH - 1]}…"
 
 
 def _issued(tracking: Tracking, run: str) -> pd.DataFrame:
@@ -312,4 +318,4 @@ def _thinned(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _of(table: pd.DataFrame, run: str) -> pd.DataFrame:
-    return table[table["run"] == run]
+    return table if (own := table["run"].to_numpy() == run).all() else table[own]

@@ -212,7 +212,7 @@ def _total(odds: np.ndarray, readings: int) -> np.ndarray:
 
 def _odds(noise: NoiseGrid, residuals: np.ndarray, earliest: int) -> Odds:
     share, count = noise.share, len(residuals)
-    factors = [np.linalg.cholesky(noise.covariance(k)) for k in range(len(noise.grid))]
+    factors = [noise.root(k) for k in range(len(noise.grid))]
     fits = noise.log_prior[:, None] + np.cumsum([log_densities(factor, residuals) for factor in factors], axis=1)
     weights = normalised(fits)
     log_weights = fits - np.logaddexp.reduce(fits, axis=0)
@@ -222,18 +222,24 @@ def _odds(noise: NoiseGrid, residuals: np.ndarray, earliest: int) -> Odds:
     steps = SHIFT_SIZE * signature("shift", share[:, None], share[starts])
     ramps = DRIFT_SIZE * signature("drift", share[:, None], share[drift_starts - 1])
     signatures, begun = np.hstack([steps, ramps]), np.r_[starts, drift_starts]
-    evidence = np.full(signatures.shape, -np.inf)
+    order = np.argsort(begun, kind="stable")
+    signatures = signatures[:, order]
+    highest, summed = np.full(signatures.shape, -1e300), np.zeros(signatures.shape)  # a quicker running logaddexp
     for k, factor in enumerate(factors):
         # A candidate counts only for the changes that begin while it is still in the running.
         if len(alive := np.flatnonzero(weights[k, earliest - 1 :] > NEGLIGIBLE)):
-            tried = np.flatnonzero(begun <= earliest + alive[-1])
+            tried = slice(np.count_nonzero(begun <= earliest + alive[-1]))
             rows = count if alive[-1] > SHIFT_WINDOW else min(count, earliest + 3 * SHIFT_WINDOW)
             head = factor[:rows, :rows]
             white = whiten(head, signatures[:rows, tried])
             fit = np.cumsum(white * whiten(head, residuals[:rows])[:, None], axis=0)
             precision = 1 + np.cumsum(white**2, axis=0)
-            gain = log_weights[k, :rows, None] + (fit**2 / precision - np.log(precision)) / 2
-            evidence[:rows, tried] = np.logaddexp(evidence[:rows, tried], gain)
+            gain, before = log_weights[k, :rows, None] + fit**2 / precision / 2, highest[:rows, tried]
+            top = np.maximum(before, gain)
+            summed[:rows, tried] *= np.exp(np.maximum(before - top, -50))
+            summed[:rows, tried] += np.exp(np.maximum(gain - top, -50)) / np.sqrt(precision)
+            highest[:rows, tried] = top
+    evidence = (highest + np.log(summed + 1e-300))[:, np.argsort(order)]
 
     # A change is as likely to begin in one stretch of the run as in any other, so the prior odds sum to 1.
     stretch = np.log(np.maximum(np.diff(share, prepend=0), 1e-12))
@@ -247,7 +253,7 @@ def _odds(noise: NoiseGrid, residuals: np.ndarray, earliest: int) -> Odds:
 
 def _off_course(noise: NoiseGrid, odds: Odds, residuals: np.ndarray, start: int) -> tuple[np.ndarray, np.ndarray]:
     """How far the readings from `start` on are from what those before it foretold, and that forecast's covariance."""
-    factor = np.linalg.cholesky(noise.covariance(odds.candidate[start - 1]))
+    factor = noise.root(odds.candidate[start - 1])
     rest = factor[start:, start:]
     return rest @ whiten(factor, residuals)[start:], rest @ rest.T
 

@@ -71,19 +71,29 @@ class NoiseGrid:
         return -0.5 * (np.log(self.grid / usual) ** 2).sum(axis=1) / LOG_SPREAD**2
 
     @cached_property
-    def _correlation(self) -> np.ndarray:
-        return autocorrelation(self.share)
+    def _smooth(self) -> np.ndarray:
+        """The covariance without independent noise, for the candidates with the first size of that."""
+        slow, factor = self.grid[: len(self.grid) // len(NOISES), 1:].T[..., None, None]
+        return self.fixed + factor**2 * self.scaled + slow**2 * autocorrelation(self.share)
 
-    def covariance(self, candidate: int) -> np.ndarray:
-        noise, slow, factor = self.grid[candidate]
-        covariance = self.fixed + factor**2 * self.scaled + slow**2 * self._correlation
-        covariance.flat[:: len(covariance) + 1] += noise**2 * self.noise_shares
-        return covariance
+    def root(self, candidate: int) -> np.ndarray:
+        """The Cholesky factor of a candidate's covariance."""
+        covariance = self._smooth[candidate % len(self._smooth)].copy()
+        covariance.flat[:: len(covariance) + 1] += self.grid[candidate, 0] ** 2 * self.noise_shares
+        return cholesky(covariance)
 
     def weights(self, residuals: np.ndarray) -> np.ndarray:
         """The posterior over the candidates."""
-        fits = [log_densities(np.linalg.cholesky(self.covariance(k)), residuals).sum() for k in range(len(self.grid))]
+        fits = [log_densities(self.root(k), residuals).sum() for k in range(len(self.grid))]
         return normalised(self.log_prior + fits)
+
+
+def cholesky(covariance: np.ndarray) -> np.ndarray:
+    """In place, which for the many small matrices here takes half of NumPy's time."""
+    upper, failed = lapack.dpotrf(covariance.T, lower=0, overwrite_a=1)
+    if failed:
+        raise np.linalg.LinAlgError("A covariance is not positive definite.")
+    return upper.T
 
 
 def autocorrelation(share: np.ndarray) -> np.ndarray:
@@ -97,7 +107,7 @@ def whiten(factor: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 def log_densities(factor: np.ndarray, residuals: np.ndarray) -> np.ndarray:
     """Of each reading given those before it, up to a constant."""
-    return -0.5 * whiten(factor, residuals) ** 2 - np.log(np.diag(factor))
+    return -0.5 * whiten(factor, residuals) ** 2 - np.log(factor.diagonal())
 
 
 def normalised(log_weights: np.ndarray) -> np.ndarray:

@@ -485,11 +485,11 @@ def standing_sentence(row: Mapping[str, Any], metric: str, alarmed: bool) -> str
     where = f"{place_text(row)} ({row['progress']:.1%} of the run)"
     if row["percentile"] is None:
         return f"{who} was last evaluated at {where}, which is {TOO_EARLY}."
-    value = f"{metric} {loss_text(row['loss'])}" + (" without measurement offsets" if row["offset"] else "")
+    value = loss_text(row["loss"]) + (" without measurement offsets" if row["offset"] else "")
     if alarmed or row["standing"] in ("failed", "stale"):
-        state = f"{who} last had a usable {value}"
+        state = f"{who}'s latest usable {metric} is {value}"
     else:
-        state = f"{who} {'ended' if row['ended'] else 'is'} {row['standing']}: {value}"
+        state = f"{who} {'ended' if row['ended'] else 'is'} {row['standing']}: {metric} {value}"
     median = "the median for the new plan" if row["issued_median"] is None else "the issued median"
     rank = np.clip(row["percentile"], 1, 99)
     side = "at" if rank == row["percentile"] else "below" if rank == 1 else "above"

@@ -25,6 +25,7 @@ from bayes_forecast.tracking.noise import (
     NoiseGrid,
     Readings,
     autocorrelation,
+    cholesky,
     group_size,
     log_densities,
     normalised,
@@ -251,7 +252,7 @@ def _with_onset(term: Term, plan: RunPlan, tokens: np.ndarray, residuals: np.nda
     effects, sizes = design(shapes, plan, tokens), term.prior_size * SIZE_FACTORS[:, None]
     evidence, estimates = [], []
     for candidate in range(0, len(noise.grid), 2):
-        factor = np.linalg.cholesky(noise.covariance(candidate))
+        factor = noise.root(candidate)
         white = whiten(factor, effects)
         precision, pull = 1 + sizes**2 * (white**2).sum(axis=0), sizes * (whiten(factor, residuals) @ white)
         without = noise.log_prior[candidate] + log_densities(factor, residuals).sum()
@@ -351,14 +352,14 @@ def update(
     for index, picked in enumerate(noises):
         block = slice(index * DRAWS_EACH, (index + 1) * DRAWS_EACH)
         cross = shared[variants[index], levels[index]] + seen.own_cross(curves[variants[index]], picked)
-        root = np.linalg.cholesky(seen.covariance(cross, picked))
+        root = cholesky(seen.covariance(cross, picked))
         gain = whiten(root, np.hstack([cross, seen.design * seen.prior_sizes**2]))
         news[block], gains[index] = whiten(root, distance[block].T).T, gain[:, followed]
         after[block] += news[block] @ gain
 
     def path(column: int, readings: np.ndarray) -> np.ndarray:
-        steps = news * np.repeat(gains[:, :, column], DRAWS_EACH, axis=0)
-        return before[:, [followed[column]]] + np.cumsum(steps, axis=1)[:, readings]
+        steps = news.reshape(SETTINGS, DRAWS_EACH, len(seen.rows)) * gains[:, None, :, column]
+        return before[:, [followed[column]]] + np.cumsum(steps, axis=2).reshape(news.shape)[:, readings]
 
     updated, first_term, model = [], len(runs), curves[0].model
     for index, run in enumerate(runs):
