@@ -45,6 +45,7 @@ from bayes_forecast.report.ladder import EARLIEST_SHOWN
 from bayes_forecast.report.page import write_page
 from bayes_forecast.report.text import short_label, write_csv
 from bayes_forecast.results import cautions
+from bayes_forecast.runs.numbers import format_count
 from bayes_forecast.tracking.tracking import Tracking, cooled_now, hero_text, place_text, run_sentences
 
 FILES = ("forecast.csv", "history.csv", "track.png", "report.html")
@@ -259,9 +260,7 @@ def history_chart(tracking: Tracking, run: str) -> Chart:
     ]
     label = f"final {tracking.fit.metric}"
     label += ", without measurement offsets" if (tracking.events["kind"] == "measurement").any() else ""
-    return Chart(
-        "How the forecast of the end has moved", "tokens seen", label, layers, tips, x_text=_ticks(tracking, run)
-    )
+    return Chart("How the forecast of the end has moved", "tokens seen", label, layers, tips, x_text=format_count)
 
 
 def _ticks(tracking: Tracking, run: str) -> Callable[[float], str]:

@@ -60,13 +60,15 @@ class Calendar:
             )
         return None
 
-    def seconds_at(self, tokens: ArrayLike) -> np.ndarray:
+    def seconds_at(self, tokens: np.ndarray) -> np.ndarray:
         beyond = tokens - np.clip(tokens, self.tokens[0], self.tokens[-1])
         return np.interp(tokens, self.tokens, self.seconds) + DAY * beyond / self.tokens_per_day
 
     def dates(self, tokens: ArrayLike) -> np.ndarray:
         """As text, in UTC and to the minute: "2026-03-01 14:05". The first ten characters are the day."""
         seconds = self.seconds_at(np.atleast_1d(np.asarray(tokens, dtype=float)))
+        if self.note.code == "dates_from_log":  # nobody asked for these, so a standstill must not be an error
+            seconds = np.clip(seconds, 0, LAST_DATE)
         if (np.abs(seconds) > LAST_DATE).any():
             raise InputError(
                 f"At {format_count(self.tokens_per_day)} tokens a day the run takes thousands of years. Is "

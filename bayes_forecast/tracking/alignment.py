@@ -160,9 +160,9 @@ def align(fit: Fit, issued: Issued, log: LiveLog, watched: LiveLog | None, optio
         in_log, reach = (_known(table, rows["run"][:1]) for table in (log.plans, log.reach))
         new = new_plans.get(name)
         stated = _known(new.plans, new.plans.index) if new else {}
-        batch = stated.get("batch_tokens", plan.issued["batch_tokens"])
+        batch = float({**plan.issued, **stated}["batch_tokens"])
         if options.batch_tokens is not None:
-            in_log["batch_tokens"] = batch = checked_setting("batch_tokens", options.batch_tokens)
+            in_log["batch_tokens"] = batch = float(checked_setting("batch_tokens", options.batch_tokens))
         step_map = StepMap.of(rows, planned, in_log.get("batch_tokens", batch))
         findings = _batch_findings(name, step_map, StepMap.of(rows[:0], planned, batch))
 

@@ -31,7 +31,7 @@ LONGEST_SPIKE = 20
 BACK_ON_COURSE = 2.5  # standard deviations
 HINDSIGHT = 4  # further readings that tell a shift from a drift
 LONG_GAP = 10  # times the usual one; what comes after it says little about what came before
-NEGLIGIBLE = 1e-3
+NEGLIGIBLE, HOPELESS = 1e-3, 1e-7  # weights of a size of noise: for one reading, and for the rest of the search
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class Odds:
 
     shift: np.ndarray
     drift: np.ndarray
-    candidate: np.ndarray  # the likeliest noise after each reading
+    weights: np.ndarray  # by candidate for the noise, after each reading
 
 
 def find_changes(noise: NoiseGrid, residuals: np.ndarray, grouped: bool = False, ended: bool = False) -> list[Episode]:
@@ -127,6 +127,7 @@ def find_changes(noise: NoiseGrid, residuals: np.ndarray, grouped: bool = False,
     """
     found: list[Episode] = []
     kept, shared, earliest = np.ones(len(residuals), dtype=bool), noise.fixed.copy(), 1
+    candidates = np.arange(len(noise.grid))
     while kept[earliest:].any():
         rows = np.flatnonzero(kept)
         block = np.ix_(rows, rows)
@@ -138,8 +139,10 @@ def find_changes(noise: NoiseGrid, residuals: np.ndarray, grouped: bool = False,
             noise_shares=noise.noise_shares[rows],
         )
         first = max(int(np.searchsorted(rows, earliest)), 1)
-        if not (change := _first_change(view, residuals[rows], first, grouped, ended)):
+        odds = _odds(view, residuals[rows], first, candidates)
+        if not (change := _first_change(view, odds, residuals[rows], first, grouped, ended)):
             break
+        candidates = np.flatnonzero(odds.weights[:, max(change.start - 1, 0) :].max(axis=1) > HOPELESS)
         end = None if change.end is None else int(rows[change.end])
         change = replace(change, start=int(rows[change.start]), noticed=int(rows[change.noticed]), end=end)
         found.append(change)
@@ -172,8 +175,10 @@ def signature(kind: str, share: np.ndarray, start: float | np.ndarray) -> np.nda
     return np.maximum(share - start, 0) if kind == "drift" else (share >= start).astype(float)
 
 
-def _first_change(noise: NoiseGrid, residuals: np.ndarray, earliest: int, grouped: bool, ended: bool) -> Episode | None:
-    odds, count = _odds(noise, residuals, earliest), len(residuals)
+def _first_change(
+    noise: NoiseGrid, odds: Odds, residuals: np.ndarray, earliest: int, grouped: bool, ended: bool
+) -> Episode | None:
+    count = len(residuals)
     drifted = _total(odds.drift, LASTING) > np.log(DRIFT_ODDS)
     raised = drifted | (_total(odds.shift, LASTING) > np.log(SHIFT_ODDS)) | (_total(odds.shift, 1) > np.log(JUMP_ODDS))
     if not raised.any():
@@ -210,12 +215,13 @@ def _total(odds: np.ndarray, readings: int) -> np.ndarray:
     return np.logaddexp.reduce(np.where(np.tri(len(odds), k=1 - readings, dtype=bool), odds, -np.inf), axis=1)
 
 
-def _odds(noise: NoiseGrid, residuals: np.ndarray, earliest: int) -> Odds:
+def _odds(noise: NoiseGrid, residuals: np.ndarray, earliest: int, candidates: np.ndarray) -> Odds:
     share, count = noise.share, len(residuals)
-    factors = [noise.root(k) for k in range(len(noise.grid))]
-    fits = noise.log_prior[:, None] + np.cumsum([log_densities(factor, residuals) for factor in factors], axis=1)
+    factors, fits = {k: noise.root(k) for k in candidates.tolist()}, np.full((len(noise.grid), count), -np.inf)
+    fits[candidates] = np.cumsum([log_densities(factor, residuals) for factor in factors.values()], axis=1)
+    fits += noise.log_prior[:, None]
     weights = normalised(fits)
-    log_weights = fits - np.logaddexp.reduce(fits, axis=0)
+    log_weights = fits - fits.max(axis=0) + np.log(weights.max(axis=0))
 
     starts = np.arange(earliest, count)
     drift_starts = starts[(starts - earliest) % DRIFT_STRIDE == 0]
@@ -225,7 +231,7 @@ def _odds(noise: NoiseGrid, residuals: np.ndarray, earliest: int) -> Odds:
     order = np.argsort(begun, kind="stable")
     signatures = signatures[:, order]
     highest, summed = np.full(signatures.shape, -1e300), np.zeros(signatures.shape)  # a quicker running logaddexp
-    for k, factor in enumerate(factors):
+    for k, factor in factors.items():
         # A candidate counts only for the changes that begin while it is still in the running.
         if len(alive := np.flatnonzero(weights[k, earliest - 1 :] > NEGLIGIBLE)):
             tried = slice(np.count_nonzero(begun <= earliest + alive[-1]))
@@ -248,12 +254,12 @@ def _odds(noise: NoiseGrid, residuals: np.ndarray, earliest: int) -> Odds:
     drift[:, drift_starts] = evidence[:, len(starts) :] + stretch[drift_starts] + np.log(DRIFT_STRIDE)
     age = np.arange(count)[:, None] - np.arange(count)
     shift[(age < 0) | (age >= SHIFT_WINDOW + HINDSIGHT)], drift[age < 0] = -np.inf, -np.inf
-    return Odds(shift, drift, weights.argmax(axis=0))
+    return Odds(shift, drift, weights)
 
 
 def _off_course(noise: NoiseGrid, odds: Odds, residuals: np.ndarray, start: int) -> tuple[np.ndarray, np.ndarray]:
     """How far the readings from `start` on are from what those before it foretold, and that forecast's covariance."""
-    factor = noise.root(odds.candidate[start - 1])
+    factor = noise.root(int(odds.weights[:, start - 1].argmax()))
     rest = factor[start:, start:]
     return rest @ whiten(factor, residuals)[start:], rest @ rest.T
 

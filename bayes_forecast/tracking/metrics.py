@@ -1,8 +1,8 @@
 """Track every metric of a fit, and name those that moved."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 import pandas as pd
@@ -132,9 +132,9 @@ def track_metrics(
     if options.pop("same_metric", False):
         text = f"Several metrics are matched by name. Rename the log's columns, or track one with {option('metric')}."
         raise InputError(text, "conflicting_options")
-    logs = {}
-    with suppress(InputError):  # a fit of ladders that were given by name need not follow its pattern
-        logs = read_lives(live, metric=fit.pattern, perplexity=perplexity)
+    # Ladders that were given by name need not follow the fit's pattern.
+    is_pattern = any(fnmatchcase(name.casefold(), fit.pattern.casefold()) for name in fit.fits)
+    logs = read_lives(live, metric=fit.pattern, perplexity=perplexity) if is_pattern else {}
     watched = read_live(live, metric=watch) if watch else None
     options |= {"events": None if events is None else read_events(events), "intervals": as_intervals(intervals)}
     trackings: dict[str, Tracking] = {}

@@ -16,8 +16,8 @@ MEAN_DRAWS, FEW_DRAWS = 2000, 200
 UNSEEN_EDGES = np.array([0, 0.5, 0.8, 0.95, 0.99, 1])  # finer in the tail, where a surprising hero ends up
 # A run may have left the ladder altogether, as under another tokenizer or evaluation. Then its own level counts, and
 # the ladder lends only the curve's shape. These are that level's standard deviations, and their prior probabilities.
-DEPARTURES, DEPARTURE_SHARES = np.array([0.04, 0.12, 0.5]), np.array([0.06, 0.03, 0.01])
-DEPARTURE_STRETCH, DEPARTURE_BEND = 2.0, 0.1  # of the curve, for each unit of that standard deviation
+DEPARTURES, DEPARTURE_SHARES = np.array([0.05, 0.15, 0.5]), np.array([0.2, 0.04, 0.01])
+DEPARTURE_STRETCH, DEPARTURE_BEND = 1.0, 0.15  # of the curve, for each unit of that standard deviation
 DEPARTURE_CORRELATION = 0.8  # between runs of one plan
 # No ladder shows a change of plan, so what the law says that it does is uncertain by this share, and by at least so
 # much for each unit of learning rate.
@@ -47,7 +47,7 @@ class PriorCurve:
         predictive = errors = member.predict(Points.join(parts), MEAN_DRAWS)
         doubt: np.ndarray | float = 0.0
         if any(plan.change for plan in plans):
-            paced = [plan.paced_points(scaling, *own) for plan, *own in zip(plans, knots, parts, strict=True)]
+            paced = [plan.paced_points(scaling, at, own) for plan, at, own in zip(plans, knots, parts, strict=True)]
             errors = member.predict(Points.join(paced), MEAN_DRAWS)
             doubt = block_diag(*(_change_doubt(member, *pair) for pair in zip(parts, paced, strict=True)))
         discrepancy, own, unseen = errors.typical_covariances()

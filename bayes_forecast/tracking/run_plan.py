@@ -133,7 +133,7 @@ class RunPlan:
 
     def _paced_progress(self, tokens: np.ndarray) -> np.ndarray:
         start, end = min(self.as_issued_until, self.total), max(self.total, self.issued["total_tokens"])
-        return np.interp(tokens, [0, start, end], [0, min(self.share(start), 1), 1])
+        return np.interp(tokens, [0, start, end], [0, min(float(self.share(start)), 1), 1])
 
     def _annealed_progress(self, change: PlanChange, tokens: np.ndarray, lr: np.ndarray) -> np.ndarray:
         """The share of the issued run that is most like each place: later at a lower rate, earlier at a higher."""
@@ -141,7 +141,7 @@ class RunPlan:
         planned, lowest = self.rate.at(paced), min(self.rate.decay[-1], change.rate.decay[-1])
         hastened = paced + (1 - paced) * np.clip((planned - lr) / np.maximum(planned - lowest, 1e-9), 0, 1)
         latest = 1 - GRID[1] * np.searchsorted(np.maximum.accumulate(self.rate.decay[::-1]), lr - 1e-9)
-        return np.minimum(hastened, np.maximum(latest, min(self.share(change.tokens), 1)))
+        return np.minimum(hastened, np.maximum(latest, min(float(self.share(change.tokens)), 1)))
 
     def checkpoints(self, planned: np.ndarray) -> np.ndarray:
         """The planned checkpoints, cut or carried on to the end of a changed plan."""
@@ -208,7 +208,7 @@ class RunPlan:
         moved = [name for name in SCHEDULE_SETTINGS if not same_setting(changes.get(name), self.issued[name])]
         return None if is_named or changes.keys() & moved else self.rate
 
-    def _rest_of_schedule(self, tokens: float, changes: Plan) -> list[Phase]:
+    def _rest_of_schedule(self, tokens: float, changes: Plan) -> tuple[Phase, ...]:
         """What is left of the wanted decay, stretched to start where the rate stands. Mixes keep their place."""
         plan = self._with_settings(changes)
         if "decay_fraction" in changes and plan["schedule"] != "wsd":
@@ -230,9 +230,9 @@ class RunPlan:
         rates = final + (now - final) * to_fall / to_fall[0] if to_fall[0] > 1e-9 else np.full(len(places), now)
         pieces = []
         for (start, until), (high, low) in zip(pairwise(places.tolist()), pairwise(rates.tolist()), strict=True):
-            mix = {"mix": mixes[start].name, "mix_effect": mixes[start].effect} if start in mixes else {}
-            pieces.append(Phase("stable" if abs(high - low) < 1e-9 else "decay", until, max(low, 0.0), **mix))
-        return pieces
+            piece, mix = Phase("stable" if abs(high - low) < 1e-9 else "decay", until, max(low, 0.0)), mixes.get(start)
+            pieces.append(replace(piece, mix=mix.name, mix_effect=mix.effect) if mix else piece)
+        return tuple(pieces)
 
 
 def same_setting(given: Any, planned: Any, tolerance: float = 1e-3) -> bool:

@@ -85,7 +85,7 @@ class Tracking(Result):
     evaluations: pd.DataFrame
     findings: tuple[Finding, ...]
     warnings: tuple[Note, ...]
-    assumptions: tuple[Note, ...]
+    assumptions: tuple[str, ...]
     _updates: Mapping[str, Updated] = field(default_factory=dict)
 
     @property
@@ -219,9 +219,9 @@ def track(
     }
     warnings = [] if fit.members[0].model.data.scaling.has_curves else [NO_CURVES]
     assumptions = [*log.notes, *(watched.notes if watched else ()), *alignment_notes(fit, log, runs, options)]
-    for run, parts in zip(runs, said, strict=True):
-        for notes, own in zip((warnings, assumptions), parts, strict=True):
-            notes += [note if len(runs) == 1 else note.of(run.plan.name) for note in own]
+    for name, (warned, assumed) in zip((run.plan.name for run in runs), said, strict=True):
+        warnings += [note if len(runs) == 1 else note.of(name) for note in warned]
+        assumptions += [note if len(runs) == 1 else note.of(name) for note in assumed]
     return Tracking(
         fit=fit,
         draws=draws.assign_attrs(metric=fit.metric),
@@ -334,7 +334,7 @@ def _finals(
     updates: list[Updated], intervals: Intervals, rng: np.random.Generator
 ) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
     """The end of each run as it will be measured, the same without offsets, and how that moved with each reading."""
-    measured, real, history = [], [], []
+    measured, real, history = list[Row](), list[Row](), []
     for updated in updates:
         run, noise = updated.run, updated.noise * rng.standard_normal(updated.noise.shape)
         for rows, offsets in ((measured, True), (real, False)):

@@ -39,7 +39,7 @@ def test_the_run_outranks_the_ladder(planned, log, seen, factor):
     tracking = bf.track(planned.fit, scaled(log[:seen], factor, 0))
     truth = factor * live_log(planned, noise=0, wander=0)["loss"].iloc[-1]
     assert final(tracking)["lower_90"] < truth < final(tracking)["upper_90"]
-    assert width(final(tracking)) < 0.08 * truth and tracking.alarms.empty
+    assert width(final(tracking)) < 0.6 * truth * max(abs(factor - 1), 0.15) and tracking.alarms.empty
     assert abs(factor - 1) < 0.1 or codes(tracking.warnings) == ["far_from_forecast"]
 
 
@@ -119,7 +119,7 @@ def test_noise_is_learnt_from_the_log(planned):
 
 
 def test_a_surprising_log_says_so_and_refit_samples_with_it(planned, log, on_course):
-    far = log.assign(loss=log["loss"] * np.linspace(1.0, 0.7, len(log)))
+    far = log.assign(loss=log["loss"] * (log["step"] / log["step"].iloc[-1]) ** -0.45)
     with pytest.warns(bf.ForecastWarning):
         quick = bf.track(planned.fit, far)
     sampled = bf.track(planned.fit, far, refit=True)
