@@ -15,7 +15,7 @@ from bayes_forecast.errors import InputError, option
 from bayes_forecast.fitting import Fit, require_fit
 from bayes_forecast.forecasting import HeroSource, plan_text
 from bayes_forecast.intervals import as_intervals, final_sentence, loss_text, records, summarise
-from bayes_forecast.model.features import Z_90, cooled_points
+from bayes_forecast.model.features import Z_90, Points, cooled_points
 from bayes_forecast.notes import Finding, Note, counted, problems
 from bayes_forecast.readers import Source, read_events
 from bayes_forecast.results import Result, warns
@@ -306,15 +306,16 @@ def _checkpoints(
 
 
 def _cooled(fit: Fit, updated: Updated, tokens: np.ndarray, loss: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Where a cooldown from each place would end: the `loss` there, less the gain that the law expects."""
+    """Where a cooldown from each place would end: the `loss` there, less the gain that the fit expects."""
     plan, knots = updated.run.plan, updated.run.knots
     if not all(set(RATES) & set(member.model.law.reads) for member in fit.members):
         return {}
     runs, gains = plan.at_checkpoints(knots), []
     for member, weight in fit.weighted:
-        draws, points = member.draws(max(round(weight * FEW_DRAWS), 1)), member.points(runs)
-        cooled = cooled_points(member.model.data.scaling, runs)
-        gains.append(member.model.log_law(draws, cooled) - member.model.log_law(draws, points))
+        count, points = max(round(weight * FEW_DRAWS), 1), member.points(runs)
+        # As after a change of plan, the ladder's correction for this run's own schedule goes on applying.
+        cooled = replace(cooled_points(member.model.data.scaling, runs), outline=points.outline)
+        gains.append(np.subtract(*np.hsplit(member.predict(Points.join([cooled, points]), count).mean, 2)))
     gain, spread = (np.interp(tokens, knots, summary(np.vstack(gains), axis=0)) for summary in (np.median, np.std))
     reach, middle = Z_90 * np.hypot(spread, CHANGE_ERROR * gain), loss["median"] * np.exp(gain)
     down, up = (np.hypot(np.log(loss[name] / loss["median"]), reach) for name in ("lower_90", "upper_90"))

@@ -122,7 +122,7 @@ def test_one_interval_needs_no_list(planned, log):
 
 def test_dates_come_from_a_pace_or_from_the_log(planned, log, on_course):
     paced = bf.track(planned.fit, log, tokens_per_day=TOTAL / 100, start_date="2026-01-01")
-    stamped = bf.track(planned.fit, log.assign(_timestamp=1_767_225_600 + 8_640_000 * log["step"] * BATCH / TOTAL))
+    stamped = bf.track(planned.fit, log.assign(_timestamp=1_767_225_600 + 8.64e6 * log["step"] * BATCH / TOTAL))
     for tracking in (paced, stamped):
         assert tracking.final["date"][0] == "2026-04-11 00:00" and tracking.table["date"][29][:10] in HALFWAY
         assert "2026-0" in bf.plot(tracking).axes[0].get_xticklabels()[-1].get_text()
