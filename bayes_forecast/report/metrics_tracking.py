@@ -3,15 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
 from bayes_forecast.intervals import loss_text, records
 from bayes_forecast.multimetric import mean_sentences, stacked
 from bayes_forecast.report import tracking as single
 from bayes_forecast.report.blocks import Alert, Answer, Block, Heading, Paragraph, Table
 from bayes_forecast.report.charts import Chart
 from bayes_forecast.report.common import alerts, reproduction, small_print
-from bayes_forecast.report.figures import save_figure
+from bayes_forecast.report.figures import Sheet, save_figure
 from bayes_forecast.report.metrics_forecast import MOST_IN_FIGURE, MOST_IN_REPORT, final_table, grid_figure
 from bayes_forecast.report.page import write_page
 from bayes_forecast.report.text import write_csv
@@ -26,7 +24,7 @@ def summary(result: MetricsTracking) -> list[Block]:
     return [*_answer(result), *_tables(result, single.MOST_IN_TERMINAL), *small_print(result)]
 
 
-def figure(result: MetricsTracking) -> Figure:
+def figure(result: MetricsTracking) -> Sheet:
     return grid_figure(_charts(result, MOST_IN_FIGURE), len(result.standing), moved_sentence(result), result.findings)
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.files import refuse_existing
@@ -40,7 +39,7 @@ from bayes_forecast.report.common import (
     span,
     token_ticks,
 )
-from bayes_forecast.report.figures import figure_of, save_figure
+from bayes_forecast.report.figures import Sheet, figure_of, save_figure
 from bayes_forecast.report.ladder import EARLIEST_SHOWN
 from bayes_forecast.report.page import write_page
 from bayes_forecast.report.text import short_label, write_csv
@@ -74,7 +73,7 @@ def summary(tracking: Tracking) -> list[Block]:
     return [*answer(tracking), *along, *_details(tracking, MOST_IN_TERMINAL), *small_print(tracking)]
 
 
-def figure(tracking: Tracking, charts: list[Chart] | None = None) -> Figure:
+def figure(tracking: Tracking, charts: list[Chart] | None = None) -> Sheet:
     standing, final = records(tracking.standing)[0], records(tracking.final)[0]
     raised, said, _ = run_sentences(tracking, final["run"])
     title = f"{final['run']} ({hero_text(tracking, final['run'])})"

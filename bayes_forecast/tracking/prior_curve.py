@@ -84,11 +84,12 @@ class PriorCurve:
         """All that the live log has still to settle, except the run's own terms."""
         return self.discrepancy + self.beyond_ladder(level) + (0 if self.refitted else self.spread)
 
-
-def level_shares(has_readings: bool) -> np.ndarray:
-    """The prior of `levels`. Until there is a reading, the forecast is the one that was issued."""
-    departures = DEPARTURE_SHARES * has_readings
-    return np.r_[np.diff(UNSEEN_EDGES) * (1 - departures.sum()), departures]
+    def level_shares(self, has_readings: bool) -> np.ndarray:
+        """The prior of `levels`. Until there is a reading, the forecast is the one that was issued."""
+        departures = DEPARTURE_SHARES * has_readings
+        # Final losses say too little of the middle of a run for a small departure to show there.
+        departures[0] *= self.model.data.scaling.has_curves
+        return np.r_[np.diff(UNSEEN_EDGES) * (1 - departures.sum()), departures]
 
 
 def pooled(curves: list[PriorCurve], rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

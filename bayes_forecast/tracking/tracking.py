@@ -38,7 +38,7 @@ from bayes_forecast.tracking.update import (
     weigh,
 )
 
-FEWEST_EFFECTIVE = 20  # with fewer, the update reaches beyond the draws that it rests on
+WILDEST_FALL = 5.0  # standard deviations; many, since the forecast has heavy tails
 FAR = 0.5  # percentile: the edge of the 99% interval
 MOST_SAID = 3  # open alarms of a run
 Intervals = tuple[float, ...]
@@ -247,18 +247,19 @@ def _updated(
 ) -> tuple[list[Updated], list[Finding]]:
     curves, examined = examine(fit, runs)
     seen = Observations(examined)
-    weights, effective = weigh(curves, seen)
+    weights = weigh(curves, seen)
     quick = update(curves, weights, seen, rng)
     if not len(seen.rows):
         text = "No evaluation can be used yet, so the forecast rests on the ladder alone."
         return quick, [Finding("update", "note", text, code="no_evaluations")]
     if not refit:
-        figures = f"effective sample size {effective:,.0f}"
-        if effective >= FEWEST_EFFECTIVE:
-            text = f"The log's shape is one that the fit's posterior covers ({figures})."
-            return quick, [Finding("update", "ok", text, code="update_ok")]
-        text = f"The log's shape is too far from the fit's posterior for a quick update ({figures})."
-        remedy = f"Check that it is the same evaluation as the ladder's, then add {option('refit', True)}."
+        worst = max(examined, key=lambda one: abs(one.extra_fall))
+        way = f"{abs(worst.extra_fall):.1f} standard deviations {'more' if worst.extra_fall > 0 else 'less'}"
+        text = f"Since its first usable evaluation, {worst.plan.name} has fallen {way} than forecast"
+        if abs(worst.extra_fall) < WILDEST_FALL:
+            return quick, [Finding("update", "ok", f"{text}, so the ladder's curve can be used.", code="update_ok")]
+        remedy = f"Check its schedule, and that the evaluation is the ladder's; then add {option('refit', True)}."
+        text += ", so the ladder's curve may not describe the rest of it either."
         return quick, [Finding("update", "problem", text, remedy, code="surprising_log")]
     sampled, plans, knots = [], [one.plan for one in examined], [one.knots for one in examined]
     for index in np.flatnonzero(weights.sum(axis=1) > 1e-6):

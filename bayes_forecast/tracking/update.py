@@ -32,7 +32,7 @@ from bayes_forecast.tracking.noise import (
     readings_of,
     whiten,
 )
-from bayes_forecast.tracking.prior_curve import FEW_DRAWS, MEAN_DRAWS, UNSEEN_EDGES, PriorCurve, level_shares, pooled
+from bayes_forecast.tracking.prior_curve import MEAN_DRAWS, PriorCurve, pooled
 from bayes_forecast.tracking.run_plan import ENDED, RunPlan
 
 SETTINGS, DRAWS_EACH = 100, 40  # a setting is a variant, a component of its mixture, and each run's noise
@@ -85,6 +85,7 @@ class Examined:
     terms: list[Term]
     candidates: np.ndarray  # independent and autocorrelated noise, a row for each
     weights: np.ndarray
+    extra_fall: float  # from the first reading to the last, beyond the forecast's and in its standard deviations
 
     @property
     def plan(self) -> RunPlan:
@@ -229,7 +230,11 @@ def _examined(
     # One run cannot show how large offsets between runs are, so its own terms keep the rungs' size.
     final = grid(terms, np.ones(1))
     weights = final.weights(residuals[kept])
-    return Examined(run, readings, knots, columns, np.flatnonzero(kept), episodes, terms, final.grid[:, :2], weights)
+    used, extra_fall = np.flatnonzero(kept), 0.0
+    if len(used) > 1:  # only what was declared excuses a fall
+        root = grid([term for term in terms if term.declared], np.ones(1)).root(int(weights.argmax()))
+        extra_fall = float((residuals[used[0]] - residuals[used[-1]]) / np.linalg.norm(root[0] - root[-1]))
+    return Examined(run, readings, knots, columns, used, episodes, terms, final.grid[:, :2], weights, extra_fall)
 
 
 def _event_terms(run: LiveRun, tokens: np.ndarray, residuals: np.ndarray) -> list[Term]:
@@ -307,23 +312,16 @@ class Observations:
         return cross[:, self.rows] + added @ added.T + np.diag(noise[0, self.rows] ** 2 * self.noise_shares)
 
 
-def weigh(curves: list[PriorCurve], seen: Observations) -> tuple[np.ndarray, float]:
-    """The posterior by variant and component, and the effective sample size that reweighting the draws would leave."""
-    shares, fits, draws = level_shares(bool(len(seen.rows))), [], []
-    groups = np.digitize(np.arange(MEAN_DRAWS) * 0.618034 % 1, UNSEEN_EDGES[1:-1])  # evenly over the chains
-    for curve, level in product(curves, range(len(shares))):
-        if not (prior := curve.weight * shares[level]):
-            fits.append(-np.inf)
-            continue
-        cross = curve.shared(level)[seen.rows] + seen.own_cross(curve, seen.likeliest)
-        covariance, residuals = seen.covariance(cross, seen.likeliest), seen.log_loss - curve.mean[seen.rows]
-        fits.append(np.log(prior) + log_densities(np.linalg.cholesky(covariance), residuals).sum())
-        means = curve.means[:: MEAN_DRAWS // FEW_DRAWS] if curve.levels[level, 1] else curve.means[groups == level]
-        factor = np.linalg.cholesky(covariance - curve.spread[np.ix_(seen.rows, seen.rows)])
-        white = whiten(factor, (seen.log_loss - means[:, seen.rows]).T)
-        draws.append(np.log(prior / len(means)) - 0.5 * (white**2).sum(axis=0) - np.log(np.diag(factor)).sum())
-    effective = 1 / (normalised(np.concatenate(draws)) ** 2).sum()
-    return normalised(np.array(fits)).reshape(len(curves), -1), float(effective)
+def weigh(curves: list[PriorCurve], seen: Observations) -> np.ndarray:
+    """The posterior by variant and component."""
+    fits = np.full((len(curves), len(curves[0].levels)), -np.inf)
+    for index, curve in enumerate(curves):
+        own, residuals = seen.own_cross(curve, seen.likeliest), seen.log_loss - curve.mean[seen.rows]
+        priors = curve.weight * curve.level_shares(bool(len(seen.rows)))
+        for level in np.flatnonzero(priors).tolist():
+            covariance = seen.covariance(curve.shared(level)[seen.rows] + own, seen.likeliest)
+            fits[index, level] = np.log(priors[level]) + log_densities(cholesky(covariance), residuals).sum()
+    return normalised(fits.ravel()).reshape(fits.shape)
 
 
 def update(
