@@ -160,14 +160,17 @@ def discrepancy(a: Points, b: Points) -> np.ndarray | float:
             grown = name.replace("onset", "grown", 1)
             nearness = _nearness(a, b, MIX_REACH, lambda x: x.table(["log_size", "log_tokens", grown]))  # noqa: B023
             total += MIX_DRIFT**2 * np.outer(a.feature(grown), b.feature(grown)) * nearness
-    if "phases.drop" in both:
+    if "phases.drop" in both and "ladder.phases" in both:
         total += DROP_ERROR**2 * np.outer(a.extra["phases.drop"], b.extra["phases.drop"])
     return total
 
 
 def stated_spread(points: Points) -> np.ndarray:
-    """A row of standard deviations for each mix that no rung shows. No sampled scale touches them."""
-    return points.table(name for name in points.extra if name.startswith("mix.spread.")).reshape(-1, len(points))
+    """Rows of standard deviations for the mixes and fast drops that no rung shows. No scale shrinks them."""
+    rows = [values for name, values in points.extra.items() if name.startswith("mix.spread.")]
+    if "phases.drop" in points.extra and "ladder.phases" not in points.extra:
+        rows.append(DROP_ERROR * points.extra["phases.drop"])
+    return np.reshape(rows, (len(rows), len(points)))
 
 
 def usual_cost_of_repeats(points: Points) -> np.ndarray:

@@ -183,6 +183,16 @@ def test_a_rewarm_raises_the_loss_and_then_buys_more_than_a_cold_extension():
     assert "rewarm_untested" in {note.code for note in warm.warnings if hasattr(note, "code")}
 
 
+def test_a_fast_drop_adds_doubt_from_where_it_happens(plain):
+    drop, steady = (
+        next(plain.predict(forecast(plain, phases=f"warmup until=1%; stable until=52%; stable lr={lr}").hero, 10))
+        for lr in (0.1, 1)
+    )
+    assert not steady.stated.any()
+    np.testing.assert_allclose(drop.stated[0, :10], 0, atol=1e-9)
+    assert (drop.stated[0, 10:] > 0.005).all()
+
+
 def test_cooling_down_now_is_the_fork_that_it_describes():
     fit = fitted(pd.read_csv(MARIN / "ladder.csv"))
     plan = {"params": "23B", "batch_tokens": "400M"}
