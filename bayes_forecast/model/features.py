@@ -45,11 +45,12 @@ class Scaling:
     sparsity: Sequence[float] = ()  # the lowest, mean and highest log sparsity; none where it plays no part
     # Each mix's name; whether the rungs tell tokens on it from their length; and its features' means at their ends.
     mixes: Sequence[tuple[str, bool, float, float, float]] = ()
-    # Whether rungs have "repeats" or "phases", and "variants": other experts, repeats or mixes, or forks, of one run.
-    shows: Sequence[str] = ()
+    has_repeats: bool = False
+    has_phases: bool = False
+    has_variants: bool = False  # whether rungs vary a base run's experts, repeats or mix, or fork from it
 
     def __post_init__(self) -> None:
-        for name in ("sparsity", "mixes", "shows"):  # JSON gives lists
+        for name in ("sparsity", "mixes"):  # JSON gives lists
             values = (tuple(value) if isinstance(value, list) else value for value in getattr(self, name))
             object.__setattr__(self, name, tuple(values))
 
@@ -79,13 +80,14 @@ class Scaling:
             for plan, length in zip(plans, lengths, strict=True)
         )
         phases, forks = ((ladder.plans[name] != "").any() for name in ("phases", "forked_from"))
-        shows = {"repeats": repeats, "phases": phases, "variants": mixes or repeats or forks or varies(sparsity)}
         known = np.isfinite(sparsity).all() and self.sizing != "compute"
         return replace(
             self,
             sparsity=[float(summary(sparsity)) for summary in (np.min, np.mean, np.max)] if known else (),
             mixes=mixes,
-            shows=[name for name, has in shows.items() if has],
+            has_repeats=repeats,
+            has_phases=bool(phases),
+            has_variants=bool(mixes or repeats or forks or varies(sparsity)),
         )
 
     def mix_in_ladder(self, change: MixChange, changes: Sequence[MixChange]) -> str | None:
@@ -202,7 +204,7 @@ def run_points(
         lr=rate.at(progress),
         recent_lr=rate.lagged(progress, rate.memory),
         slow_lr=rate.lagged(progress, SLOW_MEMORY),
-        extra={f"ladder.{shown}": ones for shown in scaling.shows},
+        extra={f"ladder.{has}": ones for has in ("repeats", "phases", "variants") if getattr(scaling, f"has_{has}")},
     )
     if plan is None:
         return points
