@@ -121,7 +121,7 @@ class Rungs:
         if doublings > np.log2(OTHER_SCALE):
             if abs(np.log(factor * expected) / expected - 1) < 0.05:
                 how = "a perplexity"
-            elif abs(doublings - np.log2(np.log2(np.e))) < 0.05:
+            elif abs(doublings - np.log2(1 / np.log(2))) < 0.05:
                 how = "bits in place of nats, or the reverse"
             elif doublings > 0.5 and abs(doublings - round(doublings)) < 0.1:
                 how = f"a sum or a mean over {2 ** round(doublings)} devices or accumulation steps"

@@ -15,6 +15,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     )
     parser.add_argument("source", metavar="FIT|LADDER", help=steps.SOURCE_HELP)
     options.add_reading_options(parser)
+    options.add_column_option(parser)
     options.add_hero_options(parser, checkpoints=False)
     options.add_fit_options(parser)
     options.add_output_options(parser)
@@ -28,6 +29,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     )
     parser.add_argument("source", metavar="LADDER", help="a table, logs or a ladder.toml")
     options.add_reading_options(parser)
+    options.add_column_option(parser)
     options.add_hero_options(parser, checkpoints=False)
     options.add_fit_options(parser, draws=False)
     options.add_output_options(parser)
@@ -53,4 +55,6 @@ def run_prior(args: argparse.Namespace) -> None:
         raise InputError(
             f"{args.source} is a saved fit, and priors come before one. Give the ladder instead.", "needs_ladder"
         )
-    steps.deliver(prior_predictive(args.source, **options.hero_keywords(args), **options.fit_keywords(args)), args)
+    keywords = options.fit_keywords(args)
+    ladder = steps.read_source(args.source, args, keywords)
+    steps.deliver(prior_predictive(ladder, **options.hero_keywords(args), **keywords), args)

@@ -1,12 +1,12 @@
 """A diagnosis in the terminal, as a figure, and as the files of its folder."""
 
 import warnings
+from collections.abc import Callable
 from itertools import cycle
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
 from bayes_forecast.checks.predictive import free_exponents
 from bayes_forecast.diagnostics.datatree import sampler_groups
@@ -28,7 +28,7 @@ from bayes_forecast.report.charts import (
     interval_layers,
 )
 from bayes_forecast.report.common import finding_text, problem_alerts, reproduction, span
-from bayes_forecast.report.figures import figure_of, plain, save_figure
+from bayes_forecast.report.figures import Sheet, figure_of, plain, save_figure
 from bayes_forecast.report.ladder import flops_text
 from bayes_forecast.report.page import write_page
 from bayes_forecast.report.text import write_csv
@@ -47,7 +47,7 @@ def summary(diagnosis: Diagnosis) -> list[Block]:
     return _blocks(diagnosis, illustrated=False)
 
 
-def figure(diagnosis: Diagnosis) -> Figure:
+def figure(diagnosis: Diagnosis) -> Sheet:
     charts = [*fit_charts(diagnosis), *exponent_charts(diagnosis), *sensitivity_charts(diagnosis)]
     caption, columns = f"Model: {diagnosis.fit.model}, bayes-forecast.", {5: 3, 6: 3, 7: 4}.get(len(charts), 2)
     return figure_of(charts, diagnosis.verdict, caption, columns, findings=diagnosis.findings)
@@ -230,7 +230,9 @@ def _write_sampler_plots(fit: Fit, folder: Path) -> None:
     member = next((member for member in fit.members if member.health.problems), fit.members[0])
     tree = xr.DataTree.from_dict(sampler_groups(member))
     height = 2.4 * -(-len(tree["posterior"].data_vars) // 4) + 0.5
-    plots = [("ranks.png", arviz_plots.plot_rank, height, "chains that agree stay near zero, with no dots")]
+    plots: list[tuple[str, Callable, float, str]] = [
+        ("ranks.png", arviz_plots.plot_rank, height, "chains that agree stay near zero, with no dots")
+    ]
     plots *= member.shape[0] > 1
     if "energy" in member.sample_stats:
         plots.append(("energy.png", arviz_plots.plot_energy, 4.0, "the two curves should be alike, and BFMI over 0.3"))

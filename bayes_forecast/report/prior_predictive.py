@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from bayes_forecast.diagnostics.prior_predictive import PriorPredictive
 from bayes_forecast.intervals import loss_text, records
@@ -12,8 +11,8 @@ from bayes_forecast.report.blocks import Answer, Block, Table
 from bayes_forecast.report.charts import BLUE, GREY, Chart, Dots, Layer, Line, interval_layers
 from bayes_forecast.report.common import problem_alerts, small_print, span
 from bayes_forecast.report.diagnosis import SHARE_TEXT, run_bands
-from bayes_forecast.report.figures import figure_of, save_figure
-from bayes_forecast.report.forecast import EARLIEST_SHOWN, flops_text
+from bayes_forecast.report.figures import Sheet, figure_of, save_figure
+from bayes_forecast.report.ladder import EARLIEST_SHOWN, flops_text
 from bayes_forecast.report.text import write_csv
 
 FILES = ("prior.csv", "prior.png")
@@ -39,7 +38,7 @@ def summary(prior: PriorPredictive) -> list[Block]:
     ]
 
 
-def figure(prior: PriorPredictive) -> Figure:
+def figure(prior: PriorPredictive) -> Sheet:
     metric, is_rung = prior.ladder.metric, prior.table["loss"].notna()
     name = prior.hero.flops.idxmax()
     hero = prior.table[~is_rung & (prior.table["run"] == name)].sort_values("progress")

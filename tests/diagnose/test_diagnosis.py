@@ -175,4 +175,4 @@ def test_exclude_fits_a_saved_fit_again(cli, marin_folder):
     assert set(result) == set(KEYS.split())
     assert [rung["run"] for rung in result["rungs"]] == ["d1024", "d1536", "d2048"]
     assert result["final"][0]["run"] == "535B-A23B"
-    assert cli("diagnose", marin_folder, "--exclude", "d7")[0] == 2
+    assert cli.refusal("diagnose", marin_folder, "--exclude", "d7") == "unknown_run"

@@ -44,4 +44,4 @@ def test_the_command_follows_a_changed_prior(cli, tmp_path, marin_folder):
     assert set(usual) >= {"metric", "model", "seed", "final", "checkpoints", "findings", "assumptions", "files"}
     assert usual["final"][0]["median"] < 2.2 < pd.read_csv(tmp_path / "prior.csv")["median"].iloc[-1]
     assert (tmp_path / "prior.png").exists()
-    assert cli("prior", marin_folder)[0] == 2
+    assert cli.refusal("prior", marin_folder) == "needs_ladder"
