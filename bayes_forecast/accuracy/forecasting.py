@@ -22,7 +22,7 @@ from bayes_forecast.forecasting import Forecast, HeroSource, forecast, resolve_h
 from bayes_forecast.intervals import as_intervals
 from bayes_forecast.notes import Finding, Note, counted, listed, problems
 from bayes_forecast.progress import announce
-from bayes_forecast.readers import Source, read_plan
+from bayes_forecast.readers import Columns, Source, read_ladder, read_plan
 from bayes_forecast.results import warns
 from bayes_forecast.runs.runset import Ladder, RunSet
 from bayes_forecast.threads import single_threaded
@@ -48,6 +48,7 @@ def forecast_accuracy(
     at_least: AtLeast = (),
     intervals: Iterable[float] = (),
     perplexity: bool = False,
+    columns: Columns = None,
     **settings: Any,
 ) -> AccuracyForecast:
     """Forecast the scores that a hero will be measured at, on each benchmark and on their weighted mean.
@@ -73,6 +74,8 @@ def forecast_accuracy(
         Widths in percent, beside 50 and 90.
     perplexity : bool
         Whether the loss is logged as a perplexity.
+    columns : dict, optional
+        Your names for the ladder's columns, as for `read_ladder`.
     **settings
         The keywords of `fit` for the loss, such as `metric` and `seed`, and those of `forecast` for the hero, such
         as `params` and `total_tokens`.
@@ -94,10 +97,15 @@ def forecast_accuracy(
     fitted = earlier.fit if earlier else ladder if isinstance(ladder, Fit) else None
     if fitted:
         read_anew = {"tasks": tasks, "task": patterns or None, "scores": scores} if earlier else {}
-        _refuse_refit(fitted, fitting | read_anew)
+        _refuse_refit(fitted, fitting | read_anew | {"columns": columns})
         whole = rungs = fitted.ladder
     else:
-        whole = as_ladder(ladder, fitting.pop("metric", None), perplexity)
+        reading = {"metric": fitting.pop("metric", None), "perplexity": perplexity}
+        whole = (
+            as_ladder(ladder, **reading)
+            if isinstance(ladder, Ladder)
+            else read_ladder(ladder, **reading, columns=columns)
+        )
         rungs = as_ladder(whole, exclude=fitting.pop("exclude", ()), best=fitting.pop("best", False))
 
     if earlier:
@@ -107,7 +115,8 @@ def forecast_accuracy(
     else:
         sources: Any = scores if isinstance(scores, list | tuple) else [ladder if scores is None else scores]
         given: Given = {pattern: {} for pattern in patterns} | ({} if tasks is None else read_tasks(tasks))
-        scored = ladder_scores(sources, rungs, given, whole.plans.index.difference(rungs.plans.index))
+        excluded = whole.plans.index.difference(rungs.plans.index)
+        scored = ladder_scores(sources, rungs, given, excluded, columns if scores is None else None)
     asked = _questions(at_least, scored.tasks)
     if earlier and hero is None and live is None and not settings:
         return replace(earlier, _intervals=intervals or earlier._intervals, _at_least=asked or earlier._at_least)

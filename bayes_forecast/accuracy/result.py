@@ -138,9 +138,7 @@ class AccuracyForecast(Result):
     @property
     def tasks(self) -> pd.DataFrame:
         table = pd.DataFrame(map(asdict, self._tasks)).drop(columns="percent").rename(columns={"name": "task"})
-        return table.assign(
-            at_chance=table["task"].isin([n.about for n in self.warnings if getattr(n, "code", "") == "at_chance"])
-        )
+        return table.assign(at_chance=table["task"].isin([n.about for n in self.warnings if n.code == "at_chance"]))
 
     @property
     def probabilities(self) -> pd.DataFrame:
@@ -247,9 +245,7 @@ def _probability_text(probability: float) -> str:
 def accuracy_groups(result: AccuracyForecast) -> Groups:
     """The fit of the loss as `fit.nc` has it, and the rest below `accuracy`."""
     notes = {"warnings": result.warnings, "assumptions": result.assumptions, "read_notes": result._scored.notes}
-    about: dict[str, Any] = {
-        name: [{"text": note, **getattr(note, "__dict__", {})} for note in each] for name, each in notes.items()
-    }
+    about: dict[str, Any] = {name: [{"text": note, **vars(note)} for note in each] for name, each in notes.items()}
     about |= {"tasks": list(map(asdict, result._tasks)), "findings": list(map(asdict, result.findings))}
     about |= {"intervals": result._intervals, "at_least": result._at_least}
     tables = {"scores": result._scored.table, "live": result._live, "routes": result.routes}

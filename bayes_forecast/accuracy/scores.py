@@ -15,7 +15,7 @@ import pandas as pd
 from bayes_forecast.accuracy.tasks import MEAN, ONE_MINUS, Task, as_share, describe_task
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.notes import Note, counted, listed
-from bayes_forecast.readers import Source, read_scores, read_text_table
+from bayes_forecast.readers import Columns, Source, read_scores, read_text_table
 from bayes_forecast.readers.names import fold, is_accuracy, is_loss
 from bayes_forecast.runs.numbers import parse_number
 from bayes_forecast.runs.runset import Ladder, RunSet, complete_columns
@@ -81,12 +81,14 @@ def _task_cell(column: str, cell: str, place: str) -> Any:
     return int(number) if column == "questions" else number
 
 
-def ladder_scores(sources: Sequence[Source], ladder: Ladder, given: Given, excluded: Iterable[str] = ()) -> Scores:
+def ladder_scores(
+    sources: Sequence[Source], ladder: Ladder, given: Given, excluded: Iterable[str] = (), columns: Columns = None
+) -> Scores:
     """The tasks, their scores and own losses on the ladder's runs, and what was assumed."""
     patterns = list(given or USUAL_PATTERNS)
     losses = [said["loss"] for said in given.values() if "loss" in said]
     guessed = [] if losses else [guess for pattern in patterns for guess in _loss_names(pattern)]
-    table, notes = _read(sources, [*patterns, *losses, *guessed])
+    table, notes = _read(sources, [*patterns, *losses, *guessed], columns=columns)
     found = list(table["metric"].unique())
     chosen = _choose_tasks(found, given, ladder.metric)
     for metric, said in chosen.items():
@@ -191,8 +193,10 @@ def with_checkpoints[Runs: RunSet](runs: Runs, rows: pd.DataFrame) -> Runs:
     return replace(runs, checkpoints=complete_columns(runs.plans, rows)[1], given_rates=runs.logged_rates)
 
 
-def _read(sources: Sequence[Source], patterns: list[str], *, live: bool = False) -> tuple[pd.DataFrame, list[Note]]:
-    read = [read_scores(source, list(dict.fromkeys(patterns)), live=live) for source in sources]
+def _read(
+    sources: Sequence[Source], patterns: list[str], *, live: bool = False, columns: Columns = None
+) -> tuple[pd.DataFrame, list[Note]]:
+    read = [read_scores(source, list(dict.fromkeys(patterns)), live=live, columns=columns) for source in sources]
     table = pd.concat([table for table, _ in read], ignore_index=True).astype({"metric": object, "run": object})
     return table, [note for _, notes in read for note in notes]
 

@@ -18,6 +18,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
         "source", metavar="LADDER|FIT", help="a ladder with scores, a saved accuracy.nc, or a fit.nc with --scores"
     )
     options.add_reading_options(parser)
+    options.add_column_option(parser)
     group = parser.add_argument_group("the scores (by default, every metric named like an accuracy)")
     group.add_argument("--task", action="append", metavar="NAME", help="a score's name or pattern; may be repeated")
     group.add_argument("--tasks", metavar="FILE", help="a table of task and any of chance, questions, loss and weight")
@@ -49,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
 
     steps.check_out(AccuracyForecast, args)
     keywords = options.fit_keywords(args) | options.hero_keywords(args)
-    keywords |= options.given(args, "task", "tasks", "scores", "live", "intervals")
+    keywords |= options.given(args, "task", "tasks", "scores", "live", "intervals", "columns")
     if args.at_least:
         keywords["at_least"] = [(text.rpartition("=")[0] or MEAN, text.rpartition("=")[2]) for text in args.at_least]
     source: Any = args.source

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
 from bayes_forecast.accuracy.result import AccuracyForecast, accuracy_groups
 from bayes_forecast.accuracy.scores import EARLIEST
@@ -18,7 +17,7 @@ from bayes_forecast.intervals import records
 from bayes_forecast.report.blocks import Answer, Block, Code, Heading, Paragraph, Table
 from bayes_forecast.report.charts import GREY, INK, PALETTE, Chart, Dots, Layer, Level, Tip, interval_layers
 from bayes_forecast.report.common import alerts, interval_widths, reproduction, small_print
-from bayes_forecast.report.figures import figure_of, save_figure
+from bayes_forecast.report.figures import Sheet, figure_of, save_figure
 from bayes_forecast.report.ladder import flops_text
 from bayes_forecast.report.page import write_page
 from bayes_forecast.report.text import write_csv
@@ -35,7 +34,7 @@ def summary(result: AccuracyForecast) -> list[Block]:
     return [*_answer(result), *small_print(result)]
 
 
-def figure(result: AccuracyForecast) -> Figure:
+def figure(result: AccuracyForecast) -> Sheet:
     charts, (first, *_) = _charts(result, MOST_IN_FIGURE), result._sentences()
     more = result.final["task"].nunique() - len(charts)
     caption = [*cautions(result)[:2], *[f"{more} more are in accuracy.csv."] * bool(more)]

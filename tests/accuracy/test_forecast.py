@@ -161,10 +161,13 @@ def test_the_pymc_model_holds_the_scores(result, table):
 
 
 def test_the_command_saves_what_it_prints_and_goes_on_from_it(cli, table, tmp_path):
-    table.rename(columns={"acc_piqa": "=acc <b>piqa</b>"}).to_csv(tmp_path / "ladder.csv", index=False)
+    table.rename(columns={"acc_piqa": "=acc <b>piqa</b>", "params": "weights"}).to_csv(
+        tmp_path / "ladder.csv", index=False
+    )
     plan = pd.DataFrame({"run": ["b", "a", "b"], **HERO, "tokens": [5e11, 1e11, 2e11]})
     plan.to_csv(tmp_path / "plan.csv", index=False)
-    words = ["--task", "*piqa*", "--at-least", "70", "--hero", tmp_path / "plan.csv", "--interval", 99]
+    words = ["--column", "params=weights", "--task", "*piqa*"]
+    words += ["--at-least", "70", "--hero", tmp_path / "plan.csv", "--interval", 99]
     status, out, _ = cli("accuracy", tmp_path / "ladder.csv", *words, "--out", tmp_path / "out", "--json")
     assert status == 0
     printed, written = json.loads(out), pd.read_csv(tmp_path / "out" / "accuracy.csv")
@@ -178,7 +181,7 @@ def test_the_command_saves_what_it_prints_and_goes_on_from_it(cli, table, tmp_pa
 def test_a_case_is_scored_without_its_outcomes(table, tmp_path):
     hero = with_scores(simulated_ladder([HERO["params"]], [50], checkpoints=2), seed=1)
     table.to_csv(tmp_path / "ladder.csv", index=False)
-    (tmp_path / "tasks.csv").write_text("task,chance\nacc_piqa,\n")
+    (tmp_path / "tasks.csv").write_text("task\nacc_piqa\n")
     scored = []
     for outcomes in (hero, hero.assign(acc_piqa=0.6, loss=3.0)):
         outcomes.to_csv(tmp_path / "hero.csv", index=False)

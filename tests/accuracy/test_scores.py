@@ -157,3 +157,22 @@ def test_the_harnesss_latest_score_of_a_checkpoint_stands(tmp_path):
     with pytest.raises(bf.InputError) as caught:
         read_scores(tmp_path, ["piqa/acc"])
     assert caught.value.code == "bad_json"
+
+
+def test_a_trainers_logs_give_what_a_table_gives(read, table, tmp_path):
+    """Scores are on lines of their own, a step after the loss, and the loss is a perplexity."""
+    entries = ['metric = "eval/ppl"\nperplexity = true']
+    for name, run in table.groupby("run"):
+        lines = []
+        for row in run.itertuples():
+            step = round(row.tokens / 1e5)
+            lines += [{"step": step - 1, "eval/ppl": np.exp(row.loss)}]
+            lines += [{"step": step, "eval/piqa/acc_norm": 100 * row.acc_piqa, "eval/piqa/acc_norm_stderr": 1.0}]
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, lines)) + "\n")
+        plan = f"params = {row.params}\ntotal_tokens = {row.total_tokens}\nbatch_tokens = 100000"
+        entries.append(f'[[runs]]\nname = "{name}"\nsource = "{name}.jsonl"\n{plan}')
+    (path := tmp_path / "ladder.toml").write_text("\n".join(entries))
+    tasks, scores, codes = read(path, "eval/*/acc_norm*", ladder=bf.read_ladder(path))
+    assert list(tasks) == ["eval/piqa/acc_norm"] and "scores_left_out" not in codes
+    columns = ["run", "tokens", "value"]
+    pd.testing.assert_frame_equal(scores[columns], read(table, "acc_piqa")[1][columns])
