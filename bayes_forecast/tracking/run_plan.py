@@ -194,7 +194,8 @@ class RunPlan:
         start = _parting(with_phases(self.issued, phases_of(self.issued, self.rate)), plan)
         if same_setting(start, self.total) and same_setting(plan["total_tokens"], self.total):
             return self
-        return replace(self, change=PlanChange(min(start, plan["total_tokens"] * (1 - 1e-9)), plan, changes))
+        start = min(start, plan["total_tokens"] * (1 - 1e-9))
+        return replace(self, change=PlanChange(start, plan, changes | {"phases": plan["phases"]}))
 
     def _with_settings(self, changes: Plan) -> dict[str, Any]:
         plan = dict(self.issued)
