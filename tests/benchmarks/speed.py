@@ -1,13 +1,12 @@
 """Time the product against the script that a user would write by hand, as whole processes, in turn.
 
-    python -m tests.benchmarks.speed LADDERS [--repeats 5] [--only WORD]
+    python -m tests.benchmarks.speed LADDERS [--repeats 3] [--only WORD]
 
 LADDERS is the folder that holds plain_pymc.py.
 """
 
 import argparse
 import compileall
-import json
 import os
 import re
 import subprocess
@@ -19,19 +18,11 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
+import pandas as pd
 
 from tests.ladders import MARIN, simulated_ladder
 
 COMMAND = Path(sys.executable).parent / "bayes-forecast"
-SECOND_LADDER = """
-import sys, time, bayes_forecast as bf
-for floor, folder in ((1.5, "first"), (None, "second")):
-    start = time.perf_counter()
-    ladder = bf.read_ladder(sys.argv[1])
-    fit = bf.fit(ladder, floor=floor, exclude=ladder.plans.index[:1] if floor else ())
-    bf.save(bf.forecast(fit, sys.argv[2]), folder, overwrite=True)
-print(time.perf_counter() - start)
-"""
 # A child's peak memory starts at its parent's, so a small process in between does the measuring.
 MEASURE = """
 import os, subprocess, sys
@@ -41,45 +32,60 @@ sys.exit(os.waitstatus_to_exitcode(status))
 """
 
 
-def timed(words, folder, status=0, **environment):
-    """Seconds, peak MiB and output of one process."""
+def timed(words, folder, **environment):
+    """Seconds and peak MiB of one process."""
     start = time.perf_counter()
     words = [sys.executable, "-S", "-c", MEASURE, *map(str, words)]
     done = subprocess.run(words, cwd=folder, env=os.environ | environment, capture_output=True, text=True)
-    assert done.returncode == status, done.stderr
-    return time.perf_counter() - start, int(done.stderr.split()[-1]) / 1024, done.stdout
+    assert done.returncode == 0, done.stderr
+    return time.perf_counter() - start, int(done.stderr.split()[-1]) / 1024
 
 
-def jobs(folder):
-    """Each job's target, as a share of the plain script's time, and its command."""
+def jobs(folder, ladders):
+    """Each job's target, as a share of the plain script's time, and its command. A large one has a tenth beside it."""
     ladder, plan, out = MARIN / "ladder.csv", MARIN / "hero.csv", ["--out", "out", "--overwrite"]
     live = [MARIN / "as_logged.csv", "--events", MARIN / "events.csv"]
+    hero, olmo = ["--params", "20B", "--total-tokens", "1T"], ladders / "accuracy" / "olmo"
+    pd.read_csv(olmo / "hero.csv").filter(regex="^(run|schedule)$|params$|tokens$|flops$|fraction$").to_csv(
+        folder / "olmo.csv", index=False
+    )
+    tasks = [olmo / "ladder.csv", "--metric", "loss", "--tasks", olmo / "tasks.csv", "--hero", "olmo.csv"]
     found = {
-        "forecast, warm": (
-            0.7,
-            [COMMAND, "forecast", ladder, "--hero", plan, "--out", "hero", "--overwrite", "--json"],
-        ),
-        "forecast, first time": (2.5, [COMMAND, "forecast", ladder, "--hero", plan, *out]),
-        "second ladder": (0.25, [sys.executable, "-c", SECOND_LADDER, ladder, plan]),
-        "forecast, saved fit": (0.2, [COMMAND, "forecast", "hero/fit.nc", "--total-tokens", "15T", *out]),
-        "track": (0.2, [COMMAND, "track", "hero/fit.nc", *live, "--out", "live"]),
-        "--help": (0.03, [COMMAND, "--help"]),
-        "usage error": (0.03, [COMMAND, "forecast", "--nonsense"]),
-        "compare": (4, [COMMAND, "compare", ladder, "--hero", plan, "--out", "compared", "--overwrite"]),
+        "forecast, warm": (0.3, ["forecast", ladder, "--hero", plan, "--out", "hero", "--overwrite"]),
+        "forecast, first time": (1.2, ["forecast", ladder, "--hero", plan, *out]),
+        "what-if": (0.15, ["forecast", "hero/fit.nc", "--total-tokens", "15T", *out]),
+        "track": (0.15, ["track", "hero/fit.nc", *live, "--out", "live"]),
+        "--help": (0.03, ["--help"]),
+        "compare": (4, ["compare", ladder, "--hero", plan, *out]),
+        "accuracy": (2, ["accuracy", *tasks, *out]),
     }
-    for sizes, ratios, points in ((10, 10, 1), (50, 20, 1), (8, 5, 10_000), (8, 5, 100_000)):
-        table = simulated_ladder(np.geomspace(5e7, 2e9, sizes), np.geomspace(10, 300, ratios), points, noise=0.003)
+
+    def runs(sizes, ratios, points, **law):
+        return simulated_ladder(np.geomspace(5e7, 2e9, sizes), np.geomspace(10, 300, ratios), points, 0.003, **law)
+
+    for sizes, ratios, points, target in ((10, 50, 1, ""), (100, 50, 1, 2), (3, 10, 200, ""), (30, 10, 200, 2)):
         path = folder / f"{sizes * ratios}x{points}.csv"
-        table.to_csv(path, index=False)
-        hero = ["--params", "20B", "--total-tokens", "1T"]
-        found[f"{sizes * ratios:,} runs of {points:,} points"] = (8, [COMMAND, "forecast", path, *hero, *out])
-    return found
+        runs(sizes, ratios, points).to_csv(path, index=False)
+        found[f"{sizes * ratios:,} runs of {points} points"] = (target, ["forecast", path, *hero, *out])
+    for count, target in ((500, ""), (5000, 1)):
+        every = ["--params", "23B", "--total-tokens", "18T", "--every-tokens", 18e12 / count]
+        found[f"{count:,} checkpoints"] = (target, ["forecast", ladder, *every, *out])
+    for count, target in ((3, ""), (25, 4)):
+        tables = [runs(3, 3, 1, seed=index, alpha=0.25 + 0.001 * index) for index in range(count)]
+        pd.concat(tables, keys=[f"r{index}" for index in range(count)], names=["recipe"]).reset_index(0).to_csv(
+            folder / f"recipes{count}.csv", index=False
+        )
+        found[f"{count} recipes"] = (target, ["speedup", f"recipes{count}.csv", *hero, *out])
+    cases = sorted((ladders / "cases").iterdir())
+    found[f"backtest of {len(cases[5::10])}"] = ("", ["backtest", *cases[5::10], *out])
+    found[f"backtest of {len(cases)}"] = (6, ["backtest", ladders / "cases", *out])
+    return {name: (target, [COMMAND, *words]) for name, (target, words) in found.items()}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ladders", type=Path)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", default="", help="a pattern for the jobs to run")
     args = parser.parse_args()
     plain = [sys.executable, args.ladders.resolve() / "plain_pymc.py", MARIN / "ladder.csv"]
@@ -87,29 +93,23 @@ def main():
     seconds, memory = defaultdict(list), {}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        chosen = {name: job for name, job in jobs(folder).items() if re.search(f"warm|{args.only}", name)}
-        for turn in range(-1, args.repeats):  # the first turn warms the caches, and is not counted
-            took, memory["plain"], summary = timed(plain, folder)
-            seconds["plain"].append(took)
+        every = jobs(folder, args.ladders.resolve())
+        chosen = {"plain script": ("", plain)} | {
+            n: job for n, job in every.items() if re.search(f"warm|{args.only}", n)
+        }
+        for name, (_, words) in chosen.items():
+            if re.search("plain|warm|compare|^3 recipes", name):  # these compile what the others need
+                timed(words, folder)
+        for turn in range(args.repeats):
             for name, (_, words) in chosen.items():
-                empty = {
-                    "BAYES_FORECAST_CACHE": f"{folder}/{turn}",
-                    "PYTENSOR_FLAGS": f"base_compiledir={folder}/{turn}",
-                }
-                empty |= {"MPLCONFIGDIR": f"{folder}/{turn}", "NUMBA_CACHE_DIR": f"{folder}/{turn}"}
-                took, memory[name], out = timed(
-                    words, folder, 2 * ("error" in name), **empty if "first" in name else {}
-                )
-                seconds[name].append(float(out) if name == "second ladder" else took)
-                if name == "forecast, warm":
-                    ess = json.loads(out)["sampler"][0]["ess_bulk"]
-    base = median(seconds["plain"][1:])
+                empty = dict.fromkeys(["BAYES_FORECAST_CACHE", "MPLCONFIGDIR", "NUMBA_CACHE_DIR"], f"{folder}/{turn}")
+                empty["PYTENSOR_FLAGS"] = f"base_compiledir={folder}/{turn}"
+                took, memory[name] = timed(words, folder, **empty if "first" in name else {})
+                seconds[name].append(took)
+    base = median(seconds["plain script"])
     print(f"{'job':28}{'seconds':>9}{'ratio':>8}{'target':>8}{'MiB':>7}")
     for name, times in seconds.items():
-        took, target = median(times[1:]), chosen[name][0] if name in chosen else ""
-        print(f"{name:28}{took:9.2f}{took / base:8.3f}{target:>8}{memory[name]:7.0f}")
-    plain_ess = min(float(line.split()[5]) for line in summary.splitlines()[1:] if len(line.split()) == 10)
-    print(f"smallest bulk ESS: {ess:.0f} against the plain script's {plain_ess:.0f}")
+        print(f"{name:28}{median(times):9.2f}{median(times) / base:8.3f}{chosen[name][0]:>8}{memory[name]:7.0f}")
 
 
 if __name__ == "__main__":
