@@ -132,7 +132,7 @@ def test_a_fresh_kernel_shows_plots_and_tables(marin_folder):
 def test_the_forecast_joins_the_datatree(marin_forecast):
     predictions = marin_forecast.to_datatree()["predictions"]["loss"]
     assert predictions.dims == ("chain", "draw", "checkpoint")
-    assert float(predictions[..., -1].median()) == pytest.approx(marin_forecast.final["median"].item())
+    assert float(predictions[..., -1].median()) == pytest.approx(marin_forecast.table["median"].iloc[-1])
 
 
 @pytest.mark.parametrize("terminal", [True, False])

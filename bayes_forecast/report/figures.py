@@ -48,7 +48,7 @@ def figure_of(
     rows, width = -(-len(charts) // columns), max(PANEL_WIDTH * columns, 8.5)
     found = [f"Problem: {finding.text}" for finding in problems(findings)]
     found[MOST_PROBLEMS:] = [f"The report has {len(found) - MOST_PROBLEMS} more."] * (len(found) > MOST_PROBLEMS)
-    banner = [line for text in found for line in textwrap.wrap(plain(text, 300), int(width * 10.5))]
+    banner = [line for text in found for line in textwrap.wrap(plain(text, 500), int(width * 10.5))]
     title, caption = textwrap.fill(plain(title), int(width * 9)), textwrap.fill(plain(caption, 900), int(width * 14))
     above = 0.18 + LINE_HEIGHT * len(banner)
     top = above + 0.52 + LINE_HEIGHT * (title.count("\n") + 1)
