@@ -24,7 +24,7 @@ MOST_RUNS = 3
 def ladder_assumptions(fit: Fit, *, everything: bool = False) -> list[Note]:
     """Those that can change the answer; a diagnosis asks for `everything`."""
     ladder, data = fit.ladder, fit.members[0].model.data
-    plans, notes = ladder.plans, [note if isinstance(note, Note) else Note(note) for note in ladder.notes]
+    plans, notes = ladder.plans, [note if isinstance(note, Note) else Note(note, "note") for note in ladder.notes]
     if (fitted := len(set(data.points.run))) < len(plans):
         text = f"Of the ladder's {len(plans):,} runs, neighbours are averaged into {fitted:,}; the {LARGEST_RUNS} "
         notes.append(Note(f"{text}largest stand alone.", "rungs_merged"))

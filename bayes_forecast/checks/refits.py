@@ -128,8 +128,8 @@ def held_out_finding(table: pd.DataFrame) -> Finding:
         text += f"{answer_text(end.to_dict())}, and measured {loss_text(end['loss'])}: {how}."
     else:
         text = f"Held out, the {counted(len(ends), 'largest rung')} ended typically {how} their forecast from the "
-        text += f"smaller ones, and {inside.sum()} inside its 90% interval"
-        text += "." if inside.all() else f" (not {listed(ends['run'][~inside], 3)})."
+        text += f"smaller ones, with {inside.sum()} inside the 90% interval"
+        text += "." if inside.all() else f" (outside: {listed(ends['run'][~inside], 3)})."
     values = {"miss_percent": 100 * miss, "sigmas": sigmas}
     if inside.mean() >= 0.5 and abs(sigmas) < CLEAR_SIGMAS:
         return Finding("held_out", "ok", text, code="held_out_hit", values=values)
