@@ -12,7 +12,7 @@ from bayes_forecast.notes import Finding, listed
 REPLICATES = 400
 LARGEST_SCALE = 2.5  # prior standard deviations: replicates get no more error than the priors allow
 RARE_SIGMAS, GROSS_SIGMAS = 3.0, 5.0
-CONFLICT_SIGMAS, GROSS_CONFLICT, GROSS_ERROR = 3.0, 5.0, 4.0
+CONFLICT_SIGMAS, GROSS_CONFLICT, GROSS_SCATTER = 3.0, 5.0, 4.0
 INFORMED_WIDTH, INFORMED_SHIFT = 0.8, 1.0
 ONE_LINE = 0.15  # standard deviation of the rungs across their main direction, in log size and log length
 MISFITS = {
@@ -109,7 +109,7 @@ def conflict_findings(member: Posterior) -> list[Finding]:
     if shifts.index[0] in errors:
         text += " The runs stray from the law far more than those of other ladders."
     remedy = f"Check the rungs' losses and counts; if they are right, see what wider {option('priors')} do."
-    gross = shifts.abs() > np.where(shifts.index.isin(errors), GROSS_ERROR, GROSS_CONFLICT)
+    gross = shifts.abs() > np.where(shifts.index == member.model.errors.names.own, GROSS_SCATTER, GROSS_CONFLICT)
     level = "problem" if gross.any() else "note"
     return [Finding("priors", level, text, remedy, code="prior_conflict", values=shifts.to_dict())]  # type: ignore[arg-type]
 
