@@ -79,9 +79,12 @@ def _routes(routes: pd.DataFrame) -> list[Block]:
 
 def _charts(result: AccuracyForecast, most: int) -> list[Chart]:
     names = sorted(result.final["task"].unique(), key=lambda name: name != MEAN)[:most]
-    charts = [_chart(result, name) for name in names]
-    # One legend serves all.
-    return charts[:1] + [replace(c, layers=[replace(layer, label="") for layer in c.layers]) for c in charts[1:]]
+    charts, explained = [], set()
+    for chart in (_chart(result, name) for name in names):  # a legend entry stands once, where it is first needed
+        layers = [replace(layer, label="") if layer.label in explained else layer for layer in chart.layers]
+        explained |= {layer.label for layer in layers}
+        charts.append(replace(chart, layers=layers))
+    return charts
 
 
 def _chart(result: AccuracyForecast, name: str) -> Chart:
