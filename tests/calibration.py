@@ -17,7 +17,7 @@ from tests.ladders import MARIN
 RANK_DRAWS = 199  # thinned from 1,000, so that they are close to independent
 
 
-def calibrate(trials, seed=0, unfrozen=False):
+def simulated_ranks(trials, seed=0, unfrozen=False):
     """The truth's rank among the draws, as a share, for each parameter and for the hero's final loss.
 
     Marin's ladder gives the design. Whatever is scaled to the data stays at its value there, except for the
@@ -32,7 +32,7 @@ def calibrate(trials, seed=0, unfrozen=False):
         rng = np.random.default_rng([seed, trial])
         truth = template.prior.draw(1, rng)
         log_loss = template.simulate(truth, rng)[0]
-        model = LadderModel(template.variant, replace(template.data, log_loss=log_loss))
+        model = template.with_losses(log_loss)
         outcome = Predictive(model, truth, hero_points).sample(rng)[1].item()
         member = sample_posterior(model, seed=trial, draws=250)
         below = {name: values < truth[name] for name, values in member.draws(RANK_DRAWS).items()}

@@ -22,6 +22,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     parser.add_argument("--model", metavar="NAME|FILE", help="the variant to start from (default: default)")
     options.add_reading_options(parser)
     parser.add_argument("--exclude", action="append", metavar="RUN", help="leave out a table's run; may be repeated")
+    parser.add_argument("--best", action="store_true", help="of a sweep, keep the best run of each size and length")
     parser.add_argument("--seed", type=int, metavar="N", help="of the scores; the learning draws nothing at random")
     parser.add_argument("--draws", type=int, metavar="N", help="draws a chain (default: until they can be trusted)")
     text = "the variant file; or a folder, for variant.toml with the scores and a report"

@@ -15,7 +15,7 @@ import tomli_w
 from bayes_forecast.errors import InputError
 from bayes_forecast.evaluation.backtesting import Backtest, read_backtest_cases, score_cases
 from bayes_forecast.evaluation.cases import Case
-from bayes_forecast.evaluation.hyperpriors import Emulator, constants_of, learner, moved
+from bayes_forecast.evaluation.hyperpriors import FARTHEST, Emulator, constants_of, learner, moved
 from bayes_forecast.fitting import DEFAULT_SEED, LadderSource, check_sampling
 from bayes_forecast.intervals import records
 from bayes_forecast.model.variants import ModelSource, Variant, load_model
@@ -25,7 +25,6 @@ from bayes_forecast.results import Result, warns
 from bayes_forecast.threads import single_threaded
 
 NAME = "calibrated"
-FAR = 2.5  # standard deviations of a hyperprior
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -105,6 +104,7 @@ def calibrate(
     hero_flops: float | str | None = None,
     model: ModelSource = "default",
     exclude: Iterable[str] = (),
+    best: bool = False,
     metric: str | None = None,
     perplexity: bool = False,
     seed: int = DEFAULT_SEED,
@@ -119,7 +119,7 @@ def calibrate(
         As for `backtest`: a folder of cases, or one table and the compute from which its runs are heroes.
     model : name, path or Variant
         The starting point. Its constants shrink the learnt ones, so that one case moves them only a little.
-    exclude, metric, perplexity, seed, draws, executor
+    exclude, best, metric, perplexity, seed, draws, executor
         As for `backtest`. The last three affect the scores alone, since the learning draws nothing at random.
 
     Returns
@@ -133,7 +133,7 @@ def calibrate(
     True
     """
     check_sampling(seed, draws)
-    start, found = load_model(model), read_backtest_cases(cases, hero_flops, metric, perplexity, exclude)
+    start, found = load_model(model), read_backtest_cases(cases, hero_flops, metric, perplexity, exclude, best)
     if folders := [name for name, case in found.items() if not isinstance(case, Case)]:
         raise InputError(f"Calibrating needs cases of losses, and {listed(folders)} holds accuracies.", "no_cases")
     usable = [case for case in found.values() if isinstance(case, Case)]
@@ -147,11 +147,14 @@ def calibrate(
         found, {NAME: {case.name: without[case.family] for case in usable}}, 0.0, seed, draws, executor
     )
     far = [
-        name for each, step in zip(constants_of(start), steps, strict=True) if abs(step) > FAR for name in each.names
+        name
+        for each, step in zip(constants_of(start), steps, strict=True)
+        if abs(step) >= FARTHEST
+        for name in each.names
     ]
     unfinished = Note(
-        f"The cases pull {listed(dict.fromkeys(far))} far from the start, where the learning is only approximate. "
-        "Check the new variant with a backtest.",
+        f"The cases pull {listed(dict.fromkeys(far))} as far as one calibration may move them. Check the new variant "
+        "with a backtest, and calibrate again from it if it still misses.",
         "far_from_start",
     )
     remedy = "Do not rely on them for ladders like these. Start from a variant with larger errors, or add cases."

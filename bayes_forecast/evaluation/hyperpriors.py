@@ -25,6 +25,7 @@ from bayes_forecast.model.variants import Variant, error_model_of, kinds_of, val
 CENTRES = {"floor_share": 0.2, "exponents": 0.1, "coupling": 0.2, "unseen": 0.4}
 WIDTHS = {"floor_share": 0.2, "exponents": 0.2}
 ERRORS = {"law": 0.4, "high_loss": 0.4, "run": 0.3}
+FARTHEST = 2.0  # standard deviations that a constant may move: the emulator does not hold beyond
 MISSES = stats.t(6)  # a hero's miss over its forecast's spread; heavy tails keep one odd family from ruling
 MOST_CHECKPOINTS = 12  # of a hero run, whose checkpoints miss together
 SCALE_DRAWS = 128
@@ -120,7 +121,8 @@ def learner(emulators: Sequence[Emulator]) -> Callable[[str | None], np.ndarray]
         log_density = MISSES.logpdf((outcomes - median) / np.exp(log_spread)) - log_spread
         return float(steps @ steps / 2 - weights[kept] @ log_density[kept])
 
-    return lambda left_out: optimize.minimize(cost, np.zeros(slopes.shape[-1]), args=(family != left_out,)).x
+    start, bounds = np.zeros(slopes.shape[-1]), optimize.Bounds(-FARTHEST, FARTHEST)
+    return lambda left_out: optimize.minimize(cost, start, args=(family != left_out,), bounds=bounds, tol=1e-10).x
 
 
 def quick_forecast(model: LadderModel, points: Points) -> np.ndarray:

@@ -2,15 +2,13 @@
 
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
 from bayes_forecast.errors import InputError
 from bayes_forecast.evaluation.calibration import Calibration
 from bayes_forecast.files import refuse_existing
 from bayes_forecast.report.backtest import READING, charts_of, figures_table
 from bayes_forecast.report.blocks import Answer, Block, Code, Heading, Paragraph, Table
 from bayes_forecast.report.common import alerts, small_print
-from bayes_forecast.report.figures import figure_of, save_figure
+from bayes_forecast.report.figures import Sheet, figure_of, save_figure
 from bayes_forecast.report.page import write_page
 from bayes_forecast.report.text import write_csv
 
@@ -32,7 +30,7 @@ def summary(result: Calibration) -> list[Block]:
     ]
 
 
-def figure(result: Calibration) -> Figure:
+def figure(result: Calibration) -> Sheet:
     families = len(result.left_out.families)
     caption = f"Intervals are pointwise. Coverage is the mean over families ({families}). bayes-forecast."
     title = "Each family, forecast with constants learnt without it"

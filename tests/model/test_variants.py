@@ -1,9 +1,12 @@
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
 from scipy.optimize import curve_fit
 
 import bayes_forecast as bf
+from bayes_forecast.model.laws import find_law
 from bayes_forecast.model.variants import model_path
 from tests.ladders import MARIN, SIZES, simulated_ladder, true_loss
 
@@ -49,15 +52,16 @@ def test_the_annealing_variant_forecasts_a_schedule_that_no_rung_ran():
 
 
 @pytest.mark.parametrize(
-    ("model", "columns", "missing"),
+    ("model", "columns"),
     [
-        ("chinchilla", ["run", "total_flops", "loss"], "params and total_tokens"),
-        ("annealing", ["run", "params", "total_tokens", "loss"], "checkpoints along the runs.*a schedule or an lr"),
+        ("chinchilla", ["run", "total_flops", "loss"]),
+        ("annealing", ["run", "params", "total_tokens", "loss"]),
     ],
 )
-def test_a_variant_says_what_it_misses(model, columns, missing):
-    with pytest.raises(bf.InputError, match=missing):
+def test_a_variant_says_what_it_misses(model, columns):
+    with pytest.raises(bf.InputError, match=model) as raised:
         bf.fit(pd.read_csv(MARIN / "ladder.csv").groupby("run").tail(1)[columns], model=model)
+    assert raised.value.code == "unsuitable_model"
 
 
 def test_overridden_priors_take_effect_and_are_reported():
@@ -66,7 +70,7 @@ def test_overridden_priors_take_effect_and_are_reported():
     np.testing.assert_allclose(fit.posterior["floor"], 1.4)
     np.testing.assert_allclose(fit.posterior["surprise"].quantile([0.05, 0.95]), [0.01, 0.02], rtol=0.05)
     said = bf.forecast(fit, params="23B").assumptions
-    assert {"The floor is set to 1.4.", "The prior for surprise is set to 0.01 to 0.02."} <= set(said)
+    assert [note.code for note in said if note.code.endswith("_given")] == ["floor_given", *["prior_given"] * 2]
 
 
 def test_a_copy_with_one_line_changed_is_a_new_variant(tmp_path):
@@ -76,29 +80,41 @@ def test_a_copy_with_one_line_changed_is_a_new_variant(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "complaint"),
+    ("old", "new", "code"),
     [
-        ("[priors.alpha]", "[priors.alfa]", "no prior named 'alfa'"),
-        ("reach =", "reech =", "errors.reech: this key is not known"),
-        ("[0.158, 0.306]", "[0.3, 0.1]", "priors.alpha: the range must run from low to high"),
-        ("[0.21, 0.79]", "[0.2, 1.5]", "size_share must lie between 0 and 1"),
-        ('law = "whole-curve"', 'law = "mine"', "register_law"),
-        ('law = "whole-curve"', 'format = 2\nlaw = "whole-curve"', "newer format"),
-        ("[errors]", "[errors", "TOML"),
+        ("[priors.alpha]", "[priors.alfa]", "unknown_prior"),
+        ("reach =", "reech =", "unknown_key"),
+        ("[0.78, 1.28]", "[1.28, 0.78]", "bad_variant"),
+        ("[0.21, 0.79]", "[0.2, 1.5]", "bad_prior"),
+        ("version = 2", "version = 99", "bad_variant"),
+        ('law = "whole-curve"', 'law = "mine"', "unknown_law"),
+        ('law = "whole-curve"', 'format = 2\nlaw = "whole-curve"', "newer_format"),
+        ("[errors]", "[errors", "bad_toml"),
     ],
 )
-def test_a_bad_variant_file_names_its_fault(tmp_path, old, new, complaint):
+def test_a_bad_variant_file_names_its_fault(tmp_path, old, new, code):
     (tmp_path / "bad.toml").write_text(model_path("default").read_text().replace(old, new))
-    with pytest.raises(bf.InputError, match=complaint):
+    with pytest.raises(bf.InputError) as raised:
         bf.load_model(tmp_path / "bad.toml")
+    assert raised.value.code == code
+
+
+def test_classic_is_the_released_default_and_the_default_takes_its_priors():
+    released = bf.load_model(Path(__file__).parent.parent / "fixtures" / "golden" / "510cf2b" / "variant.toml")
+    classic, apart = bf.load_model("classic"), {"name", "description"}
+    assert classic.model_dump(exclude=apart) == released.model_dump(exclude=apart)
+    assert set(bf.load_model().priors) == set(classic.priors)
+    assert set(vars(bf.load_model().errors)) == set(vars(classic.errors))
 
 
 def test_a_built_in_law_cannot_be_replaced():
-    with pytest.raises(bf.InputError, match="built-in"):
+    with pytest.raises(bf.InputError):
         bf.register_law("chinchilla", lambda p, x, xp: x.progress, parameters={})
+    assert find_law("chinchilla").built_in
 
 
 def test_a_law_that_gives_no_loss_is_refused_before_compiling():
     bf.register_law("negative", lambda p, x, xp: -p.amplitude * x.progress, parameters={"amplitude": "positive"})
-    with pytest.raises(bf.InputError, match="not positive and finite"):
+    with pytest.raises(bf.InputError) as raised:
         bf.fit(MARIN / "ladder.csv", model=bf.load_model().with_law("negative"))
+    assert raised.value.code == "bad_law"

@@ -3,6 +3,8 @@
 docs/model.md has the equations. Once a release has saved fits with it, nothing here may change.
 """
 
+from typing import Literal
+
 import numpy as np
 from pydantic import Field
 
@@ -27,6 +29,7 @@ class SettingsV2(ErrorSettings):
     """Standard deviations in log loss at the usual slope, but for `reach` and `early`."""
 
     version: int = 2
+    kind: Literal["correlated"] = "correlated"
     law: float = Field(default=0.02, ge=0, description="the model discrepancy: what the law misses at one scale")
     reach: float = Field(default=6.5, gt=0, description="over how much log size and log tokens that changes")
     shape: float = Field(default=0.01, ge=0, description="what the law misses of the shape of every curve")

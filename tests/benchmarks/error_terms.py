@@ -1,0 +1,52 @@
+"""Draw docs/errors.png: a few draws of each error term of the default, for Marin's ladder.
+
+python -m tests.benchmarks.error_terms
+"""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+import bayes_forecast as bf
+from bayes_forecast.forecasting import resolve_hero
+from bayes_forecast.model.error_models import gaussian_draws
+from tests.ladders import MARIN
+
+
+def main():
+    fit, rng = bf.fit(MARIN / "ladder.csv"), np.random.default_rng(1)
+    member, plans = fit.members[0], fit.ladder.plans
+    sizes = np.geomspace(plans["params"].min(), 2.3e10, 120)
+    ratio = (plans["total_tokens"] / plans["params"]).median()
+    plan = pd.DataFrame({"run": map(str, range(len(sizes))), "params": sizes, "total_tokens": ratio * sizes})
+    runs = resolve_hero(fit.ladder, None, plan.assign(tokens=plan["total_tokens"]))[0]
+    across, compute = member.predict(member.points(runs)), runs.flops.to_numpy()
+    hero = resolve_hero(fit.ladder, None, plan={"params": 2.3e10, "total_tokens": 1.8e13}, every_tokens=1.5e11)[0]
+    along = member.predict(member.points(hero)[hero.progress > 0.05])
+    share, surprise = 100 * along.points.progress, np.median(across.scales.unseen)
+    noise = np.diag(np.mean(along.scales.own**2) * along.noise_variance)
+    panels = {
+        "Model discrepancy, given the rungs": (compute, across.typical_covariances().shared),
+        "Surprise, at its median scale": (compute, surprise**2 * across.unseen_covariance),
+        "Model discrepancy along the hero": (share, along.typical_covariances().shared),
+        "The hero's own offset and noise": (share, along.typical_covariances().own + noise),
+    }
+    figure = Figure((10, 5.6), layout="constrained")
+    for axes, (title, (x, covariance)) in zip(figure.subplots(2, 2).flat, panels.items(), strict=True):
+        band = 164.5 * np.sqrt(np.diag(covariance))
+        axes.fill_between(x, -band, band, color="#dbe7f5", label="90% interval")
+        draws = 100 * gaussian_draws(covariance + 1e-13 * np.eye(len(x)), 5, rng)
+        axes.plot(x, draws.T, color="#2a66ad", linewidth=0.9, label=["draws", *["_"] * 4])
+        axes.set(title=title, ylabel="loss (%)", xlabel="share of the run (%)")
+        axes.spines[["top", "right"]].set_visible(False)
+        if x is compute:
+            axes.plot(fit.ladder.flops, np.zeros(len(plans)), "ko", markersize=4, label="rungs")
+            axes.set(xscale="log", xlabel="compute (FLOPs), at the end of a run", ylim=(-2.5, 2.5))
+    figure.axes[0].legend(frameon=False, loc="upper left")
+    figure.savefig(Path(__file__).parents[2] / "docs" / "errors.png", dpi=110)
+
+
+if __name__ == "__main__":
+    main()

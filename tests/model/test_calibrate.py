@@ -1,0 +1,136 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import bayes_forecast as bf
+from bayes_forecast.evaluation.cases import read_cases
+from bayes_forecast.evaluation.hyperpriors import Emulator, constants_of, learner, moved, quick_forecast
+from bayes_forecast.model.features import points_of
+from bayes_forecast.model.ladder_model import LadderModel
+from bayes_forecast.model.training_data import select_training_data
+from bayes_forecast.model.variants import FOLDER
+from tests.ladders import simulated_ladder
+
+START = bf.load_model()
+
+
+def write_case(folder, factor=1.0, seed=0):
+    """The hero ends at `factor` times its law."""
+    folder.mkdir()
+    simulated_ladder(ratios=(10, 40), checkpoints=1, seed=seed).to_csv(folder / "ladder.csv", index=False)
+    hero = simulated_ladder([2e10], checkpoints=1, seed=seed)
+    hero.assign(loss=hero["loss"] * factor).to_csv(folder / "hero.csv", index=False)
+
+
+@pytest.fixture(scope="module")
+def emulator(tmp_path_factory):
+    write_case(folder := tmp_path_factory.mktemp("cases") / "one")
+    return Emulator.of(START, read_cases(folder)[0])
+
+
+def like(emulator, misses, names=None):
+    """Cases whose heroes end this far, in log loss, from the start's median."""
+    return [
+        replace(emulator, case=replace(emulator.case, name=name, outcomes=np.exp(emulator.at_start[0] + miss)))
+        for name, miss in zip(names or map(str, range(len(misses))), misses, strict=True)
+    ]
+
+
+def change(emulator, steps):
+    """Of the median log loss, and of the log of its spread, by a real fit."""
+    data = select_training_data(emulator.case.ladder)
+    forecast = quick_forecast(LadderModel(moved(START, steps), data), points_of(data.scaling, emulator.case.hero))
+    return (forecast - emulator.at_start)[:, -1]
+
+
+def test_many_families_move_the_forecast_to_their_heroes_and_one_only_a_little(emulator):
+    spread = np.linspace(-0.03, 0, 30)
+    one, many = (change(emulator, learner(like(emulator, misses))(None))[0] for misses in ([-0.015], spread))
+    assert -0.005 < one < 0
+    assert many == pytest.approx(-0.015, abs=0.004)
+
+
+def test_even_a_wild_case_moves_no_constant_far(emulator):
+    assert np.abs(learner(like(emulator, [0.5]))(None)).max() < 1.5
+
+
+@pytest.mark.parametrize(("miss", "least", "most"), [(0.04, 0.4, 2), (0.001, -2, -0.3)])
+def test_the_spread_follows_the_misses(emulator, miss, least, most):
+    assert least < change(emulator, learner(like(emulator, [miss, -miss] * 15))(None))[1] < most
+
+
+def test_a_family_counts_once_however_many_cases_it_has(emulator):
+    one, many = like(emulator, [0.02], ["a"]), like(emulator, [0.02] * 5, [f"a-{n}" for n in range(5)])
+    np.testing.assert_allclose(learner(one)(None), learner(many)(None), atol=1e-4)
+
+
+def test_a_left_out_familys_outcome_plays_no_part(emulator):
+    first, second = (learner(like(emulator, [0.02, miss], "ab")) for miss in (0.03, -0.03))
+    np.testing.assert_array_equal(first("b"), second("b"))
+    assert np.abs(first(None) - second(None)).max() > 0.1
+
+
+def test_what_the_user_pinned_stays():
+    pinned = START.with_priors({"coupling": 1.0}, floor=1.5)
+    names = {name for constant in constants_of(pinned) for name in constant.names}
+    assert names == {"alpha", "beta", "surprise", "law", "high_loss", "run"}
+
+
+def test_the_default_differs_from_its_starting_point_only_in_what_is_learnt():
+    start = bf.load_model(FOLDER / "start" / "default.toml")
+    learnt = {name for constant in constants_of(start) for name in constant.names}
+    differing = {name for name, prior in START.priors.items() if prior != start.priors[name]}
+    differing |= {name for name, value in START.errors if value != getattr(start.errors, name)}
+    assert differing
+    assert differing <= learnt
+
+
+@pytest.fixture
+def cases(tmp_path):
+    (tmp_path / "cases").mkdir()
+    for seed, name in enumerate(["a-1", "a-2", "b"]):
+        write_case(tmp_path / "cases" / name, 0.98, seed)
+    return tmp_path / "cases"
+
+
+def test_the_command_writes_a_variant_file_and_keeps_an_earlier_one(cases, cli, tmp_path):
+    status, out, _ = cli("calibrate", cases, "--out", tmp_path / "mine.toml", "--json")
+    answer, mine = json.loads(out), bf.load_model(tmp_path / "mine.toml")
+    assert status == 0
+    assert json.loads(mine.model_dump_json(exclude_none=True)) == answer["variant"] | {"name": "mine"}
+    assert mine.priors["floor_share"].range[0] < START.priors["floor_share"].range[0]
+    assert [row["family"] for row in answer["left_out"]["families"]] == ["a", "b"]
+    assert cli("calibrate", cases, "--out", tmp_path / "mine.toml")[0] == 2
+    assert bf.load_model(tmp_path / "mine.toml") == mine
+
+
+def test_one_case_is_scored_as_the_start_scores_it_and_saved(cases, tmp_path):
+    result = bf.calibrate(cases / "b")
+    assert "one_family" in [note.code for note in result.assumptions]
+    assert result.left_out.overall["score"].item() == bf.backtest(cases / "b").overall["score"].item()
+    bf.save(result, tmp_path / "out")
+    assert bf.load_model(tmp_path / "out" / "variant.toml").priors == result.variant.priors
+    with pytest.raises(bf.InputError) as raised:
+        bf.save(result, tmp_path / "mine.toml")
+    assert raised.value.code == "not_a_folder"
+
+
+def test_heroes_that_stay_far_off_are_a_problem_and_a_warning(tmp_path):
+    for n in range(12):
+        write_case(tmp_path / f"c{n}", 1.15 if n else 0.7)
+    with pytest.warns(bf.ForecastWarning):
+        result = bf.calibrate(tmp_path, draws=100)
+    assert "far_from_start" in [note.code for note in result.warnings]
+
+
+@pytest.mark.parametrize("code", ["unsuitable_model", "no_outcomes"])
+def test_cases_that_teach_nothing_are_refused(cases, code):
+    if code == "no_outcomes":
+        hero = pd.read_csv(cases / "b" / "hero.csv")
+        hero.assign(tokens=hero["tokens"] / 100).to_csv(cases / "b" / "hero.csv", index=False)
+    with pytest.raises(bf.InputError) as raised:
+        bf.calibrate(cases / "b", model="annealing" if code == "unsuitable_model" else "default")
+    assert raised.value.code == code
