@@ -38,7 +38,6 @@ __all__ = [
     "read_scores",
     "read_text_table",
 ]
-NOT_YET = "Not yet a ladder."
 
 
 def read_ladder(
@@ -90,7 +89,7 @@ def read_runs(
     """
     found = _ladders(source, _wanted(Wanted(metric, many=metric is not None), columns), perplexity)
     return {
-        name: replace(ladder, notes=(*ladder.notes, Note(f"{NOT_YET} {lack}", "not_a_ladder", lack.code)))
+        name: replace(ladder, notes=(*ladder.notes, Note(f"Not yet a ladder. {lack}", "not_a_ladder", lack.code)))
         if lack
         else ladder
         for name, (ladder, lack) in found.items()

@@ -404,7 +404,8 @@ def stated_plan(segments: list[Segment], metric: str) -> Plan:
             resumed = [
                 s for s in segments[max(owners) :] if not s.has(metric) and _steps([s]).min(initial=np.inf) > began
             ]
-            segments = [segments[index] for index in sorted(owners)] + resumed
+            resumed_from = [s for s in segments[: min(owners)] if _steps([s]).min(initial=np.inf) < began]
+            segments = resumed_from + [segments[index] for index in sorted(owners)] + resumed
     plan = _layered([segment.table.stated for segment in segments])
     batched = [segment for segment in segments if "batch_tokens" in segment.table.stated and len(_steps([segment]))]
     if len({segment.table.stated["batch_tokens"] for segment in batched}) > 1:

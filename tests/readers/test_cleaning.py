@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from bayes_forecast.errors import InputError
 from bayes_forecast.readers import read_ladder, read_live, read_runs
+from tests.readers.checks import codes, counted, note, refused
 from tests.readers.marin import TABLE, assert_is_marin
 from tests.readers.writers import json_lines, megatron_line, write_events
 
@@ -16,37 +16,34 @@ from tests.readers.writers import json_lines, megatron_line, write_events
 def cleaned(saved, losses, first_step=1):
     rows = "".join(f"{step},{loss}\n" for step, loss in enumerate(losses, first_step))
     runs = read_runs(saved(f"step,loss\n{rows}"))["loss"]
-    return runs.checkpoints.loss.tolist(), " ".join(runs.notes)
+    return runs.checkpoints.loss.tolist(), runs
 
 
 @pytest.mark.parametrize(
-    ("cell", "note"),
+    ("cell", "code"),
     [
-        ("0", "Dropped 1 point with the placeholder loss 0"),
-        ("-1", "Dropped 1 point with the placeholder loss -1"),
-        ("1.7976931348623157e+308", "Dropped 1 point whose loss is infinite"),
-        ("1.8e308", "Dropped 1 point whose loss is infinite"),
-        ("NaN", "Dropped 1 point whose loss was logged as NaN"),
-        ("", "Skipped 1 point where the loss is blank"),
+        ("0", "zero_loss"),
+        ("-1", "placeholder_loss"),
+        ("1.7976931348623157e+308", "infinite_loss"),
+        ("1.8e308", "infinite_loss"),
+        ("NaN", "nan_loss"),
+        ("", "blank_loss"),
     ],
 )
-def test_signals_are_not_data(saved, cell, note):
-    losses, notes = cleaned(saved, [4, cell, 3])
-    assert losses == [4, 3]
-    assert note in notes
-    assert "row 3" in notes
+def test_signals_are_not_data(saved, cell, code):
+    losses, runs = cleaned(saved, [4, cell, 3])
+    assert (losses, counted(runs, code)) == ([4, 3], 1)
+    assert "row 3" in note(runs, code)
 
 
 def test_an_evaluation_at_step_0(saved):
-    losses, notes = cleaned(saved, [11, 4, 3], first_step=0)
-    assert losses == [4, 3]
-    assert "Dropped 1 point at step 0" in notes
+    losses, runs = cleaned(saved, [11, 4, 3], first_step=0)
+    assert (losses, counted(runs, "step_zero")) == ([4, 3], 1)
 
 
 def test_a_diverged_run_keeps_what_came_before(saved):
-    losses, notes = cleaned(saved, [4, 3.5, 3.2, 6, 9, "nan", "nan"])
-    assert losses == [4, 3.5, 3.2]
-    assert "Dropped 4 points after a divergence" in notes
+    losses, runs = cleaned(saved, [4, 3.5, 3.2, 6, 9, "nan", "nan"])
+    assert (losses, counted(runs, "diverged_tail")) == ([4, 3.5, 3.2], 4)
 
 
 def test_a_spike_that_recovers_is_left_to_the_model(saved):
@@ -56,11 +53,11 @@ def test_a_spike_that_recovers_is_left_to_the_model(saved):
 def test_a_run_without_a_usable_loss_is_named():
     ladder = read_ladder(TABLE.assign(loss=TABLE.loss.mask(TABLE.run == "d768", math.inf)))
     assert "d768" not in ladder.plans.index
-    assert "Left out 1 run without a usable loss: d768." in ladder.notes
+    assert "d768" in note(ladder, "silent_runs")
 
 
 def test_a_rising_metric_is_not_taken_for_a_divergence():
-    with pytest.raises(InputError, match="'reward' rises in every run"):
+    with refused("rising_metric"):
         read_ladder(TABLE.assign(reward=TABLE.tokens / TABLE.total_tokens), metric="reward")
 
 
@@ -73,11 +70,11 @@ def test_perplexity_is_converted_only_on_request():
     table = TABLE.assign(loss=np.exp(TABLE.loss + 1))
     suspected = read_ladder(table)
     assert suspected.checkpoints.loss.min() == table.loss.min()
-    assert "looks like a perplexity" in suspected.notes[0]
+    assert codes(suspected) == ["suspected_perplexity"]
     converted = read_ladder(TABLE.assign(loss=np.exp(TABLE.loss)), perplexity=True)
     assert_is_marin(converted)
-    assert "Converted 77 values" in converted.notes[0]
-    with pytest.raises(InputError, match="is not a perplexity"):
+    assert counted(converted, "converted_perplexity") == 77
+    with refused("not_a_perplexity"):
         read_ladder(TABLE.assign(loss=0.8), perplexity=True)
 
 
@@ -95,25 +92,25 @@ def test_perplexity_is_converted_only_on_request():
 def test_a_half_written_last_line(saved, log):
     live = read_live(saved(log))
     assert live.rows.loss.tolist() == [3.5123, 3.4123]
-    assert "half written" in live.notes[0]
+    assert codes(live) == ["half_written"]
 
 
 def test_a_broken_line_in_the_middle_is_counted(saved):
     live = read_live(saved('{"step": 1, "loss": 4}\n{"step": 2, "lo\n{"step": 3, "loss": 3}\n'))
     assert live.rows.step.tolist() == [1, 3]
-    assert "Skipped 1 line of broken JSON" in live.notes[0]
+    assert counted(live, "skipped_lines") == 1
 
 
 def test_half_a_json_document_says_where_it_stops(saved):
-    with pytest.raises(InputError, match=r"not valid JSON: .* at line 2.*still being written"):
+    with refused("bad_json", "line 2"):
         read_live(saved('{"log_history": [\n {"step": 1, "lo'))
 
 
 @pytest.mark.parametrize(
-    ("offset", "points", "note"),
-    [(20, 9, "Skipped 1 damaged event"), (2, 7, "is damaged at event 9"), (None, 9, "half written")],
+    ("offset", "points", "code"),
+    [(20, 9, "damaged_events"), (2, 7, "damaged_events"), (None, 9, "half_written")],
 )
-def test_damaged_event_files_say_what_was_lost(tmp_path, offset, points, note):
+def test_damaged_event_files_say_what_was_lost(tmp_path, offset, points, code):
     path = write_events(tmp_path, [(step, {"loss": 3}) for step in range(1, 11)], 0)
     content = bytearray(path.read_bytes())
     record_length = content.rfind(b"loss") - content.rfind(b"loss", 0, content.rfind(b"loss"))
@@ -124,7 +121,7 @@ def test_damaged_event_files_say_what_was_lost(tmp_path, offset, points, note):
     path.write_bytes(content)
     live = read_live(path)
     assert len(live.rows) == points
-    assert note in live.notes[0]
+    assert codes(live) == [code]
 
 
 def test_megatron_leaves_out_a_nan_loss(saved):
@@ -139,7 +136,7 @@ def test_tokens_and_learning_rate_come_from_neighbouring_records(saved):
     records += [{"step": 25, "loss": 3}]
     runs = read_runs(saved(json_lines(records)))["loss"]
     assert runs.checkpoints[["tokens", "lr"]].values.tolist() == [[100, 0.1], [400, 0.05]]
-    assert "Interpolated `tokens` for 1 point" in " ".join(runs.notes)
+    assert counted(runs, "interpolated_tokens") == 1
 
 
 def test_a_planned_step_count_becomes_tokens_at_the_logged_rate(saved):

@@ -11,6 +11,7 @@ from bayes_forecast.cli import main
 from bayes_forecast.readers import read_ladder, read_ladders
 from bayes_forecast.report.text import printable
 from tests.readers import writers
+from tests.readers.checks import codes, counted, note
 from tests.readers.marin import RUNS, TABLE, assert_is_marin, write_ladder_file
 
 
@@ -44,9 +45,9 @@ def test_a_filled_in_draft_reads_the_ladder(tmp_path, capsys, writer, pattern):
     metric, _ = writer(tmp_path)
     paths = [str(path.relative_to(tmp_path)) for path in tmp_path.glob(pattern)]
     assert main(["init", *paths, "--metric", metric, "--out", "drafts/ladder.toml"]) == 0
-    assert "Fill in: params of d" in capsys.readouterr().out
-    assert main(["import", "drafts/ladder.toml"]) == 2
-    assert 'still says "FILL IN"' in capsys.readouterr().err
+    assert "params of d768" in capsys.readouterr().out
+    assert main(["import", "drafts/ladder.toml", "--json"]) == 2
+    assert json.loads(capsys.readouterr().out)["error"]["code"] == "unfilled_draft"
     fill_in(tmp_path / "drafts" / "ladder.toml")
     found, expected = read_ladder("drafts/ladder.toml").to_table(), TABLE.sort_values(["run", "tokens"])
     assert found.run.tolist() == expected.run.tolist()
@@ -74,7 +75,7 @@ def test_import_reports_and_writes_a_table_that_reads_back(tmp_path, capsys):
     assert main(["import", "ladder.toml"]) == 0
     printed = capsys.readouterr().out
     assert re.search(r"d2048 +16 +16,064 +741B +80% +2\.\d{4}", printed)
-    assert "Dropped 12 points that a restart or rollback replaced (d768: 3," in printed
+    assert note(read_ladder("ladder.toml"), "rolled_back") in printed
     ladder = read_ladder("ladder.csv")
     assert_is_marin(ladder)
     assert (ladder.metric, ladder.notes) == ("val_loss", ())
@@ -92,7 +93,7 @@ def test_import_reads_a_log_that_is_not_yet_a_ladder(saved, capsys):
     assert main(["import", str(saved("step,loss\n10,4\n20,3\n")), "--json"]) == 0
     (summary,) = json.loads(capsys.readouterr().out)["metrics"]
     assert summary["runs"][0]["last_step"] == 20
-    assert summary["notes"][-1].startswith("Not yet a ladder.")
+    assert summary["note_codes"] == ["not_a_ladder"]
     assert pd.read_csv("ladder.csv").loss.tolist() == [4, 3]
 
 
@@ -119,3 +120,42 @@ def test_run_names_stay_text(tmp_path, saved, capsys):
 
 def test_printable_spells_out_control_characters():
     assert printable("a\x1b[2J\n\u202eé") == "a\\x1b[2J\\n\\u202eé"
+
+
+def test_a_draft_guesses_sizes_and_lengths_and_says_so_until_they_are_checked(tmp_path, saved, capsys):
+    sizes = {"pythia-160m": 160e6, "gpt_1p4B_20Btok": 1.4e9, "moe-30B-A3B": 3e9}
+    logs = [str(saved("step,tokens,loss\n100,1e8,4\n200,2e8,3\n", f"{name}.csv")) for name in sizes]
+    assert main(["init", *logs, "--json"]) == 0
+    summary = json.loads(capsys.readouterr().out)
+    assert (summary["to_fill"], len(summary["guessed"])) == ([], 6)
+    ladder = read_ladder("ladder.toml")
+    assert ladder.plans.params.to_dict() == sizes
+    assert set(ladder.plans.total_tokens) == {2e8}
+    assert counted(ladder, "unchecked_guesses") == 6
+    saved(re.sub("  # GUESS.*", "", (tmp_path / "ladder.toml").read_text()), "ladder.toml")
+    assert "unchecked_guesses" not in codes(read_ladder("ladder.toml"))
+
+
+def test_a_draft_takes_a_table_of_sizes_that_names_the_files(saved):
+    logs = [str(saved("step,loss\n100,4\n200,3\n", f"logs/{name}.csv")) for name in "ab"]
+    saved("run,params,total_steps,batch_tokens\na,61M,200,1M\nb,162M,400,1M\n", "sizes.csv")
+    assert main(["init", *logs, "sizes.csv"]) == 0
+    ladder = read_ladder("ladder.toml")
+    assert ladder.plans[["params", "total_tokens"]].values.tolist() == [[61e6, 2e8], [162e6, 4e8]]
+    assert "unchecked_guesses" not in codes(ladder)
+
+
+def test_a_column_is_named_on_the_command_line(saved, capsys):
+    source = str(saved("how_big,tokens,loss\n61M,1B,3.5\n162M,3B,3.1\n"))
+    assert main(["import", source]) == 0
+    assert re.search("how_big.*--column params=", capsys.readouterr().out)
+    for command, out in (("import", "named.csv"), ("init", "named.toml")):
+        assert main([command, source, "--column", "params=how_big", "--out", out]) == 0
+        assert read_ladder(out).plans.params.tolist() == [162e6, 61e6]
+
+
+def test_a_source_is_never_the_output(saved):
+    source = saved(TABLE.to_csv(), "ladder.csv")
+    before = source.read_bytes()
+    assert main(["import", str(source), "--overwrite"]) == 2
+    assert source.read_bytes() == before

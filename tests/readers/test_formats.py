@@ -5,8 +5,9 @@ import json
 import pandas as pd
 import pytest
 
-from bayes_forecast.readers import read_ladder
+from bayes_forecast.readers import read_ladder, read_live
 from tests.readers import writers
+from tests.readers.checks import counted, untouched
 from tests.readers.marin import ABANDONED, RUNS, TABLE, assert_is_marin, history, write_ladder_file
 
 EXACT, FLOAT32, PRINTED = 1e-12, 1e-7, 1e-6
@@ -31,10 +32,12 @@ EXACT, FLOAT32, PRINTED = 1e-12, 1e-7, 1e-6
 )
 def test_logs_with_a_rollback(tmp_path, writer, tolerance):
     metric, settings = writer(tmp_path)
-    ladder = read_ladder(write_ladder_file(tmp_path, metric, settings))
+    path = write_ladder_file(tmp_path, metric, settings)
+    with untouched(tmp_path):
+        ladder = read_ladder(path)
     assert_is_marin(ladder, tolerance=tolerance)
     assert ladder.metric == metric
-    assert f"Dropped {ABANDONED} points that a restart or rollback replaced" in " ".join(ladder.notes)
+    assert counted(ladder, "rolled_back") == ABANDONED
 
 
 def test_one_column_per_run(tmp_path):
@@ -72,7 +75,7 @@ def test_tables_are_recognised_by_content_and_the_later_row_wins(tmp_path, kind)
     TABLE_WRITERS[kind](pd.DataFrame(rows), tmp_path / "saved.xlsx")
     ladder = read_ladder((tmp_path / "saved.xlsx").rename(tmp_path / "no-extension"))
     assert_is_marin(ladder)
-    assert f"Dropped {ABANDONED} points whose checkpoint is given again" in " ".join(ladder.notes)
+    assert counted(ladder, "repeated_checkpoint") == ABANDONED
 
 
 @pytest.mark.parametrize(
@@ -95,3 +98,28 @@ def test_data_frames_are_read_and_left_unchanged(frame):
 
 def test_steps_with_a_batch_size_give_tokens():
     assert_is_marin(read_ladder(TABLE.drop(columns="tokens")))
+
+
+def test_every_kind_of_event_gives_what_tensorboard_decodes(tmp_path):
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.summary.writer.event_file_writer import EventFileWriter
+    from tensorboard.util.tensor_util import make_tensor_proto
+
+    steps, writer = [1, 127, 128, 2**14, 2**21 + 5, 2**35, 2**40, 2**52], EventFileWriter(str(tmp_path))
+    for index, step in enumerate(steps):
+        event = Event(step=step, wall_time=1.7e9 + index)
+        for tag in ["other", "loss"][index % 2 :]:
+            tensor = make_tensor_proto(5 - index / 4, dtype=["float32", "float64"][index % 2])
+            event.summary.value.add(tag=tag, **{"tensor": tensor} if index % 3 else {"simple_value": 5 - index / 4})
+        writer.add_event(event)
+        writer.add_event(Event(step=step, graph_def=b"loss" * index))
+    writer.close()
+    rows = read_live(tmp_path).rows
+    assert rows[["step", "loss", "time"]].values.tolist() == [[s, 5 - i / 4, 1.7e9 + i] for i, s in enumerate(steps)]
+
+
+@pytest.mark.parametrize("kind", ["parquet", "xlsx", "json split"])
+def test_a_table_is_left_as_it_was(tmp_path, kind):
+    TABLE_WRITERS[kind](TABLE, tmp_path / "saved.xlsx")
+    with untouched(tmp_path):
+        assert_is_marin(read_ladder(tmp_path / "saved.xlsx"))

@@ -1,12 +1,10 @@
 """Plans, live logs and events."""
 
-import re
-
 import pandas as pd
 import pytest
 
-from bayes_forecast.errors import InputError
 from bayes_forecast.readers import read_events, read_live, read_lives, read_plan
+from tests.readers.checks import codes, refused
 from tests.readers.marin import DATA, TABLE
 
 
@@ -28,18 +26,18 @@ def test_any_plan_column_may_be_missing(saved, text):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("text", "code", "place"),
     [
-        ("total_tokens,tokens\n1T,2T\n", "row 2, column 'tokens': run 'hero' is at 2,000,000,000,000 tokens"),
-        ("total_tokens,tokens\n1T,0\n", "row 2, column 'tokens': there is no loss to forecast at 0"),
-        ("params,schedule\n1B,cosign\n", "row 2, column 'schedule': 'cosign' is not a schedule"),
-        ("params,final_lr_fraction\n1B,10\n", "row 2, column 'final_lr_fraction': 10 cannot be"),
-        ("params,total_params\n535B,23B\n", "535B is more than the run's total_params of 23B"),
-        ("params,total_steps\n1B,1000\n", "has total_steps but no batch_tokens"),
+        ("total_tokens,tokens\n1T,2T\n", "past_the_end", "row 2, column 'tokens'"),
+        ("total_tokens,tokens\n1T,0\n", "bad_value", "row 2, column 'tokens'"),
+        ("params,schedule\n1B,cosign\n", "bad_value", "row 2, column 'schedule'"),
+        ("params,final_lr_fraction\n1B,10\n", "bad_value", "row 2, column 'final_lr_fraction'"),
+        ("params,total_params\n535B,23B\n", "inconsistent_plan", "535B"),
+        ("params,total_steps\n1B,1000\n", "missing_column", "batch_tokens"),
     ],
 )
-def test_bad_plans(saved, text, message):
-    with pytest.raises(InputError, match=re.escape(message)):
+def test_bad_plans(saved, text, code, place):
+    with refused(code, place):
         read_plan(saved(text))
 
 
@@ -71,13 +69,13 @@ def test_the_fits_metric_picks_among_several_but_renames_nothing(saved):
     both = saved("step,train_loss,val_loss\n1,4,4.1\n")
     assert read_live(both, expected="val_loss").metric == "val_loss"
     assert read_live(both, expected="val_loss", metric="train_loss").metric == "train_loss"
-    with pytest.raises(InputError, match="several metrics"):
+    with refused("several_metrics"):
         read_live(both, expected="eval/loss")
     assert read_live(saved("step,train_loss\n1,4\n"), expected="val_loss").metric == "train_loss"
 
 
 def test_a_live_log_needs_steps_or_tokens(saved):
-    with pytest.raises(InputError, match="no `step` or `tokens` column"):
+    with refused("no_steps"):
         read_live(saved("hour,loss\n1,4\n2,3.9\n3,3.8\n"))
 
 
@@ -103,14 +101,61 @@ def test_events_as_typed(saved):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("text", "code", "place"),
     [
-        ("step,event\n1,x\n", "no `kind` column"),
-        ("step,event,kind\n1,x,data\n", "row 2, column 'kind': 'data' is not a kind"),
-        ("step,event,kind\n,x,note\n", "row 2, column 'step'"),
-        ("step;event;kind\n58.014;x;note\n", "row 2, column 'step'"),
+        ("step,event\n1,x\n", "missing_column", "kind"),
+        ("step,event,kind\n1,x,data\n", "bad_value", "row 2, column 'kind'"),
+        ("step,event,kind\n,x,note\n", "bad_value", "row 2, column 'step'"),
+        ("step;event;kind\n58.014;x;note\n", "ambiguous_number", "row 2, column 'step'"),
+        ("step;event;kind\n500;x;note\n16.000;x;note\n", "ambiguous_number", "row 3, column 'step'"),
     ],
 )
-def test_bad_events(saved, text, message):
-    with pytest.raises(InputError, match=message):
+def test_bad_events(saved, text, code, place):
+    with refused(code, place):
         read_events(saved(text))
+
+
+@pytest.mark.parametrize("rows", ["16.000;2,31\n17.000;2,30\n", "16000.000;2.31\n17000.000;2.30\n"])
+def test_a_point_in_a_step_is_read_where_the_table_shows_what_it_means(saved, rows):
+    assert read_live(saved(f"step;loss\n{rows}")).rows.step.tolist() == [16_000, 17_000]
+
+
+NOON = 1772366400
+
+
+@pytest.mark.parametrize(
+    ("column", "cells"),
+    [
+        ("_timestamp", [NOON, NOON + 60]),
+        ("timestamp", [1000 * NOON, 1000 * (NOON + 60)]),
+        ("wall_time", [f"{NOON}.0", f"{NOON + 60}.0"]),
+        ("date", ["2026-03-01 12:00", "2026-03-01T14:01:00+02:00"]),
+    ],
+)
+def test_times_come_as_seconds_since_the_epoch(saved, column, cells):
+    table = pd.DataFrame({"step": [1, 2], column: cells, "loss": [4, 3]})
+    for source in (table, saved(table.to_csv(index=False)), saved(table.to_json(orient="records", lines=True), "j")):
+        assert read_live(source).rows.time.tolist() == [NOON, NOON + 60]
+
+
+def test_what_is_not_a_date_gives_no_time(saved):
+    assert read_live(saved("step,time,loss\n1,12.5,4\n")).rows.time.isna().all()
+    log = read_live(saved("step,date,loss\n1,01/02/2026,4\n"))
+    assert (log.rows.time.isna().all(), codes(log)) == (True, ["unread_times"])
+
+
+@pytest.mark.parametrize(
+    ("text", "reach"),
+    [
+        ("step,train/loss,eval/loss\n10,4,4\n20,3,\n30,2,\n40,,\n", 30),
+        ("step,grad_norm,eval/loss\n10,1,4\n20,1,\n30,,\n", 20),
+        ("step,eval/loss\n10,4\n20,\n", 10),
+        ("step,metric,value\n10,eval/loss,4\n10,train/loss,4\n30,train/loss,3\n", 30),
+        ("Step,a - eval/loss,a - train/loss\n10,4,4\n30,,3\n", 30),
+        ('{"step": 10, "eval/loss": 4}\n{"step": 30, "train/loss": 4}\n{"step": 40, "eval/loss": null}\n', 30),
+        ("step=10 eval/loss=4.0\nstep=90 train/loss=3.0\nstep=30 train/loss=3.0\n", 30),
+    ],
+)
+def test_how_far_the_log_has_run_without_the_metric(saved, text, reach):
+    log = read_live(saved(text), metric="eval/loss")
+    assert (log.rows.step[log.rows.logged].tolist(), log.reach.step.tolist()) == ([10], [reach])

@@ -1,9 +1,7 @@
-import re
-
 import pytest
 
-from bayes_forecast.errors import InputError
 from bayes_forecast.readers import read_ladder, read_live, read_plan
+from tests.readers.checks import counted, note, refused
 
 # A file of format 1, which every later release must open. Add to it; do not change it.
 FORMAT_1 = """\
@@ -83,7 +81,7 @@ def test_the_hero_may_be_a_plan_file(ladder_file, saved):
 def test_a_misspelt_name_does_not_take_another_runs_curve(saved):
     saved("run,params,tokens,loss\na,1B,20B,3\n")
     path = saved('[defaults]\nsource = "runs.csv"\n[[runs]]\nname = "a"\n[[runs]]\nname = "b"', "ladder.toml")
-    with pytest.raises(InputError, match=r"run 'b': .* has no run of that name"):
+    with refused("unknown_run", "run 'b'"):
         read_ladder(path)
 
 
@@ -91,38 +89,80 @@ def test_a_launch_that_logged_nothing_is_reported(ladder_file, saved):
     saved("", "logs/small-11.csv")
     ladder = read_ladder(ladder_file())
     assert len(ladder.checkpoints) == 5
-    assert "small-11.csv is empty" in " ".join(ladder.notes)
+    assert "small-11.csv" in note(ladder, "skipped_source")
 
 
 def test_batch_tokens_overrule_a_wrong_logged_count(ladder_file, saved):
     saved("step,tokens,val_loss\n200,400M,3.8\n400,800M,3.6\n", "logs/small-10.csv")
     ladder = read_ladder(ladder_file())
     assert ladder.checkpoints.tokens.iloc[-1] == 400e6
-    assert "whose logged token count disagrees" in " ".join(ladder.notes)
+    assert counted(ladder, "tokens_overruled") == 3
+
+
+def test_columns_extras_and_phases(saved):
+    saved("n,val\n50,4\n100,3.5\n", "a.csv")
+    saved("it,val\n50,4\n150,3.2\n", "b.csv")
+    path = saved(
+        """
+        columns = {step = "n", loss = "val"}
+        [defaults]
+        params = "1B"
+        batch_tokens = "1M"
+        schedule = "constant"
+        extra = {recipe = "adamw", depth = 12}
+        [[runs]]
+        name = "a"
+        source = "a.csv"
+        total_steps = 100
+        warmup_steps = 0.1
+        [[runs]]
+        name = "b"
+        source = "b.csv"
+        columns = {step = "it"}
+        extra = {recipe = "muon"}
+        forked_from = "a"
+        fork_tokens = "100M"
+        [[runs.phases]]
+        kind = "decay"
+        until = "150M"
+        lr = 0
+        """,
+        "ladder.toml",
+    )
+    ladder = read_ladder(path)
+    assert ladder.plans[["recipe", "depth", "total_tokens"]].values.tolist() == [
+        ["adamw", 12, 1e8],
+        ["muon", 12, 1.5e8],
+    ]
+    assert ladder.plans.warmup_tokens["a"] == 1e7
+    assert ladder.checkpoints.loss.tolist() == [4, 3.5, 3.2]
+    assert counted(ladder, "before_fork") == 1
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "message"),
+    ("old", "new", "code", "place"),
     [
-        ("format = 1", "format = 2\nnew_key = 1", "has format 2, and this release reads up to 1"),
-        ("params =", "parms =", "run 'small', key 'parms': there is no such key here. Did you mean 'params'?"),
-        ("[defaults]", "[default]", "key 'default': there is no such key here. Did you mean 'defaults'?"),
-        ('"61M"', "61M", "is not valid TOML"),
-        ('"61M"', "-61", "run 'small', key 'params': -61 cannot be a run's params"),
-        ('"61M"', '"FILL IN"', "still says \"FILL IN\" for params in run 'small'"),
-        ('"wsd"', '"steps"', "key 'defaults.schedule': 'steps' is not a schedule"),
-        ('"1.3B"', '"small"', "has two runs named 'small'"),
-        ('"second"', '"third"', "has no run 'third'. Its runs are: first, second"),
-        ('select = "second"', "", "holds several runs (first, second). Say which with `select`"),
-        ("from_step = 100", "from_step = 0", "must start at from_step = 0 and be in order"),
-        ("total_steps = 400", "total_steps = 400\ntotal_tokens = 1", "give total_tokens or total_steps, not both"),
-        ("total_steps = 400", "total_steps = 300", "small-10.csv, row 3, column 'tokens': run 'small' is at 400,"),
-        ("total_steps = 400", "", "run 'small' has no `total_tokens`"),
-        ('source = "logs/small-*.csv"', "", "run 'small' has no `source`"),
-        ("small-*", "tiny-*", "tiny-*.csv: No such file"),
-        ('"it"', '"iter"', "has no 'iter'"),
+        ("format = 1", "format = 2\nnew_key = 1", "newer_format", "format 2"),
+        ("params =", "parms =", "unknown_key", "'params'"),
+        ("[defaults]", "[default]", "unknown_key", "'defaults'"),
+        ('"61M"', "61M", "bad_ladder_file", "line 16"),
+        ('"61M"', "-61", "bad_ladder_file", "run 'small', key 'params'"),
+        ('"61M"', '"FILL IN"', "unfilled_draft", "params in run 'small'"),
+        ('"wsd"', '"steps"', "bad_ladder_file", "key 'defaults.schedule'"),
+        ('"1.3B"', '"small"', "bad_ladder_file", "'small'"),
+        ('"second"', '"third"', "unknown_run", "first, second"),
+        ('select = "second"', "", "several_runs", "first, second"),
+        ("from_step = 100", "from_step = 0", "bad_ladder_file", "batch_tokens"),
+        ("total_steps = 400", "total_steps = 400\ntotal_tokens = 1", "bad_ladder_file", "total_steps"),
+        ("total_steps = 400", "total_steps = 300", "past_the_end", "small-10.csv, row 3"),
+        ("total_steps = 400", "", "missing_column", "total_tokens"),
+        ('source = "logs/small-*.csv"', "", "bad_ladder_file", "run 'small'"),
+        ("small-*", "tiny-*", "missing_file", "tiny-*.csv"),
+        ('"it"', '"iter"', "missing_column", "'iter'"),
+        ('step_key = "it"', 'columns = {it = "step"}', "unknown_column", "'it'"),
+        ('step_key = "it"', "extra = {params = 1}", "bad_ladder_file", "params"),
     ],
 )
-def test_mistakes(ladder_file, old, new, message):
-    with pytest.raises(InputError, match=re.escape(message)):
+def test_mistakes(ladder_file, old, new, code, place):
+    with refused(code, place):
         read_ladder(ladder_file(old, new))

@@ -14,6 +14,7 @@ import pytest
 from bayes_forecast.errors import InputError
 from bayes_forecast.readers import read_ladder, read_live, table
 from bayes_forecast.readers.sources import text
+from tests.readers.checks import refused
 from tests.readers.writers import json_lines, write_events
 
 UNDER_A_CAP = """
@@ -26,7 +27,7 @@ for path in sys.argv[1:]:
     try:
         print(len(read_live(path).rows), "rows")
     except InputError as problem:
-        print(problem)
+        print(problem.code)
 print("imported:", *sorted({"pydantic", "xarray", "openpyxl", "wandb", "mlflow", "tensorboard"} & set(sys.modules)))
 """
 
@@ -40,21 +41,19 @@ def test_limits_are_named_under_a_memory_cap(saved):
     deep = "[" * 101 + "]" * 101
     cases = {
         saved("step,loss\n1,3\n", "small.csv"): "1 rows",
-        huge('{"log_history": [', "huge.json"): "limit of 2 GiB",
-        huge('[\n {"step": 1,\n', "huge-list.json"): "limit of 2 GiB",
-        huge("step,loss\n1,3\n", "huge.csv"): "line 3 is longer than the limit of 16 MiB",
-        huge('{"step": 1, "loss": 3}\n' * 2, "huge.jsonl"): "line 3 is longer than the limit of 16 MiB",
-        huge("step: 1  loss: 3.0\n", "huge.log"): "line 2 is longer than the limit of 16 MiB",
-        saved("run,step,loss\n" + "".join(f"r{n},1,3\n" for n in range(5001)), "long.csv"): "5,000 runs",
-        saved("step," + ",".join(f"r{n}" for n in range(5001)) + "\n", "wide.csv"): "5,000 runs",
-        saved(deep, "deep.json"): "limit of 100 levels",
-        saved("[" * 1_000_000, "deeper.json"): "limit of 100 levels",
-        saved(f'{{"step": 1}}\n{{"step": 2, "x": {deep}}}\n', "deep.jsonl"): "line 2 is nested past",
+        huge('{"log_history": [', "huge.json"): "file_too_large",
+        huge('[\n {"step": 1,\n', "huge-list.json"): "file_too_large",
+        huge("step,loss\n1,3\n", "huge.csv"): "line_too_long",
+        huge('{"step": 1, "loss": 3}\n' * 2, "huge.jsonl"): "line_too_long",
+        huge("step: 1  loss: 3.0\n", "huge.log"): "line_too_long",
+        saved("run,step,loss\n" + "".join(f"r{n},1,3\n" for n in range(5001)), "long.csv"): "too_many_runs",
+        saved("step," + ",".join(f"r{n}" for n in range(5001)) + "\n", "wide.csv"): "too_many_runs",
+        saved(deep, "deep.json"): "nested_too_deep",
+        saved("[" * 1_000_000, "deeper.json"): "nested_too_deep",
+        saved(f'{{"step": 1}}\n{{"step": 2, "x": {deep}}}\n', "deep.jsonl"): "nested_too_deep",
     }
     output = subprocess.check_output([sys.executable, "-c", UNDER_A_CAP, *cases], text=True).splitlines()
-    for message, expected in zip(output, cases.values(), strict=False):
-        assert expected in message
-    assert output[len(cases) :] == ["imported:"]
+    assert output == [*cases.values(), "imported:"]
 
 
 def test_brackets_in_text_and_100_levels_are_allowed(saved):
@@ -66,7 +65,7 @@ def test_a_workbook_is_measured_unpacked(tmp_path, monkeypatch):
     monkeypatch.setattr(table, "MAX_DOCUMENT_BYTES", 10_000)
     with zipfile.ZipFile(tmp_path / "bomb.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("xl/sharedStrings.xml", " " * 20_000)
-    with pytest.raises(InputError, match="unpacked, cannot be streamed"):
+    with refused("file_too_large"):
         read_live(tmp_path / "bomb.xlsx")
 
 
@@ -122,7 +121,7 @@ def test_a_pickle_is_never_loaded(tmp_path, protocol):
 
 
 def test_a_cell_is_never_evaluated(saved):
-    with pytest.raises(InputError, match="is not a number"):
+    with refused("not_a_number"):
         read_live(saved("step,loss\n1,1+2\n"))
 
 
@@ -138,5 +137,5 @@ def test_a_missing_extra_gets_the_install_command(tmp_path, monkeypatch, module,
     monkeypatch.chdir(tmp_path)
     (tmp_path / "events.out.tfevents.1.host").write_bytes(bytes(40))
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(InputError, match=rf"pip install 'bayes-forecast\[{extra}\]'"):
+    with refused("missing_extra", f"bayes-forecast[{extra}]"):
         read_live(source)

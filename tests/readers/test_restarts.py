@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pandas as pd
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 from bayes_forecast.readers import read_live
 from bayes_forecast.readers.cleaning import surviving
+from tests.readers.checks import codes, counted, note
 from tests.readers.writers import json_lines, write_events
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
@@ -44,7 +46,7 @@ def test_the_later_attempt_wins_and_every_dropped_point_is_counted(steps):
     losses = 3 + np.arange(len(steps)) / 1000
     log = read_live(pd.DataFrame({"step": steps, "loss": losses}))
     assert log.rows.loss.tolist() == losses[replay(steps)].tolist()
-    assert sum(int(note.split()[1]) for note in log.notes) == len(steps) - len(log.rows)
+    assert sum(counted(log, code) for code in codes(log)) == len(steps) - len(log.rows)
     assert read_live(log.rows[["step", "loss"]]).notes == ()
 
 
@@ -78,7 +80,7 @@ def test_a_late_evaluation_is_not_a_rollback(saved):
 def test_a_reordered_table_is_not_taken_for_restarts(steps):
     log = read_live(pd.DataFrame({"step": steps, "loss": 3.0}))
     assert log.rows.step.tolist() == [1, 2, 3, 4, 5, 6]
-    assert "Sorted 6 points" in log.notes[0]
+    assert counted(log, "sorted_rows") == 6
 
 
 @pytest.mark.parametrize("newest_first", [True, False])
@@ -92,7 +94,7 @@ def test_a_panels_segments_join_into_one_run(newest_first):
     panel = pd.DataFrame(columns).sort_index().rename_axis("Step").iloc[:, :: -1 if newest_first else 1]
     log = read_live(panel)
     assert log.rows.loss.tolist() == list(segment(1, 90).values())
-    assert log.notes[0] == "Joined 3 launches into one run, in this order: big-1, big-2, big-3."
+    assert "big-1, big-2, big-3" in note(log, "joined_launches")
 
 
 def test_runs_side_by_side_stay_apart():
@@ -104,3 +106,127 @@ def test_event_files_are_ordered_by_time_not_by_name(tmp_path):
     write_events(tmp_path / "version_2", [(step, {"loss": 5}) for step in range(1, 6)], started=1)
     write_events(tmp_path / "version_1", [(step, {"loss": 4}) for step in range(3, 5)], started=2)
     assert read_live(tmp_path).rows.loss.tolist() == [5, 5, 4, 4]
+
+
+@pytest.mark.parametrize(
+    ("since", "expected"),
+    [([110, 120, 130, 110, 120], [100]), ([150, 160, 60, 70], []), ([210, 220, 110, 120, 210, 110], [100])],
+)
+def test_two_rollbacks_before_the_next_evaluation_are_like_one(saved, since, expected):
+    records = [{"step": 100, "eval_loss": 4}, {"step": 200, "eval_loss": 9}]
+    path = saved(json_lines(records + [{"step": step, "train_loss": 4} for step in since]))
+    assert read_live(path, metric="eval_loss").rows.step.tolist() == expected
+
+
+def curve(first, last, offset=0.0):
+    steps = np.arange(first, last + 1, 1000)
+    return pd.DataFrame({"step": steps, "loss": 2 + 20 / steps**0.5 + offset})
+
+
+PARENT = pd.concat([curve(1000, 20_000), curve(21_000, 24_000, 0.18)])
+FORK = curve(21_000, 23_000)
+FOLLOWED = curve(1000, 23_000).loss.tolist()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_fork_is_followed_though_its_parent_logged_further(order):
+    table = pd.concat([PARENT.assign(run="hero"), FORK.assign(run="hero-fork")][::order])
+    for source in (table, [PARENT, FORK][::order], [PARENT, curve(1000, 23_000)]):
+        assert read_live(source).rows.loss.tolist() == FOLLOWED
+
+
+def test_logs_that_a_shell_sorted_as_text_are_put_in_order():
+    launches = sorted((str(number), curve(2000 * number - 1000, 2000 * number)) for number in range(1, 12))
+    assert read_live([log for _, log in launches]).rows.loss.tolist() == curve(1000, 22_000).loss.tolist()
+
+
+def test_logs_of_different_runs_stay_apart():
+    log = read_live([curve(1000, 3000).assign(run="a"), curve(1000, 2000, 0.2).assign(run="b")])
+    assert log.rows.run.tolist() == list("aaabb")
+
+
+def test_a_launch_that_has_not_evaluated_yet_is_mentioned(saved):
+    log = read_live([curve(1000, 3000), saved("")])
+    assert (len(log.rows), codes(log)) == (3, ["skipped_source"])
+
+
+@pytest.mark.parametrize(("later", "expected"), [([], [1, 2]), ([(5, {"loss": 4})], [1, 2, 5])])
+def test_a_purge_step_voids_what_was_logged_from_there(tmp_path, later, expected):
+    write_events(tmp_path, [(step, {"loss": 5}) for step in range(1, 5)], started=1)
+    write_events(tmp_path, later, started=2, purge_step=3)
+    log = read_live(tmp_path)
+    assert (log.rows.step.tolist(), counted(log, "rolled_back")) == (expected, 2)
+
+
+def lightning(saved, *versions):
+    """Each version is a list of (step, training loss, validation loss)."""
+    for number, rows in enumerate(versions):
+        text = "".join(f"0,{step},{train},{val}\n" for step, train, val in rows)
+        path = saved(f"epoch,step,train_loss,val_loss\n{text}", f"logs/version_{number}/metrics.csv")
+    return path.parents[1]
+
+
+def trained(level, first=99, last=399, every=100):
+    return [(step, level - step / 1000, level - step / 1000) for step in range(first, last + 1, every)]
+
+
+def sizes(folder, metric):
+    return read_live(folder, metric=metric).rows.groupby("run").size().to_dict()
+
+
+def test_versions_that_begin_afresh_are_different_runs(saved):
+    folder = lightning(saved, trained(3.8), trained(3.7, 199, 799, 200), trained(3.1))
+    assert sizes(folder, "val_loss") == {"version_0": 4, "version_1": 4, "version_2": 4}
+    assert sizes(f"{folder}#version_1", "val_loss") == {"version_1": 4}
+
+
+def test_a_version_continues_the_run_whose_loss_it_takes_up(saved):
+    folder = lightning(saved, trained(3.8), trained(3.3), trained(3.8, 299, 599))
+    assert sizes(folder, "val_loss") == {"version_0": 6, "version_1": 4}
+
+
+def test_validation_and_training_loss_come_from_one_attempt(saved):
+    attempt = [(49, 9.1, ""), (99, 8.0, "")]
+    folder = lightning(saved, trained(4, 999, 2999, 1000), attempt, attempt)
+    assert sizes(folder, "val_loss") == {"version_0": 3}
+    assert sizes(folder, "train_loss") == {"version_0": 3, "version_1": 2, "version_2": 2}
+
+
+@pytest.mark.parametrize("step", [0, 200])
+def test_a_later_validate_does_not_wipe_a_run(saved, step):
+    log = read_live(lightning(saved, trained(3.8), [(step, "", 3.4)]), metric="val_loss")
+    assert log.rows.step.tolist() == [99, 199, 299, 399]
+    assert "evaluation_only" in codes(log)
+
+
+@pytest.mark.parametrize(("loss", "steps"), [(3.4, [99, 199, 299, 399]), (10.9, [])])
+def test_step_0_in_one_file_is_a_restart_only_with_an_untrained_loss(saved, loss, steps):
+    assert read_live(lightning(saved, [*trained(3.8), (0, "", loss)]), metric="val_loss").rows.step.tolist() == steps
+
+
+def state(saved, folder, last, level=4.0):
+    history = [{"step": step, "loss": level - step / 1000} for step in range(100, last + 1, 100)]
+    return saved(json.dumps({"log_history": history}), f"out/{folder}/trainer_state.json")
+
+
+@pytest.mark.parametrize(("top", "checkpoint"), [(200, 400), (400, 200)])
+def test_the_furthest_trainer_state_wins(tmp_path, saved, top, checkpoint):
+    state(saved, ".", top), state(saved, f"checkpoint-{checkpoint}", checkpoint)
+    assert read_live(tmp_path / "out").rows.step.max() == 400
+
+
+def test_a_checkpoint_that_is_being_written_gives_way_to_the_one_before(tmp_path, saved):
+    state(saved, "checkpoint-200", 200)
+    os.utime(saved('{"log_history": [', "out/checkpoint-300/trainer_state.json"), (0, 0))
+    log = read_live(tmp_path / "out")
+    assert (log.rows.step.max(), codes(log)) == (200, ["skipped_source"])
+
+
+def test_no_run_in_a_folder_vanishes_unmentioned(tmp_path, saved):
+    state(saved, "20260301-1000/checkpoint-200", 200), state(saved, "20260302-1000/checkpoint-200", 200, level=3)
+    state(saved, "unstarted", 0)
+    saved("step,loss\n1,4\n", "out/other/metrics.csv")
+    log = read_live(tmp_path / "out")
+    assert log.rows.run.nunique() == 2
+    assert "unstarted" in note(log, "silent_runs")
+    assert "other" in note(log, "unread_runs")

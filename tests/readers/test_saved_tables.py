@@ -5,9 +5,9 @@ import re
 import pandas as pd
 import pytest
 
-from bayes_forecast.errors import InputError
 from bayes_forecast.readers import read_ladder, read_ladders, read_live
 from bayes_forecast.readers.sources import text
+from tests.readers.checks import codes, counted, note, refused
 
 CLEAN = """\
 run,params,total_tokens,tokens,loss
@@ -71,46 +71,61 @@ def test_encodings(tmp_path, encoding):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "message"),
+    ("old", "new", "code", "place"),
     [
-        ("3.702", "-3.7", "row 4, column 'loss': -3.7 is not a positive loss"),
-        ("3.702", "#DIV/0!", "row 4, column 'loss': '#DIV/0!' is not a number"),
-        ("3.702", '"3,702"', "row 4, column 'loss': '3,702' is ambiguous"),
-        ("3.702", "3,702", "row 4 has 6 cells but the header has 5"),
-        ("61000000", "0", "row 4, column 'params': 0 cannot be a run's params. Give a positive"),
-        ("61000000", "inf", "row 4, column 'params': inf cannot be"),
-        ("61000000", "10\u2078", "row 4, column 'params': '10\u2078' is not a number"),
-        ("61000000", "", "row 4: run 'small' has no `params`"),
-        (",600000000", ",-6e8", "row 4, column 'tokens': -6e+08 cannot be"),
-        (",600000000", ",", "row 4, column 'tokens': it is blank"),
-        (",600000000", ",1.3B", "row 4, column 'tokens': run 'small' is at 1,300,000,000 tokens, past its"),
-        ("61000000,1200000000,6", "62M,1200000000,6", "row 5, column 'params': run 'small' has 61000000 here"),
-        ("small,61000000,1200000000,6", ",61M,1200000000,6", "row 4, column 'run': it is blank"),
-        ("small,61000000,1200000000,6", '"small,61M,1200000000,6', "row 4 opens a quote that never closes"),
-        ("loss", "accuracy", "has no `loss` column"),
-        ("total_tokens", "notes", "has no `total_tokens`, its planned length"),
-        ("total_tokens", "tokens", "has two columns named 'tokens'"),
-        (",tokens", ",step", "has no `batch_tokens`"),
-        (BODY, BODY[: BODY.index("small")], "has one rung only (große)"),
-        (BODY, "", "has no rows of data"),
-        (CLEAN, "", "is empty"),
-        (CLEAN, BODY, "is neither a table"),
+        ("3.702", "-3.7", "negative_loss", "row 4, column 'loss'"),
+        ("3.702", "#DIV/0!", "not_a_number", "row 4, column 'loss'"),
+        ("3.702", '"3,702"', "ambiguous_number", "row 4, column 'loss'"),
+        ("3.702", "3,702", "ragged_row", "row 4"),
+        ("61000000", "0", "bad_value", "row 4, column 'params'"),
+        ("61000000", "inf", "bad_value", "row 4, column 'params'"),
+        ("61000000", "10\u2078", "not_a_number", "row 4, column 'params'"),
+        ("61000000", "", "missing_column", "row 4: run 'small'"),
+        (",600000000", ",-6e8", "bad_value", "row 4, column 'tokens'"),
+        (",600000000", ",", "blank_cell", "row 4, column 'tokens'"),
+        (",600000000", ",1.3B", "past_the_end", "row 4, column 'tokens'"),
+        ("61000000,1200000000,6", "62M,1200000000,6", "two_values", "row 5, column 'params'"),
+        ("small,61000000,1200000000,6", ",61M,1200000000,6", "blank_cell", "row 4, column 'run'"),
+        ("small,61000000,1200000000,6", '"small,61M,1200000000,6', "open_quote", "row 4"),
+        ("loss", "accuracy", "no_metric", "accuracy"),
+        ("total_tokens", "notes", "missing_column", "total_tokens"),
+        ("total_tokens", "tokens", "duplicate_column", "'tokens'"),
+        (",tokens", ",step", "missing_column", "batch_tokens"),
+        (BODY, BODY[: BODY.index("small")], "one_rung", "große"),
+        (BODY, "", "no_rows", ""),
+        (CLEAN, "", "no_rows", ""),
+        (CLEAN, BODY, "unknown_format", "große,162000000"),
     ],
 )
-def test_bad_input_names_the_file_and_the_place(saved, old, new, message):
+def test_bad_input_names_the_file_and_the_place(saved, old, new, code, place):
     path = saved(CLEAN.replace(old, new))
-    with pytest.raises(InputError, match=re.escape(message)) as failure:
+    with refused(code, path, place):
         read_ladder(path)
-    assert str(failure.value).startswith(str(path))
+
+
+@pytest.mark.parametrize("sampled", [True, False])
+def test_a_late_windows_accent_is_read_or_pointed_out(tmp_path, monkeypatch, sampled):
+    monkeypatch.setattr(text, "BLOCK_LENGTH", 2**14 if sampled else 2**10)
+    rows = "".join(f"plain,{step},3.1234\n" for step in range(1, 5000))
+    assert len(rows) > 2**16
+    (tmp_path / "live.csv").write_text(f"run,step,loss\n{rows}café,1,3.1234\n", encoding="cp1252")
+    log = read_live(tmp_path / "live.csv")
+    expected = ("café", ["encoding"]) if sampled else ("caf\ufffd", ["undecoded_bytes"])
+    assert (log.rows.run.iloc[-1], codes(log)) == expected
+
+
+@pytest.mark.parametrize("name", ["日本語", "Ωμέγα", "é", "█▍ 👩", "a\u2013b"])
+def test_utf_8_is_never_taken_for_another_encoding(saved, name):
+    assert name in read_ladder(saved(CLEAN.replace("große", name))).plans.index
 
 
 def test_a_missing_file(tmp_path):
-    with pytest.raises(InputError, match=r"typo\.csv: No such file"):
+    with refused("missing_file", "typo.csv"):
         read_ladder(tmp_path / "typo.csv")
 
 
 def test_repeated_seeds_of_one_size_are_one_rung(saved):
-    with pytest.raises(InputError, match="one rung only"):
+    with refused("one_rung"):
         read_ladder(saved("run,params,tokens,loss\na,1B,20B,3\nb,1B,20B,3.01\n"))
 
 
@@ -143,18 +158,18 @@ def test_a_runs_table_loses_its_crashed_runs(saved):
     ladder = read_ladder(saved("\n".join(["Name,State,Runtime,n_params,tokens,lr,eval/loss,Created", *rows, ""])))
     assert ladder.checkpoints.loss.tolist() == [3.12, 3.52]
     assert ladder.checkpoints.lr.isna().all()
-    assert "Dropped 1 run whose state is not 'finished'" in " ".join(ladder.notes)
+    assert counted(ladder, "unfinished_runs") == 1
 
 
 def test_a_rounded_planned_length_is_accepted_and_reported(saved):
     ladder = read_ladder(saved(CLEAN.replace("1200000000,3.521", "1203000000,3.521")))
     assert ladder.plans.total_tokens["small"] == 1.203e9
-    assert "1,203,000,000" in ladder.notes[0]
+    assert "1,203,000,000" in note(ladder, "rounded_length")
 
 
 def test_several_metrics_are_listed_or_read_by_pattern(saved):
     path = saved(f"{HEADER}_web,loss_code,loss_scale\n" + BODY.replace("\n", ",1.5,65536\n"))
-    with pytest.raises(InputError, match=r"several metrics: loss_web, loss_code"):
+    with refused("several_metrics", "loss_web, loss_code"):
         read_ladder(path)
     assert read_ladder(path, metric="Loss Code").metric == "loss_code"
     ladders = read_ladders(path, metric="loss_*")
@@ -176,15 +191,15 @@ def test_a_column_of_remarks_is_not_a_run(saved):
 
 
 def test_other_measures_are_not_runs(saved):
-    with pytest.raises(InputError, match="no `loss` column"):
+    with refused("no_metric"):
         read_live(saved("step,val_acc,mfu\n1,0.3,0.4\n"))
 
 
 def test_averaged_and_sampled_exports_are_pointed_out(saved):
     panel = read_live(saved("Step,a - loss,a - loss__MIN,a - loss__MAX\n1,4,3.9,4.1\n2,3,3,3\n"))
-    assert "1 point had a MIN below the MAX" in panel.notes[0]
+    assert counted(panel, "averaged_export") == 1
     download = read_live(saved("Wall time,Step,Value\n" + "".join(f"0,{n + 1},3\n" for n in range(1000))))
-    assert "exactly 1,000 points" in " ".join(download.notes)
+    assert "sampled_export" in codes(download)
 
 
 def test_a_panel_against_tokens_ignores_its_step_columns(saved):

@@ -4,13 +4,15 @@ import math
 import threading
 import traceback
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 import xarray as xr
 
 from bayes_forecast.cli import main
-from bayes_forecast.errors import InputError
 from bayes_forecast.readers import read_ladder, read_live, read_lives
+from bayes_forecast.readers.sources import wandb_api
+from tests.readers.checks import counted, refused
 from tests.readers.marin import ABANDONED, RUNS, assert_is_marin, history, write_ladder_file
 from tests.readers.wandb_server import API_KEY, StandIn
 
@@ -47,7 +49,7 @@ def test_marin_from_live_and_finished_runs(server, tmp_path):
         server.add(run, rows, finished=bool(index % 2))
     ladder = read_ladder(write_ladder_file(tmp_path, "eval/loss", lambda run: {"source": f"team/ladder/{run}"}))
     assert_is_marin(ladder)
-    assert f"Dropped {ABANDONED} points that a restart" in " ".join(ladder.notes)
+    assert counted(ladder, "rolled_back") == ABANDONED
 
 
 @pytest.mark.parametrize("run_id", ["live", "done"])
@@ -67,22 +69,22 @@ def test_links(server, form):
 
 
 def test_a_misspelt_metric_lists_those_logged(server):
-    with pytest.raises(InputError, match=r"no metric 'val/loss'.*train/loss, eval/loss"):
+    with refused("no_metric", "train/loss, eval/loss"):
         read_live("team/hero/live", metric="val/loss")
 
 
 def test_a_missing_run_is_one_message(server):
-    with pytest.raises(InputError, match="Cannot read W&B run team/hero/gone"):
+    with refused("unreadable_source", "team/hero/gone"):
         read_live("team/hero/gone")
 
 
 def test_a_link_cannot_send_the_key_to_another_server(server):
-    with pytest.raises(InputError, match="localhost is not the W&B server in use"):
+    with refused("unknown_server", "localhost"):
         read_live(f"http://localhost:{server.server_port}/team/hero/runs/live")
 
 
 def test_the_key_is_in_no_message_even_if_the_server_echoes_it(server):
-    with pytest.raises(InputError, match="wandb login") as failure:
+    with refused("unreadable_source") as failure:
         read_live("team/private/live")
     assert API_KEY not in "".join(traceback.format_exception(failure.value))
 
@@ -105,3 +107,23 @@ def test_the_key_is_in_no_saved_fit_or_report(server, tmp_path, capfd):
     texts = [str([node.attrs, *(v.values.tolist() for v in node.variables.values())]) for node in stored.subtree]
     texts += [path.read_bytes().decode("latin-1") for path in out.iterdir()]
     assert API_KEY not in "".join([*texts, *capfd.readouterr()])
+
+
+@pytest.mark.parametrize("run_id", ["a=1+b", "me@host", "two words"])
+def test_an_id_is_unquoted(server, run_id):
+    server.add(run_id, HERO)
+    for source in (f"{server.url}/team/hero/runs/{quote(run_id, safe='')}", f"wandb://team/hero/{run_id}"):
+        assert read_live(source, metric="eval/loss").rows.loss.tolist() == [3.8, 3.1]
+
+
+def test_times_and_how_far_the_run_has_got(server):
+    server.add("timed", [row | {"_timestamp": 1.7e9 + row["_step"]} for row in HERO])
+    log = read_live("team/hero/timed", metric="eval/loss")
+    assert (log.rows.time.tolist(), log.reach.step.tolist()) == ([1.7e9 + 20, 1.7e9 + 10_000], [25_000])
+
+
+def test_a_rate_limit_is_reported_rather_than_waited_out(server, monkeypatch):
+    monkeypatch.setattr(wandb_api, "_PATIENCE", 0.5)
+    monkeypatch.setattr(server, "limited", ["SampledHistoryPage"])
+    with refused("rate_limited", "team/hero/live"):
+        read_live("team/hero/live", metric="eval/loss")

@@ -18,6 +18,7 @@ class StandIn(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.runs = {}
+        self.limited = ()  # the operations that are answered with HTTP 429
 
     def add(self, run_id, rows, *, name=None, finished=False, config=None):
         """A finished run's history is served as Parquet, and a live one's through GraphQL."""
@@ -78,6 +79,9 @@ class Handler(BaseHTTPRequestHandler):
             self._send(401, json.dumps({"errors": [{"message": f"the key {key} has no access"}]}).encode())
             return
         operation = re.search(r"query\s+(\w+)", request["query"])[1]
+        if operation in self.server.limited:
+            self._send(429, b'{"error": "rate limit exceeded"}')
+            return
         self._send(200, json.dumps({"data": self.server.answer(operation, variables)}).encode())
 
     def do_GET(self):

@@ -56,14 +56,16 @@ def wandb_history_dump(folder):
     return "eval/loss", lambda run: {"source": f"{run}.csv"}
 
 
-def write_events(folder, points, started):
+def write_events(folder, points, started, purge_step=None):
     """Scalars as PyTorch writes them, through TensorBoard's own file writer."""
-    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
     from tensorboard.compat.proto.summary_pb2 import Summary
     from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
     earlier = set(folder.glob("*"))
     writer = EventFileWriter(str(folder))
+    if purge_step is not None:
+        writer.add_event(Event(step=purge_step, session_log=SessionLog(status=SessionLog.START)))
     for step, scalars in points:
         for tag, value in scalars.items():
             writer.add_event(Event(step=step, summary=Summary(value=[Summary.Value(tag=tag, simple_value=value)])))

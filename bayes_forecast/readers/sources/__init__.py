@@ -54,7 +54,7 @@ def locate(source: str | os.PathLike[str], folder: Path | None = None) -> Path |
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"A {type(source).__name__} is not a source. Give one path or DataFrame.", code="bad_path")
     text = _SCHEME.sub(r"\1://", os.fspath(source))  # Path() turns // into /
-    text = re.sub(r"^mlflow\+(?=sqlite://)", "", text)
+    text = re.sub(r"^mlflow\+sqlite(\+\w+)?://", "sqlite://", text)
     if not text or "\0" in text:
         raise InputError(f"{text!r} is not a path. Name a file, a folder or a run.", code="bad_path")
     if text.startswith("sqlite://"):
@@ -258,7 +258,7 @@ def _open_text(file: TextFile, wanted: Wanted) -> list[Table]:
             header = delimited.find_header(text, wanted)
             is_printed = header and all(map(console.prints_a_loss, filter(None, (header.text, header.following))))
             header = None if is_printed else header
-        if header and header.score[0] > 1 and header.fits:
+        if header and header.score[0] > 1 and header.heads_numbers:
             break
         trainer = console.find_trainer(text, wanted) if wanted.losses else None
         if trainer is not None:

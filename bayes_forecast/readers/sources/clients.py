@@ -47,7 +47,7 @@ def client_failures(origin: str, advice: str, secrets: list[str]) -> Iterator[No
         raise
     except Exception as problem:
         cause = " ".join(without_credentials(str(problem), tuple(secrets)).split())[:400].rstrip(".")
-        if _RATE_LIMIT.search(cause):
+        if isinstance(problem, TimeoutError) or _RATE_LIMIT.search(cause):
             raise InputError(
                 f"Cannot read {origin}: the server did not answer in time, which usually means its rate limit "
                 f"({cause}). Try again in a few minutes.",

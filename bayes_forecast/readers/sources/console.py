@@ -86,12 +86,15 @@ class _Shape:
 
 def find_trainer(text: str, wanted: Wanted) -> str | None:
     """The trainer that printed this, "" for any other with steps and losses, or None."""
-    text = without_colour(text)
-    if not _STEP.search(text):
-        return None
-    trainer = next((name for name, (pattern, _) in _TRAINERS.items() if re.search(pattern, text)), "")
-    batches = _Reading(trainer, wanted).batches(1, text, {})
-    return trainer if any(records for _, (_, records) in batches) else None
+    start = 0
+    while start < len(text):  # a piece at a time, since the first usually tells
+        end = text.find("\n", start + 2**13) + 1 or len(text)
+        piece, start = without_colour(text[start:end]), end
+        if _STEP.search(piece):
+            trainer = next((name for name, (pattern, _) in _TRAINERS.items() if re.search(pattern, piece)), "")
+            if any(records for _, (_, records) in _Reading(trainer, wanted).batches(1, piece, {})):
+                return trainer
+    return None
 
 
 def prints_a_loss(line: str) -> bool:
@@ -249,5 +252,7 @@ class _Reading:
         shape = self._parse(line)
         if any(place.stop == len(line) and line[place].isdigit() for place in shape.fields.values()):
             return False
-        own, *earlier = (re.sub(r"(?<![.0+-]) *0+", "0", key).rstrip() for key in (line.translate(_ZEROS), *shapes))
+        own, *earlier = (
+            re.sub(r"(?<![.0+-]) *0++(?!$)", "0", key).rstrip() for key in (line.translate(_ZEROS), *shapes)
+        )
         return not own or {other for other in earlier if other.startswith(own)} == {own}

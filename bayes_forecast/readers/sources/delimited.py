@@ -37,6 +37,14 @@ class Header:
         """Whether the next line has a cell for each name."""
         return not self.following or len(_split(self.following, self.separator)) == len(self.names)
 
+    @property
+    def heads_numbers(self) -> bool:
+        """Whether it has names only, above a row with some number."""
+        is_number = [
+            [_number(cell) >= 0 for cell in row] for row in (self.names, _split(self.following, self.separator))
+        ]
+        return self.fits and not any(is_number[0]) and any(is_number[1])
+
 
 def find_header(start: str, wanted: Wanted) -> Header | None:
     """The line near the top, and the separator, that give the most known column names."""
@@ -50,8 +58,10 @@ def find_header(start: str, wanted: Wanted) -> Header | None:
         for separator in separators or " " * aligned or ",":
             names = _split(line.lstrip("# "), separator)
             score = header_score(names, wanted)
-            if score[0] and (best is None or score > best.score):
-                best = Header(number, line, separator, [tidy_text(name) for name in names], score, following)
+            header = Header(number, line, separator, [tidy_text(name) for name in names], score, following)
+            is_possible = score[0] or (number == 1 and separators and header.heads_numbers)
+            if is_possible and (best is None or score > best.score):
+                best = header
         if best and best.score[0] >= 3:
             break
     return best
@@ -130,6 +140,8 @@ class _Reading:
 
     def _is_cut(self, last: str, before: str) -> bool:
         """A file may end without a line break, so its last line is doubted only if it contradicts those before."""
+        if last.endswith("\ufffd"):  # part of a character
+            return True
         if last.count('"') % 2:
             return before.count('"') % 2 == 0
         if not last.strip() or last.startswith(("#", "```")):
@@ -234,7 +246,8 @@ def _contradicts(cell: str, earlier: list[str], role: str) -> bool:
         *before, now = (_number(text) for text in (*earlier[-3:], cell))
         return len(before) > 1 and before == sorted(before) and now < before[-1] and len(cell) < len(earlier[-1]) + 1
     if role != "value":
-        return len(set(earlier)) == 1 and _is_prefix(cell, earlier) and _number(cell) != _number(earlier[0])
+        is_constant = len(earlier) > 2 and len(set(earlier)) == 1
+        return is_constant and _is_prefix(cell, earlier) and _number(cell) != _number(earlier[0])
     if not earlier or not re.fullmatch(r"[\d.,]+", cell):
         return False
     fewest = min(map(_decimals, earlier[-5:]))

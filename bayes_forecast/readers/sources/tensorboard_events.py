@@ -106,7 +106,7 @@ class _Decoder:
             ) from None
         if event.session_log.status == self.messages.SessionLog.START:  # what `purge_step` writes
             self.purges.append((number, event.step))
-            yield number, np.nan, np.nan, _UNREAD, np.nan
+            yield number, event.step, event.wall_time, _UNREAD, np.nan
         for value in event.summary.value[:]:  # a list iterates three times as fast
             scalar = _scalar(value)
             if scalar is not None and (index := self._index(value.tag)) != _UNREAD:

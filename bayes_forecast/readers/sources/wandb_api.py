@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
@@ -22,6 +23,7 @@ _RUN_PATH = re.compile(r"(?:wandb://)?([\w-]+)/([\w.-]+)/(?:runs/)?([\w.=+@% -]+
 # A page is a range of steps, and the service thins out pages much wider than this.
 _PAGE_STEPS = 10_000
 _MOST_PAGES = 2000
+_PATIENCE = 45.0  # seconds without a row, and a little more for each page
 _ADVICE = "Check the run's path, and log in with `wandb login` or WANDB_API_KEY."
 
 
@@ -42,24 +44,47 @@ def open_run(address: str, wanted: Wanted) -> Table:
         api = wandb.Api()
         secrets.append(api.api_key or "")
         run = api.run(run_path(address))
-        keys = _keys_to_scan(origin, run, wanted)
-        page = max(_PAGE_STEPS, run.lastHistoryStep // _MOST_PAGES + 1)
-        rows: dict[int, dict[str, object]] = {}
+        last = run.lastHistoryStep
+        keys = _keys_to_scan(origin, run, last, wanted)
+        rows: dict[int, Record] = {}
         is_timed = wanted.purpose == "live" and "_timestamp" in run.summary_metrics
         for key in keys:  # one at a time: a live run returns only the rows that have every key asked for
             asked = ["_step", key, *["_timestamp"] * is_timed]
-            for row in run.scan_history(keys=asked, page_size=page, use_cache=False):
+            for row in _scan(run, asked, last):
                 if row.get(key) is not None:
                     rows.setdefault(int(row["_step"]), {}).update({name: row.get(name) for name in asked})
         if wanted.purpose == "live" and rows:  # shows how far the run has got, should the metric have stopped
-            rows.setdefault(run.lastHistoryStep, {"_step": run.lastHistoryStep})
+            rows.setdefault(last, {"_step": last})
         table = collect(origin, batches_of(sorted(rows.items())), wanted, unit="_step", is_log=True)
         table.run, table.run_id = without_credentials(run.name or run.id, tuple(secrets)), run.id
         table.stated = plan_in_config(flatten(run.config))
-    if page > _PAGE_STEPS:
+    if last >= _PAGE_STEPS * _MOST_PAGES:
         text = f"The steps of {origin} are so far apart that W&B may have thinned its history."
         table.notes.append(Note(text, "sampled_export"))
     return table
+
+
+def _scan(run: "Run", keys: list[str], last: int) -> list[Record]:
+    """The client retries a rate-limited page for ever, so it is left on a thread of its own once no rows come."""
+    page = max(_PAGE_STEPS, last // _MOST_PAGES + 1)
+    rows: list[Record] = []
+    failures: list[Exception] = []
+
+    def fetch() -> None:
+        try:
+            for row in run.scan_history(keys=keys, page_size=page, use_cache=False):
+                rows.append(row)
+        except Exception as problem:
+            failures.append(problem)
+
+    thread, seen = threading.Thread(target=fetch, daemon=True), -1
+    thread.start()
+    while thread.is_alive() and seen < len(rows):
+        seen = len(rows)
+        thread.join(_PATIENCE + 0.1 * (last // page))
+    if thread.is_alive() or failures:
+        raise failures[0] if failures else TimeoutError(f"no more rows of {keys[1]!r} came")
+    return rows
 
 
 def _check_host(address: str) -> None:
@@ -71,17 +96,16 @@ def _check_host(address: str) -> None:
         raise InputError(message, code="unknown_server")
 
 
-def _keys_to_scan(origin: str, run: "Run", wanted: Wanted) -> list[str]:
+def _keys_to_scan(origin: str, run: "Run", last: int, wanted: Wanted) -> list[str]:
     logged = list(_dotted(run.summary_metrics))
     logged += [key for _, key in wanted.columns if key not in logged]
     roles = wanted.find_roles(origin, logged)
     axes = [logged[roles[role]] for role in (*AXES, "total_tokens") if role in roles and role != "time"]
     others = [key for key in logged if key not in axes and not key.startswith("_")]
-    if wanted.metric and not any(map(wanted.names, others)) and not wanted.many:
-        # A metric can be left out of the summary and still have a history.
-        rows = run.scan_history(keys=["_step", wanted.metric], page_size=_PAGE_STEPS, use_cache=False)
-        if run.lastHistoryStep < _PAGE_STEPS * _MOST_PAGES and any(row.get(wanted.metric) is not None for row in rows):
-            others.append(wanted.metric)
+    # A metric can be left out of the summary and still have a history.
+    unlisted = None if wanted.many or any(map(wanted.names, others)) else wanted.metric
+    if unlisted and any(row.get(unlisted) is not None for row in _scan(run, ["_step", unlisted], last)):
+        others.append(unlisted)
     return [*wanted.choose(origin, others), *(key for key in axes if key != "_step")]
 
 

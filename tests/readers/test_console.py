@@ -1,0 +1,153 @@
+"""What trainers print."""
+
+import pytest
+
+from bayes_forecast.readers import read_live, read_lives, read_runs
+from tests.readers.checks import codes, refused
+from tests.readers.writers import megatron_line
+
+POINTS = [(250, 4.6553), (500, 4.2688), (1000, 3.9505)]
+# What is printed at a step with training loss t and validation loss v, and the names of those metrics.
+TRAINERS = {
+    "modded-nanogpt": (
+        "step:{s}/1000 train_loss:{t} train_time:50000ms step_avg:200.00ms\nstep:{s}/1000 val_loss:{v} train_time:5ms",
+        ["train_loss", "val_loss"],
+    ),
+    "llm.c": ("s:{s} tel:{v}\ns:{s} trl:{t} lr:0.000600 norm:0.50", ["train_loss", "val_loss"]),
+    "llm.c's console": (
+        "step {s:4}/1000 | loss {t} (+nanz)| norm 0.5 (+nanz)| lr 6.00e-04 | 300.1 ms | 174 tok/s\nval loss {v}",
+        ["loss", "val loss"],
+    ),
+    "MaxText": (
+        "completed step: {s}, seconds: 0.5, Tokens/s/device: 9000.0, total_weights: 4000000, loss: {t}\n"
+        "average loss after step={s}: eval_step_count=10, eval_loss={v}, total_weights=99",
+        ["loss", "eval_loss"],
+    ),
+    "GPT-NeoX": (
+        " samples/sec: 100.000 | iteration {s:8}/   40000 | elapsed time per iteration (ms): 900.0 | lm_loss: {t:E} | "
+        "loss scale: 4096.0 | number of nan iterations:   0 |\n"
+        " validation results at iteration {s} | lm_loss value: {v:E} | lm_loss_ppl value: 1.5E+01 | ",
+        ["lm_loss", "lm_loss validation"],
+    ),
+    "OLMo": (
+        "2026-03-01 10:00:00 INFO [step={s}/1000,epoch=0]\n    train/CrossEntropyLoss={t}\n    eval/c4/loss={v}",
+        ["train/CrossEntropyLoss", "eval/c4/loss"],
+    ),
+    "logfmt": (
+        "INFO split=train global_step={s} loss={t}\nINFO split=val global_step={s} loss={v}",
+        ["loss", "loss val"],
+    ),
+    "dicts": ("{{'loss': {t}, 'step': {s}}}\n{{'eval_loss': {v}, 'step': {s}}}", ["loss", "eval_loss"]),
+    "prose": ("Epoch 1, Step {s:,}, Loss: {t}, Val Loss: {v}, took 12 ms", ["Loss", "Val Loss"]),
+    "numbered sets": ("iter={s} val_loss_0={t}\niter={s} val_loss_1={v}", ["val_loss_0", "val_loss_1"]),
+}
+
+
+def printed(template):
+    return "".join(template.format(s=step, t=loss, v=round(loss + 0.01, 4)) + "\n" for step, loss in POINTS)
+
+
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_training_and_validation_losses_come_apart(saved, trainer):
+    template, (train, validation) = TRAINERS[trainer]
+    logs = read_lives(saved("Starting up, with step size 3\n" + printed(template)), metric="*")
+    found = {name.lower(): log.rows[["step", "loss"]].values.tolist() for name, log in logs.items()}
+    assert found == {
+        train.lower(): [[step, loss] for step, loss in POINTS],
+        validation.lower(): [[step, round(loss + 0.01, 4)] for step, loss in POINTS],
+    }
+
+
+def test_megatrons_validation_sets_stay_apart(saved):
+    lines = [
+        f" validation{name} loss at iteration 100{split} | lm loss value: {loss:E} | lm loss PPL: 3.3E+01 | \n"
+        for name, split, loss in [("-web", "", 3.5), ("-code", "", 1.8), ("-web", " on test set", 3.6)]
+    ]
+    logs = read_lives(saved(megatron_line(100, 256) + "".join(lines)), metric="*")
+    assert {name: log.rows.loss.item() for name, log in logs.items()} == {
+        "lm loss": 9,
+        "lm loss validation-web": 3.5,
+        "lm loss validation-code": 1.8,
+        "lm loss test-web": 3.6,
+    }
+
+
+@pytest.mark.parametrize(
+    ("start", "line", "plan"),
+    [
+        (
+            "Parameter counts:\nwte       : 16,777,216\ntotal     : 58,720,256\n"
+            "Total number of training tokens: 524,288,000",
+            "Step {s:05} | Validation bpb: {v}\nstep 00001/01000 (0.10%) | lrm: 1.00 | loss: {t}",
+            {"params": 58_720_256, "total_tokens": 524_288_000, "batch_tokens": 524_288},
+        ),
+        (
+            "INFO - Model llama3 size: 8,030,261,248 total parameters\nINFO - Trainer is initialized with 65536 tokens "
+            "per DP rank, 524288 tokens per train step, maximum context length 8192, total steps 2000 (warmup 20)",
+            "INFO - \x1b[31mstep: {s}  \x1b[32mloss:  {t}",
+            {"params": 8_030_261_248, "total_tokens": 2**20 * 1000, "batch_tokens": 2**19, "warmup_tokens": 2**20 * 10},
+        ),
+        (
+            "Trainer is initialized with local batch size 1, global batch size 8, sequence length 2048\n"
+            "Total parameter count: dense 1, sparse 2, active 1,000,000,000\nsize: 8,000,000,000 total parameters",
+            "step: {s}  loss:  {t}",
+            {"params": 1e9, "total_params": 8e9, "batch_tokens": 16384},
+        ),
+        (
+            "number parameters: 1.104 billion",
+            "completed step: {s}, total_weights: 4000000, loss: {t}",
+            {"params": 1.104e9, "batch_tokens": 4e6},
+        ),
+    ],
+)
+def test_sizes_and_batches_that_are_printed_are_taken(saved, start, line, plan):
+    runs = next(iter(read_runs(saved(f"{start}\n{printed(line)}"), metric="*").values()))
+    assert runs.plans.select_dtypes(float).iloc[0].dropna().to_dict() == plan
+
+
+def launch(params, batch, steps, level=4.0):
+    lines = [f"tokens per iteration will be: {batch:,}", f"number of parameters: {params:.2f}M"]
+    return "\n".join([*lines, *(f"step {step}: train loss {level}, val loss {level}" for step in steps), ""])
+
+
+@pytest.mark.parametrize(
+    ("launches", "tokens"),
+    [
+        ([launch(30, 65_536, [0, 250, 500], 6.0), launch(124, 1000, [0, 250, 500])], [250e3, 500e3]),
+        ([launch(30, 65_536, [100, 200], 6.0), launch(124, 1000, [250, 500])], [250e3, 500e3]),
+        ([launch(124, 1000, [0, 250, 500]), launch(30, 65_536, [])], [250e3, 500e3]),
+        ([launch(124, 1000, [0, 250]), launch(124, 2000, [250, 500])], [250e3, 750e3]),
+    ],
+)
+def test_points_and_settings_come_from_the_same_launch(saved, launches, tokens):
+    runs = read_runs(saved("".join(launches)), metric="val/loss")["val/loss"]
+    assert runs.plans.params.tolist() == [124e6]
+    assert runs.checkpoints[["tokens", "loss"]].values.tolist() == [[count, 4] for count in tokens]
+
+
+def test_a_printed_time_is_taken(saved):
+    log = read_live(saved("[titan] 2026-03-01 12:00:00,500 - root - INFO - step: 1  loss: 4.0\n"))
+    assert log.rows.time.tolist() == [1772366400.5]
+
+
+def test_a_whole_last_line_needs_no_line_break(saved):
+    log = read_live(saved(printed(TRAINERS["modded-nanogpt"][0]).rstrip()), metric="val_loss")
+    assert (len(log.rows), "half_written" in codes(log)) == (3, False)
+
+
+@pytest.mark.parametrize(
+    ("text", "code", "remedy"),
+    [
+        (printed("{{'loss': {t}, 'grad_norm': 0.5, 'epoch': 0.{s}}}"), "no_steps", "trainer_state.json"),
+        (printed("loss: {t}, lr: 0.1"), "no_steps", "CSV"),
+        ("Dear all, the loss looks fine\nso we carry on.\n", "unknown_format", "CSV"),
+    ],
+)
+def test_text_that_cannot_be_read_is_called_what_it_is(saved, text, code, remedy):
+    with refused(code, remedy):
+        read_live(saved(text))
+
+
+def test_a_remark_in_a_table_does_not_make_it_a_console_log(saved):
+    log = read_live(saved("step,loss,note\n1,4,\n2,3,resumed at step 1 with loss 9.9\n"))
+    assert log.rows.loss.tolist() == [4, 3]
