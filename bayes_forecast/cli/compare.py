@@ -49,6 +49,7 @@ def _finish(parser: argparse.ArgumentParser, usual: str) -> None:
         "--prior", type=options.prior, action="append", dest="priors", metavar="NAME=LOW..HIGH", help=text
     )
     options.add_reading_options(parser)
+    options.add_column_option(parser)
     options.add_fit_options(parser, model=False)
     options.add_output_options(parser)
 
@@ -58,7 +59,10 @@ def run_backtest(args: argparse.Namespace) -> None:
 
     steps.check_out(Backtest, args)
     keywords = options.fit_keywords(args) | options.given(args, "models", "hero_flops", "baselines", "seen")
-    steps.deliver(backtest(args.cases, **keywords), args)
+    if args.columns and (args.hero_flops is None or len(args.cases) > 1):
+        raise InputError("--column needs one table and --hero-flops. Rename a case's columns.", "conflicting_options")
+    cases = steps.read_source(args.cases[0], args, keywords) if args.columns else args.cases
+    steps.deliver(backtest(cases, **keywords), args)
 
 
 def run_compare(args: argparse.Namespace) -> None:
@@ -70,4 +74,4 @@ def run_compare(args: argparse.Namespace) -> None:
             f"{args.source} is a saved fit, and comparing needs new ones. Give the ladder instead.", "saved_fit"
         )
     keywords = options.hero_keywords(args) | options.fit_keywords(args) | options.given(args, "models")
-    steps.deliver(compare(args.source, **keywords), args)
+    steps.deliver(compare(steps.read_source(args.source, args, keywords), **keywords), args)

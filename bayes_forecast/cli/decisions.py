@@ -63,6 +63,7 @@ def _finish(
     parser: argparse.ArgumentParser, run: Callable[[argparse.Namespace], None], checkpoints: bool = False
 ) -> None:
     options.add_reading_options(parser)
+    options.add_column_option(parser)
     options.add_hero_options(parser, checkpoints=checkpoints)
     options.add_fit_options(parser)
     options.add_output_options(parser)
@@ -93,11 +94,14 @@ def run_speedup(args: argparse.Namespace) -> None:
     from bayes_forecast.storage import load_one
 
     steps.check_out(Speedup, args)
+    keywords = options.hero_keywords(args) | options.fit_keywords(args) | options.given(args, "by", "baseline")
+    reading = {name: keywords.pop(name) for name in ("metric", "perplexity") if name in keywords}
     ladders = {
-        name: load_one(source, args.metric) if steps.is_saved(source) else source
+        name: load_one(source, args.metric)
+        if steps.is_saved(source)
+        else steps.read_source(source, args, dict(reading))
         for name, source in zip(recipe_names(args.sources), args.sources, strict=True)
     }
-    keywords = options.hero_keywords(args) | options.fit_keywords(args) | options.given(args, "by", "baseline")
     steps.deliver(speedup(ladders, **keywords), args)
 
 

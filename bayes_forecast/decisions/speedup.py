@@ -42,7 +42,7 @@ from bayes_forecast.threads import single_threaded
 LARGEST = 1000.0  # speedups are looked for between this and its inverse
 LOG_TIMES = np.log(LARGEST) * np.sinh(np.linspace(-3, 3, 41)) / np.sinh(3)  # finest around no speedup
 SCALES_PLOTTED = 9
-CLEARLY = 0.95  # a recipe ties with a better one unless it is behind with this probability
+CLEARLY = 0.9  # a recipe ties with a better one unless it is behind with this probability
 
 
 class Trend(Predictive):

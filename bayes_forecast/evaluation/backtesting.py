@@ -189,7 +189,10 @@ def score_cases(
     counts = table.groupby(["model", "measure"]).agg(cases=("case", "size"), families=("family", "nunique"))
     overall = overall.join(counts, on=["model", "measure"])
     table = table.join(rows.groupby(["model", "case"])["sampler_ok"].all(), on=["model", "case"])
-    calibration = overall.melt(["model", "measure"], [f"in_{width}" for width in WIDTHS], "interval", "coverage")
+    columns = [f"in_{width}" for width in WIDTHS]
+    calibration = overall.reindex(columns=["model", "measure", *columns])
+    calibration = calibration.melt(["model", "measure"], columns, "interval", "coverage", ignore_index=False)
+    calibration = calibration.sort_index(kind="stable")
     calibration["interval"] = calibration["interval"].str.removeprefix("in_").astype(int)
     skipped = pd.DataFrame(
         [(*key, str(reason), reason.code) for key, reason in failures.items()],
@@ -201,7 +204,7 @@ def score_cases(
         families=families[["model", "measure", "family", *FIGURES]],
         overall=overall[["model", "measure", "cases", "families", *FIGURES]],
         checkpoints=rows.reindex(columns=shown),
-        calibration=calibration.dropna().sort_values(["model", "measure", "interval"], ignore_index=True),
+        calibration=calibration.dropna().reset_index(drop=True),
         skipped=skipped,
         seen=seen,
         seed=seed,

@@ -12,18 +12,18 @@ from scipy.special import logsumexp, softmax
 from scipy.stats import norm
 
 from bayes_forecast.errors import InputError, option
-from bayes_forecast.evaluation.folds import Fold, rolling_folds, scales_of, scored_rows
 from bayes_forecast.evaluation.scores import EARLIEST_SCORED, crps, score_checkpoints
 from bayes_forecast.fitting import DEFAULT_SEED, Fit, Job, LadderSource, as_ladder, check_sampling, fit_all
 from bayes_forecast.forecasting import HeroSource, forecast, has_hero, hero_or_stand_in, plan_text
 from bayes_forecast.intervals import final_sentence, records, summarise
 from bayes_forecast.model.error_models import above_floor
 from bayes_forecast.model.features import points_of
-from bayes_forecast.model.training_data import require_suitable
+from bayes_forecast.model.training_data import reduce_ladder, require_suitable
 from bayes_forecast.model.variants import Floor, ModelSource, Priors, Variant, list_models, load_model
 from bayes_forecast.notes import Finding, Note, counted, listed
 from bayes_forecast.results import Result, warns
 from bayes_forecast.runs.runset import Ladder, RunSet
+from bayes_forecast.runs.sizing import size_and_length, sizing_of
 from bayes_forecast.threads import single_threaded
 
 PLACES = ["model", "fold", "run", "scale", "times_largest_rung"]
@@ -31,6 +31,8 @@ SCORES = ["log_score", "crps", "error", "in_50", "in_90"]
 DRAWS, RESAMPLES = 2000, 4000
 # A variant is clearly worse once the held-out scales are 20 times likelier under the best, in nearly every resampling.
 CLEAR_LOG_ODDS, CLEAR_SHARE, FEWEST_SCALES = np.log(20), 0.9, 2
+ONE_SCALE = 1.5  # rungs within this factor in compute miss together, so they count as one test
+FEWEST_FITTED, MOST_FOLDS = 2, 4
 COMBINATION = "combination"
 LIGHTEST_WEIGHT = 0.02  # lighter variants would get too few of a forecast's draws to matter
 WHOLE = 0  # the number of the fit on every rung; folds count from 1
@@ -98,6 +100,14 @@ class Comparison(Result):
             "final": records(self.final),
             "skipped": [{"model": name, "reason": str(reason)} for name, reason in self.skipped.items()],
         }
+
+
+@dataclass(frozen=True, eq=False)
+class Fold:
+    """Smaller rungs to fit, and larger ones to predict."""
+
+    fitted: Ladder
+    held_out: list[str]
 
 
 @warns
@@ -225,6 +235,38 @@ def named_variants(
         if lacking:
             notes.append(Note(f"There is no {key} to set in {listed(lacking, len(lacking))}.", "prior_unused"))
     return variants, notes
+
+
+def scales_of(ladder: Ladder) -> pd.Series:
+    """Each rung's scale, named by the most compute that a rung of that scale has."""
+    scales, top = {}, np.inf
+    for run, flops in ladder.flops.sort_values(ascending=False).items():
+        top = flops if flops * ONE_SCALE < top else top
+        scales[run] = top
+    return pd.Series(scales).reindex(ladder.plans.index)
+
+
+def rolling_folds(ladder: Ladder) -> list[Fold]:
+    """From the fold that fits a third of the scales to the one that holds out the largest alone."""
+    scales = scales_of(ladder)
+    steps = np.unique(scales)
+    first = max(FEWEST_FITTED, len(steps) // 3)
+    if first >= len(steps):
+        return []
+    folds = []
+    for cut in np.unique(np.rint(np.linspace(first, len(steps) - 1, MOST_FOLDS)).astype(int)):
+        fitted = ladder.select(scales.index[scales < steps[cut]])
+        # A rung with compute alone cannot be placed by a fit that measures size and length.
+        measurable = np.isfinite(size_and_length(ladder, sizing_of(fitted))).all(axis=0)
+        folds.append(Fold(fitted, list(scales.index[(scales >= steps[cut]) & measurable])))
+    return [fold for fold in folds if fold.held_out]
+
+
+def scored_rows(ladder: Ladder, spikes: np.ndarray) -> np.ndarray:
+    """Positions of the checkpoints on which every variant is scored: a few of each run, and always its last."""
+    rows = reduce_ladder(ladder, spikes.tolist()).kept
+    is_last = np.r_[np.diff(ladder.run_index[rows]) != 0, True]
+    return rows[is_last | (ladder.progress[rows] >= EARLIEST_SCORED)]
 
 
 def _held_out_forecasts(

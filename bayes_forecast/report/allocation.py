@@ -3,14 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
-
 from bayes_forecast.decisions.allocation import Allocation
 from bayes_forecast.decisions.decision import chance_text, times_text
 from bayes_forecast.intervals import loss_text, records
 from bayes_forecast.report.blocks import Answer, Block, Heading, Paragraph, Table
 from bayes_forecast.report.charts import BLUE, ORANGE, Chart, Dots, Line, Rule, Tip, interval_layers
 from bayes_forecast.report.decision import decision_blocks, decision_figure, file_names, write_decision
+from bayes_forecast.report.figures import Sheet
 from bayes_forecast.runs.numbers import format_count
 
 FILES = file_names("allocate")
@@ -34,7 +33,7 @@ def summary(result: Allocation) -> list[Block]:
     return decision_blocks(result, [*map(Answer, result._headline()), *prices], details)
 
 
-def figure(result: Allocation) -> Figure:
+def figure(result: Allocation) -> Sheet:
     return decision_figure(result, summary(result), _title(result))
 
 

@@ -4,7 +4,6 @@ from itertools import cycle
 from pathlib import Path
 
 import pandas as pd
-from matplotlib.figure import Figure
 
 from bayes_forecast.evaluation.backtesting import Backtest
 from bayes_forecast.evaluation.scores import EARLIEST_SCORED, FIGURES
@@ -13,7 +12,7 @@ from bayes_forecast.notes import counted
 from bayes_forecast.report.blocks import Answer, Block, Code, Heading, Paragraph, Table, section
 from bayes_forecast.report.charts import GREY, INK, PALETTE, Band, Chart, Dots, Layer, Level, Line, Tip, interval_layers
 from bayes_forecast.report.common import alerts, small_print, span
-from bayes_forecast.report.figures import figure_of, save_figure
+from bayes_forecast.report.figures import Sheet, figure_of, save_figure
 from bayes_forecast.report.page import write_page
 from bayes_forecast.report.text import write_csv
 from bayes_forecast.runs.numbers import format_count
@@ -42,7 +41,7 @@ def summary(result: Backtest) -> list[Block]:
     return [*blocks, *small_print(result)]
 
 
-def figure(result: Backtest) -> Figure:
+def figure(result: Backtest) -> Sheet:
     row = records(result.overall)[0]
     title = f"Backtest on {counted(row['cases'], 'case')}, " + (
         f"with {100 * result.seen:g}% of each hero seen" if result.seen else "before launch"

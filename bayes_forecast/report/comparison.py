@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
 from bayes_forecast.evaluation.comparison import COMBINATION, Comparison
@@ -14,7 +13,7 @@ from bayes_forecast.intervals import loss_text, records
 from bayes_forecast.report.blocks import Answer, Block, Code, Heading, Paragraph, Table, section
 from bayes_forecast.report.charts import INK, PALETTE, Band, Chart, Dots, Layer, Line, Tip
 from bayes_forecast.report.common import alerts, reproduction, small_print, span
-from bayes_forecast.report.figures import figure_of, save_figure
+from bayes_forecast.report.figures import Sheet, figure_of, save_figure
 from bayes_forecast.report.page import write_page
 from bayes_forecast.report.text import write_csv
 from bayes_forecast.runs.numbers import format_count
@@ -52,7 +51,7 @@ def summary(comparison: Comparison) -> list[Block]:
     ]
 
 
-def figure(comparison: Comparison) -> Figure:
+def figure(comparison: Comparison) -> Sheet:
     charts = [*_held_out_charts(comparison), _hero_chart(comparison)]
     caption = f"Combination: {comparison.fit.model}, bayes-forecast."
     return figure_of(charts, comparison.verdict, caption, findings=comparison.findings)

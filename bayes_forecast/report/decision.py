@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
-from matplotlib.figure import Figure
 
 from bayes_forecast.decisions.decision import Decision
 from bayes_forecast.report.blocks import Alert, Block
 from bayes_forecast.report.charts import Chart
 from bayes_forecast.report.common import alerts, reproduction, small_print
-from bayes_forecast.report.figures import figure_of, save_figure
+from bayes_forecast.report.figures import Sheet, figure_of, save_figure
 from bayes_forecast.report.page import write_page
 from bayes_forecast.report.text import write_csv
 
@@ -29,7 +28,7 @@ def decision_blocks(result: Decision, answer: Sequence[Block], details: Sequence
     ]
 
 
-def decision_figure(result: Decision, blocks: Sequence[Block], title: str) -> Figure:
+def decision_figure(result: Decision, blocks: Sequence[Block], title: str) -> Sheet:
     """The charts among the blocks, with every warning in the caption."""
     doubts = [block.text for block in blocks if isinstance(block, Alert)]
     caption = " ".join([*doubts, f"Model: {result._fit.model}, bayes-forecast."])

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from bayes_forecast.decisions.decision import run_text
 from bayes_forecast.decisions.next_rung import NextRung
@@ -14,6 +13,7 @@ from bayes_forecast.report.blocks import Answer, Block, Paragraph, Table
 from bayes_forecast.report.charts import GREY, PALETTE, Band, Chart, Dots, Layer, Level, Line, Rule, Tip
 from bayes_forecast.report.common import span
 from bayes_forecast.report.decision import decision_blocks, decision_figure, file_names, write_decision
+from bayes_forecast.report.figures import Sheet
 from bayes_forecast.runs.numbers import format_count
 
 FILES = file_names("next_rung")
@@ -50,7 +50,7 @@ def summary(result: NextRung) -> list[Block]:
     return decision_blocks(result, [*map(Answer, result._headline()), Paragraph(today)], details)
 
 
-def figure(result: NextRung) -> Figure:
+def figure(result: NextRung) -> Sheet:
     return decision_figure(result, summary(result), _title(result))
 
 

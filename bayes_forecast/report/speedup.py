@@ -4,8 +4,6 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
-
 from bayes_forecast.decisions.decision import chance_text, times_text
 from bayes_forecast.decisions.speedup import Speedup
 from bayes_forecast.intervals import loss_text, records
@@ -13,13 +11,14 @@ from bayes_forecast.report.blocks import Answer, Block, Paragraph, Table
 from bayes_forecast.report.charts import GREY, PALETTE, Band, Chart, Dots, Layer, Level, Line, Rule, Tip
 from bayes_forecast.report.common import span
 from bayes_forecast.report.decision import decision_blocks, decision_figure, file_names, write_decision
+from bayes_forecast.report.figures import Sheet
 from bayes_forecast.report.text import write_csv
 from bayes_forecast.runs.numbers import format_count
 
 FILES = (*file_names("speedup"), "speedup_ranking.csv")
 MOST_PAIRED = 4  # with more recipes, the pairs are left to speedup.csv
 TIES = (
-    "A recipe ties with the first of its rank unless it is behind that one with 95% probability. The intervals of the "
+    "A recipe ties with the first of its rank unless it is behind that one with 90% probability. The intervals of the "
     "loss overlap more than that suggests, since the recipes miss together."
 )
 MEANING = "A speedup is the compute that the baseline needs to match a recipe's final loss, over the recipe's own."
@@ -46,7 +45,7 @@ def summary(result: Speedup) -> list[Block]:
     return decision_blocks(result, list(map(Answer, result._headline())), [*details, Paragraph(MEANING)])
 
 
-def figure(result: Speedup) -> Figure:
+def figure(result: Speedup) -> Sheet:
     return decision_figure(result, summary(result), _title(result))
 
 

@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
-
 from bayes_forecast.decisions.decision import chance_text, run_text, times_text
 from bayes_forecast.decisions.target import Target
 from bayes_forecast.errors import option
@@ -27,6 +25,7 @@ from bayes_forecast.report.charts import (
 )
 from bayes_forecast.report.common import span, token_ticks
 from bayes_forecast.report.decision import decision_blocks, decision_figure, file_names, write_decision
+from bayes_forecast.report.figures import Sheet
 from bayes_forecast.report.text import short_label
 from bayes_forecast.runs.numbers import format_count
 
@@ -53,7 +52,7 @@ def summary(result: Target) -> list[Block]:
     return decision_blocks(result, answer, details)
 
 
-def figure(result: Target) -> Figure:
+def figure(result: Target) -> Sheet:
     return decision_figure(result, summary(result), _title(result))
 
 
@@ -140,7 +139,7 @@ def _loss_chart(result: Target, run: str) -> Chart:
     along = along[along["run"] == run].sort_values("progress")
     layers = [
         *interval_layers(along["tokens"], along, label="median"),
-        Level(result.loss, RED, "target", f"{result.loss:g}"),
+        Level(result.loss, RED, f"target, {result.loss:g}", f"target {result.loss:g}"),
     ]
     late = along[along["progress"] >= min(LATE, along["progress"].max())]
     shown = [result.loss, *late["lower_90"], *late["upper_90"]]

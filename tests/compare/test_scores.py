@@ -4,8 +4,7 @@ import pytest
 from scipy.stats import norm
 
 import bayes_forecast as bf
-from bayes_forecast.evaluation.comparison import SCORES, rank
-from bayes_forecast.evaluation.folds import rolling_folds, scored_rows
+from bayes_forecast.evaluation.comparison import SCORES, rank, rolling_folds, scored_rows
 from bayes_forecast.evaluation.scores import crps
 from tests.ladders import MARIN, simulated_ladder
 
