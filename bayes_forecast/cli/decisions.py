@@ -95,7 +95,8 @@ def run_speedup(args: argparse.Namespace) -> None:
 
     steps.check_out(Speedup, args)
     keywords = options.hero_keywords(args) | options.fit_keywords(args) | options.given(args, "by", "baseline")
-    reading = {name: keywords.pop(name) for name in ("metric", "perplexity") if name in keywords}
+    reading = options.given(args, "metric", "perplexity")
+    keywords = {name: value for name, value in keywords.items() if name not in reading}
     ladders = {
         name: load_one(source, args.metric)
         if steps.is_saved(source)

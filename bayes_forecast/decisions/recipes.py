@@ -57,7 +57,7 @@ def read_recipes(
     named = recipes if isinstance(recipes, Mapping) else dict(zip(recipe_names(recipes), recipes, strict=True))
     ladders = {str(name): _ladder(source, metric, perplexity) for name, source in named.items()}
     if len(ladders) == 1:
-        ladders = _split(*ladders.values(), by or USUAL_COLUMN)
+        ladders = _split(next(iter(ladders.values())), by or USUAL_COLUMN)
     elif by is not None:
         raise InputError(f"{option('by')} splits one table, and {len(ladders)} are given.", "conflicting_options")
     if len(ladders) < 2:
@@ -127,7 +127,7 @@ def merge(ladders: Mapping[str, Ladder]) -> Ladder:
 
 def as_notes(notes: Iterable[str]) -> list[Note]:
     """An older saved fit has its notes as plain text."""
-    return [note if isinstance(note, Note) else Note(note) for note in notes]
+    return [note if isinstance(note, Note) else Note(note, "note") for note in notes]
 
 
 def joint_model(variant: Variant, ladders: Mapping[str, Ladder], merged: Ladder) -> JointModel:
@@ -165,7 +165,7 @@ def with_likeness_shown(model: JointModel) -> JointModel:
 
     def candidate(z: np.ndarray) -> JointModel:
         *logits, fade = LIKENESS_CENTRE + LIKENESS_SPREAD * z[:-1]
-        return replace(model, likeness=Likeness(*expit(logits), fade))
+        return replace(model, likeness=Likeness._make([*expit(logits), fade]))
 
     def cost(z: np.ndarray) -> float:
         tried, own = candidate(z), np.exp((low + high) / 2 + z[-1] * (high - low) / (2 * Z_90))

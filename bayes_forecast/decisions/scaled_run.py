@@ -65,7 +65,7 @@ class ScaledRun:
                 [run_points(scaling, name, *pair, self.rate, np.ones(1), self._stretched(pair[1])) for pair in pairs]
             )
         else:
-            points = run_points(scaling, name, sizes, lengths, self.rate, np.ones(len(sizes)), self.plan)
+            points = run_points(scaling, name, sizes, lengths, self.rate, np.ones(len(sizes)), self.plan)  # type: ignore[arg-type]
         # A user's law may read these columns.
         scale = self.plans(sizes, lengths)
         scale["total_params"] = scale["params"] * self.plan["total_params"] / self.plan["params"]

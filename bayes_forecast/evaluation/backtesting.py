@@ -240,7 +240,7 @@ def read_backtest_cases(
     if exclude:
         raise InputError(f"{option('exclude')} needs one table. Remove the run from its case.", "conflicting_options")
     found: dict[str, Case | Path] = {}
-    for folder in (place for each in sources for place in case_folders(each)):
+    for folder in (place for each in sources for place in case_folders(str(each))):
         if (name := folder.resolve().name) in found:
             raise InputError(f"Two cases are named {name!r}. Rename one's folder.", "name_taken")
         found[name] = folder if is_accuracy_case(folder) else read_case(folder, metric, perplexity, best)

@@ -2,6 +2,7 @@
 
 from itertools import cycle
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -107,7 +108,7 @@ def _misses(rows: pd.DataFrame, colours: dict[str, str]) -> Chart:
     return Chart(f"Each hero's last loss under {model}", *labels, layers, tips, True, "{:g}x".format)
 
 
-def _tip(row: dict) -> str:
+def _tip(row: dict[str, Any]) -> str:
     who = " ".join(filter(None, [row["case"], row["task"], row["run"]]))
     return f"{who} at {row['progress']:.0%}\noutcome {loss_text(row['outcome'])}\n90%: {span(row)}"
 
@@ -117,6 +118,7 @@ def _case_chart(rows: pd.DataFrame, colours: dict[str, str]) -> Chart:
     case, first, measure = rows[["case", "model", "measure"]].iloc[0]
     rows = rows[(rows["progress"] >= EARLIEST_SCORED) | (rows["progress"].max() < EARLIEST_SCORED)]
     is_curve = measure == "loss" and rows.duplicated(["model", "run"]).any()
+    axis: dict[str, Any]
     if is_curve:
         rows, axis = rows.assign(x=rows["tokens"]), {"x_label": "tokens", "x_text": format_count}
     else:

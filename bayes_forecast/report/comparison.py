@@ -176,10 +176,10 @@ def _hero_chart(comparison: Comparison) -> Chart:
 
 def _frame(core: ArrayLike, others: ArrayLike) -> tuple[float, float]:
     """A range for the `core` values and the others that are near, so that one wild variant cannot squash it."""
-    low, high, rest = np.min(core), np.max(core), np.ravel(others)
+    low, high, rest = np.ravel(core).min(), np.ravel(core).max(), np.ravel(others)
     shown = np.r_[low, high, rest[np.abs(rest - (low + high) / 2) <= FARTHEST_SHOWN * (high - low) / 2]]
     return float(shown.min() - 0.04 * np.ptp(shown)), float(shown.max() + 0.04 * np.ptp(shown))
 
 
 def _label(name: str, values: ArrayLike, frame: tuple[float, float]) -> str:
-    return name if frame[0] <= np.min(values) and np.max(values) <= frame[1] else f"{name} (off the scale)"
+    return name if np.array_equal(np.clip(np.ravel(values), *frame), np.ravel(values)) else f"{name} (off the scale)"
