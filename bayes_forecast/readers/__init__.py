@@ -65,8 +65,8 @@ def read_ladder(
     --------
     >>> import pandas as pd
     >>> table = pd.DataFrame({"size": ["61M", "162M"], "tokens": ["1.2B", "3.2B"], "loss": [3.52, 3.15]})
-    >>> bf.read_ladder(table, columns={"params": "size"}).plans["params"].tolist()
-    [61000000.0, 162000000.0]
+    >>> bf.read_ladder(table, columns={"params": "size"}).plans["params"].to_dict()
+    {'162M-3.2B': 162000000.0, '61M-1.2B': 61000000.0}
     """
     (found,) = _ladders(source, _wanted(Wanted(metric), columns), perplexity).values()
     return _fittable(*found)

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from bayes_forecast.errors import InputError
+from bayes_forecast.errors import InputError, option
 from bayes_forecast.notes import Note, counted, listed
 from bayes_forecast.readers.cells import ROW, WITNESSED, Arrays, ColumnReader, holds_only_words, is_blank
 from bayes_forecast.readers.names import (
@@ -306,7 +306,8 @@ class LongLayout:
             for index, row in enumerate(firsts):
                 text = texts[self.arrays[position][row]]
                 if text and (is_seed or parts[before[row]] > 1):
-                    names[index] += f" {'seed' if is_seed else title} {text}" if text[0].isdigit() else f" ({text})"
+                    label = "seed" if is_seed else title
+                    names[index] += f" {label} {text}" if is_seed or text[0].isdigit() else f" ({text})"
             if not is_seed:
                 self._note(
                     f"Took rows of {self.table.origin} that differ in {title!r} as different runs.", "split_runs"
@@ -379,8 +380,20 @@ class LongLayout:
             return False
         # Otherwise, each of its values must bring a curve of its own, from the same first checkpoint.
         axis = next((self._column(role) for role in ("step", "tokens") if role in self.roles), np.zeros(len(runs)))
-        starts = pd.Series(axis).groupby([runs, values]).min()
-        return len(starts) > runs.max() + 1 and bool((starts.groupby(level=0).nunique() <= 1).all())
+        logged = np.any([~np.isnan(self.arrays[loss]) for loss in self.reader.losses], axis=0) | np.zeros(
+            len(runs), bool
+        )
+        starts = pd.Series(axis[logged]).groupby([runs[logged], values[logged]]).min().groupby(level=0)
+        if not (starts.size() > 1).any() or (starts.nunique() > 1).any():
+            return False
+        texts, title = list(self.reader.texts[position])[1:], self.table.header[position]
+        if {"train", "training"} & set(map(fold, texts)):
+            raise InputError(
+                f"{self.table.origin} has a loss for each {title!r}: {listed(texts, 12)}. Choose one, as in "
+                f"{how_to_name('metric', title)} {option('metric', texts[-1])}.",
+                code="several_metrics",
+            )
+        return True
 
     def _describe(self, row: int) -> str:
         parts = []

@@ -224,7 +224,7 @@ class Wanted:
 
 def named_columns(columns: Mapping[str, str] | None) -> tuple[tuple[str, str], ...]:
     """The user's names for columns, checked."""
-    choices = ("run", "seed", "loss", *AXES, *PLAN_ROLES)
+    choices = ("run", "seed", "loss", "metric", *AXES, *PLAN_ROLES)
     if not isinstance(columns, Mapping | None):
         raise InputError("Give columns as a dict, such as {'params': 'params_total'}.", code="bad_option")
     for role, theirs in (columns or {}).items():

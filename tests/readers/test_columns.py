@@ -32,6 +32,17 @@ def test_rows_of_different_sizes_are_never_one_run(saved, column):
         read_ladder(path)
 
 
+def test_training_and_validation_rows_are_not_two_runs(saved):
+    path = saved("step,split,loss\n1,train,4\n1,val,4.1\n2,train,3\n2,val,3.1\n")
+    with refused("several_metrics", "train, val"):
+        read_runs(path)
+    assert read_runs(path, metric="val", columns={"metric": "split"})["val"].checkpoints.loss.tolist() == [4.1, 3.1]
+
+
+def test_a_value_logged_once_does_not_split_a_run(saved):
+    assert "split_runs" not in codes(read_runs(saved("step,hp,loss\n1,-1,\n1,,4\n2,,3\n"))["loss"])
+
+
 def test_a_restart_is_not_a_run_of_its_own(saved):
     path = saved("attempt,step,loss,grad_norm\n1,1,9,0.1\n1,2,8,0.2\n2,1,4,0.3\n2,2,3,0.4\n")
     assert read_runs(path)["loss"].checkpoints.loss.tolist() == [4, 3]

@@ -272,7 +272,8 @@ def _is_shorter(cell: str, earlier: list[str], role: str) -> bool:
         return not (_number(cell) > _number(filled[-1]) or (cell == filled[-1] and not is_rising))
     if "e" in filled[-1].lower() and "e" not in cell.lower() and _number(cell) > 100 * _number(filled[-1]):
         return True
-    usual = min(statistics.median_high(map(_decimals, filled)), 10)
+    decimals = [_decimals(text) for text in filled]  # past ten, they are a float's rounding error
+    usual = max([min(statistics.median_high(decimals), 10), *(count for count in decimals if count < 10)])
     return np.isnan(_number(cell)) or _decimals(cell) < usual or (not usual and len(cell) < len(filled[-1]))
 
 
