@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -470,7 +471,8 @@ def fit_all[Key: Hashable](
     pool = executor or ThreadPoolExecutor(max(2, (os.cpu_count() or 1) // 3))
     futures, fits, failures = {}, {}, {}
     try:
-        with progress(f"Fitting {counted(len(jobs), 'model')}", len(jobs)) as advance:
+        # Libraries that silence warnings for a moment can leave them so when threads interleave.
+        with warnings.catch_warnings(), progress(f"Fitting {counted(len(jobs), 'model')}", len(jobs)) as advance:
             futures = {key: pool.submit(_run, job, find_law(job.variant.law)) for key, job in jobs.items()}
             for key, future in futures.items():
                 try:

@@ -95,9 +95,12 @@ def warns[**P, R: Result](function: Callable[P, R]) -> Callable[P, R]:
 
     @wraps(function)
     def warning(*args: P.args, **keywords: P.kwargs) -> R:
-        result = quietly(function, *args, **keywords)
-        if not _inside_a_call.get():
-            warn_of(result.findings)
+        if _inside_a_call.get():
+            return function(*args, **keywords)
+        # Libraries' own catch_warnings, interleaved on our threads, can leave every warning ignored for good.
+        with warnings.catch_warnings():
+            result = quietly(function, *args, **keywords)
+        warn_of(result.findings)
         return result
 
     return warning
