@@ -7,6 +7,7 @@ import pandas as pd
 from arviz_stats.ecdf_utils import ecdf_pit
 
 import bayes_forecast as bf
+from bayes_forecast.forecasting import resolve_hero
 from bayes_forecast.inference.sampling import sample_posterior
 from bayes_forecast.model.error_models import Predictive
 from bayes_forecast.model.features import points_of
@@ -25,7 +26,7 @@ def simulated_ranks(trials, seed=0, unfrozen=False):
     """
     ladder = bf.read_ladder(MARIN / "ladder.csv")
     template = LadderModel(bf.load_model(), select_training_data(ladder))
-    hero = bf.forecast(bf.fit(ladder, draws=50), MARIN / "hero.csv", every_tokens=1e20).hero
+    hero = resolve_hero(ladder, None, MARIN / "hero.csv", every_tokens=1e20)[0]
     hero_points = points_of(template.data.scaling, hero)
     ranks = []
     for trial in range(trials):

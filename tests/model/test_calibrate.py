@@ -119,10 +119,11 @@ def test_one_case_is_scored_as_the_start_scores_it_and_saved(cases, tmp_path):
 
 
 def test_heroes_that_stay_far_off_are_a_problem_and_a_warning(tmp_path):
-    for n in range(12):
+    for n in range(5):
         write_case(tmp_path / f"c{n}", 1.15 if n else 0.7)
-    with pytest.warns(bf.ForecastWarning):
-        result = bf.calibrate(tmp_path, draws=100)
+    with pytest.warns(bf.ForecastWarning) as caught:
+        result = bf.calibrate(tmp_path)
+    assert [each.message.code for each in caught] == ["low_coverage"]
     assert "far_from_start" in [note.code for note in result.warnings]
 
 
