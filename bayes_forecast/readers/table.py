@@ -15,7 +15,8 @@ from bayes_forecast.notes import Note
 from bayes_forecast.readers.names import Wanted, fold, is_loss, is_measured, role_of, tidy_text
 
 type Record = dict[str, Any]
-type Batch = tuple[Sequence[int], Sequence[Record]]  # records, and the line on which each stands
+# The line on which each record stands, and the records: one by one, or as columns.
+type Batch = tuple[Sequence[int] | np.ndarray, Sequence[Record] | pa.Table]
 type Plan = dict[str, Any]  # numbers, texts and a batch ramp
 
 MAX_DOCUMENT_BYTES = 2 * 2**30
@@ -129,7 +130,7 @@ def collect(origin: str, batches: Iterable[Batch], wanted: Wanted, *, unit: str,
     named = False
     blocks = []
     for rows, records in batches:
-        keys = dict.fromkeys(chain.from_iterable(records))
+        keys = dict.fromkeys(records.column_names if isinstance(records, pa.Table) else chain.from_iterable(records))
         for key in [key for key in keys if key not in positions]:
             positions[key] = len(positions)
             name = tidy_text(key)
@@ -151,9 +152,15 @@ def collect(origin: str, batches: Iterable[Batch], wanted: Wanted, *, unit: str,
         if may_be_runs and len(positions) > MAX_RUNS:
             check_run_count(origin, len(others))
         present = [key for key in keys if may_be_runs or key in kept]
-        columns = {positions[key]: to_cells([record.get(key) for record in records]) for key in present}
+        columns = {positions[key]: _column(records, key) for key in present}
         blocks.append(Block(np.array(rows, np.int64), columns))
     return Table(origin, [tidy_text(key) for key in positions], lambda _: blocks, unit, is_log=is_log)
+
+
+def _column(records: Sequence[Record] | pa.Table, key: str) -> pa.Array:
+    if isinstance(records, pa.Table):
+        return records[key].combine_chunks()
+    return to_cells([record.get(key) for record in records])
 
 
 def scalars_table(origin: str, scalars: pd.DataFrame, tags: list[str], wanted: Wanted, unit: str) -> Table:

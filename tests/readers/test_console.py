@@ -1,8 +1,10 @@
 """What trainers print."""
 
+import pandas as pd
 import pytest
 
 from bayes_forecast.readers import read_live, read_lives, read_runs
+from bayes_forecast.readers.sources import console
 from tests.readers.checks import codes, refused
 from tests.readers.writers import megatron_line
 
@@ -151,3 +153,17 @@ def test_text_that_cannot_be_read_is_called_what_it_is(saved, text, code, remedy
 def test_a_remark_in_a_table_does_not_make_it_a_console_log(saved):
     log = read_live(saved("step,loss,note\n1,4,\n2,3,resumed at step 1 with loss 9.9\n"))
     assert log.rows.loss.tolist() == [4, 3]
+
+
+@pytest.mark.parametrize("trainer", ["modded-nanogpt", "llm.c", "MaxText", "logfmt"])
+def test_a_long_log_is_read_as_line_by_line(saved, monkeypatch, trainer):
+    lines = [TRAINERS[trainer][0].format(s=step, t=round(3 + 9 / step, 3), v=3.5) for step in range(1, 400)]
+    path = saved("\nsaved a checkpoint \u2713\n".join([*lines, lines[300], ""]))
+    with monkeypatch.context() as patch:
+        patch.setattr(console._Reading, "_columns", lambda *_: None)
+        expected = read_lives(path, metric="*")
+    monkeypatch.setattr(console, "find_trainer", lambda *_: "")
+    monkeypatch.delattr(console._Reading, "batches")
+    for name, log in read_lives(path, metric="*").items():
+        pd.testing.assert_frame_equal(log.rows, expected[name].rows)
+        assert (len(log.rows), log.notes) == (301, expected[name].notes)

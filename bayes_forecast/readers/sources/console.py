@@ -8,6 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from bayes_forecast.errors import InputError
 from bayes_forecast.readers.names import Wanted, fold, is_accuracy, is_loss, role_of, without_colour
 from bayes_forecast.readers.plans import plan_in_config
@@ -155,7 +159,33 @@ class _Reading:
             elif not self._is_whole(text, shapes):  # a number that was cut short still parses
                 file.note_half_written()
                 text = ""
-            yield from self.batches(first, text, shapes)
+            batch = self._columns(first, text, shapes)
+            yield from [batch] if batch else self.batches(first, text, shapes)
+
+    def _columns(self, first: int, text: str, shapes: dict[str, _Shape]) -> tuple[int, Batch] | None:
+        """The fast way, for a block of few shapes in which no line depends on another."""
+        lines, keys = (pc.split_pattern(pa.array([part]), "\n").values for part in (text, text.translate(_ZEROS)))
+        keys = keys.dictionary_encode()
+        if len(keys.dictionary) > len(lines) / 20:
+            return None
+        codes = keys.indices.to_numpy()
+        groups = np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[:-1])
+        found = [self._parse(lines[rows[0]].as_py()) for rows in groups]
+        shapes.update(zip(keys.dictionary.to_pylist(), found, strict=True))
+        is_plain = not any(s.may_set or s.is_special or s.has_digits or (s.fields and not s.step) for s in found)
+        if not is_plain or not any(shape.fields for shape in found):
+            return None
+        pieces, planned = [], None
+        for rows, shape in sorted(zip(groups, found, strict=True), key=lambda pair: pair[0][-1]):
+            last = lines[rows[-1]].as_py()
+            self.step = last[shape.step] if shape.step else self.step
+            if shape.step and shape.fields:
+                own, places = lines.take(rows), {"step": shape.step} | shape.fields
+                cells = {name: pc.utf8_slice_codeunits(own, at.start, at.stop) for name, at in places.items()}
+                pieces.append(pa.table({"": first + rows} | cells))
+                planned = (last, shape) if shape.planned else planned
+        table = pa.concat_tables(pieces, promote_options="default").sort_by("")
+        return self._finish((table[""].to_numpy(), table.drop_columns("")), planned)
 
     def batches(self, first: int, text: str, shapes: dict[str, _Shape]) -> Iterator[tuple[int, Batch]]:
         """The records in a block, with the number of their launch."""
@@ -181,19 +211,17 @@ class _Reading:
                 printed = {name: next(filter(None, match.groups())) for name, match in found.items() if match}
                 changes = any(self.settings[-1].get(name, value) != value for name, value in printed.items())
                 if changes and (records or self.has_records):
-                    yield self._finish(numbers, records, planned)
+                    yield self._finish((numbers, records), planned)
                     numbers, records, planned, self.has_records = [], [], None, False
                     self.settings.append(dict(self.settings[-1]))
                 self.settings[-1] |= printed
-        yield self._finish(numbers, records, planned)
+        yield self._finish((numbers, records), planned)
 
-    def _finish(
-        self, numbers: list[int], records: list[Record], planned: tuple[str, _Shape] | None
-    ) -> tuple[int, Batch]:
+    def _finish(self, batch: Batch, planned: tuple[str, _Shape] | None) -> tuple[int, Batch]:
         if planned:
             self.settings[-1] |= {name: planned[0][place] for name, place in planned[1].planned.items()}
-        self.has_records = self.has_records or bool(records)
-        return len(self.settings) - 1, (numbers, records)
+        self.has_records = self.has_records or len(batch[0]) > 0
+        return len(self.settings) - 1, batch
 
     def _amend(self, record: dict[str, str]) -> dict[str, str]:
         if self.trainer == "nanochat":  # training steps count from 0, while an evaluation gives the steps done
