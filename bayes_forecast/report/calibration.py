@@ -48,6 +48,6 @@ def write(result: Calibration, folder: Path, command: str | None) -> None:
     write_csv(result.left_out.table, folder / "backtest.csv")
     write_csv(result.left_out.calibration, folder / "calibration.csv")
     save_figure(figure(result), folder / "calibration.png")
-    repeat = [Heading("How to reproduce it"), *([Code(command)] if command else [])]
+    repeat: list[Block] = [Heading("How to reproduce it"), *([Code(command)] if command else [])]
     blocks = [*summary(result), *repeat, Paragraph(f"Seed {result.left_out.seed}.")]
     write_page("Calibration", blocks, folder / "report.html")
