@@ -1,6 +1,7 @@
 """How to split a budget of compute between size and tokens."""
 
 from dataclasses import dataclass, replace
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from bayes_forecast.model.priors import Draws
 from bayes_forecast.model.terms import terms_in
 from bayes_forecast.notes import Note, listed
 from bayes_forecast.results import warns
+from bayes_forecast.runs.hero import plan_hero
 from bayes_forecast.runs.numbers import format_count
 from bayes_forecast.runs.sizing import USUAL_TOKENS_PER_PARAM, sizing_of
 from bayes_forecast.threads import single_threaded
@@ -174,6 +176,13 @@ def allocate(
     notes = [Note("Every size keeps the hero's schedule and sparsity.", "scaled_alike")]
     if (unique := family.plan["unique_tokens"]) > 0:
         quantities["epochs"] = lengths / unique
+        # What matters is how often the best split repeats its data, not how often the hero does.
+        split = {name: np.median(quantities[name]) for name in ("params", "total_tokens")}
+        at_best = caveats(fit, plan_hero(fit.ladder, run, split | {"unique_tokens": unique})[0])
+        learnt, warnings = (
+            [*filterfalse(_is_about_repeats, own), *filter(_is_about_repeats, best_own)]
+            for own, best_own in zip((learnt, warnings), at_best, strict=True)
+        )
         text = f"Every size has the same {format_count(unique)} unique tokens, and repeats them if it needs more."
         notes.append(Note(text, "data_capped"))
     if served:
@@ -198,6 +207,10 @@ def allocate(
         table=_prices(family, budget, float(np.median(best_tilt)), curves, frontier, within),
         draws=xr.Dataset({name: ("draw", values) for name, values in quantities.items()}),
     )
+
+
+def _is_about_repeats(note: str) -> bool:
+    return getattr(note, "code", "").startswith("repeats_")
 
 
 def _law_along(model: LadderModel, draws: Draws, family: ScaledRun, budget: Budget) -> tuple[np.ndarray, np.ndarray]:

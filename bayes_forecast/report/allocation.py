@@ -43,10 +43,10 @@ def write(result: Allocation, folder: Path, command: str | None) -> None:
 
 def _title(result: Allocation) -> str:
     size = result.best.loc["params"].map(format_count)
-    return (
-        f"Best size for {format_count(result.total_flops)} FLOPs{' by the priors' if result.rests_on_priors else ''}: "
-        f"{size['median']}, 90% interval {size['lower_90']} to {size['upper_90']}"
-    )
+    about = f", with {format_count(result.served_tokens)} tokens served" * bool(result.served_tokens)
+    about += " by the priors" * result.rests_on_priors
+    interval = f"90% interval {size['lower_90']} to {size['upper_90']}"
+    return f"Best size for {format_count(result.total_flops)} FLOPs{about}: {size['median']}, {interval}"
 
 
 def _lost(row: dict[str, Any]) -> str:

@@ -109,6 +109,16 @@ def test_intervals_that_keep_missing_are_a_problem(quick, tmp_path):
     assert "low_coverage" not in codes(bf.backtest(tmp_path / "good").findings)
 
 
+def test_accuracies_are_scored_in_points_and_apart_from_losses(quick, tmp_path, monkeypatch):
+    write_case(tmp_path / "losses"), (write_case(tmp_path / "tasks") / "tasks.csv").write_text("task\narc\n")
+    row = dict(zip(QUANTILES, [0.5, 0.48, 0.52, 0.4, 0.6], strict=True)) | {"truth": 0.45, "progress": 1.0}
+    rows = pd.DataFrame([row | {"task": "arc", "run": "big", "sampler_ok": True}])
+    monkeypatch.setattr(backtesting, "score_accuracy_case", lambda folder, **_: rows)
+    overall = bf.backtest(tmp_path).overall.set_index("measure")
+    assert overall.loc["accuracy", ["error", "width_90", "cases"]].tolist() == pytest.approx([5, 20, 1])
+    assert overall.at["loss", "cases"] == 1
+
+
 def test_a_failed_sampler_is_a_problem(tmp_path):
     result = bf.backtest(write_case(tmp_path / "a"), draws=15)
     assert not result.table["sampler_ok"].item()

@@ -104,6 +104,8 @@ def test_a_cap_on_data_costs_loss_only_where_it_binds(exact_fit):
     assert capped.best.at["loss", "lower_90"] > 0.999 * free.best.at["loss", "lower_90"]
     assert np.allclose(capped.draws["epochs"], capped.draws["total_tokens"] / 4e9)
     assert "data_capped" in codes(capped.assumptions) and "repeats_from_prior" in codes(capped.warnings)
+    short = bf.allocate(exact_fit, params=5e10, total_flops=BUDGET, unique_tokens=4e9)  # this hero repeats nothing
+    assert "repeats_from_prior" in codes(short.warnings)
 
 
 @pytest.mark.parametrize(
