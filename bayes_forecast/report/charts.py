@@ -1,11 +1,16 @@
 """A chart as data, drawn by Matplotlib for images and as SVG for the report."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-import pandas as pd
 from numpy.typing import ArrayLike
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 BLUE, ORANGE, GREEN, RED, PURPLE, GREY, INK = (
     "#1f6fb2",
@@ -112,6 +117,16 @@ class Chart:
         if self.x_names:
             return list(enumerate(self.x_names, start=1))
         return [(x, self.x_text(x)) for x in ticks(left, right, log=self.log_x)]
+
+    def frozen(self) -> Chart:
+        """Without functions or tables, so that a process which has not loaded pandas can draw it."""
+
+        def bare(layer: Layer) -> Layer:
+            columns = {name: value for name, value in vars(layer).items() if np.ndim(value)}
+            return replace(layer, **{name: np.asarray(value, dtype=float) for name, value in columns.items()})  # type: ignore[arg-type]
+
+        labels = dict(self.x_ticks(*self.limits()[0]))
+        return replace(self, layers=list(map(bare, self.layers)), tips=(), x_text=labels.__getitem__)
 
     def legend(self) -> list[Layer]:
         """The first layer under each label."""

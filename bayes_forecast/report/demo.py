@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
+from bayes_forecast.report.figures import Sheet
 
 from bayes_forecast.demo import Demo
 from bayes_forecast.intervals import loss_text, records
@@ -43,7 +43,7 @@ def summary(demo: Demo) -> list[Block]:
     return [*blocks, checkpoint_table(demo.voyage.history, 6), Paragraph(check)]
 
 
-def figure(demo: Demo) -> Figure:
+def figure(demo: Demo) -> Sheet:
     return forecast.forecast_figure(demo.forecast, _charts(demo), _remark(demo))
 
 

@@ -4,8 +4,6 @@ from itertools import cycle
 
 import numpy as np
 import pandas as pd
-from matplotlib import colormaps
-from matplotlib.colors import to_hex
 
 from bayes_forecast.fitting import Fit
 from bayes_forecast.intervals import loss_text, records, summarise
@@ -20,7 +18,8 @@ from bayes_forecast.runs.sizing import size_and_length, sizing_of
 from bayes_forecast.threads import single_threaded
 
 EARLIEST_SHOWN = 0.045  # the steep start of a run would flatten the rest
-MOST_POINTS, MOST_CURVES, MOST_NAMED, MOST_SHADES = 100, 60, 6, 5
+MOST_POINTS, MOST_CURVES, MOST_NAMED = 100, 60, 6
+SHADES = ("#f2b134", "#e8743b", "#c4417a", "#8a2a9e", "#3b1f8f")  # from the smallest rungs to the largest
 LAW_POINTS, LAW_DRAWS = 40, 200
 
 
@@ -141,8 +140,8 @@ def _colours(ladder: Ladder) -> dict[str, pd.Series]:
         return {"label": plans.index.to_series(), "colour": pd.Series(colours), "order": flops}
     size, unit = (plans["params"], "parameters") if plans["params"].notna().all() else (flops, "FLOPs")
     rank = size.rank(method="dense") - 1
-    shade = (rank * min(MOST_SHADES / (rank.max() + 1), 1)).astype(int)
+    shade = (rank * min(len(SHADES) / (rank.max() + 1), 1)).astype(int)
     low, high = (size.groupby(shade).transform(end).map(format_count) for end in ("min", "max"))
     labels = low.where(low == high, low + " to " + high) + f" {unit}"
-    shades = {each: to_hex(colormaps["plasma"](0.85 - 0.75 * each / max(shade.max(), 1))) for each in shade.unique()}
+    shades = {each: SHADES[round((len(SHADES) - 1) * each / max(shade.max(), 1))] for each in shade.unique()}
     return {"label": labels, "colour": shade.map(shades), "order": shade}

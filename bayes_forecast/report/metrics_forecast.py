@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
-from matplotlib.figure import Figure
+from bayes_forecast.report.figures import Sheet
 
 from bayes_forecast.files import sha256
 from bayes_forecast.intervals import loss_text, records
@@ -31,7 +31,7 @@ def summary(result: MetricsForecast) -> list[Block]:
     return [*_answer(result), final_table(result.final), *small_print(result)]
 
 
-def figure(result: MetricsForecast) -> Figure:
+def figure(result: MetricsForecast) -> Sheet:
     return grid_figure(
         _charts(result, MOST_IN_FIGURE), len(result.forecasts) + 1, _headline(result)[0], result.findings
     )
@@ -60,7 +60,7 @@ def final_table(final: pd.DataFrame) -> Table:
     return Table([*names, "final median", *(f"{width}% interval" for width in widths)], cells, len(names))
 
 
-def grid_figure(charts: list[Chart], count: int, title: str, findings: Iterable[Finding]) -> Figure:
+def grid_figure(charts: list[Chart], count: int, title: str, findings: Iterable[Finding]) -> Sheet:
     more = [f"{count - len(charts)} more are in forecast.csv."] if count > len(charts) else []
     return figure_of(charts, title, " ".join(more), 2 if len(charts) in (2, 4) else 3, findings=findings)
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.files import refuse_existing, staged_file, staged_folder
+from bayes_forecast.report.figures import figures_saved
 from bayes_forecast.results import Plottable, Result
 
 if TYPE_CHECKING:
@@ -47,19 +48,21 @@ def plot(result: Plottable) -> Figure:
     --------
     >>> bf.plot(bf.forecast(bf.load("hero/fit.nc"))).savefig("hero.pdf")
     """
-    return presenter(result).figure(result)
+    from bayes_forecast.report.drawing import render
+
+    return render(presenter(result).figure(result))
 
 
 def plot_on(result: Plottable, ax: Axes | Iterable[Axes] | None) -> Axes | np.ndarray:
     import numpy as np
 
-    from bayes_forecast.report.figures import draw_chart
+    from bayes_forecast.report.drawing import draw_chart, render
 
     sheet = presenter(result).figure(result)
     if ax is None:
         import matplotlib.pyplot as plt
 
-        panels = plt.figure(sheet).axes
+        panels = plt.figure(render(sheet)).axes
     else:
         panels = list(np.ravel(np.array(ax, dtype=object)))[: len(sheet.charts)]
         for axes, chart in zip(panels, sheet.charts, strict=False):
@@ -121,5 +124,6 @@ def write_result(result: object, folder: Path, overwrite: bool, command: str | N
     check_folder(result, folder, overwrite)
     with staged_folder(folder) as stage:
         check_folder(result, folder, overwrite)  # again, now that no rival can write
-        presenter(result).write(result, stage, command)
+        with figures_saved():
+            presenter(result).write(result, stage, command)
         return [folder / path.name for path in sorted(stage.iterdir())]
