@@ -67,7 +67,8 @@ def linearised_precision(model: LadderModel, laplace: Laplace) -> tuple[np.ndarr
     draws = model.prior.values(_nudged(laplace.mode))
     residuals = model.residuals(draws)
     slopes = -_slopes(residuals)
-    covariance = model.errors.covariance(draws) + slopes.T @ slopes
+    # A ladder without noise takes its scales to 0; no loss is known to better than this.
+    covariance = model.errors.covariance(draws) + slopes.T @ slopes + 1e-5**2 * np.eye(len(slopes.T))
     return residuals[0] + laplace.mode @ slopes, np.linalg.inv(covariance)
 
 
