@@ -9,7 +9,7 @@ demo: .venv/.package
 	$(BIN)/bayes-forecast demo --out demo --overwrite
 
 test: .venv/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

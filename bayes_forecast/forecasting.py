@@ -197,13 +197,14 @@ def resolve_hero(
     if hero is None:
         hero = issued.hero if issued else ladder.hero
     base = hero if hero is None or isinstance(hero, RunSet) else read_plan(hero)
+    read = base.reading_notes if base else ()
     earlier = issued.hero if issued else ladder.hero
     if base and earlier and len(earlier.plans) == 1 and base.plans[list(SCALE)].isna().all(axis=None):
         # A plan that lists only checkpoints, or only a schedule, is for the run that was planned before.
         base = with_plan_of(base, earlier)
     runs, assumed = plan_hero(ladder, base, changes, spacing)
     require_few_enough(len(runs.checkpoints))
-    return runs, assumed
+    return runs, [*read, *assumed]
 
 
 def plan_text(plan: Mapping[str, Any]) -> str:

@@ -19,7 +19,7 @@ from bayes_forecast.readers.ladder_file import HeroEntry, LadderFile, RunEntry, 
 
 LOCKED = Path(__file__).parent / "fixtures" / "surface.txt"
 INTERNAL = {"members", "weights", "weighted", "predict", "sample", "issued", "plans", "checkpoints", "hero"}
-INTERNAL |= {"given_rates", "candidates"}
+INTERNAL |= {"given_rates", "candidates", "reading_notes", "drift", "remarks", "problems"}
 INHERITED = {"findings", "to_table"}
 COMMANDS = [
     "import ladder.csv --out import/ladder.csv",

@@ -34,7 +34,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from bayes_forecast.evaluation.calibration import Calibration, calibrate
-    from bayes_forecast.files import refuse_existing, staged_file
+    from bayes_forecast.files import refuse_existing, refuse_unwritable, staged_file
 
     keywords = options.fit_keywords(args) | options.given(args, "hero_flops")
     if not args.out or args.out.suffix != ".toml":
@@ -44,7 +44,9 @@ def run(args: argparse.Namespace) -> None:
     if args.out.is_dir():
         raise InputError(f"{args.out} is a folder. Give --out another name for the variant file.", "not_a_file")
     refuse_existing([] if args.overwrite else [args.out])
+    refuse_unwritable(args.out.parent)
     result = calibrate(args.cases, **keywords)
     with staged_file(args.out) as scratch:
+        refuse_existing([] if args.overwrite else [args.out])  # again, now that no rival can write
         scratch.write_text(result.to_toml(), encoding="utf-8")
     steps.announce(result, args, [args.out])

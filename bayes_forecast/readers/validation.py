@@ -146,7 +146,8 @@ def plan_in_table(source: Source, folder: Path | None = None) -> RunSet:
         if past.any():
             raise past_the_end(segment.place(rows.index[past][0]), name, tokens[past][0], planned)
         pieces.append(rows.assign(run=name, tokens=np.minimum(tokens, planned)))
-    return RunSet(*complete_columns(_plan_table(plans, extras), pd.concat(pieces).sort_index(kind="stable")))
+    tables = complete_columns(_plan_table(plans, extras), pd.concat(pieces).sort_index(kind="stable"))
+    return RunSet(*tables, reading_notes=tuple(log.notes))
 
 
 def plan_in_entry(path: Path, hero: HeroEntry) -> RunSet | None:

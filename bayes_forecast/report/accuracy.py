@@ -17,7 +17,7 @@ from bayes_forecast.intervals import records
 from bayes_forecast.report.blocks import Answer, Block, Code, Heading, Paragraph, Table
 from bayes_forecast.report.charts import GREY, INK, PALETTE, Chart, Dots, Layer, Level, Tip, interval_layers
 from bayes_forecast.report.common import alerts, interval_widths, reproduction, small_print
-from bayes_forecast.report.figures import Sheet, figure_of, save_figure
+from bayes_forecast.report.figures import Sheet, save_figure
 from bayes_forecast.report.ladder import flops_text
 from bayes_forecast.report.page import write_page
 from bayes_forecast.report.text import write_csv
@@ -38,7 +38,7 @@ def figure(result: AccuracyForecast) -> Sheet:
     charts, (first, *_) = _charts(result, MOST_IN_FIGURE), result._sentences()
     more = result.final["task"].nunique() - len(charts)
     caption = [*cautions(result)[:2], *[f"{more} more are in accuracy.csv."] * bool(more)]
-    return figure_of(charts, first, " ".join(caption), 2 if len(charts) in (2, 4) else 3, findings=result.findings)
+    return Sheet(charts, first, " ".join(caption), 2 if len(charts) in (2, 4) else 3, findings=result.findings)
 
 
 def write(result: AccuracyForecast, folder: Path, command: str | None) -> None:

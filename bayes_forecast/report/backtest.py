@@ -13,7 +13,7 @@ from bayes_forecast.notes import counted
 from bayes_forecast.report.blocks import Answer, Block, Code, Heading, Paragraph, Table, section
 from bayes_forecast.report.charts import GREY, INK, PALETTE, Band, Chart, Dots, Layer, Level, Line, Tip, interval_layers
 from bayes_forecast.report.common import alerts, small_print, span
-from bayes_forecast.report.figures import Sheet, figure_of, save_figure
+from bayes_forecast.report.figures import Sheet, save_figure
 from bayes_forecast.report.page import write_page
 from bayes_forecast.report.text import write_csv
 from bayes_forecast.runs.numbers import format_count
@@ -48,7 +48,7 @@ def figure(result: Backtest) -> Sheet:
         f"with {100 * result.seen:g}% of each hero seen" if result.seen else "before launch"
     )
     caption = f"Intervals are pointwise. Coverage is the mean over families ({row['families']}). bayes-forecast."
-    return figure_of(charts_of(result), title, " ".join([*result.warnings, caption]), findings=result.findings)
+    return Sheet(charts_of(result), title, " ".join([*result.warnings, caption]), findings=result.findings)
 
 
 def write(result: Backtest, folder: Path, command: str | None) -> None:

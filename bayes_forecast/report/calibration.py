@@ -8,7 +8,7 @@ from bayes_forecast.files import refuse_existing
 from bayes_forecast.report.backtest import READING, charts_of, figures_table
 from bayes_forecast.report.blocks import Answer, Block, Code, Heading, Paragraph, Table
 from bayes_forecast.report.common import alerts, small_print
-from bayes_forecast.report.figures import Sheet, figure_of, save_figure
+from bayes_forecast.report.figures import Sheet, save_figure
 from bayes_forecast.report.page import write_page
 from bayes_forecast.report.text import write_csv
 
@@ -34,7 +34,7 @@ def figure(result: Calibration) -> Sheet:
     families = len(result.left_out.families)
     caption = f"Intervals are pointwise. Coverage is the mean over families ({families}). bayes-forecast."
     title = "Each family, forecast with constants learnt without it"
-    return figure_of(charts_of(result.left_out), title, " ".join([*result.warnings, caption]), findings=result.findings)
+    return Sheet(charts_of(result.left_out), title, " ".join([*result.warnings, caption]), findings=result.findings)
 
 
 def check_folder(folder: Path, overwrite: bool) -> None:

@@ -13,7 +13,7 @@ from bayes_forecast.intervals import loss_text, records
 from bayes_forecast.report.blocks import Answer, Block, Code, Heading, Paragraph, Table, section
 from bayes_forecast.report.charts import INK, PALETTE, Band, Chart, Dots, Layer, Line, Tip
 from bayes_forecast.report.common import alerts, reproduction, small_print, span
-from bayes_forecast.report.figures import Sheet, figure_of, save_figure
+from bayes_forecast.report.figures import Sheet, save_figure
 from bayes_forecast.report.page import write_page
 from bayes_forecast.report.text import write_csv
 from bayes_forecast.runs.numbers import format_count
@@ -54,7 +54,7 @@ def summary(comparison: Comparison) -> list[Block]:
 def figure(comparison: Comparison) -> Sheet:
     charts = [*_held_out_charts(comparison), _hero_chart(comparison)]
     caption = f"Combination: {comparison.fit.model}, bayes-forecast."
-    return figure_of(charts, comparison.verdict, caption, findings=comparison.findings)
+    return Sheet(charts, comparison.verdict, caption, findings=comparison.findings)
 
 
 def write(comparison: Comparison, folder: Path, command: str | None) -> None:

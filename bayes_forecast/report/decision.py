@@ -9,7 +9,7 @@ from bayes_forecast.decisions.decision import Decision
 from bayes_forecast.report.blocks import Alert, Block
 from bayes_forecast.report.charts import Chart
 from bayes_forecast.report.common import alerts, reproduction, small_print
-from bayes_forecast.report.figures import Sheet, figure_of, save_figure
+from bayes_forecast.report.figures import Sheet, save_figure
 from bayes_forecast.report.page import write_page
 from bayes_forecast.report.text import write_csv
 
@@ -33,7 +33,7 @@ def decision_figure(result: Decision, blocks: Sequence[Block], title: str) -> Sh
     doubts = [block.text for block in blocks if isinstance(block, Alert)]
     caption = " ".join([*doubts, f"Model: {result._fit.model}, bayes-forecast."])
     charts = [block for block in blocks if isinstance(block, Chart)]
-    return figure_of(charts, title, caption, len(charts), findings=result.findings)
+    return Sheet(charts, title, caption, len(charts), findings=result.findings)
 
 
 def write_decision(

@@ -5,14 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bayes_forecast.report.figures import Sheet
-
 from bayes_forecast.demo import Demo
 from bayes_forecast.intervals import loss_text, records
 from bayes_forecast.report import forecast
 from bayes_forecast.report.blocks import Block, Bullets, Heading, Paragraph, Table
 from bayes_forecast.report.charts import INK, ORANGE, Chart, Dots, Line
 from bayes_forecast.report.common import checkpoint_table, small_print, span
+from bayes_forecast.report.figures import Sheet
 from bayes_forecast.report.forecast import forecast_charts
 from bayes_forecast.report.ladder import past_the_start
 

@@ -28,7 +28,7 @@ from bayes_forecast.report.charts import (
     interval_layers,
 )
 from bayes_forecast.report.common import finding_text, problem_alerts, reproduction, span
-from bayes_forecast.report.figures import Sheet, figure_of, plain, save_figure
+from bayes_forecast.report.figures import Sheet, save_figure
 from bayes_forecast.report.ladder import flops_text
 from bayes_forecast.report.page import write_page
 from bayes_forecast.report.text import write_csv
@@ -50,7 +50,7 @@ def summary(diagnosis: Diagnosis) -> list[Block]:
 def figure(diagnosis: Diagnosis) -> Sheet:
     charts = [*fit_charts(diagnosis), *exponent_charts(diagnosis), *sensitivity_charts(diagnosis)]
     caption, columns = f"Model: {diagnosis.fit.model}, bayes-forecast.", {5: 3, 6: 3, 7: 4}.get(len(charts), 2)
-    return figure_of(charts, diagnosis.verdict, caption, columns, findings=diagnosis.findings)
+    return Sheet(charts, diagnosis.verdict, caption, columns, findings=diagnosis.findings)
 
 
 def write(diagnosis: Diagnosis, folder: Path, command: str | None) -> None:
@@ -227,6 +227,8 @@ def _write_sampler_plots(fit: Fit, folder: Path) -> None:
     import xarray as xr
     from matplotlib import pyplot
 
+    from bayes_forecast.report.drawing import plain, png
+
     member = next((member for member in fit.members if member.health.problems), fit.members[0])
     tree = xr.DataTree.from_dict(sampler_groups(member))
     height = 2.4 * -(-len(tree["posterior"].data_vars) // 4) + 0.5
@@ -243,6 +245,6 @@ def _write_sampler_plots(fit: Fit, folder: Path) -> None:
         figure = drawn.viz["figure"].item()
         try:
             figure.suptitle(plain(f"Sampler of {member.name}: {reading}"))
-            save_figure(figure, folder / name)
+            (folder / name).write_bytes(png(figure))
         finally:
             pyplot.close(figure)  # ArviZ draws through pyplot, which would keep it

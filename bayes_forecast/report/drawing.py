@@ -3,15 +3,13 @@
 import io
 import textwrap
 import warnings
-from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bayes_forecast.notes import Finding, problems
+from bayes_forecast.notes import problems
 from bayes_forecast.report.charts import INK, RED, Band, Chart, Dots, Layer, Level, Line, ticks
 from bayes_forecast.report.figures import Sheet
 from bayes_forecast.report.text import printable, short_label
@@ -45,11 +43,7 @@ def render(sheet: Sheet) -> Figure:
     title, caption = textwrap.fill(plain(title), int(width * 9)), textwrap.fill(plain(caption, 900), int(width * 14))
     above = 0.18 + LINE_HEIGHT * len(banner)
     top = above + 0.52 + LINE_HEIGHT * (title.count("\n") + 1)
-    bottom = (
-        0.75
-        + 0.16 * len(caption.splitlines())
-        + 0.3 * any(map(_has_tall_ticks, charts))
-    )
+    bottom = 0.75 + 0.16 * len(caption.splitlines()) + 0.3 * any(map(_has_tall_ticks, charts))
     height = rows * PANEL_HEIGHT - 1.0 + top + bottom
     figure = NotebookFigure(figsize=(width, height), dpi=130, facecolor="white")
     margins = {

@@ -22,7 +22,7 @@ from bayes_forecast.report.common import (
     span,
     token_ticks,
 )
-from bayes_forecast.report.figures import Sheet, figure_of, save_figure
+from bayes_forecast.report.figures import Sheet, save_figure
 from bayes_forecast.report.ladder import EARLIEST_SHOWN, flops_text, ladder_chart, law_line, past_the_start, rung_layers
 from bayes_forecast.report.page import write_page
 from bayes_forecast.report.text import short_label, write_csv
@@ -71,7 +71,7 @@ def forecast_figure(forecast: Forecast, charts: Sequence[Chart], remark: str = "
     title = f"{row['run']} ({plan_text(plan)}){others}: final {short_label(forecast.fit.metric)} "
     title += f"{loss_text(row['median'])}, 90% interval {span(row)}"
     caption = [*cautions(forecast)[:2], _reach(forecast), f"Model: {forecast.fit.model}, bayes-forecast.", remark]
-    return figure_of(charts, title, " ".join(caption), findings=forecast.findings)
+    return Sheet(charts, title, " ".join(caption), findings=forecast.findings)
 
 
 def answer(forecast: Forecast) -> list[Block]:

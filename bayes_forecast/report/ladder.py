@@ -11,7 +11,7 @@ from bayes_forecast.model.features import run_points
 from bayes_forecast.report.blocks import Answer, Block, Code, Paragraph, Table
 from bayes_forecast.report.charts import INK, PALETTE, Chart, Dots, Layer, Line, Tip
 from bayes_forecast.report.common import problem_alerts, span
-from bayes_forecast.report.figures import Sheet, figure_of
+from bayes_forecast.report.figures import Sheet
 from bayes_forecast.runs.numbers import format_count
 from bayes_forecast.runs.runset import Ladder, RunSet
 from bayes_forecast.runs.sizing import size_and_length, sizing_of
@@ -32,9 +32,9 @@ def summary(fit: Fit) -> list[Block]:
 
 def figure(source: Ladder | Fit) -> Sheet:
     if isinstance(source, Ladder):
-        return figure_of([ladder_chart(source, "Each rung's loss")], f"A ladder of {len(source.plans):,} rungs")
+        return Sheet([ladder_chart(source, "Each rung's loss")], f"A ladder of {len(source.plans):,} rungs")
     chart = ladder_chart(source.ladder, "The rungs and the law", [law_line(source)])
-    return figure_of([chart], _title(source), source.law.formula, findings=source.problems)
+    return Sheet([chart], _title(source), source.law.formula, findings=source.problems)
 
 
 def flops_text(value: float) -> str:

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
-from bayes_forecast.report.figures import Sheet
 
 from bayes_forecast.files import sha256
 from bayes_forecast.intervals import loss_text, records
@@ -15,7 +14,7 @@ from bayes_forecast.report import forecast as single
 from bayes_forecast.report.blocks import Answer, Block, Code, Table
 from bayes_forecast.report.charts import Chart
 from bayes_forecast.report.common import alerts, interval_widths, reproduction, small_print, span
-from bayes_forecast.report.figures import figure_of, save_figure
+from bayes_forecast.report.figures import Sheet, save_figure
 from bayes_forecast.report.forecast import hero_layers
 from bayes_forecast.report.page import write_page
 from bayes_forecast.report.text import short_label, write_csv
@@ -62,7 +61,7 @@ def final_table(final: pd.DataFrame) -> Table:
 
 def grid_figure(charts: list[Chart], count: int, title: str, findings: Iterable[Finding]) -> Sheet:
     more = [f"{count - len(charts)} more are in forecast.csv."] if count > len(charts) else []
-    return figure_of(charts, title, " ".join(more), 2 if len(charts) in (2, 4) else 3, findings=findings)
+    return Sheet(charts, title, " ".join(more), 2 if len(charts) in (2, 4) else 3, findings=findings)
 
 
 def _headline(result: MetricsForecast) -> list[str]:

@@ -11,7 +11,7 @@ from bayes_forecast.report.blocks import Answer, Block, Table
 from bayes_forecast.report.charts import BLUE, GREY, Chart, Dots, Layer, Line, interval_layers
 from bayes_forecast.report.common import problem_alerts, small_print, span
 from bayes_forecast.report.diagnosis import SHARE_TEXT, run_bands
-from bayes_forecast.report.figures import Sheet, figure_of, save_figure
+from bayes_forecast.report.figures import Sheet, save_figure
 from bayes_forecast.report.ladder import EARLIEST_SHOWN, flops_text
 from bayes_forecast.report.text import write_csv
 
@@ -53,7 +53,7 @@ def figure(prior: PriorPredictive) -> Sheet:
         charts.append(Chart("Hero curves drawn from the priors", "share of the run", metric, drawn, x_text=SHARE_TEXT))
     final = records(prior.final[prior.final["run"] == name])[0]
     title = f"Before any fit, {name} ends at {loss_text(final['median'])}, 90% interval {span(final)}"
-    return figure_of(charts, title, f"Model: {prior.variant.name}, bayes-forecast.", findings=prior.findings)
+    return Sheet(charts, title, f"Model: {prior.variant.name}, bayes-forecast.", findings=prior.findings)
 
 
 def write(prior: PriorPredictive, folder: Path, command: str | None) -> None:

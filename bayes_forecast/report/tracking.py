@@ -39,7 +39,7 @@ from bayes_forecast.report.common import (
     span,
     token_ticks,
 )
-from bayes_forecast.report.figures import Sheet, figure_of, save_figure
+from bayes_forecast.report.figures import Sheet, save_figure
 from bayes_forecast.report.ladder import EARLIEST_SHOWN
 from bayes_forecast.report.page import write_page
 from bayes_forecast.report.text import short_label, write_csv
@@ -87,7 +87,7 @@ def figure(tracking: Tracking, charts: list[Chart] | None = None) -> Sheet:
             title += f". Final {short_label(tracking.fit.metric)} {loss_text(final['median'])}"
             title += f", 90% interval {span(final)}" + (f", on {final['date'][:10]}" if final.get("date") else "")
     caption = " ".join([*raised[:2], *said, *cautions(tracking)[:1]])
-    return figure_of((charts or tracking_charts(tracking))[:6], title, caption, findings=tracking.findings)
+    return Sheet((charts or tracking_charts(tracking))[:6], title, caption, findings=tracking.findings)
 
 
 def write(tracking: Tracking, folder: Path, command: str | None) -> None:

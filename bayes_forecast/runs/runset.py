@@ -37,6 +37,7 @@ class RunSet:
     plans: pd.DataFrame
     checkpoints: pd.DataFrame
     given_rates: Mapping[str, LearningRate] = field(default_factory=dict, kw_only=True)
+    reading_notes: tuple[Note, ...] = field(default=(), kw_only=True)  # of a plan file; a ladder has `notes`
 
     @classmethod
     def from_table(cls, table: pd.DataFrame) -> Self:

@@ -141,3 +141,20 @@ def test_a_column_can_be_named(cli, tmp_path):
 def test_models_lists_variants_and_prints_one(cli):
     assert all(name in cli("models")[1] for name in ("default", "classic", "annealing", "per-progress", "textbook"))
     assert 'law = "compute"' in cli("models", "compute")[1]
+
+
+def test_a_plans_column_that_changes_along_the_run_is_named(cli, marin_folder, tmp_path):
+    plan = pd.read_csv(MARIN / "hero.csv")
+    codes = []
+    for table in (plan, plan.assign(context=range(len(plan)))):
+        table.to_csv(tmp_path / "plan.csv", index=False)
+        notes = json.loads(cli("forecast", marin_folder, "--hero", tmp_path / "plan.csv", "--json")[1])["notes"]
+        codes.append("unused_columns" in {note["code"] for note in notes})
+    assert codes == [False, True]
+
+
+def test_a_process_of_its_own_draws_the_same_figure(cli, marin_folder, tmp_path):
+    words = ["forecast", marin_folder, "--tokens-per-day", "100B", "--start-date", "2026-03-01", "--out"]
+    subprocess.run([sys.executable, "-m", "bayes_forecast", *words, tmp_path / "a"], check=True, capture_output=True)
+    cli(*words, tmp_path / "b")
+    assert (tmp_path / "a" / "forecast.png").read_bytes() == (tmp_path / "b" / "forecast.png").read_bytes()
