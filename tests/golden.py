@@ -54,6 +54,18 @@ def answers(fit):
     return {name: table[QUANTILES].to_numpy().round(6).tolist() for name, table in tables.items()}
 
 
+def planned_fits(table):
+    """What format 2 added: terms that the rungs inform, terms that only the hero has, and a range for the floor."""
+    repeated = table.assign(unique_tokens=2e9, phase_start_tokens=0.8 * table["total_tokens"])
+    yield "repeats-and-mix", bf.forecast(bf.fit(repeated, draws=DRAWS), **HERO, unique_tokens="40B").fit
+    plan = {
+        "unique_tokens": "20B",
+        "total_params": "100B",
+        "phases": "warmup until=1%; stable until=80%; decay mix=new",
+    }
+    yield "hero-alone", bf.forecast(bf.fit(table, floor=(1.2, 1.6), draws=DRAWS), **HERO, **plan).fit
+
+
 def issued_fits():
     table = ladder()
     for name in bf.list_models():
@@ -63,6 +75,8 @@ def issued_fits():
     yield "final-losses", bf.forecast(bf.fit(finals, draws=DRAWS), **HERO).fit
     sparse = table.assign(total_params=table["params"] * (1 + table["params"] / 1e8))
     yield "sparse", bf.forecast(bf.fit(sparse, draws=DRAWS), **HERO, total_params="200B").fit
+    if hasattr(bf, "from_pymc"):
+        yield from planned_fits(table)
     compared = bf.compare(table, models=["default", "annealing", "coupled"], draws=DRAWS)
     yield "combination", bf.forecast(compared.fit, **HERO).fit
     domains = table.assign(loss_web=1.1 * table["loss"], loss_code=0.6 * table["loss"]).drop(columns="loss")

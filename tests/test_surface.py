@@ -20,7 +20,7 @@ from bayes_forecast.readers.ladder_file import HeroEntry, LadderFile, RunEntry, 
 LOCKED = Path(__file__).parent / "fixtures" / "surface.txt"
 INTERNAL = {"members", "weights", "weighted", "predict", "sample", "issued", "plans", "checkpoints", "hero"}
 INTERNAL |= {"given_rates", "candidates", "reading_notes", "drift", "remarks", "problems"}
-INHERITED = {"findings", "to_table"}
+INHERITED = {"findings", "to_table", "to_dict", "plot"}
 COMMANDS = [
     "import ladder.csv --out import/ladder.csv",
     "forecast hero/fit.nc --out forecast",
@@ -35,6 +35,10 @@ COMMANDS = [
     "target hero/fit.nc --loss 2.05 --out target",
     "speedup ladder.csv new_recipe.csv --hero plan.csv --draws 50 --out speedup",
     "next-rung hero/fit.nc --budget 1e20 --out next-rung",
+    "forecast hero/fit.nc --tokens-per-day 200B --start-date 2026-01-01 --out forecast-dates",
+    "backtest ladder.csv --hero-flops 1e21 --draws 50 --out backtest",
+    "calibrate ladder.csv --hero-flops 1e21 --draws 50 --out calibrate",
+    "accuracy scored.csv --params 7B --total-tokens 1T --at-least 0.5 --draws 50 --out accuracy",
 ]
 
 

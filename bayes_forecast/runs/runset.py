@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from bayes_forecast.errors import InputError
-from bayes_forecast.notes import counted, listed
+from bayes_forecast.notes import Note, counted, listed
 from bayes_forecast.results import Plottable
 from bayes_forecast.runs.columns import PLAN_COLUMNS, PLAN_NUMBERS, PLAN_TEXTS
 from bayes_forecast.runs.columns import SCHEDULES as SCHEDULES
