@@ -1,10 +1,9 @@
 """Forecast every metric of a fit, and their mean."""
 
 from collections.abc import Iterable, Mapping
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor
 from dataclasses import dataclass, replace
-from functools import cached_property
-from os import cpu_count
+from functools import cached_property, partial
 from statistics import NormalDist
 from typing import Any
 
@@ -13,17 +12,26 @@ import pandas as pd
 
 from bayes_forecast.checks.findings import sampler_ok
 from bayes_forecast.errors import InputError
-from bayes_forecast.fitting import DEFAULT_SEED, Fit, Job, MetricsFit, as_ladder, check_sampling, fit_all, matching
+from bayes_forecast.fitting import (
+    DEFAULT_SEED,
+    Fit,
+    Job,
+    MetricsFit,
+    as_ladder,
+    check_sampling,
+    fit_all,
+    matching,
+    run_all,
+)
 from bayes_forecast.forecasting import Forecast, HeroSource, forecast
 from bayes_forecast.intervals import as_intervals, final_sentence, interval_levels, records, summarise
 from bayes_forecast.model.error_models import gaussian_draws
 from bayes_forecast.model.variants import Floor, ModelSource, Priors, load_model
-from bayes_forecast.notes import Finding, Note, problems
+from bayes_forecast.notes import Finding, Note, counted, problems
 from bayes_forecast.readers import Source, read_plan, read_runs
-from bayes_forecast.results import Result, merged_doubts, merged_notes, quietly, warns
+from bayes_forecast.results import Result, merged_doubts, merged_notes, warns
 from bayes_forecast.runs.runset import Ladder, RunSet
 
-MOST_THREADS = 4  # each holds a forecast's covariances
 MEAN = "mean"
 # Metrics share a recipe, a law and its priors, so until rungs say otherwise their errors mostly agree.
 USUAL_CORRELATION = 0.7
@@ -114,9 +122,10 @@ def forecast_metrics(
     fit = matching(require_metrics(fit, "forecast_metrics"), metric)
     hero = hero if hero is None or isinstance(hero, RunSet) else read_plan(hero)
     intervals = as_intervals(intervals)
-    with ThreadPoolExecutor(min(cpu_count() or 1, MOST_THREADS)) as pool:
-        results = pool.map(lambda one: quietly(forecast, one, hero, intervals=intervals, **plan), fit.fits.values())
-        forecasts = dict(zip(fit.fits, results, strict=True))
+    calls = {name: partial(forecast, one, hero, intervals=intervals, **plan) for name, one in fit.fits.items()}
+    forecasts, refusals = run_all(calls, None, f"Forecasting {counted(len(calls), 'metric')}")
+    for refusal in refusals.values():
+        raise InputError(refusal, refusal.code)
     correlated, seed = correlation(fit.fits), next(iter(fit.fits.values())).seed
     return MetricsForecast(
         fit=replace(fit, fits={name: one.fit for name, one in forecasts.items()}),

@@ -73,7 +73,7 @@ def test_every_error_note_and_finding_has_a_code():
         f"{path}:{call.lineno}"
         for path, call in calls
         if getattr(call.func, "id", None) in ("InputError", "Note", "Finding")
-        and not any(keyword.arg == "code" for keyword in call.keywords)
+        and not any(keyword.arg in ("code", None) for keyword in call.keywords)  # None: stored ones, unpacked
         and (call.func.id == "Finding" or len(call.args) < 2)
     ]
     assert lacking == []

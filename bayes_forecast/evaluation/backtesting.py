@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +21,13 @@ from bayes_forecast.evaluation.baselines import BASELINES, baseline_bands, shift
 from bayes_forecast.evaluation.cases import Case, case_folders, family_of, read_case, split_ladder
 from bayes_forecast.evaluation.comparison import named_variants
 from bayes_forecast.evaluation.scores import EARLIEST_SCORED, FIGURES, average, score_checkpoints
-from bayes_forecast.fitting import DEFAULT_SEED, LadderSource, as_ladder, check_sampling, fit_variant
+from bayes_forecast.fitting import DEFAULT_SEED, LadderSource, as_ladder, check_sampling, fit_variant, run_all
 from bayes_forecast.forecasting import forecast
 from bayes_forecast.intervals import interval_levels, records
 from bayes_forecast.model.laws import Law, adopt_law, find_law
 from bayes_forecast.model.variants import Floor, ModelSource, Priors, Variant
 from bayes_forecast.notes import Finding, Note, counted, listed
-from bayes_forecast.progress import progress
-from bayes_forecast.results import Result, merged_notes, quietly, warns
+from bayes_forecast.results import Result, merged_notes, warns
 from bayes_forecast.runs.columns import as_number
 from bayes_forecast.threads import single_threaded
 from bayes_forecast.tracking import track
@@ -265,25 +265,8 @@ class _Job:
 def _run_all[Key](
     jobs: Mapping[Key, _Job], executor: Executor | None, title: str
 ) -> tuple[dict[Key, pd.DataFrame], dict[Key, Note]]:
-    pool = executor or ThreadPoolExecutor(max(2, (os.cpu_count() or 1) // 3))
-    futures, parts, failures = {}, {}, {}
-    try:
-        with progress(title, len(jobs)) as advance:
-            for key, job in jobs.items():
-                law = find_law(job.method.law) if isinstance(job.method, Variant) else None
-                futures[key] = pool.submit(quietly, _forecasts, job, law)
-            for key, future in futures.items():
-                try:
-                    parts[key] = future.result()
-                except InputError as error:
-                    failures[key] = Note(str(error), error.code)
-                advance(1)
-    finally:
-        for future in futures.values():
-            future.cancel()
-        if executor is None:
-            pool.shutdown()
-    return parts, failures
+    laws = {key: find_law(job.method.law) for key, job in jobs.items() if isinstance(job.method, Variant)}
+    return run_all({key: partial(_forecasts, job, laws.get(key)) for key, job in jobs.items()}, executor, title)
 
 
 def _forecasts(job: _Job, law: Law | None) -> pd.DataFrame:

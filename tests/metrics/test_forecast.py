@@ -35,9 +35,10 @@ def test_the_correlation_follows_the_ladder_without_trusting_four_rungs(forecast
     assert correlation["loss_code"] > 0.75 and correlation["loss_books"] > 0
 
 
-def test_one_file_holds_every_metric_and_serves_without_a_refit(cli, forecasts, folder, tmp_path):
-    status, out, error = cli("forecast", folder / "fit.nc", "--out", tmp_path / "again", "--json")
-    assert status == 0 and not error and json.loads(out)["metrics"] == NAMES
+def test_one_file_holds_every_metric_and_serves_without_a_refit(cli, forecasts, folder, tmp_path, monkeypatch):
+    monkeypatch.delattr("bayes_forecast.fitting.fit_variant")
+    status, out, _ = cli("forecast", folder / "fit.nc", "--out", tmp_path / "again", "--json")
+    assert status == 0 and json.loads(out)["metrics"] == NAMES
     assert (tmp_path / "again/forecast.csv").read_text() == (folder / "forecast.csv").read_text()
     bf.save(bf.load(folder), tmp_path / "copy.nc")
     assert bf.forecast(bf.load(tmp_path / "copy.nc")["loss_web"]).table.equals(forecasts.forecasts["loss_web"].table)
