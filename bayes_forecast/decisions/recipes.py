@@ -141,7 +141,9 @@ def joint_model(variant: Variant, ladders: Mapping[str, Ladder], merged: Ladder)
         except InputError as problem:
             raise InputError(f"{name}: {problem}", problem.code) from None
         owners |= dict.fromkeys([name, *(f"{name}/{run}" for run in ladder.plans.index)], index)
-    return JointModel(variant, select_training_data(merged, spikes), owners)
+    # Very many rungs are averaged with their neighbours, which must be of the same recipe.
+    by_recipe = replace(merged, plans=merged.plans.assign(recipe=merged.plans.index.map(owners).astype(str)))
+    return JointModel(variant, select_training_data(by_recipe, spikes), owners)
 
 
 def with_likeness_shown(model: JointModel) -> JointModel:

@@ -89,7 +89,9 @@ def _representatives(ladder: RunSet, progress: np.ndarray, log_loss: np.ndarray)
     off_trend = pd.Series(log_loss - design @ np.linalg.lstsq(design, log_loss, rcond=1e-9)[0])
     alone = np.zeros(len(size))
     alone[np.argsort(-size - length, kind="stable")[:LARGEST_RUNS]] = 1 + np.arange(LARGEST_RUNS)
-    kinds = np.c_[alone, pd.factorize(ladder.plans["schedule"])[0]]
+    kinds = np.c_[
+        alone, ladder.plans.groupby(ladder.plans.filter(["schedule", "recipe"]).columns.tolist(), dropna=False).ngroup()
+    ]
     for width in np.geomspace(0.01, 100, 100):
         cells, group = np.unique(np.c_[np.rint(place / width), kinds], axis=0, return_inverse=True)
         if len(cells) <= MOST_RUNS:

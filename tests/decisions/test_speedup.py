@@ -155,3 +155,12 @@ def test_recipes_are_named_by_what_tells_them_apart():
 )
 def test_bad_requests_are_refused(ladders, settings, code):
     assert refusal(bf.speedup, ladders, **settings) == code
+
+
+def test_the_rungs_of_large_ladders_are_not_averaged_across_recipes():
+    table = simulated_ladder(np.geomspace(5e7, 2e9, 25), np.geomspace(10, 300, 10), checkpoints=1, noise=0)
+    ladders = {"old": bf.read_ladder(table), "new": bf.read_ladder(table.assign(loss=0.97 * table["loss"]))}
+    merged = merge(ladders)
+    data = joint_model(bf.load_model(), ladders, merged).data
+    assert len(data.rows) < len(merged.plans)
+    np.testing.assert_allclose(np.exp(data.log_loss), merged.checkpoints["loss"].to_numpy()[data.rows], rtol=0.002)
