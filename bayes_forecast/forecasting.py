@@ -215,6 +215,9 @@ def plan_text(plan: Mapping[str, Any]) -> str:
     )
     size = f"{size} active of {total}" if size and total not in ("", size) else size
     parts = [size and f"{size} parameters", tokens and f"{tokens} tokens", "" if size and tokens else f"{flops} FLOPs"]
+    unique = plan.get("unique_tokens")
+    epochs = plan["total_tokens"] / unique if tokens and pd.notna(unique) else plan.get("epochs") or 1
+    parts.append(f"{epochs:.3g} epochs" if epochs > 1.01 else "")
     schedule = "" if plan["schedule"] in ("", "other") else f"{plan['schedule']} schedule"
     return ", ".join(filter(None, [*parts, "in phases" if plan.get("phases") else schedule]))
 

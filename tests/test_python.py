@@ -114,7 +114,7 @@ def test_results_fits_and_ladders_plot_on_given_axes(marin_forecast):
     for thing in (marin_forecast, marin_forecast.fit, marin_forecast.fit.ladder):
         axes = Figure().subplots()
         assert thing.plot(ax=axes) is axes
-        assert {"d768", "d2048"} <= {text.get_text() for text in axes.get_legend().get_texts()}
+        assert {"d768", "d1536"} <= {text.get_text() for text in axes.get_legend().get_texts()}
     pair = Figure().subplots(1, 2)
     assert list(marin_forecast.plot(ax=pair)) == list(pair)
     assert pair[1].get_xlim()[1] == pytest.approx(18e12, rel=0.1)

@@ -152,7 +152,16 @@ def _from_loss(loss: Forecast, scored: Scores, seen: Scores, count: int) -> Accu
         posterior=_posterior(chain, posteriors),
         findings=(*_findings(chain, predicted, tried), *loss.findings),
         warnings=(*map(_emergence_note, predicted.at_chance), *loss.warnings),
-        assumptions=tuple(dict.fromkeys([*scored.notes, *seen.notes, *_method_notes(chain), *loss.assumptions])),
+        assumptions=tuple(
+            dict.fromkeys(
+                [
+                    *(note for note in scored.notes if note.code != "final_losses"),
+                    *seen.notes,
+                    *_method_notes(chain),
+                    *loss.assumptions,
+                ]
+            )
+        ),
         _scored=scored,
         _live=seen.table,
         _samples=_with_measured(chain, predicted.draws),

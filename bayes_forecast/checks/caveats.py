@@ -11,11 +11,13 @@ from bayes_forecast.model.variants import USER_REASON
 from bayes_forecast.notes import Note, listed
 from bayes_forecast.readers.benchmarks import recognise
 from bayes_forecast.runs.numbers import format_count
+from bayes_forecast.runs.phases import rate_of
 from bayes_forecast.runs.runset import Ladder, RunSet
 from bayes_forecast.runs.schedules import ASSUMED_DECAY, ASSUMED_FINAL_LR, ASSUMED_SCHEDULE, ASSUMED_WARMUP
 from bayes_forecast.runs.sizing import size_and_length, sizing_of
 
 FARTHEST_TESTED = 500  # times the largest rung's compute
+UNLIKE_SHAPE, MOST_COMPARED = 0.25, 50  # a gap between two schedules, as a share of their decay; rungs
 UNLIKE_RATIO = 3.0
 UNFINISHED = 0.95
 MOST_RUNS = 3
@@ -121,6 +123,10 @@ def _unlike(ladder: RunSet, plan: Mapping[str, Any]) -> Iterator[tuple[str, str]
     named = set(rungs["schedule"]) & ASSUMED_FINAL_LR.keys()
     if named and plan["schedule"] in ASSUMED_FINAL_LR.keys() - named:
         yield "unlike_schedule", f"has a {plan['schedule']} schedule, which no rung ran."
+    if plan["phases"] and (named or ladder.logged_rates):
+        outlines = np.array([ladder.rate(name).outline for name in ladder.flops.nlargest(MOST_COMPARED).index])
+        if np.abs(outlines - rate_of(plan).outline).max(axis=1).min() > UNLIKE_SHAPE:
+            yield "unlike_schedule", "has phases whose learning rate is unlike any rung's."
     count = plan["total_flops"] / (6 * plan["params"] * plan["total_tokens"])
     # Where the rungs count FLOPs beside 6ND, the hero's are checked against theirs instead.
     if abs(np.log(count)) > np.log(UNLIKE_RATIO) and (rungs["total_flops"] * ratios).isna().any():

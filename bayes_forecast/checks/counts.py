@@ -71,8 +71,15 @@ def _flops_findings(plans: pd.DataFrame) -> list[Finding]:
 
 def _token_findings(plans: pd.DataFrame) -> list[Finding]:
     ratios = (plans["total_tokens"] / plans["params"]).dropna()
-    if ratios.empty or POSSIBLE_TOKENS[0] < ratios.median() < POSSIBLE_TOKENS[1]:
+    if ratios.empty:
         return []
+    if POSSIBLE_TOKENS[0] < ratios.median() < POSSIBLE_TOKENS[1]:
+        odd = _worst_first(ratios[~ratios.between(*POSSIBLE_TOKENS)] / ratios.median(), OTHER_UNIT)
+        if odd.empty:
+            return []
+        text = f"{odd.index[0]} has {format_count(ratios[odd.index[0]])} tokens a parameter, and the typical rung "
+        text += f"{format_count(ratios.median())}." + (f" So too {listed(odd.index[1:])}." if len(odd) > 1 else "")
+        return [_problem(text, "Look for a missing M, B or T in its params or tokens.", "tokens_implausible", odd)]
     text = f"The rungs have about {format_count(ratios.median())} tokens a parameter, unlike any pretraining run. "
     text += "Their tokens may be steps or sequences." if ratios.median() < 1 else "Their params may be in millions."
     return [Finding("counts", "problem", text, "Give params and tokens as plain counts.", code="tokens_implausible")]

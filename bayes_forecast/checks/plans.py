@@ -66,7 +66,7 @@ def _sparsity(member: Posterior, ladder: RunSet, plan: Mapping[str, Any], end: P
     if np.isnan(own) or np.isnan(rungs := log_sparsity(ladder.plans)).any():
         return
     span = " to ".join(dict.fromkeys(f"{ratio:.3g}" for ratio in np.exp([rungs.min(), rungs.max()])))
-    what = f"Total over active parameters is {np.exp(own):.3g}, and {span} in the rungs."
+    what = f"The hero's ratio of total to active parameters is {np.exp(own):.3g}, and the rungs' is {span}."
     outside = abs(own - np.clip(own, rungs.min(), rungs.max()))
     if "sparsity" in member.model.variant.terms:
         if outside > np.log(BEYOND):
@@ -76,7 +76,8 @@ def _sparsity(member: Posterior, ladder: RunSet, plan: Mapping[str, Any], end: P
     elif "sparsity.own" in end.extra and outside > NEGLIGIBLE:
         like_rungs = replace(end, extra={**end.extra, "sparsity.own": end.extra["sparsity.usual"]})
         effect = _effect(member, end, like_rungs)
-        text = f"{what} They do not show what experts give, so a prior answers: {effect} on the final loss."
+        text = f"{what} The ladder cannot show what that changes, so a prior from other ladders "
+        text += f"adds {effect} to the final loss."
         yield Note(text, "sparsity_from_prior")
     elif outside > np.log(SAME_SPARSITY):
         yield Note(f"{what} This fit takes no account of that; fit again, with params given.", "sparsity_ignored")

@@ -318,5 +318,5 @@ def _unit_warnings(fit: Fit, loss: float) -> list[Note]:
 
 def _far_warnings(fit: Fit, hero: RunSet, needed: pd.DataFrame) -> list[Note]:
     times = needed["times_hero"] * needed["run"].map(pd.Series(reach(fit.ladder, hero), hero.plans.index))
-    text = f"A run that is needed has over {FARTHEST_TESTED:,} times the largest rung's compute, beyond any backtest."
+    text = f"The compute that gets there is over {FARTHEST_TESTED:,} times the largest rung's, beyond any backtest."
     return [Note(text, "needed_beyond_backtests")] if (times > FARTHEST_TESTED).any() else []

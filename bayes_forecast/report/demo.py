@@ -18,8 +18,9 @@ from bayes_forecast.report.ladder import past_the_start
 FILES = forecast.FILES
 CAVEATS = (
     "This is hindsight: the default priors were learnt from this case among others, and the dates use the run's real "
-    "pace. The hero's data mix changed at step 108,000 and its context grew twice, which the ladder did not do; its "
-    "last value is a re-evaluation at 4K, from a third party quoting Marin's logs "
+    "pace. Besides its planned midtraining, the hero changed its data mix at step 108,000 and grew its context twice, "
+    "which the ladder did not do. Its final 1.982 is a re-evaluation at the ladder's 4K context, where the log has "
+    "1.960 at a longer one; both come from a third party quoting Marin's logs "
     "(github.com/mindscanlabs/NAI-track-record). Data: the Marin community."
 )
 
@@ -37,7 +38,8 @@ def summary(demo: Demo) -> list[Block]:
     last = records(demo.voyage.history)[-1]
     check = (
         "These take out the estimated effect of evaluating at longer contexts, as the log does from 66% on. "
-        f"The re-evaluation at 4K is {_where(demo, last)} of the last row."
+        f"The re-evaluation at 4K is {_where(demo, last)} of the last row. "
+        f"The tracked run's status is {demo.voyage.status}; its report has the alarms."
     )
     return [*blocks, checkpoint_table(demo.voyage.history, 6), Paragraph(check)]
 

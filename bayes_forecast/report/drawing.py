@@ -16,7 +16,7 @@ from bayes_forecast.report.text import printable, short_label
 
 PANEL_WIDTH, PANEL_HEIGHT, LINE_HEIGHT = 6.0, 4.6, 0.24  # inches
 MUTED = "#55606e"
-MOST_PROBLEMS = 2
+MOST_PROBLEMS, MOST_AVOIDED = 2, 10
 
 
 def plain(text: object, most: int = 200) -> str:
@@ -107,6 +107,8 @@ def _draw_layer(axes: Axes, layer: Layer) -> Artist:
     x = np.asarray(layer.x, dtype=float)
     if isinstance(layer, Band):
         if layer.bars or x.size == 1:
+            if x.size <= MOST_AVOIDED:  # a legend keeps clear of lines, and not of these bars
+                axes.plot([x.ravel(), x.ravel()], [np.ravel(layer.low), np.ravel(layer.high)], alpha=0)
             return axes.vlines(x, layer.low, layer.high, color=layer.colour, alpha=layer.opacity, linewidth=10)
         return axes.fill_between(x, layer.low, layer.high, color=layer.colour, alpha=layer.opacity, linewidth=0)
     if isinstance(layer, Line):
@@ -114,5 +116,5 @@ def _draw_layer(axes: Axes, layer: Layer) -> Artist:
     if isinstance(layer, Dots):
         return axes.plot(x, layer.y, "o", color=layer.colour, markersize=layer.size, markeredgewidth=0)[0]
     place = axes.get_xaxis_transform()
-    axes.text(layer.x, 0.02, plain(layer.text, 32), transform=place, rotation=90, ha="right", size=8, color=MUTED)
+    axes.text(layer.x, 0.02, plain(layer.text, 40), transform=place, rotation=90, ha="right", size=7, color=MUTED)
     return axes.axvline(layer.x, color=layer.colour, linewidth=1.2, linestyle=":")

@@ -20,6 +20,7 @@ from bayes_forecast.threads import single_threaded
 EARLIEST_SHOWN = 0.045  # the steep start of a run would flatten the rest
 MOST_POINTS, MOST_CURVES, MOST_NAMED = 100, 60, 6
 SHADES = ("#f2b134", "#e8743b", "#c4417a", "#8a2a9e", "#3b1f8f")  # from the smallest rungs to the largest
+FINISHED = 0.95
 LAW_POINTS, LAW_DRAWS = 40, 200
 
 
@@ -137,7 +138,9 @@ def _colours(ladder: Ladder) -> dict[str, pd.Series]:
     plans, flops = ladder.plans, ladder.flops
     if len(plans) <= MOST_NAMED:
         colours = dict(zip(flops.sort_values().index, cycle(PALETTE[1:])))
-        return {"label": plans.index.to_series(), "colour": pd.Series(colours), "order": flops}
+        ends = _ends(ladder)["progress"].items()
+        labels = pd.Series({name: name if at >= FINISHED else f"{name}, to {at:.0%}" for name, at in ends})
+        return {"label": labels, "colour": pd.Series(colours), "order": flops}
     size, unit = (plans["params"], "parameters") if plans["params"].notna().all() else (flops, "FLOPs")
     rank = size.rank(method="dense") - 1
     shade = (rank * min(len(SHADES) / (rank.max() + 1), 1)).astype(int)

@@ -57,11 +57,11 @@ def write(result: Speedup, folder: Path, command: str | None) -> None:
 
 
 def _title(result: Speedup) -> str:
-    row = records(result.table)[0]
+    row = records(result.table)[-1]
     if len(result.ladders) > 2:
         return result._headline()[0]
     speedup = f"{times_text(row['median'])}, 90% interval {_span(row)}"
-    return f"{row['recipe']} over {row['baseline']} at ladder scale: {speedup}"
+    return f"{row['recipe']} over {row['baseline']} at {row['scale']} scale: {speedup}"
 
 
 def _ranking(result: Speedup) -> Table:

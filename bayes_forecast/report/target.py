@@ -105,7 +105,13 @@ def _needed(result: Target) -> list[Block]:
         rows.append(
             [row["run"], SCALINGS[row["scaling"]][0], *run, median if low == high else f"{median} ({low} to {high})"]
         )
-    header = ["run", "changing", f"for {result.probability:.0%} probability", "of its compute", "FLOPs needed (90%)"]
+    header = [
+        "run",
+        "changing",
+        f"to be {result.probability:.0%} sure",
+        "times the hero",
+        "FLOPs for even odds (5% to 95%)",
+    ]
     return [Heading("The compute that gets there"), Table(header, rows, 3)]
 
 

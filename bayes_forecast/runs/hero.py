@@ -219,10 +219,11 @@ def _changed(before: Plan, changes: Plan, said: list[Note]) -> Plan:
         plan["total_params"] *= plan["params"] / before["params"]
         if plan["total_params"] > plan["params"]:
             said.append(Note("The hero keeps its ratio of total to active parameters.", "sparsity_assumed"))
+    unsaid = (*changes, "warmup_tokens", "phases", "phase_start_tokens", *(SCHEDULE_SETTINGS if plan["phases"] else ()))
     kept = [
         f"{name} {value if isinstance(value, str) else format_count(value)}"
         for name, value in before.items()
-        if name not in (*changes, "warmup_tokens", "phases", "phase_start_tokens") and plan[name] == value != ""
+        if name not in unsaid and plan[name] == value != ""
     ]
     if changes and kept:
         said.append(Note(f"Kept from the earlier plan: {', '.join(kept)}.", "plan_kept"))

@@ -22,11 +22,12 @@ KINDS = {"warmup": 1.0, "stable": None, "decay": 0.0, "rewarm": 1.0, "extension"
 SHAPES = ("linear", "cosine", "sqrt", "exponential")
 ENDS = ("until", "tokens", "until_step", "steps")
 KEYS = (*ENDS, "lr", "shape", "horizon", "mix", "mix_effect")
-UNNAMED_MIX = "second"  # the mix that phase_start_tokens turns to
+UNNAMED_MIX = "new mix"  # the mix that phase_start_tokens turns to
 ROUNDING = 1e-3  # 18T for 18.005T
 LAG_STEPS = 1000  # how long the loss takes to answer a drop in the rate: Tissue et al.'s decay of 0.999 a step
 ASSUMED_BATCH = 4e6
 SHORTEST_MEMORY = 0.002  # of the run: four points of the grid
+LEAST_HELD = 0.005
 KNOTS = 40  # straight pieces that stand for a logged rate
 
 
@@ -288,7 +289,9 @@ def _phase(kind: str, entry: dict[str, str], start: float, rate: float | None, b
     lr = parse_number(entry["lr"]) if "lr" in entry else rate if usual is None else usual
     if lr is None:
         raise _bad("give its lr, as a share of the peak.")
-    if not 0 <= lr <= 10 or (not start and usual != 0 and lr < 0.05):
+    # Nobody jumps to such a share, so it is the rate itself.
+    is_absolute = usual is None and 0 < lr < LEAST_HELD and not math.isclose(lr, rate or 0, rel_tol=1e-3)
+    if not 0 <= lr <= 10 or is_absolute or (not start and usual != 0 and lr < 0.05):
         raise _bad(f"lr is {lr:g}. Give it as a share of the peak, so that 1 is the peak.")
     if usual is None and (idle := entry.keys() & {"shape", "horizon"}):
         raise _bad(f"its rate is constant, so it has no {idle.pop()}. Use a decay or a rewarm.")

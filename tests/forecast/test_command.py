@@ -158,3 +158,22 @@ def test_a_process_of_its_own_draws_the_same_figure(cli, marin_folder, tmp_path)
     subprocess.run([sys.executable, "-m", "bayes_forecast", *words, tmp_path / "a"], check=True, capture_output=True)
     cli(*words, tmp_path / "b")
     assert (tmp_path / "a" / "forecast.png").read_bytes() == (tmp_path / "b" / "forecast.png").read_bytes()
+
+
+def test_a_rung_without_its_b_is_named_first(cli, tmp_path):
+    rows = "s,70M,1.4B,3.71\nm,160M,3.2B,3.35\nl,410M,8.2,3.02\nxl,1B,20B,2.77\nxxl,1.4B,28B,2.69\n"
+    (tmp_path / "ladder.csv").write_text(f"run,params,total_tokens,loss\n{rows}")
+    first = json.loads(cli("forecast", tmp_path / "ladder.csv", "--params", "7B", "--json")[1])["findings"][0]
+    assert (first["code"], first["level"], list(first["values"])) == ("tokens_implausible", "problem", ["l"])
+
+
+def test_phases_are_checked_against_the_ladder_and_for_absolute_rates(cli, marin_folder):
+    def codes(phases):
+        return {
+            note["code"] for note in json.loads(cli("forecast", marin_folder, "--phases", phases, "--json")[1])["notes"]
+        }
+
+    assert "unlike_schedule" in codes("warmup until=1%; stable until=80%; decay")
+    assert "unlike_schedule" not in codes("warmup until=1%; decay lr=0.05")
+    absolute = "warmup until=1%; stable until=80% lr=3e-4; decay lr=3e-5"
+    assert cli.refusal("forecast", marin_folder, "--phases", absolute) == "bad_phases"
