@@ -3,11 +3,11 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import NormalDist
 from typing import Self
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtr, ndtri
 
 from bayes_forecast.errors import option
 from bayes_forecast.inference.laplace import Laplace, fit_laplace
@@ -16,6 +16,7 @@ from bayes_forecast.intervals import interval_levels, loss_text
 from bayes_forecast.model.error_models import Predictive, above_floor
 from bayes_forecast.model.features import Points, points_of
 from bayes_forecast.model.ladder_model import LadderModel
+from bayes_forecast.model.priors import ndtr
 from bayes_forecast.model.training_data import select_training_data
 from bayes_forecast.notes import Finding, counted, listed
 from bayes_forecast.runs.runset import Ladder, RunSet, complete_columns
@@ -73,7 +74,9 @@ class Refit:
         if loss is not None:
             miss = np.log(loss) - means[0]
             tail = ndtr(-np.abs(miss) / spread).mean(axis=0)
-            table["sigmas"] = -np.sign(miss) * ndtri(np.maximum(tail, 1e-300))
+            table["sigmas"] = -np.sign(miss) * np.vectorize(NormalDist().inv_cdf, otypes=[float])(
+                np.maximum(tail, 1e-300)
+            )
         return pd.DataFrame(table)
 
     def measured(self, ladder: Ladder, member: Posterior, runs: Collection[str]) -> pd.DataFrame:

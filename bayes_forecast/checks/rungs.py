@@ -34,8 +34,12 @@ class Rungs:
 
     @cached_property
     def _linear(self) -> tuple[np.ndarray, np.ndarray]:
-        z = self.member.model.prior.standardised(self.member.draws()).mean(axis=0)
-        return linearised_precision(self.member.model, Laplace(z, np.eye(len(z))))
+        model, draws = self.member.model, dict(self.member.draws())
+        own = model.errors.names.own
+        if len(self.ladder.plans) <= FEW_RUNGS:  # too few to outvote a wild one, which would pass for their scatter
+            draws[own] = np.minimum(draws[own], model.prior.ends(own)[1])
+        z = model.prior.standardised(draws).mean(axis=0)
+        return linearised_precision(model, Laplace(z, np.eye(len(z))))
 
     @cached_property
     def _owner(self) -> np.ndarray:

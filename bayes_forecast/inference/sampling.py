@@ -9,7 +9,6 @@ from functools import cache
 from typing import Protocol
 
 import numpy as np
-import nutpie
 import xarray as xr
 
 from bayes_forecast.errors import InputError
@@ -61,6 +60,8 @@ def sample_posterior(model: LadderModel, *, seed: int, draws: int | None = None)
 
 def reference(model: LadderModel, laplace: Laplace) -> Compiled:
     """The PyMC model, through public calls alone."""
+    import nutpie
+
     from bayes_forecast.inference.pymc_model import pymc_model
 
     announce("Compiling the PyMC model")
@@ -107,6 +108,8 @@ def _sample(model: LadderModel, compiled: Compiled, seed: int, draws: int | None
 
 
 def _run_nuts(compiled: Compiled, text: str, seed: int, draws: int, tune: int, target_accept: float) -> xr.DataTree:
+    import nutpie
+
     with progress(text, CHAINS * (draws + tune)) as advance:
         shown = 0
 

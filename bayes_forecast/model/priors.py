@@ -1,5 +1,6 @@
 """Priors: as a variant declares them, and as one multivariate normal, which the sampler and the checks work in."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -8,7 +9,6 @@ from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, model_validator
-from scipy.special import ndtr
 
 Kind = Literal["share", "positive", "exponent", "real"]
 Draws = Mapping[str, np.ndarray]  # each parameter's values, one a draw
@@ -66,6 +66,11 @@ def _quantiles(name: str, parameters: tuple, kind: Kind) -> np.ndarray:
     if len(allowed) < len(draws) / 4:
         raise ValueError(f"most of {name} lies outside the range from {low:g} to {high:g}")
     return np.quantile(unbound(kind, allowed), ndtr(SCORES))
+
+
+def ndtr(z: np.ndarray) -> np.ndarray:
+    """The normal distribution function. Importing SciPy's would take a tenth of a what-if."""
+    return np.vectorize(math.erfc, otypes=[float])(-z / math.sqrt(2)) / 2
 
 
 def unbound(kind: Kind, value: np.ndarray) -> np.ndarray:

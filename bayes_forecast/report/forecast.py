@@ -52,9 +52,9 @@ def write(forecast: Forecast, folder: Path, command: str | None) -> None:
 def write_forecast(
     forecast: Forecast, folder: Path, command: str | None, charts: Sequence[Chart], remark: str = ""
 ) -> None:
+    save_figure(forecast_figure(forecast, charts, remark), folder / "forecast.png")
     write_csv(forecast.table, folder / "forecast.csv")
     write_groups(fit_groups(forecast.fit), folder / "fit.nc")
-    save_figure(forecast_figure(forecast, charts, remark), folder / "forecast.png")
     table, law = checkpoint_table(shown(forecast), MOST_ROWS), forecast.fit.law
     some = (
         "At each checkpoint" if len(table.rows) == len(forecast.table) else "At some checkpoints; forecast.csv has all"

@@ -93,7 +93,7 @@ def untested(monkeypatch):
 
 
 def moved(monkeypatch):
-    monkeypatch.setattr(_fast, "CompiledPyMCModel", lambda renamed: None)
+    monkeypatch.delattr("nutpie.compile_pymc.CompiledPyMCModel")
 
 
 def disagreeing(monkeypatch):

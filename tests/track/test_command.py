@@ -12,6 +12,7 @@ import bayes_forecast as bf
 from bayes_forecast.files import sha256
 from bayes_forecast.fitting import laplace_fit
 from bayes_forecast.notes import problems
+from bayes_forecast.report.outputs import presenter
 from tests.ladders import MARIN
 from tests.track.simulation import BATCH, TOTAL, codes, events, refusal
 
@@ -137,7 +138,7 @@ def test_events_and_phases_are_named_on_the_plot_and_every_line_is_in_the_legend
     tracking = bf.track(planned.fit, log, events=events((100_000, "training")), replan_from=270_000, phases=phases)
     figure = bf.plot(tracking)
     assert {"training 100000", "stable", "decay, maths"} <= {text.get_text() for text in figure.axes[0].texts}
-    assert all(layer.label for chart in figure.charts for layer in chart.layers)
+    assert all(layer.label for chart in presenter(tracking).figure(tracking).charts for layer in chart.layers)
 
 
 def test_steps_need_a_batch_size(marin_fit, log):

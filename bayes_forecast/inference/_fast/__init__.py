@@ -4,13 +4,16 @@ It leans on private parts of nutpie and Numba. Whatever fails here, `sampling` f
 """
 
 import ctypes
+import sys
+import threading
 from collections.abc import Sequence
+from importlib import import_module
 from importlib.metadata import version
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
-from nutpie.compile_pymc import CompiledPyMCModel
 
+from bayes_forecast.errors import ON_COMMAND_LINE
 from bayes_forecast.inference._fast.cache import Callback, callback_for
 from bayes_forecast.inference.laplace import Laplace
 from bayes_forecast.inference.sampling import Compiled
@@ -19,6 +22,7 @@ from bayes_forecast.model.ladder_model import LadderModel
 
 # nutpie has changed those parts in a patch release.
 TESTED = {"nutpie": "0.16.11", "numba": "0.68", "llvmlite": "0.50", "pytensor": "3.4"}
+_importing = threading.Lock()
 _POINTER = ctypes.c_void_p
 _LOGP = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_uint64, _POINTER, _POINTER, _POINTER, _POINTER)
 
@@ -55,10 +59,23 @@ def density_of(model: LadderModel, origin: np.ndarray, axes: np.ndarray) -> Dens
     return Density(callback_for(model, joint), matrices)
 
 
+def _import_nutpie() -> ModuleType:
+    """In a command, without ArviZ's plots, which take a fifth of a forecast: nutpie calls only `from_dict`."""
+    with _importing:
+        if not ON_COMMAND_LINE.get() or "arviz" in sys.modules:
+            return import_module("nutpie")
+        sys.modules["arviz"] = import_module("arviz_base")
+        try:
+            return import_module("nutpie")
+        finally:
+            del sys.modules["arviz"]
+
+
 def compiled(model: LadderModel, laplace: Laplace) -> Compiled:
     for name, tested in TESTED.items():
         if not f"{version(name)}.".startswith(f"{tested}."):
             raise RuntimeError(f"it was tested with {name} {tested}, not {version(name)}")
+    nutpie = _import_nutpie()
     # Whitened by the Laplace fit, the posterior is nearly a standard normal, however many parameters it has.
     size, axes = len(laplace.mode), np.linalg.cholesky(laplace.covariance).T
     density = density_of(model, laplace.mode, axes)
@@ -67,7 +84,7 @@ def compiled(model: LadderModel, laplace: Laplace) -> Compiled:
         expected = model.log_likelihood(model.prior.values(z[None]))[0] - z @ z / 2
         if not np.isclose(density(at)[0], expected, rtol=1e-5, atol=1e-4):
             raise RuntimeError("its density differs from NumPy's")
-    sampled = CompiledPyMCModel(
+    sampled = nutpie.compile_pymc.CompiledPyMCModel(
         compiled_logp_func=density.callback,
         compiled_expand_func=SimpleNamespace(address=ctypes.cast(_store_position, _POINTER).value),
         initial_point_func=lambda seed: np.random.default_rng(seed).standard_normal(size),

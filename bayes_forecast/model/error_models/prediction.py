@@ -7,11 +7,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy.special import ndtr
 
 from bayes_forecast.model.error_models.base import Scales, gaussian_draws
 from bayes_forecast.model.features import Points
-from bayes_forecast.model.priors import Draws
+from bayes_forecast.model.priors import Draws, ndtr
 from bayes_forecast.model.terms import stated_spread
 
 if TYPE_CHECKING:
