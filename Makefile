@@ -9,7 +9,7 @@ demo: .venv/.package
 	$(BIN)/bayes-forecast demo --out demo --overwrite
 
 test: .venv/.dev
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest -n auto --maxprocesses 4
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

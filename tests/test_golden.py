@@ -15,6 +15,7 @@ FITS = sorted(GOLDEN.glob("*/*.nc"))
 # Of each release's SHA256SUMS. A golden file that has to be written again means that a promise was broken.
 PINNED = {
     "510cf2b": "11d98f8a3e64d3c87bcd60b730f1123e5575be798d787fcd0a978ed5205d7254",
+    "format-2": "d267efc3da161e153b9a731a8764d13b6db18e3bc38d9bb8c8f3e90d5f54df5c",
 }
 
 
@@ -49,7 +50,7 @@ def test_the_guard_notices_a_changed_constant(monkeypatch):
     assert departures(GOLDEN / "510cf2b" / "default.nc")["wsd"] > 0.002
 
 
-def test_a_released_variant_file_means_what_it_meant():
-    variant = bf.load_model(GOLDEN / "510cf2b" / "variant.toml")
-    saved = bf.load(GOLDEN / "510cf2b" / "default.nc").members[0].model.variant
+@pytest.mark.parametrize("folder", sorted(GOLDEN.iterdir()), ids=lambda folder: folder.name)
+def test_a_released_variant_file_means_what_it_meant(folder):
+    variant, saved = bf.load_model(folder / "variant.toml"), bf.load(folder / "default.nc").members[0].model.variant
     assert (variant.law, variant.priors, variant.errors) == (saved.law, saved.priors, saved.errors)
