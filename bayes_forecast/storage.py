@@ -261,7 +261,7 @@ def _member_from(groups: Groups, ladder: Ladder) -> Posterior:
         spikes=constants["spike_index"].values,
     )
     model, posterior = LadderModel(variant, data), groups["posterior"]
-    samples = {name: posterior[name].values for name in model.law.parameters | model.errors.parameters}
+    samples = {name: posterior[name].values for name in (*model.law.parameters, *model.errors.parameters)}
     # A file of format 1 has no checksum, so its numbers have to vouch for themselves.
     losses = ladder.checkpoints["loss"].to_numpy()
     zeroed = any((samples[name] == 0).any() and samples[name].any() for name in samples)

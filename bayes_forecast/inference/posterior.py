@@ -122,8 +122,8 @@ def handed_in(model: LadderModel, trace: xr.DataTree) -> Posterior:
         if given is None and name in model.prior.free:
             raise InputError(f"The draws lack {name}, which the model {model.variant.name!r} needs.", "missing_draws")
         samples[name] = np.broadcast_to(pinned[name] if given is None else given.values, shape).astype(float)
-    if name := out_of_bounds(model, samples):
-        raise InputError(f"Some draws of {name} are outside its range. Truncate its prior.", "draws_out_of_bounds")
+    if stray := out_of_bounds(model, samples):
+        raise InputError(f"Some draws of {stray} are outside its range. Truncate its prior.", "draws_out_of_bounds")
     given_stats = groups.get("sample_stats", {})
     names = {own: name for own in SAMPLE_STATS for name in (own, PYMC_NAMES.get(own)) if name in given_stats}
     stats = {own: given_stats[name].values for own, name in names.items()}

@@ -99,7 +99,7 @@ def _sample(model: LadderModel, compiled: Compiled, seed: int, draws: int | None
         count = (draws or usual) * 2**attempt
         trace = _run_nuts(compiled, text, seed, count, TUNE * 2**attempt, target_accept)
         samples = compiled.parameters(trace["posterior"].dataset)
-        stats = {name: trace["sample_stats"][name].values for name in SAMPLE_STATS}
+        stats = {name: np.asarray(trace["sample_stats"][name]) for name in SAMPLE_STATS}
         health = sampler_health({name: samples[name] for name in model.prior.free}, stats)
         if draws or not health.problems:
             break

@@ -191,7 +191,7 @@ class Ladder(RunSet, Plottable):
 
     _presenter = "ladder"
     metric: str = "loss"
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
     hero: RunSet | None = None
 
     def __repr__(self) -> str:

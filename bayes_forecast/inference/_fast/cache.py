@@ -66,7 +66,7 @@ def _compile(model: LadderModel, joint: bool, path: Path | None) -> Callback:
                 scratch.write_bytes(_digest(path, body) + body)
         except InputError:
             announce(f"Cannot write to {path.parent}, so it will be compiled again; set BAYES_FORECAST_CACHE")
-    return Callback(function.address, function)
+    return Callback(int(function.address or 0), function)
 
 
 def _load(path: Path) -> Callback | None:

@@ -55,7 +55,7 @@ def log_density(model: LadderModel, joint: bool, w: TensorVariable, matrices: li
 
 def compile_callback(model: LadderModel, joint: bool) -> CFunc:
     w, inputs = pt.dvector(), [pt.dmatrix() for _ in range(4)]
-    logp = rewrite_graph(log_density(model, joint, w, inputs), include=("canonicalize", "stabilize"))
+    logp: Any = rewrite_graph(log_density(model, joint, w, inputs), include=("canonicalize", "stabilize"))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", numba.NumbaWarning)
         outputs: list[Any] = [logp, pytensor.grad(logp, w)]
@@ -80,5 +80,5 @@ def compile_callback(model: LadderModel, joint: bool) -> CFunc:
 
 def machine_code(function: CFunc) -> bytes | None:
     """The callback's object file, unless it holds addresses that only this process can use."""
-    library = function._library
+    library = function._library  # type: ignore[attr-defined]
     return None if library.has_dynamic_globals else library.serialize_using_object_code()[2][0]
