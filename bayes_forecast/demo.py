@@ -10,6 +10,7 @@ from bayes_forecast.decisions.target import Target, target
 from bayes_forecast.fitting import fit
 from bayes_forecast.forecasting import Forecast, forecast
 from bayes_forecast.intervals import records
+from bayes_forecast.runs.columns import Plan
 from bayes_forecast.tracking import Tracking, track
 
 MARIN = Path(__file__).parent / "data" / "marin535b"
@@ -38,7 +39,7 @@ def run_demo() -> Demo:
     )
     published = pd.read_csv(MARIN / "published_forecast.csv")
     issued = forecast(fit(ladder), hero.drop(columns="loss"), start_date=LAUNCH, tokens_per_day=TOKENS_PER_DAY)
-    what_ifs: dict[str, dict[str, Any]] = {
+    what_ifs: dict[str, Plan] = {
         "15T tokens": {"total_tokens": "15T"},
         "3T unique tokens, so 6 epochs": {"unique_tokens": "3T"},
         "a dense model of the same active size": {"total_params": hero["params"].iloc[0]},

@@ -1,10 +1,9 @@
 """Forecast a hero run from a fit."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from datetime import date
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,6 +20,7 @@ from bayes_forecast.notes import Finding, Note
 from bayes_forecast.readers import Source, read_plan
 from bayes_forecast.results import Result, warns
 from bayes_forecast.runs.calendar import Calendar
+from bayes_forecast.runs.columns import PlanView
 from bayes_forecast.runs.hero import SCALE, Spacing, plan_hero, require_few_enough, with_plan_of
 from bayes_forecast.runs.numbers import format_count, parse_number
 from bayes_forecast.runs.runset import Ladder, RunSet, complete_columns
@@ -84,7 +84,7 @@ class Forecast(Result):
         tree["predictions"] = by_chain.assign_coords({dim: np.arange(size) for dim, size in by_chain.sizes.items()})
         return tree
 
-    def _answer(self) -> dict[str, Any]:
+    def _answer(self) -> dict[str, object]:
         return {
             "metric": self.fit.metric,
             "model": self.fit.model,
@@ -183,7 +183,7 @@ def resolve_hero(
     ladder: Ladder,
     issued: Issued | None,
     hero: HeroSource | None = None,
-    plan: Mapping[str, Any] | None = None,
+    plan: PlanView | None = None,
     every_tokens: float | str | None = None,
     every_steps: float | str | None = None,
 ) -> tuple[RunSet, list[Note]]:
@@ -207,7 +207,7 @@ def resolve_hero(
     return runs, [*read, *assumed]
 
 
-def plan_text(plan: Mapping[str, Any]) -> str:
+def plan_text(plan: PlanView) -> str:
     """What a run is, as in "22.8B active of 535B parameters, 18T tokens, linear schedule"."""
     size, total, tokens, flops = (
         format_count(plan[name]) if pd.notna(plan[name]) else ""
@@ -247,12 +247,12 @@ def with_run_ends(runs: RunSet) -> RunSet:
     return replace(runs, checkpoints=complete_columns(runs.plans, pd.concat([runs.checkpoints, added]))[1])
 
 
-def has_hero(ladder: Ladder, issued: Issued | None, hero: HeroSource | None, plan: Mapping[str, Any]) -> bool:
+def has_hero(ladder: Ladder, issued: Issued | None, hero: HeroSource | None, plan: PlanView) -> bool:
     return any(part is not None for part in (hero, issued, ladder.hero, *plan.values()))
 
 
 def hero_or_stand_in(
-    ladder: Ladder, issued: Issued | None, hero: HeroSource | None, plan: Mapping[str, Any]
+    ladder: Ladder, issued: Issued | None, hero: HeroSource | None, plan: PlanView
 ) -> tuple[RunSet, list[Note]]:
     """The hero as `forecast` would plan it, or else one far beyond the ladder; and what was assumed."""
     if has_hero(ladder, issued, hero, plan):

@@ -1,6 +1,6 @@
 """Draws as medians and equal-tailed intervals, under the column names that every output uses."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import pandas as pd
 
 from bayes_forecast.errors import InputError, option
 
+type Row = dict[str, Any]  # of a table, by column
 USUAL_INTERVALS = (50.0, 90.0)
 COLUMNS_AT_ONCE = 1000  # sorting takes a copy
 
@@ -46,14 +47,14 @@ def quantiles(draws: np.ndarray, levels: Sequence[float] | np.ndarray) -> np.nda
     return np.moveaxis(np.where(np.isnan(ordered[..., -1:]), np.nan, found), -1, 0)
 
 
-def summarise(draws: np.ndarray, intervals: Iterable[float] = ()) -> dict[str, Any]:
+def summarise(draws: np.ndarray, intervals: Iterable[float] = ()) -> Row:
     """`median`, `lower_50`, `upper_50`, `lower_90`, ... over the first axis."""
     levels = interval_levels(intervals)
     values = quantiles(draws, list(levels.values()))
     return dict(zip(levels, values.tolist() if values.ndim == 1 else values, strict=True))
 
 
-def records(table: pd.DataFrame) -> list[dict[str, Any]]:
+def records(table: pd.DataFrame) -> list[Row]:
     """A table as JSON takes it: None stands for unknown."""
     cells = table.to_numpy(object, copy=True)
     cells[table.isna().to_numpy(bool)] = None
@@ -65,7 +66,7 @@ def loss_text(value: float) -> str:
     return f"{value:#.4g}".rstrip(".")
 
 
-def final_sentence(row: Mapping[str, Any], metric: str, plan_text: str = "") -> str:
+def final_sentence(row: Row, metric: str, plan_text: str = "") -> str:
     who = ("The hero" if row["run"] == "hero" else row["run"]) + (f" ({plan_text})" if plan_text else "")
     median, low, high = (loss_text(row[name]) for name in ("median", "lower_90", "upper_90"))
     return f"{who} should end with {metric} {median}, and with 90% probability between {low} and {high}."

@@ -77,7 +77,7 @@ class MetricsForecast(Result):
         """Whether to trust it."""
         return merged_findings({name: one.findings for name, one in self.forecasts.items()}, self.fit.failures)
 
-    def _answer(self) -> dict[str, Any]:
+    def _answer(self) -> dict[str, object]:
         first = next(iter(self.forecasts.values()))
         return {
             "metrics": list(self.forecasts),

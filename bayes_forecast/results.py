@@ -50,7 +50,7 @@ class Result(Plottable):
         """The answer in sentences."""
         raise NotImplementedError
 
-    def _answer(self) -> dict[str, Any]:
+    def _answer(self) -> dict[str, object]:
         """The answer as JSON."""
         raise NotImplementedError
 

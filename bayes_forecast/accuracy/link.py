@@ -4,14 +4,20 @@ A position says how good a model is, in e-folds of compute beyond the ladder's b
 or from size and tokens; see `routes`.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 from scipy.optimize import isotonic_regression
 
 from bayes_forecast.accuracy.tasks import Task
+from bayes_forecast.model.priors import Array
+
+if TYPE_CHECKING:
+    from pytensor.tensor import TensorVariable
 
 Z_90 = 1.6448536269514722
 DRIFT = 0.01  # the discrepancy over one e-fold of compute, for a task half way up
@@ -42,7 +48,7 @@ class Prior(NamedTuple):
             ends = np.log(ends if self.scale == "log" else ends / (1 - ends))
         return float(ends.mean()), float(ends[1] - ends[0]) / (2 * Z_90)
 
-    def value(self, z: Any, xp: Any = np) -> Any:
+    def value[T: (np.ndarray, TensorVariable)](self, z: T, xp: ModuleType = np) -> T:
         """From a standard normal coordinate. `xp` is NumPy or PyTensor."""
         mean, sd = self.normal
         if self.scale == "linear":
@@ -74,7 +80,7 @@ class Link:
     accuracy: np.ndarray
     run: np.ndarray  # a whole number for each run
 
-    def sigmoid(self, p: dict[str, Any], position: Any, xp: Any = np) -> Any:
+    def sigmoid(self, p: Mapping[str, Array], position: Array, xp: ModuleType = np) -> Array:
         z = xp.clip(p["level"] + p["steepness"] * position, -40.0, 40.0)
         # The Gompertz curve is scaled to the logistic's height and slope at 0.
         share = 1 / (1 + xp.exp(-z)) if self.shape == "logistic" else xp.exp(-np.log(2) * xp.exp(-z / np.log(4)))

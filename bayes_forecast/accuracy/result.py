@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -18,7 +17,7 @@ from bayes_forecast.accuracy.tasks import MEAN, Task, as_share
 from bayes_forecast.errors import InputError
 from bayes_forecast.fitting import Fit
 from bayes_forecast.forecasting import checkpoint_columns, run_ends, with_run_ends
-from bayes_forecast.intervals import records, summarise
+from bayes_forecast.intervals import Row, records, summarise
 from bayes_forecast.notes import Finding, Note, listed
 from bayes_forecast.results import Result
 from bayes_forecast.runs.runset import RunSet
@@ -204,7 +203,7 @@ class AccuracyForecast(Result):
         )
         return build_model([link for link, *_ in chain.links[route].values()])
 
-    def _answer(self) -> dict[str, Any]:
+    def _answer(self) -> dict[str, object]:
         return {
             "metric": self.fit.metric,
             "model": self.fit.model,
@@ -230,11 +229,11 @@ def find_task(name: str, tasks: tuple[Task, ...]) -> str:
     return found[0]
 
 
-def _who(row: Mapping[str, Any]) -> str:
+def _who(row: Row) -> str:
     return "The hero" if row["run"] == "hero" else row["run"]
 
 
-def _where(row: Mapping[str, Any]) -> str:
+def _where(row: Row) -> str:
     return "on average over the tasks" if row["task"] == MEAN else f"on {row['task']}"
 
 
@@ -245,7 +244,7 @@ def _probability_text(probability: float) -> str:
 def accuracy_groups(result: AccuracyForecast) -> Groups:
     """The fit of the loss as `fit.nc` has it, and the rest below `accuracy`."""
     notes = {"warnings": result.warnings, "assumptions": result.assumptions, "read_notes": result._scored.notes}
-    about: dict[str, Any] = {name: [{"text": note, **vars(note)} for note in each] for name, each in notes.items()}
+    about: dict[str, object] = {name: [{"text": note, **vars(note)} for note in each] for name, each in notes.items()}
     about |= {"tasks": list(map(asdict, result._tasks)), "findings": list(map(asdict, result.findings))}
     about |= {"intervals": result._intervals, "at_least": result._at_least}
     tables = {"scores": result._scored.table, "live": result._live, "routes": result.routes}

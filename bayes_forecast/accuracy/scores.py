@@ -64,7 +64,7 @@ def read_tasks(source: Source) -> Given:
     return given
 
 
-def _task_cell(column: str, cell: str, place: str) -> Any:
+def _task_cell(column: str, cell: str, place: str) -> str | float:
     if column == "loss":
         return cell
     try:

@@ -1,7 +1,6 @@
 """What a forecast had to assume about its ladder, and where its hero is unlike that ladder."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from bayes_forecast.model.training_data import LARGEST_RUNS, runs_without_schedu
 from bayes_forecast.model.variants import USER_REASON
 from bayes_forecast.notes import Note, listed
 from bayes_forecast.readers.benchmarks import recognise
+from bayes_forecast.runs.columns import PlanView
 from bayes_forecast.runs.numbers import format_count
 from bayes_forecast.runs.phases import rate_of
 from bayes_forecast.runs.runset import Ladder, RunSet
@@ -101,7 +101,7 @@ def hero_warnings(ladder: Ladder, hero: RunSet) -> list[Note]:
     return found
 
 
-def _unlike(ladder: RunSet, plan: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def _unlike(ladder: RunSet, plan: PlanView) -> Iterator[tuple[str, str]]:
     rungs, times = ladder.plans, plan["times_largest_rung"]
     if times > FARTHEST_TESTED:
         yield "beyond_backtests", f"has {times:,.0f} times the largest rung's compute, beyond any backtest."

@@ -1,8 +1,7 @@
 """What a forecast says about its hero's repeated data, sparsity, mixes and phases: who answers, ladder or prior."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from bayes_forecast.errors import option
 from bayes_forecast.inference.posterior import Posterior
 from bayes_forecast.model.features import UNKNOWN_MIX, Points, run_points
 from bayes_forecast.notes import Note, listed
+from bayes_forecast.runs.columns import PlanView
 from bayes_forecast.runs.numbers import format_count
 from bayes_forecast.runs.phases import UNNAMED_MIX, mix_changes
 from bayes_forecast.runs.runset import RunSet
@@ -61,7 +61,7 @@ def _repeats(member: Posterior, end: Points) -> Iterator[Note]:
         yield Note(f"{what} That is learnt from rungs of up to {format_count(most)} epochs.", "repeats_learnt")
 
 
-def _sparsity(member: Posterior, ladder: RunSet, plan: Mapping[str, Any], end: Points) -> Iterator[Note]:
+def _sparsity(member: Posterior, ladder: RunSet, plan: PlanView, end: Points) -> Iterator[Note]:
     own = np.log(plan["total_params"] / plan["params"])
     if np.isnan(own) or np.isnan(rungs := log_sparsity(ladder.plans)).any():
         return
@@ -83,7 +83,7 @@ def _sparsity(member: Posterior, ladder: RunSet, plan: Mapping[str, Any], end: P
         yield Note(f"{what} This fit takes no account of that; fit again, with params given.", "sparsity_ignored")
 
 
-def _mixes(member: Posterior, plan: Mapping[str, Any]) -> Iterator[Note]:
+def _mixes(member: Posterior, plan: PlanView) -> Iterator[Note]:
     scaling, changes = member.model.data.scaling, mix_changes(plan)
     for change in changes:
         name = "" if change.name == UNNAMED_MIX else f" to {change.name!r}"

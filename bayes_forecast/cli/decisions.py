@@ -1,9 +1,15 @@
 """The `allocate`, `target`, `speedup` and `next-rung` commands."""
 
+from __future__ import annotations
+
 import argparse
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from bayes_forecast.cli import options, steps
+
+if TYPE_CHECKING:
+    from bayes_forecast.results import Result
 
 LIVE_OPTIONS = ("live", "events", "same_metric", "replan_from", "tokens_per_day", "start_date")
 
@@ -106,7 +112,7 @@ def run_speedup(args: argparse.Namespace) -> None:
     steps.deliver(speedup(ladders, **keywords), args)
 
 
-def _decide(args: argparse.Namespace, kind: type, decide: Callable[..., object], *own_options: str) -> None:
+def _decide(args: argparse.Namespace, kind: type, decide: Callable[..., Result], *own_options: str) -> None:
     steps.check_out(kind, args)
     fit = steps.obtain_fit(args, check_hero=not getattr(args, "live", None))
     steps.deliver(decide(fit, **options.hero_keywords(args), **options.given(args, *own_options)), args)

@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from bayes_forecast.cli.options import add_column_option
 from bayes_forecast.errors import InputError
@@ -17,6 +17,7 @@ from bayes_forecast.report.text import printable, write_csv
 from bayes_forecast.runs.numbers import format_count
 
 if TYPE_CHECKING:
+    from bayes_forecast.intervals import Row
     from bayes_forecast.runs.runset import Ladder
 
 
@@ -114,7 +115,7 @@ def _notes(notes: Sequence[str]) -> dict[str, list[str]]:
     return {"notes": list(notes), "note_codes": [getattr(note, "code", "note") for note in notes]}
 
 
-def _summarise(ladder: Ladder) -> dict[str, Any]:
+def _summarise(ladder: Ladder) -> Row:
     by_run = ladder.checkpoints.groupby("run", observed=True)
     last = by_run[["step", "tokens", "loss"]].last().add_prefix("last_")
     last["progress"] = last["last_tokens"].to_numpy() / ladder.plans["total_tokens"].to_numpy()
@@ -125,7 +126,7 @@ def _summarise(ladder: Ladder) -> dict[str, Any]:
     return {"metric": ladder.metric, "runs": runs, **_notes(ladder.notes)}
 
 
-def _run_table(runs: list[dict[str, Any]]) -> list[str]:
+def _run_table(runs: list[Row]) -> list[str]:
     styles = {
         "points": "{:,}".format,
         "last_step": "{:,.0f}".format,

@@ -12,7 +12,9 @@ from bayes_forecast.cli.options import fit_keywords, given, plan_keywords
 from bayes_forecast.errors import InputError, option
 
 if TYPE_CHECKING:
+    from bayes_forecast.demo import Demo
     from bayes_forecast.fitting import Fit
+    from bayes_forecast.results import Result
     from bayes_forecast.runs.runset import Ladder
 
 SOURCE_HELP = "a saved fit.nc, or a ladder to fit first (a table, logs or a ladder.toml)"
@@ -67,14 +69,14 @@ def check_out(kind: type, args: argparse.Namespace) -> None:
         refuse_unwritable(args.out)
 
 
-def deliver(result: Any, args: argparse.Namespace) -> None:
+def deliver(result: Result | Demo, args: argparse.Namespace) -> None:
     """Write the result's files if there is an `--out`, then print it."""
     from bayes_forecast.report.outputs import write_result
 
     announce(result, args, write_result(result, args.out, args.overwrite, args.command_line) if args.out else [])
 
 
-def announce(result: Any, args: argparse.Namespace, files: list[Path]) -> None:
+def announce(result: Result | Demo, args: argparse.Namespace, files: list[Path]) -> None:
     """Print a result, and the files that were written of it."""
     from bayes_forecast.files import sha256
     from bayes_forecast.report.outputs import presenter
@@ -96,7 +98,7 @@ def announce(result: Any, args: argparse.Namespace, files: list[Path]) -> None:
     )
 
 
-def _finite(value: Any) -> Any:
+def _finite(value: object) -> object:
     """Strict JSON has no NaN or infinity, and knows no NumPy types."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}

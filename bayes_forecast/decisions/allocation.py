@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from itertools import filterfalse
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -80,7 +79,7 @@ class Allocation(Decision):
             f"best size is between {params['lower_90']} and {params['upper_90']}."
         ]
 
-    def _answer(self) -> dict[str, Any]:
+    def _answer(self) -> dict[str, object]:
         settings = {name: getattr(self, name) for name in ("total_flops", "served_tokens", "within", "rests_on_priors")}
         return super()._answer() | settings | {"best": self.best.to_dict("index"), "sizes": records(self.table)}
 

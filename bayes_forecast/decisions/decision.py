@@ -1,9 +1,7 @@
 """What every decision has in common: the fit behind it, its hero, its small print, and its words for numbers."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -12,10 +10,10 @@ from bayes_forecast.checks.plans import plan_notes
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.fitting import Fit, Issued
 from bayes_forecast.forecasting import HeroSource, plan_text, resolve_hero
-from bayes_forecast.intervals import records
+from bayes_forecast.intervals import Row, records
 from bayes_forecast.notes import Finding, Note
 from bayes_forecast.results import Result
-from bayes_forecast.runs.columns import as_number
+from bayes_forecast.runs.columns import PlanView, as_number
 from bayes_forecast.runs.numbers import format_count
 from bayes_forecast.runs.runset import Ladder, RunSet
 
@@ -39,11 +37,11 @@ class Decision(Result):
         """Whether to trust it."""
         return quick_findings(self._fit, self.hero)
 
-    def _about_fit(self) -> dict[str, Any]:
+    def _about_fit(self) -> dict[str, object]:
         fit = self._fit
         return {"metric": fit.metric, "model": fit.model, "seed": fit.seed, "sampler_ok": sampler_ok(fit)}
 
-    def _answer(self) -> dict[str, Any]:
+    def _answer(self) -> dict[str, object]:
         return self._about_fit() | {"hero": records(self.hero.plans.reset_index())}
 
     def _who(self, run: str | None = None) -> str:
@@ -60,7 +58,7 @@ def positive(value: float | str, keyword: str) -> float:
 
 
 def one_hero(
-    ladder: Ladder, issued: Issued | None, hero: HeroSource | None, plan: Mapping[str, Any]
+    ladder: Ladder, issued: Issued | None, hero: HeroSource | None, plan: PlanView
 ) -> tuple[RunSet, list[str]]:
     """The hero, fully planned, and what was assumed. Of several runs it is the largest."""
     runs, assumed = resolve_hero(ladder, issued, hero, plan)
@@ -96,7 +94,7 @@ def times_text(value: float) -> str:
     return f"{value:.2f}x" if 0.1 <= value < 10 else f"{value:.3g}x" if value < 999 else f"{value:,.0f}x"
 
 
-def run_text(row: Mapping[str, Any]) -> str:
+def run_text(row: Row) -> str:
     """A run by its size and length where they are known, and by its compute."""
     flops = f"{format_count(row['total_flops'])} FLOPs"
     if row["params"] is None or row["total_tokens"] is None:

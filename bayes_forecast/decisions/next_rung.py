@@ -1,7 +1,6 @@
 """Which run to add to a ladder: rank candidates by how much a refit with them would narrow the hero's interval."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -78,7 +77,7 @@ class NextRung(Decision):
             said.append(f"Candidates that narrow it by under {WORTHWHILE:.0%} are passed over.")
         return said
 
-    def _answer(self) -> dict[str, Any]:
+    def _answer(self) -> dict[str, object]:
         tables = {"final": records(self.final), "candidates": records(self.table)}
         return super()._answer() | {"budget": self.budget} | tables
 

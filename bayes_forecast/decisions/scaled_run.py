@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,6 +10,7 @@ import pandas as pd
 from bayes_forecast.fitting import Fit
 from bayes_forecast.model.error_models import Predictive
 from bayes_forecast.model.features import Points, Scaling, run_points
+from bayes_forecast.runs.columns import Plan
 from bayes_forecast.runs.phases import Phase, mix_changes, phases_text, stated_phases, stretched
 from bayes_forecast.runs.runset import RunSet
 from bayes_forecast.runs.schedules import LearningRate
@@ -48,7 +48,7 @@ class ScaledRun:
         return self.size * np.sqrt(times), self.length * np.sqrt(times)
 
     @cached_property
-    def plan(self) -> dict[str, Any]:
+    def plan(self) -> Plan:
         """The run's plan. Epochs become the size of its data set, which stays as it is when the run grows."""
         plan = self.run.plans.iloc[0].to_dict()
         is_capped = plan["unique_tokens"] > 0 or plan["epochs"] > 1
@@ -80,7 +80,7 @@ class ScaledRun:
             if share:
                 yield member.predict(self.ends(member.model.data.scaling, sizes, lengths), share)
 
-    def _stretched(self, length: float) -> dict[str, Any]:
+    def _stretched(self, length: float) -> Plan:
         factor = length / self.length
         plan = self.plan | {name: self.plan[name] * factor for name in ("total_tokens", "phase_start_tokens")}
         return plan | {"phases": phases_text(stretched(self._phases, factor))}

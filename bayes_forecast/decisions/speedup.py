@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -33,6 +32,7 @@ from bayes_forecast.model.joint import Likeness
 from bayes_forecast.model.variants import Floor, ModelSource, Priors, load_model
 from bayes_forecast.notes import Finding, Note, listed
 from bayes_forecast.results import merged_notes, warns
+from bayes_forecast.runs.columns import PlanView
 from bayes_forecast.runs.hero import plan_hero
 from bayes_forecast.runs.numbers import format_count
 from bayes_forecast.runs.runset import Ladder, RunSet
@@ -128,7 +128,7 @@ class Speedup(Decision):
             ]
         return [f"{places[scale]}, {ahead}."]
 
-    def _answer(self) -> dict[str, Any]:
+    def _answer(self) -> dict[str, object]:
         return self._about_fit() | {"speedups": records(self.table), "ranking": records(self.ranking)}
 
 
@@ -271,7 +271,7 @@ def _like_rungs(merged: Ladder, ladders: Mapping[str, Ladder], flops: float) -> 
 
 
 def heroes_of(
-    merged: Ladder, ladders: Mapping[str, Ladder], hero: HeroSource | None, plan: Mapping[str, Any]
+    merged: Ladder, ladders: Mapping[str, Ladder], hero: HeroSource | None, plan: PlanView
 ) -> tuple[dict[str, ScaledRun], list[str], list[str]]:
     """The hero as each recipe would run it, what was assumed, and the warnings."""
     planned: list[RunSet] = [ladder.hero for ladder in ladders.values() if ladder.hero]

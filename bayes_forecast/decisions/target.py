@@ -1,6 +1,5 @@
 """Whether a hero reaches a loss, when, and what compute would: before launch, or from its live log."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
@@ -17,7 +16,7 @@ from bayes_forecast.errors import InputError, option
 from bayes_forecast.fitting import Fit, require_fit
 from bayes_forecast.forecasting import DRAWS as FORECAST_DRAWS
 from bayes_forecast.forecasting import HeroSource, checkpoint_columns, forecast, run_ends, with_run_ends
-from bayes_forecast.intervals import interval_levels, records, summarise
+from bayes_forecast.intervals import Row, interval_levels, records, summarise
 from bayes_forecast.notes import Finding, Note
 from bayes_forecast.readers import Source
 from bayes_forecast.results import warns
@@ -83,7 +82,7 @@ class Target(Decision):
     def _headline(self) -> list[str]:
         return [" ".join([self._chance(row), *self._day(row["run"])]) for row in records(self.final)]
 
-    def _chance(self, row: Mapping[str, Any]) -> str:
+    def _chance(self, row: Row) -> str:
         goal = f"{self._who(row['run'])} ends with {self.metric} {self.loss:g} or less"
         if self._tracking is None:
             return f"The probability that {goal} is {chance_text(row['probability'])}."
@@ -100,7 +99,7 @@ class Target(Decision):
             for row in records(self.dates[self.dates["run"] == run])
         ]
 
-    def _answer(self) -> dict[str, Any]:
+    def _answer(self) -> dict[str, object]:
         tables = {name: records(getattr(self, name)) for name in ("final", "when", "dates", "needed")}
         settings = {"loss": self.loss, "probability": self.probability}
         return super()._answer() | settings | tables | {"checkpoints": records(self.table)}

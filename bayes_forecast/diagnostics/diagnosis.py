@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -98,7 +97,7 @@ class Diagnosis(Result):
         notes = [each for each in self.findings if each.level == "note" and each.code not in PROMINENT]
         return [self.verdict, *(f"Note: {each.text} {each.remedy}" for each in notes)]
 
-    def _answer(self) -> dict[str, Any]:
+    def _answer(self) -> dict[str, object]:
         tables = ("parameters", "rungs", "residuals", "held_out", "final", "by_floor", "by_prior_strength")
         return {
             "metric": self.fit.metric,

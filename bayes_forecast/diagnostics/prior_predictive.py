@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -63,7 +62,7 @@ class PriorPredictive(Result):
         lines = [final_sentence(row, self.ladder.metric) for row in records(self.final)]
         return ["By the priors alone, before any fit:", *lines]
 
-    def _answer(self) -> dict[str, Any]:
+    def _answer(self) -> dict[str, object]:
         about = {"metric": self.ladder.metric, "model": self.variant.name, "seed": self.seed}
         return about | {"final": records(self.final), "checkpoints": records(self.table)}
 

@@ -8,7 +8,6 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -85,7 +84,7 @@ class Backtest(Result):
             for row in records(self.overall.dropna(subset="score"))
         ]
 
-    def _answer(self) -> dict[str, Any]:
+    def _answer(self) -> dict[str, object]:
         tables = {"overall": self.overall, "families": self.families, "cases": self.table}
         tables |= {"calibration": self.calibration, "skipped": self.skipped}
         return {"seed": self.seed, "seen": self.seen} | {name: records(table) for name, table in tables.items()}

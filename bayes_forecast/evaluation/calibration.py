@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 import tomli_w
@@ -92,7 +91,7 @@ class Calibration(Result):
             f"(score {row['score']:.2f})."
         ]
 
-    def _answer(self) -> dict[str, Any]:
+    def _answer(self) -> dict[str, object]:
         variant = self.variant.model_dump(exclude_none=True)
         return {"variant": variant, "constants": records(self.constants), "left_out": self.left_out._answer()}
 

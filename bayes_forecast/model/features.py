@@ -1,15 +1,18 @@
 """Checkpoints in the coordinates that laws and the error model use, and features by name."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.model.priors import Z_90
 from bayes_forecast.notes import listed
+from bayes_forecast.runs.columns import PlanView
 from bayes_forecast.runs.phases import UNNAMED_MIX, MixChange, mix_changes
 from bayes_forecast.runs.runset import RunSet
 from bayes_forecast.runs.schedules import GRID, SLOW_MEMORY, LearningRate
@@ -22,6 +25,10 @@ from bayes_forecast.runs.sizing import (
     varies,
 )
 
+if TYPE_CHECKING:
+    from pytensor.tensor import TensorVariable
+
+Features = dict[str, np.ndarray | float]  # for a run's checkpoints, or one value for all
 USUAL_AREA = 0.55  # under a cosine decay to a tenth, so that such a run's effective tokens are its tokens
 MIX_ONSET = 0.001  # the share of its tokens on a new mix at which a run has begun to show it
 SAME_GROWTH = 0.4  # in the log of that share
@@ -71,7 +78,7 @@ class Scaling:
         for index, (plan, length) in enumerate(zip(plans, lengths, strict=True)):
             for name, values in _learnt_mix_features(self, mix_changes(plan), np.array([length])).items():
                 ends.setdefault(name, np.zeros((len(values), len(plans))))[:, index] = values[:, 0]
-        mixes: list[Any] = [
+        mixes: list[tuple] = [
             (name, bool(self.has_curves or np.ptp(values[1]) > SAME_GROWTH), *map(float, values.mean(axis=1)))
             for name, values in ends.items()
         ]
@@ -120,7 +127,7 @@ class Points:
     def __len__(self) -> int:
         return len(self.run)
 
-    def __getitem__(self, rows: Any) -> Self:
+    def __getitem__(self, rows: np.ndarray | slice) -> Self:
         extra = {name: values[rows] for name, values in self.extra.items()}
         return replace(self, **{name: getattr(self, name)[rows] for name in _ARRAYS}, extra=extra)
 
@@ -175,7 +182,9 @@ FEATURES = _ARRAYS[2:]
 CONSTANTS = ("lowest_loss", "log_overtraining")
 
 
-def law_inputs(features: Any, constants: Any, names: Sequence[str] = FEATURES) -> SimpleNamespace:
+def law_inputs(
+    features: np.ndarray | TensorVariable, constants: np.ndarray | TensorVariable, names: Sequence[str] = FEATURES
+) -> SimpleNamespace:
     """The `x` that a law's formula receives, from arrays or from PyTensor variables with a row for each name."""
     named = {name: features[i] for i, name in enumerate(names)}
     return SimpleNamespace(**named, **{name: constants[i] for i, name in enumerate(CONSTANTS)})
@@ -188,7 +197,7 @@ def run_points(
     length: float,
     rate: LearningRate,
     progress: np.ndarray,
-    plan: Mapping[str, Any] | None = None,
+    plan: PlanView | None = None,
 ) -> Points:
     """One run's checkpoints at these shares of its length. Without its `plan`, it is like the ladder in all else."""
     ones = np.ones(len(progress))
@@ -260,13 +269,13 @@ def cooled_points(scaling: Scaling, runs: RunSet) -> Points:
     return Points.join(parts)[np.argsort(np.argsort(runs.run_index, kind="stable"))]
 
 
-def _column_features(plan: Mapping[str, Any]) -> dict[str, Any]:
+def _column_features(plan: PlanView) -> Features:
     """The plan's numbers that a law can name."""
     numbers = {name: value for name, value in plan.items() if isinstance(value, int | float) and not np.isnan(value)}
     return {name: value for name, value in numbers.items() if name.isidentifier() and name not in FEATURES + CONSTANTS}
 
 
-def _sparsity_features(scaling: Scaling, plan: Mapping[str, Any]) -> dict[str, Any]:
+def _sparsity_features(scaling: Scaling, plan: PlanView) -> Features:
     """The run's log sparsity, and the one at which the law holds as it stands."""
     own = np.maximum(np.log(plan.get("total_params", np.nan) / plan.get("params", np.nan)), 0)
     if not scaling.sparsity:
@@ -278,7 +287,7 @@ def _sparsity_features(scaling: Scaling, plan: Mapping[str, Any]) -> dict[str, A
     return {"sparsity.own": own, "sparsity.usual": usual} if np.any(np.abs(own - usual) > 1e-9) else {}
 
 
-def _repeat_features(plan: Mapping[str, Any], size: float, length: float, progress: np.ndarray) -> dict[str, Any]:
+def _repeat_features(plan: PlanView, size: float, length: float, progress: np.ndarray) -> Features:
     """Passes over the data after the first, so far and in all; and the model's and the data's size."""
     unique = unique_tokens(plan, length)
     if not np.any(length * np.maximum(progress.max(initial=1), 1) / unique > 1 + FEWEST_REPEATS):
@@ -291,9 +300,9 @@ def _repeat_features(plan: Mapping[str, Any], size: float, length: float, progre
     }
 
 
-def _mix_features(scaling: Scaling, plan: Mapping[str, Any], tokens: np.ndarray) -> dict[str, Any]:
+def _mix_features(scaling: Scaling, plan: PlanView, tokens: np.ndarray) -> Features:
     """For a mix that the rungs show, its onset and growth. For any other, the stated effect's middle and spread."""
-    changes, learnt, features = mix_changes(plan), [], dict[str, Any]()
+    changes, learnt, features = mix_changes(plan), [], Features()
     for change in changes:
         if not change.effect and (name := scaling.mix_in_ladder(change, changes)):
             learnt.append(replace(change, name=name))
@@ -328,5 +337,5 @@ def _on_mix(change: MixChange, tokens: np.ndarray) -> np.ndarray:
     return np.clip(tokens, change.start, change.end) - change.start
 
 
-def _growth(share: Any) -> Any:
+def _growth(share: np.ndarray | float) -> np.ndarray:
     return np.log1p(share / MIX_ONSET)

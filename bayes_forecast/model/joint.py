@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from types import ModuleType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from bayes_forecast.model.error_models import ErrorModel
 from bayes_forecast.model.features import Points
 from bayes_forecast.model.ladder_model import LadderModel
-from bayes_forecast.model.priors import JointPrior
+from bayes_forecast.model.priors import Array, JointPrior
 from bayes_forecast.model.variants import joint_prior
 
 
@@ -76,10 +76,12 @@ class JointModel(LadderModel):
     def _same_ladder(self, a: Points, b: Points) -> np.ndarray:
         return ladder_of(self.owners, a)[:, None] == ladder_of(self.owners, b)
 
-    def relative_loss(self, parameters: Mapping[str, Any], x: SimpleNamespace, points: Points, xp: ModuleType) -> Any:
+    def relative_loss(
+        self, parameters: Mapping[str, Array], x: SimpleNamespace, points: Points, xp: ModuleType
+    ) -> Array:
         ladders = ladder_of(self.owners, points)
 
-        def by_point(name: str) -> Any:
+        def by_point(name: str) -> Array:
             by_ladder = [xp.atleast_1d(parameters[f"{name}[{ladder}]"]) for ladder in range(self.ladders)]
             return xp.concatenate(by_ladder, axis=-1)[..., ladders]
 

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from types import ModuleType, SimpleNamespace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from bayes_forecast.model.error_models import ErrorModel
 from bayes_forecast.model.features import Points
 from bayes_forecast.model.laws import Law
-from bayes_forecast.model.priors import Draws, JointPrior
+from bayes_forecast.model.priors import Array, Draws, JointPrior
 from bayes_forecast.model.terms import TERMS, WithTerms, terms_in
 from bayes_forecast.model.training_data import TrainingData
 from bayes_forecast.model.variants import Variant, error_model_of, for_terms, joint_prior, law_of
@@ -46,7 +46,9 @@ class LadderModel:
         """Other outcomes at the same rows, spared the slow decomposition of their covariance."""
         return replace(self, data=replace(self.data, log_loss=log_loss)).with_errors(self.errors)
 
-    def relative_loss(self, parameters: Mapping[str, Any], x: SimpleNamespace, points: Points, xp: ModuleType) -> Any:
+    def relative_loss(
+        self, parameters: Mapping[str, Array], x: SimpleNamespace, points: Points, xp: ModuleType
+    ) -> Array:
         """The law at the points, whose features are `x`, over the typical loss; `xp` is NumPy or PyTensor."""
         return self.law.formula(SimpleNamespace(**parameters), x, xp)
 

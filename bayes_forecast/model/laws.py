@@ -3,19 +3,19 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
-from types import SimpleNamespace
-from typing import Any, Literal, get_args
+from types import ModuleType, SimpleNamespace
+from typing import Literal, get_args
 
 import numpy as np
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.model.error_models import ErrorModel
 from bayes_forecast.model.features import CONSTANTS, FEATURES
-from bayes_forecast.model.priors import Kind
+from bayes_forecast.model.priors import Array, Kind
 from bayes_forecast.model.terms import TERMS, WithTerms
 
 Need = Literal["sizes", "curves", "schedules"]
-Formula = Callable[[Any, Any, Any], Any]
+Formula = Callable[[SimpleNamespace, SimpleNamespace, ModuleType], Array]
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +49,7 @@ class Law:
         return self.formula.base if isinstance(self.formula, WithTerms) else self.formula
 
 
-class _Recorder:
+class _Recorder(SimpleNamespace):
     """An `x` that has whatever it is asked for, and remembers it."""
 
     def __getattr__(self, name: str) -> np.ndarray:
@@ -133,13 +133,13 @@ CHINCHILLA: dict[str, Kind] = {
 }
 
 
-def floor_and_room(p: Any, x: Any) -> tuple[Any, Any]:
+def floor_and_room(p: SimpleNamespace, x: SimpleNamespace) -> tuple[Array, Array]:
     """The floor, and the loss above it at the ladder's centre."""
     floor = p.floor_share * x.lowest_loss
     return floor, p.amplitude * (1 - floor)
 
 
-def reducible(p: Any, x: Any, xp: Any, log_data: Any, coupling: Any) -> Any:
+def reducible(p: SimpleNamespace, x: SimpleNamespace, xp: ModuleType, log_data: Array, coupling: Array) -> Array:
     """The loss above the floor, relative to its value at the ladder's centre."""
     # size_share is for 20 tokens a parameter at the centre's compute, where its prior is known; move it to the centre.
     shift = (p.alpha + p.beta) / (2 * coupling) * x.log_overtraining
@@ -148,13 +148,13 @@ def reducible(p: Any, x: Any, xp: Any, log_data: Any, coupling: Any) -> Any:
     return xp.exp(coupling * xp.log(terms / (1 + size_odds)))
 
 
-def chinchilla(p: Any, x: Any, xp: Any) -> Any:
+def chinchilla(p: SimpleNamespace, x: SimpleNamespace, xp: ModuleType) -> Array:
     """The Chinchilla law in size and tokens seen, and its coupled form."""
     floor, room = floor_and_room(p, x)
     return floor + room * reducible(p, x, xp, x.log_tokens, 1.0)
 
 
-def coupled(p: Any, x: Any, xp: Any) -> Any:
+def coupled(p: SimpleNamespace, x: SimpleNamespace, xp: ModuleType) -> Array:
     floor, room = floor_and_room(p, x)
     return floor + room * reducible(p, x, xp, x.log_tokens, p.coupling)
 
@@ -172,7 +172,7 @@ WHOLE_CURVE: dict[str, Kind] = {
 }
 
 
-def with_heat(p: Any, x: Any, xp: Any, heat: Any) -> Any:
+def with_heat(p: SimpleNamespace, x: SimpleNamespace, xp: ModuleType, heat: Array) -> Array:
     """The loss when the share `heat` of the gain from annealing is yet to be collected."""
     floor, room = floor_and_room(p, x)
     left = reducible(p, x, xp, x.log_area, p.coupling)
@@ -181,7 +181,7 @@ def with_heat(p: Any, x: Any, xp: Any, heat: Any) -> Any:
     return floor + room * left + p.anneal_gain * heat * xp.sqrt(left) * xp.exp(trend)
 
 
-def whole_curve(p: Any, x: Any, xp: Any) -> Any:
+def whole_curve(p: SimpleNamespace, x: SimpleNamespace, xp: ModuleType) -> Array:
     """The coupled law in size and learning-rate-weighted tokens, plus what annealing has still to give."""
     return with_heat(p, x, xp, x.recent_lr)
 
@@ -189,7 +189,7 @@ def whole_curve(p: Any, x: Any, xp: Any) -> Any:
 register_law("whole-curve", whole_curve, parameters=WHOLE_CURVE)
 
 
-def annealing(p: Any, x: Any, xp: Any) -> Any:
+def annealing(p: SimpleNamespace, x: SimpleNamespace, xp: ModuleType) -> Array:
     """A law that learns how the loss answers a drop in the learning rate: how late, and how far from linearly."""
     # Three memories stand in for the Multi-Power Law's slowly saturating response to each drop.
     quick = p.instant_share * x.lr + (1 - p.instant_share) * x.recent_lr
@@ -219,12 +219,12 @@ COMPUTE: dict[str, Kind] = {
 }
 
 
-def log_shape(p: Any, x: Any, xp: Any) -> Any:
+def log_shape(p: SimpleNamespace, x: SimpleNamespace, xp: ModuleType) -> Array:
     """The log of the loss above the floor, relative to the end of the run."""
     return -p.early_steepness * xp.log(x.progress) + p.late_steepness * (1 - x.progress)
 
 
-def compute(p: Any, x: Any, xp: Any) -> Any:
+def compute(p: SimpleNamespace, x: SimpleNamespace, xp: ModuleType) -> Array:
     """A power law in compute with a floor, and one curve shape for every run."""
     floor, room = floor_and_room(p, x)
     return floor + room * xp.exp(log_shape(p, x, xp) - p.gamma * (x.log_size + x.log_length))
@@ -233,7 +233,7 @@ def compute(p: Any, x: Any, xp: Any) -> Any:
 register_law("compute", compute, parameters=COMPUTE)
 
 
-def per_progress(p: Any, x: Any, xp: Any) -> Any:
+def per_progress(p: SimpleNamespace, x: SimpleNamespace, xp: ModuleType) -> Array:
     """A compute law at each share of training, its amplitude and exponent varying smoothly along the run."""
     floor, room = floor_and_room(p, x)
     to_go = 1 - x.progress

@@ -5,11 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from types import ModuleType
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+if TYPE_CHECKING:
+    from pytensor.tensor import TensorVariable
+
+type Array = np.ndarray | TensorVariable | float  # one formula serves NumPy and PyTensor
 Kind = Literal["share", "positive", "exponent", "real"]
 Draws = Mapping[str, np.ndarray]  # each parameter's values, one a draw
 Z_90 = 1.6448536269514722
@@ -79,7 +83,7 @@ def unbound(kind: Kind, value: np.ndarray) -> np.ndarray:
     return value if kind == "real" else np.log(value)
 
 
-def bound(kind: Kind, value: Any, xp: ModuleType = np) -> Any:
+def bound[T: (np.ndarray, TensorVariable)](kind: Kind, value: T, xp: ModuleType = np) -> T:
     if kind == "share":
         return 1 / (1 + xp.exp(-value))
     return value if kind == "real" else xp.exp(value)

@@ -7,13 +7,12 @@ docs/plans.md has the equations.
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
-from types import SimpleNamespace
-from typing import Any
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
 from bayes_forecast.model.features import Points
-from bayes_forecast.model.priors import Kind, Prior, bound, unbound
+from bayes_forecast.model.priors import Array, Kind, Prior, bound, unbound
 
 TINY = 1e-9  # keeps the log of no repeats finite
 USUAL_REPEATS, USUAL_UNIQUE = 15.0, np.log(3.0)  # `overfit` is for 16 epochs over 3B tokens
@@ -36,7 +35,7 @@ class Term:
     """`apply(p, x, xp)` gives what to add to some features of `x`, and what to add to the log of the law."""
 
     name: str
-    apply: Callable[[Any, Any, Any], tuple[dict[str, Any], Any]]
+    apply: Callable[[SimpleNamespace, SimpleNamespace, ModuleType], tuple[dict[str, Array], Array]]
     features: tuple[str, ...]
     priors: Mapping[str, tuple[Kind, Prior]]
 
@@ -45,16 +44,16 @@ class Term:
         return {name: kind for name, (kind, _) in self.priors.items()}
 
 
-def _sparsity(p: Any, x: Any, xp: Any) -> tuple[dict[str, Any], Any]:
+def _sparsity(p: SimpleNamespace, x: SimpleNamespace, xp: ModuleType) -> tuple[dict[str, Array], Array]:
     """Experts make a model act as a larger dense one, with diminishing returns."""
     own, usual = (xp.exp(-p.sparsity_fade * getattr(x, f"sparsity.{name}")) for name in ("own", "usual"))
     return {"log_size": p.sparsity_gain * (usual - own) / p.sparsity_fade}, 0.0
 
 
-def _repeats(p: Any, x: Any, xp: Any) -> tuple[dict[str, Any], Any]:
+def _repeats(p: SimpleNamespace, x: SimpleNamespace, xp: ModuleType) -> tuple[dict[str, Array], Array]:
     """Repeated tokens count for less (Muennighoff et al.), and a model that is large for its data overfits."""
 
-    def log_worth(repeats: Any) -> Any:
+    def log_worth(repeats: Array) -> Array:
         return xp.log(1 + p.repeat_limit * (1 - xp.exp(-repeats / p.repeat_limit))) - xp.log(1 + repeats)
 
     seen, planned, log_params, log_unique = (getattr(x, name) for name in TERMS["repeats"].features)
@@ -65,7 +64,7 @@ def _repeats(p: Any, x: Any, xp: Any) -> tuple[dict[str, Any], Any]:
     return shifts, xp.log(1 + penalty * seen / (seen + TINY))
 
 
-def _stated_mix(p: Any, x: Any, xp: Any) -> tuple[dict[str, Any], Any]:
+def _stated_mix(p: SimpleNamespace, x: SimpleNamespace, xp: ModuleType) -> tuple[dict[str, Array], Array]:
     return {}, getattr(x, "mix.shift")
 
 
@@ -113,10 +112,10 @@ PARAMETERS = {name: kind for term in TERMS.values() for name, kind in term.param
 class WithTerms:
     """A law's formula inside some terms."""
 
-    base: Callable[[Any, Any, Any], Any]
+    base: Callable[[SimpleNamespace, SimpleNamespace, ModuleType], Array]
     terms: tuple[str, ...]
 
-    def __call__(self, p: Any, x: Any, xp: Any) -> Any:
+    def __call__(self, p: SimpleNamespace, x: SimpleNamespace, xp: ModuleType) -> Array:
         shifted, log_factor = dict(vars(x)), 0.0
         for name in self.terms:
             shifts, added = TERMS[name].apply(p, x, xp)
@@ -177,7 +176,7 @@ def usual_cost_of_repeats(points: Points) -> np.ndarray:
     """In log loss, against as many fresh tokens, at the centre of the default priors."""
     x = SimpleNamespace(**{name: points.feature(name) for name in TERMS["repeats"].features})
     shifts, penalty = _repeats(_centres(), x, np)
-    return penalty - LOSS_PER_LOG_TOKENS * shifts["log_tokens"]
+    return np.asarray(penalty - LOSS_PER_LOG_TOKENS * shifts["log_tokens"])
 
 
 @cache

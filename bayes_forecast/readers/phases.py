@@ -2,17 +2,15 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.notes import listed
-from bayes_forecast.runs.columns import COLUMNS
+from bayes_forecast.runs.columns import COLUMNS, Plan
 from bayes_forecast.runs.numbers import format_count
 from bayes_forecast.runs.phases import Phase, cut, mix_changes, parse_phases, phases_of, phases_text, settled_phases
 from bayes_forecast.runs.schedules import ASSUMED_FINAL_LR
 from bayes_forecast.runs.sizing import check_data, unique_tokens
 
-Plan = dict[str, Any]
 _BLANK: Plan = {name: math.nan if column.numeric else "" for name, column in COLUMNS.items()}
 _INHERITED = ("params", "total_params", "batch_tokens", "peak_lr")
 

@@ -13,11 +13,11 @@ import pyarrow as pa
 from bayes_forecast.errors import InputError
 from bayes_forecast.notes import Note
 from bayes_forecast.readers.names import Wanted, fold, is_loss, is_measured, role_of, tidy_text
+from bayes_forecast.runs.columns import Plan
 
 type Record = dict[str, Any]
 # The line on which each record stands, and the records: one by one, or as columns.
 type Batch = tuple[Sequence[int] | np.ndarray, Sequence[Record] | pa.Table]
-type Plan = dict[str, Any]  # numbers, texts and a batch ramp
 
 MAX_DOCUMENT_BYTES = 2 * 2**30
 MAX_LINE_LENGTH = 16 * 2**20

@@ -1,10 +1,8 @@
 """A forecast of benchmark scores in the terminal, as a figure, and as the files of its folder."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,7 +11,7 @@ from bayes_forecast.accuracy.result import AccuracyForecast, accuracy_groups
 from bayes_forecast.accuracy.scores import EARLIEST
 from bayes_forecast.accuracy.tasks import MEAN
 from bayes_forecast.files import sha256
-from bayes_forecast.intervals import records
+from bayes_forecast.intervals import Row, records
 from bayes_forecast.report.blocks import Answer, Block, Code, Heading, Paragraph, Table
 from bayes_forecast.report.charts import GREY, INK, PALETTE, Chart, Dots, Layer, Level, Tip, interval_layers
 from bayes_forecast.report.common import alerts, interval_widths, reproduction, small_print
@@ -63,7 +61,7 @@ def _answer(result: AccuracyForecast) -> list[Block]:
     return [*map(Answer, result._sentences()), *alerts(result), table]
 
 
-def _span(row: Mapping[str, Any], width: str = "90") -> str:
+def _span(row: Row, width: str = "90") -> str:
     return f"{row[f'lower_{width}']:.1%} to {row[f'upper_{width}']:.1%}"
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from bayes_forecast.decisions.allocation import Allocation
 from bayes_forecast.decisions.decision import chance_text, times_text
-from bayes_forecast.intervals import loss_text, records
+from bayes_forecast.intervals import Row, loss_text, records
 from bayes_forecast.report.blocks import Answer, Block, Heading, Paragraph, Table
 from bayes_forecast.report.charts import BLUE, ORANGE, Chart, Dots, Line, Rule, Tip, interval_layers
 from bayes_forecast.report.decision import decision_blocks, decision_figure, file_names, write_decision
@@ -49,11 +49,11 @@ def _title(result: Allocation) -> str:
     return f"Best size for {format_count(result.total_flops)} FLOPs{about}: {size['median']}, {interval}"
 
 
-def _lost(row: dict[str, Any]) -> str:
+def _lost(row: Row) -> str:
     return f"{row['median']:.4f} ({row['lower_90']:.4f} to {row['upper_90']:.4f})"
 
 
-def _factor(row: dict[str, Any]) -> str:
+def _factor(row: Row) -> str:
     median, low, high = (times_text(row[f"compute_factor{end}"]) for end in ("", "_lower_90", "_upper_90"))
     return f"{median} ({low} to {high})"
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from bayes_forecast.evaluation.backtesting import Backtest
 from bayes_forecast.evaluation.scores import EARLIEST_SCORED, FIGURES
-from bayes_forecast.intervals import loss_text, records
+from bayes_forecast.intervals import Row, loss_text, records
 from bayes_forecast.notes import counted
 from bayes_forecast.report.blocks import Answer, Block, Code, Heading, Paragraph, Table, section
 from bayes_forecast.report.charts import GREY, INK, PALETTE, Band, Chart, Dots, Layer, Level, Line, Tip, interval_layers
@@ -108,7 +108,7 @@ def _misses(rows: pd.DataFrame, colours: dict[str, str]) -> Chart:
     return Chart(f"Each hero's last loss under {model}", *labels, layers, tips, True, "{:g}x".format)
 
 
-def _tip(row: dict[str, Any]) -> str:
+def _tip(row: Row) -> str:
     who = " ".join(filter(None, [row["case"], row["task"], row["run"]]))
     return f"{who} at {row['progress']:.0%}\noutcome {loss_text(row['outcome'])}\n90%: {span(row)}"
 

@@ -1,13 +1,12 @@
 """Pieces that several results show alike."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import pandas as pd
 
 from bayes_forecast.fitting import Fit
-from bayes_forecast.intervals import loss_text, records
+from bayes_forecast.intervals import Row, loss_text, records
 from bayes_forecast.notes import Finding, problems
 from bayes_forecast.report.blocks import Alert, Block, Code, Heading, Paragraph, Problem, Table, section
 from bayes_forecast.report.charts import Tip
@@ -17,7 +16,7 @@ from bayes_forecast.runs.numbers import format_count
 MARKS = {"ok": "", "note": "Note: ", "problem": "Problem: "}
 
 
-def span(row: Mapping[str, Any], width: str = "90", prefix: str = "") -> str:
+def span(row: Row, width: str = "90", prefix: str = "") -> str:
     return f"{loss_text(row[f'{prefix}lower_{width}'])} to {loss_text(row[f'{prefix}upper_{width}'])}"
 
 
@@ -29,7 +28,7 @@ def checkpoint_table(table: pd.DataFrame, rows_per_run: int | None = None) -> Ta
     """A table with the columns of `forecast.csv`, whole or at a few shares of each run."""
     if rows_per_run:
         table = pd.concat(_spread(rows, rows_per_run) for _, rows in table.groupby("run", sort=False))
-    formats: dict[str, Any] = {"run": str} if table["run"].nunique() > 1 else {}
+    formats: dict[str, Callable[..., str]] = {"run": str} if table["run"].nunique() > 1 else {}
     formats |= {
         "progress": "{:.1%}".format,
         "tokens": format_count,

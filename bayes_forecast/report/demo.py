@@ -1,12 +1,10 @@
 """The demo: a forecast with the outcome and Marin's own forecast drawn over it."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from bayes_forecast.demo import Demo
-from bayes_forecast.intervals import loss_text, records
+from bayes_forecast.intervals import Row, loss_text, records
 from bayes_forecast.report import forecast
 from bayes_forecast.report.blocks import Block, Bullets, Heading, Paragraph, Table
 from bayes_forecast.report.charts import INK, ORANGE, Chart, Dots, Line
@@ -58,7 +56,7 @@ def _remark(demo: Demo) -> str:
     return f"It ended at {loss_text(last['loss'])}, {_where(demo, last)}; Marin had forecast {marin}. {CAVEATS}"
 
 
-def _where(demo: Demo, interval: Mapping[str, Any]) -> str:
+def _where(demo: Demo, interval: Row) -> str:
     inside = interval["lower_90"] <= demo.outcome["loss"].iloc[-1] <= interval["upper_90"]
     return f"{'inside' if inside else 'outside'} the 90% interval"
 

@@ -1,15 +1,14 @@
 """A forecast in the terminal, as a figure, and as the files of its folder."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import cycle
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 from bayes_forecast.files import sha256
 from bayes_forecast.forecasting import Forecast, plan_text
-from bayes_forecast.intervals import final_sentence, loss_text, records
+from bayes_forecast.intervals import Row, final_sentence, loss_text, records
 from bayes_forecast.report.blocks import Answer, Block, Code, Heading, Paragraph, Table
 from bayes_forecast.report.charts import GREEN, GREY, PALETTE, PURPLE, Chart, Layer, Line, Rule, Tip, interval_layers
 from bayes_forecast.report.common import (
@@ -27,6 +26,7 @@ from bayes_forecast.report.ladder import EARLIEST_SHOWN, flops_text, ladder_char
 from bayes_forecast.report.page import write_page
 from bayes_forecast.report.text import short_label, write_csv
 from bayes_forecast.results import cautions
+from bayes_forecast.runs.columns import PlanView
 from bayes_forecast.runs.phases import mix_changes, phases_of
 from bayes_forecast.storage import fit_groups, write_groups
 
@@ -121,7 +121,7 @@ def hero_layers(table: pd.DataFrame) -> tuple[list[Layer], list[Tip]]:
     return layers, tips
 
 
-def phase_rules(plan: Mapping[str, Any]) -> list[Layer]:
+def phase_rules(plan: PlanView) -> list[Layer]:
     """Where each phase and each change of the data mix begins, in tokens."""
     mixes = {change.start: change.name for change in mix_changes(plan)}
     rules: list[Layer] = [Rule(start, PURPLE, "change of data mix", name) for start, name in mixes.items()]
@@ -143,7 +143,7 @@ def shown(forecast: Forecast) -> pd.DataFrame:
     return forecast.table.drop(columns=forecast.table.filter(like="cooled_").columns)
 
 
-def _largest(forecast: Forecast) -> tuple[dict[str, Any], dict[str, Any]]:
+def _largest(forecast: Forecast) -> tuple[Row, Row]:
     index = forecast.final["times_largest_rung"].argmax()
     return records(forecast.final)[index], records(forecast.hero.plans)[index]
 

@@ -2,13 +2,12 @@
 
 from itertools import cycle
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from bayes_forecast.decisions.decision import run_text
 from bayes_forecast.decisions.next_rung import NextRung
-from bayes_forecast.intervals import loss_text, records
+from bayes_forecast.intervals import Row, loss_text, records
 from bayes_forecast.report.blocks import Answer, Block, Paragraph, Table
 from bayes_forecast.report.charts import GREY, PALETTE, Band, Chart, Dots, Layer, Level, Line, Rule, Tip
 from bayes_forecast.report.common import span
@@ -62,7 +61,7 @@ def _title(result: NextRung) -> str:
     return f"What one more rung would do for the 90% interval of {result._who()}"
 
 
-def _outcomes(row: dict[str, Any]) -> str:
+def _outcomes(row: Row) -> str:
     return f"{row['lower_90']:.1%} to {row['upper_90']:.1%}"
 
 

@@ -2,11 +2,10 @@
 
 from itertools import cycle
 from pathlib import Path
-from typing import Any
 
 from bayes_forecast.decisions.decision import chance_text, times_text
 from bayes_forecast.decisions.speedup import Speedup
-from bayes_forecast.intervals import loss_text, records
+from bayes_forecast.intervals import Row, loss_text, records
 from bayes_forecast.report.blocks import Answer, Block, Paragraph, Table
 from bayes_forecast.report.charts import GREY, PALETTE, Band, Chart, Dots, Layer, Level, Line, Rule, Tip
 from bayes_forecast.report.common import span
@@ -101,7 +100,7 @@ def _ranking_chart(result: Speedup) -> Chart:
     return Chart(*labels, layers, list(map(Tip, places, chance, texts)), x_names=list(ranking["recipe"]))
 
 
-def _span(row: dict[str, Any], width: int = 90) -> str:
+def _span(row: Row, width: int = 90) -> str:
     return f"{times_text(row[f'lower_{width}'])} to {times_text(row[f'upper_{width}'])}"
 
 

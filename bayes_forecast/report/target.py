@@ -1,12 +1,11 @@
 """The prospects of reaching a loss, in the terminal, as a figure and as files."""
 
 from pathlib import Path
-from typing import Any
 
 from bayes_forecast.decisions.decision import chance_text, run_text, times_text
 from bayes_forecast.decisions.target import Target
 from bayes_forecast.errors import option
-from bayes_forecast.intervals import loss_text, records
+from bayes_forecast.intervals import Row, loss_text, records
 from bayes_forecast.report.blocks import Answer, Block, Heading, Paragraph, Table
 from bayes_forecast.report.charts import (
     BLUE,
@@ -60,7 +59,7 @@ def write(result: Target, folder: Path, command: str | None) -> None:
     write_decision(result, result.table, summary(result), _title(result), [folder / name for name in FILES], command)
 
 
-def _largest(result: Target) -> dict[str, Any]:
+def _largest(result: Target) -> Row:
     return max(records(result.final), key=lambda row: row["times_largest_rung"])
 
 

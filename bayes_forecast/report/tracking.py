@@ -1,9 +1,8 @@
 """A tracked run in the terminal, as a figure, and as the files of its folder."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,7 +10,7 @@ import pandas as pd
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.files import refuse_existing
 from bayes_forecast.fitting import ISSUED_LEVELS
-from bayes_forecast.intervals import interval_levels, loss_text, records
+from bayes_forecast.intervals import Row, interval_levels, loss_text, records
 from bayes_forecast.report.blocks import Alert, Answer, Block, Heading, Paragraph, Table
 from bayes_forecast.report.charts import (
     BLUE,
@@ -119,7 +118,7 @@ def answer(tracking: Tracking) -> list[Block]:
     return [*blocks, *alerts(tracking)]
 
 
-def _cooldown(tracking: Tracking, standing: Mapping[str, Any]) -> list[str]:
+def _cooldown(tracking: Tracking, standing: Row) -> list[str]:
     if standing["ended"] or standing["standing"] not in ("ahead", "on track", "behind"):
         return []
     cooled = cooled_now(tracking, standing["run"])
@@ -151,7 +150,7 @@ def size_text(size: float | None) -> str:
     return "" if size is None else f"{size:+.2g}"
 
 
-def _verdict(standing: Mapping[str, Any]) -> list[str]:
+def _verdict(standing: Row) -> list[str]:
     said = []
     if (factor := standing["compute_factor"]) is not None:
         change = (
@@ -183,7 +182,7 @@ def _details(tracking: Tracking, most: int) -> list[Block]:
     return blocks
 
 
-def _event_size(event: Mapping[str, Any]) -> str:
+def _event_size(event: Row) -> str:
     if event["status"] != "estimated":
         return "" if event["status"] == "noted" else event["status"]
     text = f"{event['median']:+.3f} ({event['lower_90']:+.3f} to {event['upper_90']:+.3f})"

@@ -2,14 +2,17 @@
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.runs.numbers import parse_number
 
 SCHEDULES = ("cosine", "linear", "wsd", "constant", "other")
 ColumnKind = Literal["count", "number", "share", "schedule", "range", "phases", "text"]
+type Plan = dict[str, Any]  # by column, whose kind gives the type of its value
+type PlanView = Mapping[str, Any]
 
 
 @dataclass(frozen=True)

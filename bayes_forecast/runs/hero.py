@@ -1,15 +1,14 @@
 """Complete a hero's plan from the ladder or from a saved plan, saying what was assumed."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.notes import Note
-from bayes_forecast.runs.columns import COLUMNS, as_number
+from bayes_forecast.runs.columns import COLUMNS, Plan, PlanView, as_number
 from bayes_forecast.runs.columns import checked_setting as checked_setting
 from bayes_forecast.runs.numbers import format_count
 from bayes_forecast.runs.phases import (
@@ -25,7 +24,6 @@ from bayes_forecast.runs.runset import RunSet, complete_columns
 from bayes_forecast.runs.schedules import ASSUMED_DECAY, ASSUMED_FINAL_LR, ASSUMED_SCHEDULE, LearningRate, warmup_share
 from bayes_forecast.runs.sizing import check_data, flops_ratio, log_sparsity, size_and_length, sizing_of, varies
 
-Plan = dict[str, Any]
 SCALE = ("params", "total_tokens", "total_flops")
 SCHEDULE_SETTINGS = ("schedule", "final_lr_fraction", "decay_fraction")
 REPEATS = ("unique_tokens", "epochs")
@@ -42,7 +40,7 @@ class Spacing:
 
 
 def plan_hero(
-    ladder: RunSet, base: RunSet | None, changes: Mapping[str, Any], spacing: Spacing | None = None
+    ladder: RunSet, base: RunSet | None, changes: PlanView, spacing: Spacing | None = None
 ) -> tuple[RunSet, list[Note]]:
     """The runs of `base`, or one new run, with `changes` made and every gap filled; and the assumptions.
 
@@ -298,7 +296,7 @@ def _fill_scale(plan: Plan, ladder: RunSet, said: list[Note]) -> None:
 
 
 def settle_schedule(
-    plan: dict[str, Any], own: LearningRate | None, changed: Collection[str], ladder: RunSet, said: list[Note]
+    plan: Plan, own: LearningRate | None, changed: Collection[str], ladder: RunSet, said: list[Note]
 ) -> LearningRate | None:
     """Fill the plan's schedule from the largest rung. Gives the logged rate that stands in for it, if one does."""
     rungs = ladder.plans.loc[ladder.flops.sort_values(ascending=False, kind="stable").index]
@@ -336,7 +334,7 @@ def settle_schedule(
     return rate
 
 
-def _fill_settings(plan: dict[str, Any], alike: pd.DataFrame, asked: list[str], said: list[Note]) -> list[str]:
+def _fill_settings(plan: Plan, alike: pd.DataFrame, asked: list[str], said: list[Note]) -> list[str]:
     """Take the named schedule's settings from the largest rung on that schedule; gives those that were taken."""
     schedule, taken = plan["schedule"], []
     defaults = {"final_lr_fraction": ASSUMED_FINAL_LR.get(schedule), "decay_fraction": ASSUMED_DECAY}
@@ -367,8 +365,8 @@ def _finished_with_logged_rate(ladder: RunSet, largest_first: Collection[str]) -
 def place_checkpoints(
     name: str,
     rows: pd.DataFrame,
-    before: Mapping[str, Any],
-    plan: Mapping[str, Any],
+    before: PlanView,
+    plan: PlanView,
     spacing: Spacing,
     ladder: RunSet,
     said: list[Note],
@@ -418,7 +416,7 @@ def require_few_enough(count: float) -> None:
         )
 
 
-def _every(spacing: Spacing, plan: Mapping[str, Any]) -> float | None:
+def _every(spacing: Spacing, plan: PlanView) -> float | None:
     if spacing.tokens is not None and spacing.steps is not None:
         raise InputError(
             f"Give {option('every_tokens')} or {option('every_steps')}, not both.", code="conflicting_options"

@@ -8,12 +8,11 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
 from bayes_forecast.errors import InputError
-from bayes_forecast.runs.columns import parse_range, range_text
+from bayes_forecast.runs.columns import Plan, PlanView, parse_range, range_text
 from bayes_forecast.runs.numbers import format_count, parse_number
 from bayes_forecast.runs.schedules import GRID, RECENT_MEMORY, LearningRate, named_rate, named_settings, warmup_share
 
@@ -129,14 +128,14 @@ def phases_text(phases: Iterable[Phase]) -> str:
     return as_text(entries)
 
 
-def stated_phases(plan: Mapping[str, Any]) -> tuple[Phase, ...]:
+def stated_phases(plan: PlanView) -> tuple[Phase, ...]:
     """The phases in the plan's `phases`; none if it has a named schedule."""
     if not plan.get("phases"):
         return ()
     return parse_phases(plan["phases"], plan.get("batch_tokens", math.nan), 0.0, plan.get("total_tokens", math.nan))
 
 
-def phases_of(plan: Mapping[str, Any], rate: LearningRate | None = None) -> tuple[Phase, ...]:
+def phases_of(plan: PlanView, rate: LearningRate | None = None) -> tuple[Phase, ...]:
     """Any plan's learning rate as phases: its own, else straight pieces through a logged `rate`, else its schedule."""
     if stated := stated_phases(plan):
         return stated
@@ -168,7 +167,7 @@ def stretched(phases: Iterable[Phase], factor: float) -> tuple[Phase, ...]:
     return tuple(replace(p, until=p.until * factor, horizon=p.horizon and p.horizon * factor) for p in phases)
 
 
-def with_phases(plan: Mapping[str, Any], phases: Sequence[Phase]) -> dict[str, Any]:
+def with_phases(plan: PlanView, phases: Sequence[Phase]) -> Plan:
     """The plan with these phases in place of its schedule, and their length, at the same compute a token."""
     total, before = phases[-1].until, plan.get("total_tokens", math.nan)
     changed = {**plan, "phases": phases_text(phases), "total_tokens": total, "schedule": ""}
@@ -181,7 +180,7 @@ def with_phases(plan: Mapping[str, Any], phases: Sequence[Phase]) -> dict[str, A
     return changed
 
 
-def settled_phases(plan: Mapping[str, Any]) -> dict[str, Any]:
+def settled_phases(plan: PlanView) -> Plan:
     """The plan with the ends of its phases in tokens, which have to agree with its length."""
     phases, total = stated_phases(plan), plan.get("total_tokens", math.nan)
     if not phases:
@@ -195,7 +194,7 @@ def settled_phases(plan: Mapping[str, Any]) -> dict[str, Any]:
     return with_phases(plan, (*phases[:-1], last))
 
 
-def rate_of(plan: Mapping[str, Any]) -> LearningRate:
+def rate_of(plan: PlanView) -> LearningRate:
     """The learning rate of the plan's phases, or else of its named schedule."""
     phases = stated_phases(plan)
     if not phases:
@@ -214,7 +213,7 @@ def rate_of(plan: Mapping[str, Any]) -> LearningRate:
     return LearningRate(decay, decay * ramp, float(np.clip(memory, SHORTEST_MEMORY, RECENT_MEMORY)))
 
 
-def mix_changes(plan: Mapping[str, Any]) -> list[MixChange]:
+def mix_changes(plan: PlanView) -> list[MixChange]:
     """The plan's changes of data mix in order, from its phases and from `phase_start_tokens`."""
     phases, total = stated_phases(plan), plan.get("total_tokens", math.nan)
     changes: list[MixChange] = []

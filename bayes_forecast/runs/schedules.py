@@ -1,10 +1,10 @@
 """A run's learning rate over its peak, from a named schedule or a logged column."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+
+from bayes_forecast.runs.columns import PlanView
 
 GRID = np.linspace(0.0, 1.0, 2001)
 ASSUMED_SCHEDULE = "cosine"
@@ -45,7 +45,7 @@ class LearningRate:
         return np.interp(progress, GRID, np.maximum(average, 0.0))
 
 
-def warmup_share(plan: Mapping[str, Any]) -> float:
+def warmup_share(plan: PlanView) -> float:
     share = plan["warmup_tokens"] / plan["total_tokens"]
     return ASSUMED_WARMUP if np.isnan(share) else float(np.clip(share, 1e-9, 0.999))
 
@@ -54,7 +54,7 @@ def is_logged(lr: np.ndarray) -> bool:
     return bool(np.count_nonzero(lr > 0) >= FEWEST_LOGGED)
 
 
-def named_settings(plan: Mapping[str, Any]) -> tuple[str, float, float]:
+def named_settings(plan: PlanView) -> tuple[str, float, float]:
     """The plan's schedule, last rate and share spent decaying, with the assumed values wherever it is silent."""
     schedule = plan["schedule"] if plan["schedule"] in ASSUMED_FINAL_LR else ASSUMED_SCHEDULE
     final, decay = plan["final_lr_fraction"], plan["decay_fraction"]
@@ -65,7 +65,7 @@ def named_settings(plan: Mapping[str, Any]) -> tuple[str, float, float]:
     )
 
 
-def named_rate(plan: Mapping[str, Any]) -> LearningRate:
+def named_rate(plan: PlanView) -> LearningRate:
     schedule, final, decay = named_settings(plan)
     warmup = warmup_share(plan)
     done = np.clip((GRID - warmup) / (1 - warmup), 0, 1)
@@ -81,7 +81,7 @@ def named_rate(plan: Mapping[str, Any]) -> LearningRate:
     return LearningRate(curve, curve * np.minimum(GRID / warmup, 1))
 
 
-def logged_rate(plan: Mapping[str, Any], progress: np.ndarray, lr: np.ndarray) -> LearningRate:
+def logged_rate(plan: PlanView, progress: np.ndarray, lr: np.ndarray) -> LearningRate:
     """The rate through these values. It holds after the last, and the plan's warm-up leads to the first."""
     order = np.argsort(progress, kind="stable")
     progress, lr = progress[order], lr[order] / lr.max()

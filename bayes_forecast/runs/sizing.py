@@ -1,12 +1,12 @@
 """One convention for size and length, so that a ladder and its hero are measured alike."""
 
-from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import pandas as pd
 
 from bayes_forecast.errors import InputError
+from bayes_forecast.runs.columns import PlanView
 from bayes_forecast.runs.numbers import format_count
 from bayes_forecast.runs.runset import RunSet
 
@@ -60,13 +60,13 @@ def varies(log_sparsities: np.ndarray) -> bool:
     return bool(np.ptp(log_sparsities) > np.log(SAME_SPARSITY))
 
 
-def unique_tokens(plan: Mapping[str, Any], length: float) -> float:
+def unique_tokens(plan: PlanView, length: float) -> float:
     """The size of a run's data set; NaN if the plan does not say."""
     unique = plan.get("unique_tokens", np.nan)
     return unique if unique > 0 else length / plan.get("epochs", np.nan)
 
 
-def check_data(place: str, plan: Mapping[str, Any]) -> None:
+def check_data(place: str, plan: PlanView) -> None:
     """Refuse statements about a run's data and experts that are each possible, but not together."""
     total, unique, epochs, start, active, everything = (
         plan.get(name, np.nan)

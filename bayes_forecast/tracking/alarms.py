@@ -1,20 +1,18 @@
 """The rows that say how a run is doing: its alarms, its declared events, and its standing against the forecast."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from bayes_forecast.fitting import ISSUED_LEVELS, Fit, Issued
-from bayes_forecast.intervals import interval_levels, quantiles, summarise
+from bayes_forecast.intervals import Row, interval_levels, quantiles, summarise
 from bayes_forecast.tracking.alignment import LiveRun
 from bayes_forecast.tracking.anomalies import Episode, plain_episodes
 from bayes_forecast.tracking.prior_curve import median_law
 from bayes_forecast.tracking.run_plan import ENDED, RunPlan
 from bayes_forecast.tracking.update import DRAWS, Updated, design, first_judged
 
-Row = dict[str, Any]
 ALARM_COLUMNS = ("run", "metric", "kind", "status", "step", "tokens", "noticed_step", "size", "event")
 EVENT_COLUMNS = (
     *("run", "step", "tokens", "event", "kind", "status", "together_with", *interval_levels(), "onset_evaluations"),

@@ -1,12 +1,13 @@
 """Match a live log to the saved plan: which run each row belongs to, and where along it the row lies, in tokens."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import date
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.fitting import Fit, Issued
@@ -14,7 +15,7 @@ from bayes_forecast.forecasting import HeroSource
 from bayes_forecast.notes import Finding, Note, listed
 from bayes_forecast.readers import Source, read_live, read_plan
 from bayes_forecast.runs.calendar import Calendar
-from bayes_forecast.runs.columns import as_number, checked_setting
+from bayes_forecast.runs.columns import PlanView, as_number, checked_setting
 from bayes_forecast.runs.hero import MOST_CHECKPOINTS, OVERSHOOT, SCHEDULE_SETTINGS
 from bayes_forecast.runs.live import LiveLog
 from bayes_forecast.runs.numbers import format_count
@@ -51,7 +52,7 @@ class StepMap:
     def batch_tokens(self) -> float:
         return float((self.tokens[-1] - self.tokens[-2]) / (self.steps[-1] - self.steps[-2])) if self else np.nan
 
-    def tokens_at(self, steps: Any, what: str = "The live log") -> np.ndarray:
+    def tokens_at(self, steps: ArrayLike, what: str = "The live log") -> np.ndarray:
         if not self:
             raise InputError(
                 f"{what} counts in steps, and neither the log nor the saved plan says how many tokens a step has. "
@@ -61,7 +62,7 @@ class StepMap:
         steps = np.asarray(steps, dtype=float)
         return np.interp(steps, self.steps, self.tokens) + np.maximum(steps - self.steps[-1], 0) * self.batch_tokens
 
-    def steps_at(self, tokens: Any) -> np.ndarray:
+    def steps_at(self, tokens: ArrayLike) -> np.ndarray:
         """NaN where nothing says."""
         tokens = np.asarray(tokens, dtype=float)
         if not self:
@@ -275,7 +276,7 @@ def _new_plans(hero: HeroSource | None, names: list[str]) -> dict[str, RunSet]:
     return {name: runs.select([name]) for name in runs.plans.index}
 
 
-def _known(table: pd.DataFrame | None, names: Any) -> dict[str, Any]:
+def _known(table: pd.DataFrame | None, names: Iterable[str]) -> Plan:
     """What a table by run says of the first of these."""
     rows = [] if table is None else table[table.index.isin(names)].to_dict("records")
     return {name: value for row in rows[:1] for name, value in row.items() if pd.notna(value) and value != ""}
@@ -299,7 +300,7 @@ def _batch_findings(name: str, logged: StepMap, planned: StepMap) -> list[Findin
     return [Finding("counts", "note" if is_ramp else "problem", text, remedy, code="batch_mismatch")]
 
 
-def _require_same_plan(plan: RunPlan, in_log: Mapping[str, Any]) -> None:
+def _require_same_plan(plan: RunPlan, in_log: PlanView) -> None:
     known = [plan.issued, *([plan.change.plan, plan.change.stated] if plan.change else [])]
     for name in ("params", *REPLANNABLE):
         allowed = [one[name] for one in known if pd.notna(one.get(name)) and one[name] != ""]

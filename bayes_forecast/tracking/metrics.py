@@ -81,7 +81,7 @@ class MetricsTracking(Result):
         raised = map(alarm_sentence, records(self.alarms[self.alarms["status"] == "open"].tail(MOST_SAID)))
         return [moved_sentence(self), *raised, *mean_sentences(self.final, self.fit.pattern)]
 
-    def _answer(self) -> dict[str, Any]:
+    def _answer(self) -> dict[str, object]:
         first = next(iter(self.trackings.values())).fit
         tables = ("moved", "standing", "final", "final_without_offsets", "alarms", "events")
         return {
@@ -147,7 +147,7 @@ def track_metrics(
             failures[name] = Note(str(problem), problem.code)
     require_any(trackings, {name: failures[name] for name in fit.fits if name in failures}, "tracked")
 
-    def each(attribute: str) -> dict[str, Any]:
+    def each(attribute: str) -> dict:
         return {name: getattr(one, attribute) for name, one in trackings.items()}
 
     correlated = correlation({name: fit.fits[name] for name in trackings})

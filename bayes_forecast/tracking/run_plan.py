@@ -1,6 +1,5 @@
 """A run's plan as the model's coordinates, with a change of plan spliced in from a given point on."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -8,10 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.model.features import Points, Scaling, run_points
-from bayes_forecast.runs.columns import checked_setting
+from bayes_forecast.runs.columns import Plan, PlanView, checked_setting
 from bayes_forecast.runs.hero import SCHEDULE_SETTINGS
 from bayes_forecast.runs.numbers import format_count
 from bayes_forecast.runs.phases import (
@@ -30,7 +30,6 @@ from bayes_forecast.runs.runset import RunSet, complete_columns
 from bayes_forecast.runs.schedules import GRID, LearningRate, named_rate
 from bayes_forecast.runs.sizing import Sizing, size_and_length
 
-Plan = Mapping[str, Any]
 REPLANNABLE = ("total_tokens", *SCHEDULE_SETTINGS)
 FIXED = ("params", "total_params", "unique_tokens", "peak_lr")  # another value means another run
 RATES = ("lr", "recent_lr", "slow_lr")
@@ -45,8 +44,8 @@ class PlanChange:
     """The whole run in phases, as it stands now. It leaves the issued plan at `tokens`."""
 
     tokens: float
-    plan: Plan
-    stated: Plan  # the change in the user's own terms
+    plan: PlanView
+    stated: PlanView  # the change in the user's own terms
 
     @cached_property
     def rate(self) -> LearningRate:
@@ -56,14 +55,14 @@ class PlanChange:
 @dataclass(frozen=True, eq=False)
 class RunPlan:
     name: str
-    issued: Plan
+    issued: PlanView
     size: float  # as the laws see it
     length: float
     rate: LearningRate
     change: PlanChange | None = None
 
     @property
-    def current(self) -> Plan:
+    def current(self) -> PlanView:
         return self.change.plan if self.change else self.issued
 
     @property
@@ -81,7 +80,7 @@ class RunPlan:
         mixes = {change.start: change.name for change in mix_changes(self.current) if change.start > 0}
         return [(tokens, kinds.get(tokens, ""), mixes.get(tokens, "")) for tokens in sorted(kinds | mixes)]
 
-    def share(self, tokens: Any) -> np.ndarray:
+    def share(self, tokens: ArrayLike) -> np.ndarray:
         """Of the run as issued, so that a change of plan does not move the past."""
         return np.asarray(tokens) / self.issued["total_tokens"]
 
@@ -150,7 +149,7 @@ class RunPlan:
         spacing = max(np.median(np.diff(np.sort(planned), prepend=0)), (self.total - last) / MOST_ADDED_CHECKPOINTS)
         return np.r_[kept, np.arange(last + spacing, self.total - spacing / 2, spacing), self.total]
 
-    def changed_from(self, tokens: float, changes: Plan, batch_tokens: float) -> Self:
+    def changed_from(self, tokens: float, changes: PlanView, batch_tokens: float) -> Self:
         """With these settings, or these further phases, from `tokens` on; itself, if they change nothing."""
         changes = {name: checked_setting(name, value) for name, value in changes.items()}
         total, before = changes.get("total_tokens", self.total), cut(phases_of(self.issued, self.rate), tokens)
@@ -170,7 +169,7 @@ class RunPlan:
         plan = with_phases(self.issued, (*before, *after)) | {"total_tokens": total}
         return replace(self, change=PlanChange(tokens, settled_phases(plan), changes))
 
-    def changed_to(self, stated: Plan, logged: LearningRate | None, batch_tokens: float) -> Self:
+    def changed_to(self, stated: PlanView, logged: LearningRate | None, batch_tokens: float) -> Self:
         """With a plan of the whole run, from wherever it leaves the issued one; itself, if it never does."""
         for name in FIXED:
             if name in stated and self.issued[name] > 0 and not same_setting(stated[name], self.issued[name], 0.01):
@@ -197,19 +196,19 @@ class RunPlan:
         start = min(start, plan["total_tokens"] * (1 - 1e-9))
         return replace(self, change=PlanChange(start, plan, changes | {"phases": plan["phases"]}))
 
-    def _with_settings(self, changes: Plan) -> dict[str, Any]:
+    def _with_settings(self, changes: PlanView) -> Plan:
         plan = dict(self.issued)
         if changes.get("schedule", plan["schedule"]) != plan["schedule"]:
             plan |= {"final_lr_fraction": np.nan, "decay_fraction": np.nan, "phases": ""}
         return plan | dict(changes)
 
-    def _kept_rate(self, changes: Plan) -> LearningRate | None:
+    def _kept_rate(self, changes: PlanView) -> LearningRate | None:
         """The issued rate, where no schedule's name describes it and the changes name none."""
         is_named = self.issued["schedule"] and np.array_equal(named_rate(self.issued).decay, self.rate.decay)
         moved = [name for name in SCHEDULE_SETTINGS if not same_setting(changes.get(name), self.issued[name])]
         return None if is_named or changes.keys() & moved else self.rate
 
-    def _rest_of_schedule(self, tokens: float, changes: Plan) -> tuple[Phase, ...]:
+    def _rest_of_schedule(self, tokens: float, changes: PlanView) -> tuple[Phase, ...]:
         """What is left of the wanted decay, stretched to start where the rate stands. Mixes keep their place."""
         plan = self._with_settings(changes)
         if "decay_fraction" in changes and plan["schedule"] != "wsd":
@@ -257,7 +256,7 @@ def run_plans(hero: RunSet, sizing: Sizing) -> dict[str, RunPlan]:
     return plans
 
 
-def _parting(first: Plan, second: Plan) -> float:
+def _parting(first: PlanView, second: PlanView) -> float:
     """The last end of a phase up to which two plans in phases have the same learning rate and data mixes."""
     phases, end = [stated_phases(first), stated_phases(second)], min(first["total_tokens"], second["total_tokens"])
     mixes = [

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,16 +13,17 @@ from bayes_forecast.checks.plans import plan_notes
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.fitting import Fit, require_fit
 from bayes_forecast.forecasting import HeroSource, plan_text
-from bayes_forecast.intervals import as_intervals, final_sentence, loss_text, records, summarise
+from bayes_forecast.intervals import Row, as_intervals, final_sentence, loss_text, records, summarise
 from bayes_forecast.model.features import Z_90, Points, cooled_points
 from bayes_forecast.notes import Finding, Note, counted, problems
 from bayes_forecast.readers import Source, read_events
 from bayes_forecast.results import Result, warns
+from bayes_forecast.runs.columns import Plan
 from bayes_forecast.runs.live import LiveLog
 from bayes_forecast.runs.numbers import format_count
 from bayes_forecast.threads import single_threaded
 from bayes_forecast.tracking import alarms
-from bayes_forecast.tracking.alarms import FAILURES, TOO_EARLY, WORST_FIRST, Row
+from bayes_forecast.tracking.alarms import FAILURES, TOO_EARLY, WORST_FIRST
 from bayes_forecast.tracking.alignment import LiveRun, LiveSource, Options, align, alignment_notes, open_log
 from bayes_forecast.tracking.prior_curve import CHANGE_ERROR, FEW_DRAWS, PriorCurve
 from bayes_forecast.tracking.run_plan import RATES
@@ -106,7 +106,7 @@ class Tracking(Result):
     def _headline(self) -> list[str]:
         return [text for run in self._updates for part in run_sentences(self, run) for text in part]
 
-    def _answer(self) -> dict[str, Any]:
+    def _answer(self) -> dict[str, object]:
         tables = ("standing", "final", "final_without_offsets", "alarms", "events", "history")
         return {
             "metric": self.fit.metric,
@@ -192,7 +192,7 @@ def track(
         raise InputError(text, "no_forecast")
     widths = as_intervals(intervals)
     log, watched = open_log(fit, live, metric, same_metric, perplexity, watch)
-    changes: dict[str, Any] = {"phases": phases, "total_tokens": total_tokens, "schedule": schedule}
+    changes: Plan = {"phases": phases, "total_tokens": total_tokens, "schedule": schedule}
     changes |= {"final_lr_fraction": final_lr_fraction, "decay_fraction": decay_fraction}
     changes = {name: value for name, value in changes.items() if value is not None}
     declared = None if events is None else read_events(events)
@@ -475,11 +475,11 @@ def hero_text(tracking: Tracking, run: str) -> str:
     return plan_text(plan.current) + (", as replanned" if plan.change else "")
 
 
-def place_text(row: Mapping[str, Any]) -> str:
+def place_text(row: Row) -> str:
     return f"{format_count(row['tokens'])} tokens" if row.get("step") is None else f"step {row['step']:,.0f}"
 
 
-def standing_sentence(row: Mapping[str, Any], metric: str, alarmed: bool) -> str:
+def standing_sentence(row: Row, metric: str, alarmed: bool) -> str:
     """An open alarm is the run's status, so then this gives the figures and no verdict of its own."""
     who = "The hero" if row["run"] == "hero" else row["run"]
     if row["tokens"] is None:
@@ -501,7 +501,7 @@ def standing_sentence(row: Mapping[str, Any], metric: str, alarmed: bool) -> str
     )
 
 
-def alarm_sentence(row: Mapping[str, Any]) -> str:
+def alarm_sentence(row: Row) -> str:
     what = {
         "nan": "has been NaN or infinite since {place}",
         "divergence": "has diverged since {place}, by {size}",

@@ -62,11 +62,13 @@ def compile_callback(model: LadderModel, joint: bool) -> CFunc:
         graph = pytensor.function([w, *inputs], outputs, mode="NUMBA", on_unused_input="ignore").vm.jit_fn
 
         @numba.njit
-        def matrix(table: Any, i: int) -> Any:
+        def matrix(table: np.ndarray, i: int) -> np.ndarray:
             shape = (table[3 * i + 1], table[3 * i + 2])
             return numba.carray(address_as_void_pointer(table[3 * i]), shape, np.float64)
 
-        def callback(size: Any, position: Any, gradient_out: Any, value_out: Any, table: Any) -> int:
+        def callback(
+            size: int, position: Any, gradient_out: np.ndarray, value_out: np.ndarray, table: np.ndarray
+        ) -> int:
             at = numba.carray(position, (size,))
             value, gradient = graph(at, matrix(table, 0), matrix(table, 1), matrix(table, 2), matrix(table, 3))
             total = value_out[0] = value.item()

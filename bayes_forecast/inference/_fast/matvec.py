@@ -1,13 +1,15 @@
 """A matrix-vector product as plain loops. PyTensor's own finds BLAS through Python, which cannot be cached."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numba
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.gradient import grad_not_implemented
-from pytensor.graph import Apply, Op
+from pytensor.graph import Apply, Op, Variable
 from pytensor.link.numba.dispatch.basic import numba_funcify
+
+from bayes_forecast.model.priors import Array
 
 
 class MatVec(Op):
@@ -18,22 +20,22 @@ class MatVec(Op):
     def __init__(self, transposed: bool) -> None:
         self.transposed = transposed
 
-    def make_node(self, *inputs: Any) -> Apply:
+    def make_node(self, *inputs: Variable) -> Apply:
         return Apply(self, [pt.as_tensor(value) for value in inputs], [pt.dvector()])
 
-    def perform(self, node: Apply, inputs: Any, output_storage: Any) -> None:
+    def perform(self, node: Apply, inputs: Sequence[np.ndarray], output_storage: list[list[np.ndarray | None]]) -> None:
         matrix, vector = inputs
         output_storage[0][0] = vector @ matrix if self.transposed else matrix @ vector
 
-    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Any]:
+    def pullback(self, inputs: Sequence[Variable], outputs: Sequence[Variable], cotangents: Sequence[Variable]) -> list:
         return [
             grad_not_implemented(self, 0, inputs[0]),
             MatVec(not self.transposed)(inputs[0], cotangents[0]),
         ]
 
 
-def vector_times(vector: Any, matrix: Any) -> Any:
-    return MatVec(transposed=True)(matrix, vector)
+def vector_times(vector: Array, matrix: Array) -> pt.TensorVariable:
+    return pt.as_tensor(MatVec(transposed=True)(matrix, vector))
 
 
 def _across_rows(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
@@ -56,5 +58,5 @@ def _down_columns(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
 
 
 @numba_funcify.register(MatVec)
-def _compile(op: MatVec, **_: Any) -> Any:
+def _compile(op: MatVec, **_: object) -> Callable:
     return numba.njit(_down_columns if op.transposed else _across_rows, fastmath={"reassoc", "contract"})

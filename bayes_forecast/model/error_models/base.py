@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from bayes_forecast.model.priors import Draws, Kind, Strict
 from bayes_forecast.model.terms import discrepancy
 
 if TYPE_CHECKING:
+    from pytensor.tensor import TensorVariable
+
     from bayes_forecast.model.features import Points, Scaling
     from bayes_forecast.model.training_data import TrainingData
 
@@ -156,7 +158,7 @@ class ErrorModel(ABC):
         return np.sqrt(variances) * rng.standard_normal(variances.shape) @ self.basis.rotation.T @ self.own_covariance
 
 
-def rotated_variances(shared: Any, own: Any, spectrum: Any) -> Any:
+def rotated_variances[T: (np.ndarray, TensorVariable)](shared: T, own: T, spectrum: T) -> T:
     """For arrays and PyTensor variables alike."""
     return shared**2 * spectrum + own**2
 

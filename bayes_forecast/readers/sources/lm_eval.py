@@ -3,7 +3,6 @@
 import json
 import re
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.notes import Note
@@ -54,14 +53,14 @@ def open_results(paths: list[Path], root: Path, wanted: Wanted) -> list[Table]:
     return tables
 
 
-def _parse(path: Path) -> dict[str, Any]:
+def _parse(path: Path) -> Record:
     try:
         return json.loads(TextFile(path).whole())
     except json.JSONDecodeError as problem:
         raise InputError(f"{path} is cut off or damaged ({problem}). Score it again.", code="bad_json") from None
 
 
-def _scores(document: dict[str, Any]) -> Record:
+def _scores(document: Record) -> Record:
     """The harness writes `acc,none` for a metric and its filter."""
     return {
         f"{task}/{key.removesuffix(',none')}": value
@@ -72,7 +71,7 @@ def _scores(document: dict[str, Any]) -> Record:
     }
 
 
-def _checkpoint(document: dict[str, Any], path: Path) -> tuple[str, int | None]:
+def _checkpoint(document: Record, path: Path) -> tuple[str, int | None]:
     """The run and the step, from the model that was scored, or else from the file's own path."""
     settings = (document.get("config") or {}).get("model_args") or {}
     if isinstance(settings, str):
