@@ -12,10 +12,11 @@ import xarray as xr
 from bayes_forecast.checks.caveats import hero_warnings, ladder_assumptions, reach
 from bayes_forecast.checks.findings import quick_findings, sampler_ok
 from bayes_forecast.checks.plans import plan_notes
-from bayes_forecast.cooldown import cooldown_columns
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.fitting import ISSUED_DRAWS, ISSUED_LEVELS, Fit, Issued, require_fit
 from bayes_forecast.intervals import as_intervals, final_sentence, quantiles, records, summarise
+from bayes_forecast.model.error_models import above_floor
+from bayes_forecast.model.features import cooled_points
 from bayes_forecast.notes import Finding, Note
 from bayes_forecast.readers import Source, read_plan
 from bayes_forecast.results import Result, warns
@@ -29,6 +30,9 @@ from bayes_forecast.threads import single_threaded
 DRAWS = ISSUED_DRAWS
 HeroSource = Source | RunSet
 STAND_IN_REACH = 100
+COOLED_DRAWS, COOLED_CHUNK = 2000, 250
+COOLED_LEVELS = {"cooled_median": 0.5, "cooled_lower_90": 0.05, "cooled_upper_90": 0.95}
+RATES = {"lr", "recent_lr", "slow_lr"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -261,3 +265,25 @@ def hero_or_stand_in(
     note = f"No hero is planned, so one with {STAND_IN_REACH} times the largest rung's compute stands in."
     note += f" Give {option('hero')}, or {option('params')} and {option('total_tokens')}, for your own."
     return runs, [Note(note, "stand_in_hero"), *assumed]
+
+
+def cooldown_columns(fit: Fit, runs: RunSet) -> dict[str, np.ndarray]:
+    """The loss after a linear decay to 0 over a tenth more tokens, by checkpoint.
+
+    There are no columns where nothing is left to forecast, or where a law knows nothing of the learning rate.
+    """
+    if not runs.has_curves or not all(RATES & set(member.model.law.reads) for member in fit.members):
+        return {}
+    rng, parts = np.random.default_rng(fit.seed), []
+    for member, weight in fit.weighted:
+        if count := round(weight * COOLED_DRAWS):
+            points, z = cooled_points(member.model.data.scaling, runs), rng.standard_normal((count, 1))
+            # Each fork stands alone, so the covariance between them is never needed.
+            views = (
+                member.predict(points[start : start + COOLED_CHUNK], count)
+                for start in range(0, len(points), COOLED_CHUNK)
+            )
+            parts.append(above_floor(member.model, np.hstack([view.mean + z * view.spread for view in views])))
+    return dict(
+        zip(COOLED_LEVELS, np.exp(np.quantile(np.vstack(parts), list(COOLED_LEVELS.values()), axis=0)), strict=True)
+    )

@@ -9,10 +9,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayes_forecast.accuracy.backtest import RungBacktest, backtest_rungs
 from bayes_forecast.accuracy.link import PRIORS, parameters
 from bayes_forecast.accuracy.result import AccuracyForecast, find_task
-from bayes_forecast.accuracy.routes import ROUTES, Chain, Prediction
+from bayes_forecast.accuracy.routes import ROUTES, Chain, Prediction, RungBacktest, backtest_rungs
 from bayes_forecast.accuracy.sampling import FEWEST_EFFECTIVE, LinkPosterior
 from bayes_forecast.accuracy.scores import Given, Scores, ladder_scores, live_scores, read_tasks
 from bayes_forecast.accuracy.tasks import MEAN, Task, as_share

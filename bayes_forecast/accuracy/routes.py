@@ -30,6 +30,10 @@ USUAL_CORRELATION, CORRELATION_ROWS = 0.15, 20  # of two tasks' noise, and the c
 EMERGENCE_RATE, EMERGENCE_SPAN = 0.1, 2.5  # a task at chance takes off at this rate, and then rises over these e-folds
 # The direct law's share of size, the logs of its two exponents, and the cost of a high learning rate.
 DIRECT_CENTRE, DIRECT_SD = np.array([0.0, np.log(0.25), np.log(0.25), 0.1]), np.array([1.0, 0.3, 0.3, 0.15])
+HELD_OUT = 4.0  # rungs within this factor of the largest one's compute, but no more than half of them
+FEWEST_LEFT = 3
+HELD_OUT_DRAWS, HELD_OUT_EFFECTIVE = 500, 200
+LEVELS = np.array([[0.05], [0.5], [0.95]])
 
 
 @dataclass(frozen=True, eq=False)
@@ -277,3 +281,50 @@ def _is_at_chance(link: Link) -> bool:
     """Whether even the best checkpoints do no better than a lucky guesser."""
     above = link.accuracy[-3:] - link.task.chance
     return bool(above.mean() <= link.task.margin and above[-1] <= 2 * link.task.margin)
+
+
+@dataclass(frozen=True)
+class RungBacktest:
+    weights: dict[str, float]  # by route, not normalised
+    runs: list[str]
+    error: float  # of the median, by an even mixture
+    inside: float  # the share of scores within its 90% interval
+
+
+def backtest_rungs(chain: Chain) -> RungBacktest | None:
+    """None if too few rungs would be left. A route's weight is one over the square of its pinball loss."""
+    ladder, rows = chain.fit.ladder, pd.concat(chain.rows.values())
+    flops = ladder.flops[rows["run"].unique()]
+    large = flops[flops > flops.max() / HELD_OUT].nlargest(max(min(len(flops) // 2, len(flops) - FEWEST_LEFT), 0))
+    held = rows[rows["run"].isin(large.index)]
+    unseen = ladder.flops.index[ladder.flops.index.isin(large.index) | (ladder.flops > large.min())]
+    left = rows[~rows["run"].isin(unseen)].groupby("metric")["run"].nunique()
+    tasks = tuple(t for t in chain.tasks if left.get(t.name, 0) >= FEWEST_RUNS and t.name in set(held["metric"]))
+    if not tasks:
+        return None
+    held = held.assign(column=held.groupby(["run", "tokens"], sort=False, dropna=False).ngroup())
+    smaller = replace(
+        chain,
+        fit=laplace_fit(chain.fit.members[0].model.variant, ladder.without(unseen), chain.fit.seed),
+        tasks=tasks,
+        scores=chain.scores[~chain.scores["run"].isin(unseen)],
+        hero=with_checkpoints(ladder.select(large.index), held.drop_duplicates("column")[["run", "tokens"]]),
+        live=chain.live[:0],
+        count=HELD_OUT_DRAWS,
+    )
+    predicted = smaller.predict(smaller.sample(HELD_OUT_EFFECTIVE), dict.fromkeys(chain.routes, 1.0))
+    losses, misses, inside = {}, [], []
+    for index, task in enumerate(tasks):
+        own = held[held["metric"] == task.name]
+        truth, columns = own["value"].to_numpy(), own["column"].to_numpy()
+        low, median, high = np.quantile(predicted.draws[:, index, columns], LEVELS[:, 0], axis=0)
+        misses.append(np.abs(truth - median).mean())
+        inside.append(((low <= truth) & (truth <= high)).mean())
+        for route in chain.routes:
+            if (quantiles := predicted.by_route.get((route, task.name))) is not None:
+                miss = truth - quantiles[:, columns]
+                losses[route, task.name] = (miss * (LEVELS - (miss < 0))).mean() + 1e-4
+    weights = dict.fromkeys(chain.routes, 1.0)
+    for route, own in pd.Series(losses).groupby(level=0):  # each against `loss`, on the tasks that it has
+        weights[str(route)] = float(sum(losses["loss", name] for _, name in own.index) / own.sum()) ** 2
+    return RungBacktest(weights, list(large.index), float(np.mean(misses)), float(np.mean(inside)))

@@ -21,8 +21,7 @@ from bayes_forecast.notes import Finding, Note
 from bayes_forecast.readers import Source
 from bayes_forecast.results import warns
 from bayes_forecast.runs.calendar import Calendar
-from bayes_forecast.runs.live import LiveLog
-from bayes_forecast.runs.runset import RunSet
+from bayes_forecast.runs.runset import LiveLog, RunSet
 from bayes_forecast.runs.sizing import sizing_of
 from bayes_forecast.threads import single_threaded
 from bayes_forecast.tracking import Tracking, future_draws, track

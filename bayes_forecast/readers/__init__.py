@@ -19,8 +19,7 @@ from bayes_forecast.readers.names import Wanted, fold, named_columns
 from bayes_forecast.readers.sources import Source, describe, open_tables, read_failures
 from bayes_forecast.readers.table import Table
 from bayes_forecast.readers.validation import build_ladder, build_live, build_scores, plan_in_entry, plan_in_table
-from bayes_forecast.runs.live import EVENT_KINDS, LiveLog
-from bayes_forecast.runs.runset import Ladder, RunSet
+from bayes_forecast.runs.runset import EVENT_KINDS, Ladder, LiveLog, RunSet
 
 type Sources = Source | Sequence[Source]
 type Columns = Mapping[str, str] | None

@@ -20,7 +20,8 @@ from bayes_forecast.readers.layout import LongLayout, WideLayout, find_layout
 from bayes_forecast.readers.names import NothingLoggedError, Wanted, is_loss, named_columns, natural_order
 from bayes_forecast.readers.plans import is_dense
 from bayes_forecast.readers.sources import Source, describe, locate, open_tables, read_failures, split_selection
-from bayes_forecast.readers.table import Plan, Segment, by_run, check_run_count, is_selected
+from bayes_forecast.readers.table import Segment, by_run, check_run_count, is_selected
+from bayes_forecast.runs.columns import Plan
 
 if TYPE_CHECKING:
     from bayes_forecast.readers.ladder_file import HeroEntry, LadderFile, RunEntry

@@ -10,7 +10,8 @@ from bayes_forecast.errors import InputError, option
 from bayes_forecast.notes import Note, counted, listed
 from bayes_forecast.readers.cells import LOGGED_NAN
 from bayes_forecast.readers.plans import tokens_at, tokens_between
-from bayes_forecast.readers.table import Plan, Segment
+from bayes_forecast.readers.table import Segment
+from bayes_forecast.runs.columns import Plan
 
 POINT = np.dtype(
     [(name, float) for name in ("step", "tokens", "lr", "time", "loss")] + [("row", np.int32), ("segment", np.int32)]

@@ -18,7 +18,8 @@ from bayes_forecast.readers.ladder_file import FILL_IN, FORMAT, GUESS
 from bayes_forecast.readers.names import PLAN_ROLES, NothingLoggedError, SeveralMetricsError, Wanted, named_columns
 from bayes_forecast.readers.plans import is_dense
 from bayes_forecast.readers.sources import describe, locate
-from bayes_forecast.readers.table import Plan, Segment, by_run
+from bayes_forecast.readers.table import Segment, by_run
+from bayes_forecast.runs.columns import Plan
 
 _ASKED = {
     "params": 'parameters, the active ones for a mixture of experts, such as "1.2B"',

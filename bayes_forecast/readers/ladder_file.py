@@ -26,8 +26,8 @@ from bayes_forecast.readers.names import PLAN_ROLES, tidy_text
 from bayes_forecast.readers.plans import out_of_range, parse_schedule
 from bayes_forecast.readers.sources.clients import without_credentials
 from bayes_forecast.readers.sources.text import TextFile
-from bayes_forecast.readers.table import Plan, check_run_count, too_deep
-from bayes_forecast.runs.columns import checked_setting
+from bayes_forecast.readers.table import check_run_count, too_deep
+from bayes_forecast.runs.columns import Plan, checked_setting
 from bayes_forecast.runs.numbers import parse_number
 
 FORMAT = 1

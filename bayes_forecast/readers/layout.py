@@ -24,8 +24,8 @@ from bayes_forecast.readers.names import (
     role_of,
 )
 from bayes_forecast.readers.plans import out_of_range, parse_schedule
-from bayes_forecast.readers.table import MAX_EXTRA_COLUMNS, Plan, Segment, Table, check_run_count, witnesses
-from bayes_forecast.runs.columns import PLAN_TEXTS, checked_setting
+from bayes_forecast.readers.table import MAX_EXTRA_COLUMNS, Segment, Table, check_run_count, witnesses
+from bayes_forecast.runs.columns import PLAN_TEXTS, Plan, checked_setting
 from bayes_forecast.runs.numbers import format_count
 
 type Rows = np.ndarray | slice

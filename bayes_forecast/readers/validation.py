@@ -14,13 +14,19 @@ from bayes_forecast.readers.assembly import Assembly, load
 from bayes_forecast.readers.cells import LOGGED_NAN
 from bayes_forecast.readers.cleaning import Run, Tally, clean, convert_perplexity, unit_notes, usable_for_fitting
 from bayes_forecast.readers.names import Wanted, how_to_name, is_accuracy
-from bayes_forecast.readers.phases import settle_plans
-from bayes_forecast.readers.plans import check_plan, in_tokens, past_the_end, plan_columns, tokens_at, tokens_between
+from bayes_forecast.readers.plans import (
+    check_plan,
+    in_tokens,
+    past_the_end,
+    plan_columns,
+    settle_plans,
+    tokens_at,
+    tokens_between,
+)
 from bayes_forecast.readers.sources import Source
-from bayes_forecast.readers.table import Plan
-from bayes_forecast.runs.live import LiveLog
+from bayes_forecast.runs.columns import Plan
 from bayes_forecast.runs.numbers import format_count
-from bayes_forecast.runs.runset import CHECKPOINT_NUMBERS, Ladder, RunSet, complete_columns
+from bayes_forecast.runs.runset import CHECKPOINT_NUMBERS, Ladder, LiveLog, RunSet, complete_columns
 
 if TYPE_CHECKING:
     from bayes_forecast.readers.ladder_file import HeroEntry

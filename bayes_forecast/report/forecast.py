@@ -22,7 +22,7 @@ from bayes_forecast.report.common import (
     token_ticks,
 )
 from bayes_forecast.report.figures import Sheet, save_figure
-from bayes_forecast.report.ladder import EARLIEST_SHOWN, flops_text, ladder_chart, law_line, past_the_start, rung_layers
+from bayes_forecast.report.ladder import EARLIEST_SHOWN, ladder_chart, law_line, past_the_start
 from bayes_forecast.report.page import write_page
 from bayes_forecast.report.text import short_label, write_csv
 from bayes_forecast.results import cautions
@@ -30,7 +30,6 @@ from bayes_forecast.runs.columns import PlanView
 from bayes_forecast.runs.phases import mix_changes, phases_of
 from bayes_forecast.storage import fit_groups, write_groups
 
-__all__ = ["EARLIEST_SHOWN", "flops_text", "rung_layers"]
 FILES = ("forecast.csv", "forecast.png", "report.html", "fit.nc")
 MOST_POINTS, MOST_ROWS = 400, 500  # of a run, in a chart and in the report's table
 COOLED = "if cooled down now"

@@ -1,4 +1,4 @@
-"""A set of runs: one plan each, and their checkpoints. A ladder and a hero are both one."""
+"""Sets of runs: a ladder, a hero's plan, and a live log."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from bayes_forecast.errors import InputError
 from bayes_forecast.notes import Note, counted, listed
 from bayes_forecast.results import Plottable
 from bayes_forecast.runs.columns import PLAN_COLUMNS, PLAN_NUMBERS, PLAN_TEXTS
-from bayes_forecast.runs.columns import SCHEDULES as SCHEDULES
 from bayes_forecast.runs.phases import mix_changes, rate_of
 from bayes_forecast.runs.schedules import GRID, LearningRate, is_logged, logged_rate, named_rate
 
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 CHECKPOINT_NUMBERS = ("tokens", "step", "lr", "loss")
+EVENT_KINDS = ("note", "training", "measurement")
 
 
 @dataclass(frozen=True, eq=False)
@@ -215,3 +215,20 @@ def complete_columns(plans: pd.DataFrame, checkpoints: pd.DataFrame) -> tuple[pd
     runs = pd.Categorical(checkpoints["run"]).rename_categories(str).set_categories(full.index)
     rows.insert(0, "run", runs)
     return full, rows
+
+
+@dataclass(frozen=True, eq=False)
+class LiveLog:
+    """One metric of a live log.
+
+    `rows` has `run` ("" where the log names none), `step` and `tokens` (either may be NaN throughout),
+    `loss`, `logged`, and `time` (seconds since the epoch, UTC; NaN where unknown). A row that is `logged` with a NaN or
+    infinite loss is a failure of the run; one that is not `logged` is a checkpoint to forecast. `plans` holds whatever
+    plan columns the log had, by run, and `reach` the last `step` and `tokens` (either may be NaN) of any of its series.
+    """
+
+    rows: pd.DataFrame
+    metric: str = "loss"
+    notes: tuple[str, ...] = ()
+    plans: pd.DataFrame | None = None
+    reach: pd.DataFrame | None = None

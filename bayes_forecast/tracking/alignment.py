@@ -17,9 +17,8 @@ from bayes_forecast.readers import Source, read_live, read_plan
 from bayes_forecast.runs.calendar import Calendar
 from bayes_forecast.runs.columns import PlanView, as_number, checked_setting
 from bayes_forecast.runs.hero import MOST_CHECKPOINTS, OVERSHOOT, SCHEDULE_SETTINGS
-from bayes_forecast.runs.live import LiveLog
 from bayes_forecast.runs.numbers import format_count
-from bayes_forecast.runs.runset import RunSet
+from bayes_forecast.runs.runset import LiveLog, RunSet
 from bayes_forecast.runs.sizing import sizing_of
 from bayes_forecast.tracking.run_plan import REPLANNABLE, Plan, RunPlan, run_plans, same_setting
 

@@ -19,8 +19,8 @@ from bayes_forecast.notes import Finding, Note, counted, problems
 from bayes_forecast.readers import Source, read_events
 from bayes_forecast.results import Result, warns
 from bayes_forecast.runs.columns import Plan
-from bayes_forecast.runs.live import LiveLog
 from bayes_forecast.runs.numbers import format_count
+from bayes_forecast.runs.runset import LiveLog
 from bayes_forecast.threads import single_threaded
 from bayes_forecast.tracking import alarms
 from bayes_forecast.tracking.alarms import FAILURES, TOO_EARLY, WORST_FIRST

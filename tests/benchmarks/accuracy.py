@@ -20,7 +20,7 @@ import pandas as pd
 
 import bayes_forecast as bf
 from bayes_forecast.accuracy import link, routes
-from bayes_forecast.accuracy.backtest import backtest_rungs
+from bayes_forecast.accuracy.routes import backtest_rungs
 from bayes_forecast.accuracy.sampling import sample_links
 from bayes_forecast.accuracy.scores import ladder_scores, live_scores, read_tasks
 from bayes_forecast.evaluation.scores import average, score_checkpoints

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 import bayes_forecast as bf
-from bayes_forecast.readers.phases import settle_plans
+from bayes_forecast.readers.plans import settle_plans
 from bayes_forecast.runs.columns import checked_setting
 from bayes_forecast.runs.hero import plan_hero, with_plan_of
 from bayes_forecast.runs.phases import cut, mix_changes, parse_phases, phases_of, phases_text, rate_of, with_phases

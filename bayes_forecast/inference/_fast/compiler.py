@@ -4,6 +4,7 @@
 """
 
 import warnings
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,14 +15,15 @@ import pytensor.tensor as pt
 from numba import types
 from numba.core.ccallback import CFunc
 from nutpie.compile_pymc import address_as_void_pointer
-from pytensor.graph import rewrite_graph
+from pytensor.gradient import grad_not_implemented
+from pytensor.graph import Apply, Op, Variable, rewrite_graph
+from pytensor.link.numba.dispatch.basic import numba_funcify
 from pytensor.tensor import TensorVariable
 
-from bayes_forecast.inference._fast.matvec import vector_times
 from bayes_forecast.model.error_models.base import rotated_variances
 from bayes_forecast.model.features import law_inputs
 from bayes_forecast.model.ladder_model import LadderModel
-from bayes_forecast.model.priors import bound
+from bayes_forecast.model.priors import Array, bound
 
 _DOUBLES = types.CPointer(types.float64)
 SIGNATURE = types.int64(types.uint64, _DOUBLES, _DOUBLES, _DOUBLES, types.CPointer(types.int64))
@@ -84,3 +86,56 @@ def machine_code(function: CFunc) -> bytes | None:
     """The callback's object file, unless it holds addresses that only this process can use."""
     library = function._library  # type: ignore[attr-defined]
     return None if library.has_dynamic_globals else library.serialize_using_object_code()[2][0]
+
+
+class MatVec(Op):
+    """`matrix @ vector`, or `vector @ matrix` when transposed; the matrix is data.
+
+    It is plain loops, because PyTensor's own product finds BLAS through Python, which cannot be cached.
+    """
+
+    __props__ = ("transposed",)
+
+    def __init__(self, transposed: bool) -> None:
+        self.transposed = transposed
+
+    def make_node(self, *inputs: Variable) -> Apply:
+        return Apply(self, [pt.as_tensor(value) for value in inputs], [pt.dvector()])
+
+    def perform(self, node: Apply, inputs: Sequence[np.ndarray], output_storage: list[list[np.ndarray | None]]) -> None:
+        matrix, vector = inputs
+        output_storage[0][0] = vector @ matrix if self.transposed else matrix @ vector
+
+    def pullback(self, inputs: Sequence[Variable], outputs: Sequence[Variable], cotangents: Sequence[Variable]) -> list:
+        return [
+            grad_not_implemented(self, 0, inputs[0]),
+            MatVec(not self.transposed)(inputs[0], cotangents[0]),
+        ]
+
+
+def vector_times(vector: Array, matrix: Array) -> pt.TensorVariable:
+    return pt.as_tensor(MatVec(transposed=True)(matrix, vector))
+
+
+def _across_rows(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    out = np.empty(matrix.shape[0])
+    for i in range(matrix.shape[0]):
+        total = 0.0
+        for j in range(matrix.shape[1]):
+            total += matrix[i, j] * vector[j]
+        out[i] = total
+    return out
+
+
+def _down_columns(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    out = np.zeros(matrix.shape[1])
+    for i in range(matrix.shape[0]):
+        weight = vector[i]
+        for j in range(matrix.shape[1]):
+            out[j] += weight * matrix[i, j]
+    return out
+
+
+@numba_funcify.register(MatVec)
+def _compile(op: MatVec, **_: object) -> Callable:
+    return numba.njit(_down_columns if op.transposed else _across_rows, fastmath={"reassoc", "contract"})

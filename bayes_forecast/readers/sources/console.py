@@ -16,7 +16,8 @@ from bayes_forecast.errors import InputError
 from bayes_forecast.readers.names import Wanted, fold, is_accuracy, is_loss, role_of, without_colour
 from bayes_forecast.readers.plans import plan_in_config
 from bayes_forecast.readers.sources.text import TextFile
-from bayes_forecast.readers.table import Batch, Plan, Record, Table, collect
+from bayes_forecast.readers.table import Batch, Record, Table, collect
+from bayes_forecast.runs.columns import Plan
 
 _ZEROS = str.maketrans("123456789", "0" * 9)
 _WHOLE = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d++)"

@@ -14,7 +14,8 @@ from bayes_forecast.notes import Note, counted
 from bayes_forecast.readers.names import Wanted, is_loss, role_of
 from bayes_forecast.readers.plans import plan_in_config
 from bayes_forecast.readers.sources.text import TextFile
-from bayes_forecast.readers.table import MAX_DEPTH, Batch, Plan, Record, Table, batches_of, collect, too_deep
+from bayes_forecast.readers.table import MAX_DEPTH, Batch, Record, Table, batches_of, collect, too_deep
+from bayes_forecast.runs.columns import Plan
 
 type Json = Any
 
