@@ -20,8 +20,9 @@ class Quick(ThreadPoolExecutor):
 
     jobs = 0
 
-    def submit(self, _, job, *__):
+    def submit(self, _, call, *__):
         self.jobs += 1
+        job = call.args[0]
         return super().submit(laplace_fit, job.variant, job.ladder, job.seed)
 
 

@@ -51,11 +51,19 @@ def test_a_hero_of_another_ratio_calls_for_a_rung_of_that_ratio():
     assert (table["total_tokens"] / table["params"]).iloc[0] == pytest.approx(2000)
 
 
-def test_own_candidates_over_the_budget_are_left_out_by_name(combination):
-    result = bf.next_rung(combination, candidates=CANDIDATES, budget=2e21, params="10B", total_tokens="200B")
+def test_own_candidates_over_the_budget_are_left_out_by_name(grid_fit):
+    result = bf.next_rung(grid_fit, candidates=CANDIDATES, budget=2e21, params="10B", total_tokens="200B")
     narrowing = result.table.set_index("run")["narrowing"]
     assert set(narrowing.index) == {"again", "next"} and abs(narrowing["again"]) < 0.03 < narrowing["next"]
     assert "over_budget" in codes(result.assumptions)
+
+
+def test_a_combination_gains_from_a_larger_rung_and_not_from_a_repeated_one(combination):
+    result = bf.next_rung(combination, candidates=CANDIDATES[:2], params="10B", total_tokens="200B")
+    narrowing = result.table.set_index("run")["narrowing"]
+    # With the weights kept, an outcome that suits one variant strains the other, so a repeat widens it a little.
+    assert narrowing["again"] < 0.01 and narrowing["next"] > 0.1
+    assert "weights_kept" in codes(result.assumptions)
 
 
 def test_a_useless_candidate_is_not_recommended(grid_fit):
