@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from bayes_forecast.errors import option
-from bayes_forecast.inference.laplace import Laplace, fit_laplace
+from bayes_forecast.inference.laplace import Laplace, fit_laplace, linearised_forecast, mixture_quantile
 from bayes_forecast.inference.posterior import Posterior
 from bayes_forecast.intervals import interval_levels, loss_text
 from bayes_forecast.model.error_models import Predictive, above_floor
@@ -27,7 +27,7 @@ CLEAR_SIGMAS, CLEAR_MISS = 2.33, 0.02  # outside the 98% interval, and by enough
 WIDER = 5.0  # times the prior's standard deviation, on the unbounded scale
 TRUSTED_LAW = 0.2  # where the ladder's own fit starts the model discrepancy; rungs that miss the law raise it again
 OUTSIDE = 0.075  # a little inside the 90% interval, as the ladder's own answer is itself uncertain
-DRAWS, NUDGE = 200, 1e-5
+DRAWS = 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,18 +61,13 @@ class Refit:
     def predict(self, points: Points, loss: np.ndarray | None = None) -> pd.DataFrame:
         """The median and intervals by point; and for a measured `loss`, its normal score as `sigmas`."""
         model, mode, factor = self.model, self.laplace.mode, np.linalg.cholesky(self.laplace.covariance)
-        nudged = model.prior.values(np.vstack([mode, mode + NUDGE * factor.T]))
-        means = Predictive(model, model.completed(nudged, points, spread=0.0), points).mean
+        mean, variance = linearised_forecast(model, self.laplace, points)
         z = mode + np.random.default_rng(0).standard_normal((DRAWS, len(mode))) @ factor.T
-        variance = (((means[1:] - means[0]) / NUDGE) ** 2).sum(axis=0)
-        at_mode = model.completed(model.prior.values(np.tile(mode, (DRAWS, 1))), points)
-        if len(at_mode) > len(nudged):  # terms that no rung informs
-            variance += model.log_law(at_mode, points).var(axis=0)
         spread = np.sqrt(variance + sum(Predictive(model, model.prior.values(z), points).variances().values()))
-        ends = {name: means[0] + _quantile(spread, level) for name, level in interval_levels().items()}
+        ends = {name: mean + mixture_quantile(spread, level) for name, level in interval_levels().items()}
         table = {name: np.exp(above_floor(model, values)) for name, values in ends.items()}
         if loss is not None:
-            miss = np.log(loss) - means[0]
+            miss = np.log(loss) - mean
             tail = ndtr(-np.abs(miss) / spread).mean(axis=0)
             table["sigmas"] = -np.sign(miss) * np.vectorize(NormalDist().inv_cdf, otypes=[float])(
                 np.maximum(tail, 1e-300)
@@ -159,12 +154,3 @@ def overruled_findings(member: Posterior, own: Refit, end: RunSet) -> list[Findi
     remedy += f"{option('floor')} or widen {option('priors')}; a larger rung would settle it."
     values = {"run": end.plans.index[0], **answer}
     return [Finding("priors", "note", text, remedy, code="priors_overrule", values=values)]
-
-
-def _quantile(spread: np.ndarray, level: float) -> np.ndarray:
-    """Of an even mixture of centred Gaussians for each column, by Newton's method from below."""
-    value = np.zeros(spread.shape[1])
-    for _ in range(8):
-        density = np.exp(-0.5 * (value / spread) ** 2) / (np.sqrt(2 * np.pi) * spread)
-        value -= (ndtr(value / spread).mean(axis=0) - level) / density.mean(axis=0)
-    return value

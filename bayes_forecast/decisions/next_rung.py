@@ -11,7 +11,7 @@ from bayes_forecast.decisions.scaled_run import ScaledRun
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.fitting import Fit, require_fit
 from bayes_forecast.forecasting import HeroSource, forecast
-from bayes_forecast.inference.laplace import fit_laplace
+from bayes_forecast.inference.laplace import fit_laplace, linearised_forecast
 from bayes_forecast.intervals import records, summarise
 from bayes_forecast.model.error_models import Predictive, gaussian_draws
 from bayes_forecast.model.features import Points
@@ -33,7 +33,6 @@ WORTHWHILE = 0.01  # a smaller narrowing is lost in the rounding of the interval
 BUDGET_SHARES = (1, 1 / 3, 1 / 10, 1 / 30)
 OTHER_RATIO = 4.0  # times fewer and more tokens a parameter than the ladder's: half and twice the size
 MOST_CANDIDATES = 100
-NUDGE = 1e-4
 # No ladder informs the scale of what is unseen, and the interval's tails hang on it, so its whole prior is used.
 SURPRISE_QUANTILES = ndtri((np.arange(32) + 0.5) / 32)
 
@@ -273,15 +272,13 @@ def approximate_forecast(model: LadderModel, point: Points) -> tuple[float, np.n
     The posterior is taken as Gaussian around its mode, and the forecast as linear there.
     """
     laplace, prior = fit_laplace(model), model.prior
-    steps = NUDGE * np.linalg.cholesky(laplace.covariance).T
-    means = Predictive(model, prior.values(np.vstack([laplace.mode, laplace.mode + steps])), point).mean[:, 0]
+    mean, variance = linearised_forecast(model, laplace, point)
     draws = prior.values(np.tile(laplace.mode, (len(SURPRISE_QUANTILES), 1)))
     row = list(prior.kinds).index(model.errors.names.unseen)
     draws[model.errors.names.unseen] = np.exp(
         prior.centre[row] + np.linalg.norm(prior.factor[row]) * SURPRISE_QUANTILES
     )
-    variance = sum(Predictive(model, draws, point).variances().values()) + (((means - means[0]) / NUDGE) ** 2).sum()
-    return means[0], np.sqrt(np.ravel(variance))
+    return mean[0], np.sqrt(np.ravel(Predictive(model, draws, point).spread ** 2 + variance))
 
 
 def mixture_width(forecasts: list[tuple[float, np.ndarray]], weights: tuple[float, ...]) -> float:

@@ -9,12 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import optimize, stats
-from scipy.special import ndtr
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.evaluation.cases import Case
 from bayes_forecast.evaluation.scores import EARLIEST_SCORED
-from bayes_forecast.inference.laplace import NUDGE, fit_laplace, screened_model
+from bayes_forecast.inference.laplace import fit_laplace, linearised_forecast, mixture_quantile, screened_model
 from bayes_forecast.model.error_models import Predictive
 from bayes_forecast.model.features import Points, points_of
 from bayes_forecast.model.ladder_model import LadderModel
@@ -128,17 +127,12 @@ def learner(emulators: Sequence[Emulator]) -> Callable[[str | None], np.ndarray]
 def quick_forecast(model: LadderModel, points: Points) -> np.ndarray:
     """From the linearised Laplace fit, with the spread at which `MISSES` has the forecast's 90% interval."""
     laplace, size = fit_laplace(model), len(model.prior.centre)
-    nudged = laplace.mode + NUDGE * np.eye(size + 1, size, k=-1)
-    means = Predictive(model, model.prior.values(nudged), points).mean
-    slopes = (means[1:] - means[0]) / NUDGE
+    mean, variance = linearised_forecast(model, laplace, points)
     # The same evenly spread draws every time, so that differences between settings are not noise.
     normal = stats.qmc.MultivariateNormalQMC(np.zeros(size), rng=0).random(SCALE_DRAWS)
     draws = model.prior.values(laplace.mode + normal @ np.linalg.cholesky(laplace.covariance).T)
-    spreads = np.sqrt(
-        Predictive(model, draws, points).spread ** 2 + (slopes * (laplace.covariance @ slopes)).sum(axis=0)
-    )
-    upper = optimize.newton(lambda x: ndtr(x / spreads).mean(axis=0) - 0.95, 1.6 * np.median(spreads, axis=0))
-    return np.array([means[0], np.log(np.atleast_1d(upper) / MISSES.ppf(0.95))])
+    spreads = np.sqrt(Predictive(model, draws, points).spread ** 2 + variance)
+    return np.array([mean, np.log(mixture_quantile(spreads, 0.95) / MISSES.ppf(0.95))])
 
 
 def _scored_rows(case: Case) -> tuple[np.ndarray, np.ndarray]:

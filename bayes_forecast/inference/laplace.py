@@ -6,12 +6,16 @@ import numpy as np
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.inference.posterior import Posterior, SamplerHealth
+from bayes_forecast.model.error_models import Predictive
+from bayes_forecast.model.features import Points
 from bayes_forecast.model.ladder_model import LadderModel
+from bayes_forecast.model.priors import ndtr
 from bayes_forecast.model.training_data import bumps, require_suitable, select_training_data
 from bayes_forecast.model.variants import Variant
 from bayes_forecast.runs.runset import RunSet
 
 NUDGE = 1e-6
+TERM_DRAWS = 200
 STEP_SIZES = np.array([1.0, 0.5, 0.25, 0.1, 0.03, 0.01, 0.0])
 SPIKE_SIGMAS, SMALLEST_SPIKE, MOST_SPIKES = 4.0, 0.015, 5
 
@@ -70,6 +74,28 @@ def linearised_precision(model: LadderModel, laplace: Laplace) -> tuple[np.ndarr
     # A ladder without noise takes its scales to 0; no loss is known to better than this.
     covariance = model.errors.covariance(draws) + slopes.T @ slopes + 1e-5**2 * np.eye(len(slopes.T))
     return residuals[0] + laplace.mode @ slopes, np.linalg.inv(covariance)
+
+
+def linearised_forecast(model: LadderModel, laplace: Laplace, points: Points) -> tuple[np.ndarray, np.ndarray]:
+    """The points' log loss at the mode, and the variance that doubt about the law's parameters gives it."""
+    steps = NUDGE * np.linalg.cholesky(laplace.covariance).T
+    nudged = model.prior.values(np.vstack([laplace.mode, laplace.mode + steps]))
+    # A term that no rung informs stays at its centre here, or its draws would pass for slopes.
+    means = Predictive(model, model.completed(nudged, points, spread=0.0), points).mean
+    variance = (_slopes(means) ** 2).sum(axis=0)
+    at_mode = model.completed(model.prior.values(np.tile(laplace.mode, (TERM_DRAWS, 1))), points)
+    if len(at_mode) > len(nudged):
+        variance += model.log_law(at_mode, points).var(axis=0)
+    return means[0], variance
+
+
+def mixture_quantile(spreads: np.ndarray, level: float) -> np.ndarray:
+    """Of an even mixture of centred Gaussians for each column, by Newton's method from below."""
+    value = np.zeros(spreads.shape[1])
+    for _ in range(8):
+        density = np.exp(-0.5 * (value / spreads) ** 2) / (np.sqrt(2 * np.pi) * spreads)
+        value -= (ndtr(value / spreads).mean(axis=0) - level) / density.mean(axis=0)
+    return value
 
 
 def screened_model(variant: Variant, ladder: RunSet) -> LadderModel:

@@ -76,4 +76,13 @@ def test_a_rung_that_repeats_data_is_worth_more_to_a_hero_that_does(grid):
     candidates = candidates.assign(params=1.35e9, total_tokens=4e10)
     table = bf.next_rung(quick_fit(grid), candidates=candidates, params="3B", total_tokens="90B", epochs=20).table
     narrowing = table.set_index("run")["narrowing"]
-    assert narrowing["repeated"] > 0.3 and abs(narrowing["fresh"]) < 0.1
+    assert 0.3 < narrowing["repeated"] < 0.9 and abs(narrowing["fresh"]) < 0.1
+
+
+def test_a_larger_rung_helps_a_hero_whose_repeats_no_rung_shows(grid):
+    fit, hero = quick_fit(grid), {"params": "30B", "total_tokens": "600B"}
+    fresh, repeated = (
+        bf.next_rung(fit, candidates=CANDIDATES[2:], **hero, **data).table["narrowing"].item()
+        for data in ({}, {"unique_tokens": "400B"})
+    )
+    assert fresh > 0.2 and repeated == pytest.approx(fresh, abs=0.1)

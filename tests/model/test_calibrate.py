@@ -7,7 +7,8 @@ import pytest
 
 import bayes_forecast as bf
 from bayes_forecast.evaluation.cases import read_cases
-from bayes_forecast.evaluation.hyperpriors import Emulator, constants_of, learner, moved, quick_forecast
+from bayes_forecast.evaluation.hyperpriors import MISSES, Emulator, constants_of, learner, moved, quick_forecast
+from bayes_forecast.fitting import laplace_fit
 from bayes_forecast.model.features import points_of
 from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.training_data import select_training_data
@@ -135,3 +136,13 @@ def test_cases_that_teach_nothing_are_refused(cases, code):
     with pytest.raises(bf.InputError) as raised:
         bf.calibrate(cases / "b", model="annealing" if code == "unsuitable_model" else "default")
     assert raised.value.code == code
+
+
+@pytest.mark.parametrize("plan", [{}, {"epochs": 4}, {"total_params": "40B"}])
+def test_the_quick_forecast_is_as_wide_as_a_drawn_one_with_terms_that_no_rung_informs(plan):
+    table = simulated_ladder(ratios=(4, 20, 100), checkpoints=1)
+    fit = laplace_fit(bf.load_model(), bf.read_ladder(table.assign(total_params=table["params"])))
+    drawn, member = bf.forecast(fit, params="10B", total_tokens="200B", **plan), fit.members[0]
+    log_spread = quick_forecast(member.model, member.points(drawn.hero)[-1:])[1, 0]
+    width = np.log(drawn.final["upper_90"] / drawn.final["lower_90"]).item()
+    assert 2 * MISSES.ppf(0.95) * np.exp(log_spread) == pytest.approx(width, rel=0.25)
