@@ -118,6 +118,12 @@ class Chart:
             return list(enumerate(self.x_names, start=1))
         return [(x, self.x_text(x)) for x in ticks(left, right, log=self.log_x)]
 
+    def has_room_above(self, x: float) -> bool:
+        """Whether a rule's text belongs at the top, since the data nearest to it lie in the chart's lower half."""
+        drawn = [layer for layer in self.layers if isinstance(layer, Line | Dots)]
+        across, up = (np.concatenate([[], *(np.ravel(getattr(layer, name)) for layer in drawn)]) for name in "xy")
+        return bool(len(across) and up[np.abs(across - x).argmin()] < np.mean(self.limits()[1]))
+
     def frozen(self) -> Chart:
         """Without functions or tables, so that a process which has not loaded pandas can draw it."""
 

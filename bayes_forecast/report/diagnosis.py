@@ -13,6 +13,7 @@ from bayes_forecast.diagnostics.datatree import sampler_groups
 from bayes_forecast.diagnostics.diagnosis import Diagnosis
 from bayes_forecast.fitting import Fit
 from bayes_forecast.intervals import final_sentence, loss_text, records
+from bayes_forecast.notes import listed
 from bayes_forecast.report.blocks import Alert, Answer, Block, Bullets, Heading, Paragraph, Table, section
 from bayes_forecast.report.charts import (
     BLUE,
@@ -168,7 +169,8 @@ def _rung_chart(diagnosis: Diagnosis) -> Chart:
     rungs = diagnosis.rungs.assign(x=diagnosis.fit.ladder.flops[diagnosis.rungs["run"]].to_numpy())
     usual, off = rungs[~rungs["off_trend"]], rungs[rungs["off_trend"]]
     layers: list[Layer] = [Level(0), Dots(usual["x"], usual["residual"], BLUE, 6, "on trend")]
-    layers += [Dots(off["x"], off["residual"], RED, 8, "off trend")] if len(off) else []
+    named = f"off trend: {listed(off.sort_values('sigmas', key=np.abs, ascending=False)['run'], 2)}"
+    layers += [Dots(off["x"], off["residual"], RED, 8, named)] if len(off) else []
     tips = [
         Tip(row["x"], row["residual"], f"{row['run']}\n{row['residual']:+.2f}%, {row['sigmas']:+.1f} sigma")
         for row in records(rungs)

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from bayes_forecast.notes import problems
-from bayes_forecast.report.charts import INK, RED, Band, Chart, Dots, Layer, Level, Line, ticks
+from bayes_forecast.report.charts import INK, RED, Band, Chart, Dots, Layer, Level, Line, Rule, ticks
 from bayes_forecast.report.figures import Sheet
 from bayes_forecast.report.text import printable, short_label
 
@@ -62,7 +62,7 @@ def render(sheet: Sheet) -> Figure:
 
 
 def draw_chart(axes: Axes, chart: Chart) -> None:
-    handles = {id(layer): _draw_layer(axes, layer) for layer in chart.layers}
+    handles = {id(layer): _draw_layer(axes, layer, chart) for layer in chart.layers}
     (left, right), (low, high) = chart.limits()
     axes.set(xscale="log" if chart.log_x else "linear", xlim=(left, right), ylim=(low, high))
     axes.minorticks_off()
@@ -92,14 +92,15 @@ def png(figure: Figure) -> bytes:
 
 def warm_up() -> None:
     """Load the fonts and the backend."""
-    png(render(Sheet([Chart("", "", "", [Line([1, 2], [1, 2], label="warm")])], "up")))
+    layers: list[Layer] = [Band([1, 2], [0, 1], [2, 3]), Line([1, 2], [1, 2], label="a"), Rule(1, text="b")]
+    png(render(Sheet([Chart("c", "d", "e", layers)], "f", "g")))
 
 
 def _has_tall_ticks(chart: Chart) -> bool:
     return bool(chart.x_names) or any("\n" in text for _, text in chart.x_ticks(*chart.limits()[0]))
 
 
-def _draw_layer(axes: Axes, layer: Layer) -> Artist:
+def _draw_layer(axes: Axes, layer: Layer, chart: Chart) -> Artist:
     if isinstance(layer, Level):
         place = axes.get_yaxis_transform()
         axes.text(0.99, layer.y, plain(layer.text, 40), transform=place, ha="right", va="bottom", size=8, color=MUTED)
@@ -115,6 +116,8 @@ def _draw_layer(axes: Axes, layer: Layer) -> Artist:
         return axes.plot(x, layer.y, "--" if layer.dashed else "-", color=layer.colour, linewidth=layer.width)[0]
     if isinstance(layer, Dots):
         return axes.plot(x, layer.y, "o", color=layer.colour, markersize=layer.size, markeredgewidth=0)[0]
-    place = axes.get_xaxis_transform()
-    axes.text(layer.x, 0.02, plain(layer.text, 40), transform=place, rotation=90, ha="right", size=7, color=MUTED)
+    if layer.text:
+        height, side = (0.98, "top") if chart.has_room_above(layer.x) else (0.02, "bottom")
+        text, place = plain(layer.text, 40), axes.get_xaxis_transform()
+        axes.text(layer.x, height, text, transform=place, rotation=90, ha="right", va=side, size=7.5, color=MUTED)
     return axes.axvline(layer.x, color=layer.colour, linewidth=1.2, linestyle=":")

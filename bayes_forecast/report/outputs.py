@@ -126,4 +126,6 @@ def write_result(result: object, folder: Path, overwrite: bool, command: str | N
         check_folder(result, folder, overwrite)  # again, now that no rival can write
         with figures_saved():
             presenter(result).write(result, stage, command)
+            if command:  # its summary is printed next, and this would otherwise only wait for the figure
+                import_module(f"{__package__}.terminal")
         return [folder / path.name for path in sorted(stage.iterdir())]

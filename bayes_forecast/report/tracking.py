@@ -1,5 +1,6 @@
 """A tracked run in the terminal, as a figure, and as the files of its folder."""
 
+import textwrap
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -49,7 +50,7 @@ from bayes_forecast.tracking.tracking import Tracking, cooled_now, hero_text, pl
 FILES = ("forecast.csv", "history.csv", "track.png", "report.html")
 MOST_IN_TERMINAL, MOST_IN_REPORT = 10, 200
 MOST_RUNS, MOST_DOTS, MOST_RULES = 12, 400, 30
-LABEL_LENGTH = 22
+LABEL_LENGTH = 28
 LABEL_ROOM = 0.022  # of the axis, between the texts of two rules
 WORTH_COOLING = 0.001  # the share of the loss that a cooldown must gain to be mentioned
 
@@ -292,7 +293,7 @@ def _rules(tracking: Tracking, run: str, height: float, left: float, right: floa
 
 
 def _shortened(text: str) -> str:
-    return text if len(text) <= LABEL_LENGTH else f"{text[: LABEL_LENGTH - 1]}…"
+    return text if len(text) <= LABEL_LENGTH else "".join(textwrap.wrap(text, LABEL_LENGTH - 1)[:1]) + "…"
 
 
 def _issued(tracking: Tracking, run: str) -> pd.DataFrame:

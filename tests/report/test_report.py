@@ -8,6 +8,9 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import bayes_forecast as bf
+from bayes_forecast.report.charts import Chart, Line, Rule
+from bayes_forecast.report.drawing import render
+from bayes_forecast.report.figures import Sheet
 from tests.ladders import MARIN
 
 HOSTILE = ["<script>window.hacked=1</script>", "$x_$ '\"><img src=x onerror=window.hacked=1>", "[bold]b\x07", "=1+1"]
@@ -67,3 +70,10 @@ def test_run_names_stay_text_everywhere(browser, cli, tmp_path):
     assert (page.evaluate("window.hacked"), page.locator("img, b").count()) == (None, 0)
     legend = bf.plot(bf.forecast(bf.load(tmp_path / "out"))).axes[0].get_legend()
     assert any(text.get_text().startswith(r"\$x_\$") for text in legend.get_texts())
+
+
+def test_a_rules_text_keeps_clear_of_the_curve():
+    rules = [Rule(1.1, text="early"), Rule(2.9, text="late")]
+    figure = render(Sheet([Chart("", "", "", [Line([1, 2, 3], [3, 2, 1]), *rules])], ""))
+    heights = {text.get_text(): text.get_position()[1] for text in figure.axes[0].texts}
+    assert heights["early"] < 0.5 < heights["late"]
