@@ -25,3 +25,14 @@ def simulated_ladder(sizes=SIZES, ratios=(20,), checkpoints=20, noise=0.001, see
             plan = {"run": f"{params / 1e6:.0f}M-{ratio}x", "params": params, "total_tokens": ratio * params}
             runs.append(pd.DataFrame({**plan, "schedule": "constant", "tokens": tokens, "loss": loss}))
     return pd.concat(runs, ignore_index=True)
+
+
+def scattered_ladder(runs, checkpoints=1, scatter=0.005, seed=0):
+    rng, share = np.random.default_rng(seed), np.arange(1, checkpoints + 1) / checkpoints
+    params = np.repeat(np.exp(rng.uniform(np.log(2e7), np.log(2e9), runs)), checkpoints)
+    total = params * np.repeat(np.exp(rng.uniform(np.log(5), np.log(200), runs)), checkpoints)
+    luck = np.repeat(rng.normal(0, scatter, runs), checkpoints) + rng.normal(0, 0.001, len(params))
+    table = {"run": np.repeat([f"r{n}" for n in range(runs)], checkpoints), "params": params, "total_tokens": total}
+    tokens = total * np.tile(share, runs)
+    loss = true_loss(params, tokens) * np.exp(luck)
+    return pd.DataFrame(table | {"schedule": "constant", "tokens": tokens, "loss": loss})

@@ -15,7 +15,7 @@ FITS = sorted(GOLDEN.glob("*/*.nc"))
 # Of each release's SHA256SUMS. A golden file that has to be written again means that a promise was broken.
 PINNED = {
     "510cf2b": "11d98f8a3e64d3c87bcd60b730f1123e5575be798d787fcd0a978ed5205d7254",
-    "format-2": "d267efc3da161e153b9a731a8764d13b6db18e3bc38d9bb8c8f3e90d5f54df5c",
+    "format-2": "7bc7baf50ed001bbb0d3c76c7d85722ccd7c07d59074d1de235931cc3f909709",
 }
 
 

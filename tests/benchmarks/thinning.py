@@ -15,18 +15,7 @@ from bayes_forecast.forecasting import resolve_hero
 from bayes_forecast.model import training_data
 from bayes_forecast.model.features import points_of
 from bayes_forecast.model.ladder_model import LadderModel
-from tests.ladders import true_loss
-
-
-def scattered_ladder(runs, checkpoints=1, scatter=0.005, seed=0):
-    rng, share = np.random.default_rng(seed), np.arange(1, checkpoints + 1) / checkpoints
-    params = np.repeat(np.exp(rng.uniform(np.log(2e7), np.log(2e9), runs)), checkpoints)
-    total = params * np.repeat(np.exp(rng.uniform(np.log(5), np.log(200), runs)), checkpoints)
-    luck = np.repeat(rng.normal(0, scatter, runs), checkpoints) + rng.normal(0, 0.001, len(params))
-    table = {"run": np.repeat([f"r{n}" for n in range(runs)], checkpoints), "params": params, "total_tokens": total}
-    tokens = total * np.tile(share, runs)
-    loss = true_loss(params, tokens) * np.exp(luck)
-    return pd.DataFrame(table | {"schedule": "constant", "tokens": tokens, "loss": loss})
+from tests.ladders import scattered_ladder
 
 
 def thinned_and_whole(table):

@@ -11,7 +11,7 @@ from bayes_forecast.forecasting import resolve_hero
 from bayes_forecast.model.features import points_of
 from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.training_data import select_training_data
-from tests.ladders import SIZES, simulated_ladder
+from tests.ladders import SIZES, scattered_ladder, simulated_ladder, true_loss
 
 HERO = {"params": 1.5e10, "total_tokens": 3e11}
 
@@ -45,6 +45,12 @@ def test_errors_are_sized_to_the_slope(sweep):
 def test_many_rungs_at_the_same_scales_hardly_narrow_the_forecast(sweep):
     crowded = simulated_ladder(np.geomspace(SIZES[0], SIZES[-1], 16), np.geomspace(10, 40, 8), checkpoints=1)
     assert ending(crowded)[1] > 0.7 * ending(sweep)[1]
+
+
+def test_the_noise_of_a_large_sweep_does_not_move_its_forecast():
+    misses = [ending(scattered_ladder(400, scatter=0.02, seed=seed))[0] for seed in range(6)]
+    # One ladder's miss has a standard deviation of 1.5%; with the high-loss term fitting noise, their mean would be 3%.
+    assert np.mean(misses) == pytest.approx(np.log(true_loss(*HERO.values())), abs=0.02)
 
 
 def test_the_forecast_follows_the_largest_rungs_and_not_the_smallest(sweep):

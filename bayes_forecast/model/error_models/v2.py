@@ -20,6 +20,7 @@ WIDE, FIRST_STEPS = 0.1, 0.1  # a standard deviation of the law's log loss; a sh
 SHAPE_LENGTH = 0.6
 WANDER_LENGTH, WANDER_SHARE = 0.5, 0.3
 HIGH_LOSS_POWER, HIGH_LOSS_LENGTH, HIGH_LOSS_OWN = 1.5, 1.5, 0.2
+NEIGHBOURHOOD, RIDGE = 0.2, 1e-6
 TOLERATED_SETBACK = 0.04  # in log loss: seeds and tuning explain this much
 SETBACK_SPREAD = 3.0  # enough to free a failed rung even where the others' scatter is small
 ALIKE = 0.05  # features this close count as equal
@@ -105,9 +106,19 @@ class ErrorsV2(ErrorModel):
         own = (5 * matern(gap(along(points), along(points))) * same_run(points) + np.eye(len(points))) / 6
         own /= 1 + points.feature(MERGED)
         pattern = (1 - HIGH_LOSS_OWN) * matern(distance / HIGH_LOSS_LENGTH) + HIGH_LOSS_OWN * own
-        spread = self.settings.high_loss * np.maximum(excess, 0) ** HIGH_LOSS_POWER
+        spread = self.settings.high_loss * np.maximum(self._smoothed(points, excess), 0) ** HIGH_LOSS_POWER
         failed = SETBACK_SPREAD * self.setbacks(points, excess)
         return np.outer(spread, spread) * pattern + np.outer(failed, failed) * own
+
+    def _smoothed(self, points: Points, excess: np.ndarray) -> np.ndarray:
+        """Averaged over close neighbours, around a trend. Sized by many rows' own losses, a term fits their noise."""
+        terms = [np.arcsinh(values) for name, values in points.extra.items() if "." in name and name != MERGED]
+        size, tokens, *_ = place = [points.log_size, points.log_tokens, points.recent_lr, *terms]
+        design = np.transpose([np.ones(len(points)), *place, points.log_area, size**2, size * tokens, tokens**2])
+        trend = design @ np.linalg.solve(design.T @ design + RIDGE * np.eye(design.shape[1]), excess @ design)
+        weights = np.exp(-sum(gap(values, values) ** 2 for values in place) / (2 * NEIGHBOURHOOD**2))
+        weights *= self.same_ladder(points, points) * (1 + points.feature(MERGED))
+        return trend + weights @ (excess - trend) / weights.sum(axis=1)
 
     def _nearness(self, a: Points, b: Points) -> np.ndarray:
         """Matérn 5/2, which carries the slope of the largest rungs' residuals some way beyond them."""
