@@ -17,10 +17,18 @@ from bayes_forecast.errors import InputError
 from bayes_forecast.notes import Note, counted, listed
 from bayes_forecast.readers.cleaning import Run, Tally, clean, surviving
 from bayes_forecast.readers.layout import LongLayout, WideLayout, find_layout
-from bayes_forecast.readers.names import NothingLoggedError, Wanted, is_loss, named_columns, natural_order
+from bayes_forecast.readers.names import (
+    NothingLoggedError,
+    Wanted,
+    is_loss,
+    is_model_size,
+    named_columns,
+    natural_order,
+    size_in_name,
+)
 from bayes_forecast.readers.plans import is_dense
 from bayes_forecast.readers.sources import Source, describe, locate, open_tables, read_failures, split_selection
-from bayes_forecast.readers.table import Segment, by_run, check_run_count, is_selected
+from bayes_forecast.readers.table import Segment, Table, by_run, check_run_count, is_selected
 from bayes_forecast.runs.columns import Plan
 
 if TYPE_CHECKING:
@@ -30,6 +38,7 @@ _TOML_SECTION = re.compile(rb"^\s*(\[\[runs\]\]|\[hero\])\s*$", re.M)
 _MOST_OVERLAP = 0.25  # of the whole span, between launches of one run
 _MOST_JUMP = 0.1  # in loss, from one launch to the next
 _MOST_RESUMED_JUMP = 0.25  # the same, where the steps alone show that the launch was resumed from something
+_MOST_REPEAT_GAP = 0.02  # in loss, between two attempts at one run
 
 
 @dataclass
@@ -69,10 +78,10 @@ def load(source: Source, wanted: Wanted, folder: Path | None = None) -> Log:
         table.blocks = lambda _: ()  # frees the cells
     if not segments:
         raise NothingLoggedError(" ".join([f"{origin} has no rows of data to read.", *notes]), code="no_rows")
-    segments = [part for run in by_run(segments).values() for part in _part_versions(run, metrics, notes)]
     runs = by_run(segments)
-    check_run_count(origin, len(runs))
-    empty = dict.fromkeys(table.run for table in tables if table.run and table.run not in runs and not table.version)
+    empty = dict.fromkeys(table.run for table in tables if table.run and table.run not in runs)
+    segments = [part for run in runs.values() for part in _part_versions(run, metrics, notes)]
+    check_run_count(origin, len(by_run(segments)))
     if empty and not selection:
         notes.append(Note(f"Left out {counted(len(empty), 'run')} with no rows: {listed(empty, 12)}.", "silent_runs"))
     unread = list(dict.fromkeys(name for layout in layouts for name in layout.unread))
@@ -194,6 +203,10 @@ def are_one_run(segments: Sequence[Segment], metric: str) -> bool:
     curves = [curve for curve in (_curve([segment], metric) for segment in segments) if len(curve[0])]
     curves.sort(key=lambda curve: curve[0][0])
     is_told_apart = any(s.plan or s.table.version or s.table.stands_alone for s in segments)
+    sizes = {size_in_name(segment.name) for segment in segments} - {0}
+    settings = {(key, value) for s in segments for key, value in s.extras.items() if value == value != ""}
+    models = [key for key, _ in settings if key == "recipe" or is_model_size(key)]
+    is_told_apart = is_told_apart or len(sizes) > 1 or len(set(models)) < len(models)
     if is_told_apart or max((len(x) for x, _ in curves), default=0) < 2:
         return False
     overlap = 0.0
@@ -226,7 +239,7 @@ def _choose_metrics(
 
 
 def _part_versions(segments: list[Segment], metrics: list[str], notes: list[Note]) -> list[Segment]:
-    """Lightning numbers every launch in a folder, of whatever run. Those that continue no other get their own name."""
+    """Trainers number or date each launch in a folder, of whatever run. Those that continue no other get a name."""
     versions: dict[str, list[Segment]] = {}
     for segment in segments:
         versions.setdefault(segment.table.version, []).append(segment)
@@ -235,18 +248,22 @@ def _part_versions(segments: list[Segment], metrics: list[str], notes: list[Note
     chains: list[list[Segment]] = []
     for version, parts in versions.items():
         steps, trained = _steps(parts), [chain for chain in chains if len(_steps(chain)) > 1]
-        if len(steps) < 2 and any(steps.max(initial=0) <= _steps(chain)[-1] for chain in trained):
+        is_dated, curve = "version_" not in version, _curve(parts, metrics[0])
+        if not is_dated and len(steps) < 2 and any(steps.max(initial=0) <= _steps(chain)[-1] for chain in trained):
             notes.append(
                 Note(f"Left out {version}, which logged one step only, as validate() does.", "evaluation_only")
             )
             continue
         is_fresh = not len(steps) or (len(steps) > 1 and steps[0] < 1.5 * np.median(np.diff(steps)))
         jumps = [
-            (_jump(_curve(chain, metrics[0]), _curve(parts, metrics[0])), chain)
+            (_jump(_curve(chain, metrics[0]), curve), chain)
             for chain in reversed(trained)
-            if not is_fresh and _steps(chain)[0] < steps[0]
+            if not is_fresh and _steps(chain)[0] < steps[0] and _is_one_model(chain[-1].table, parts[0].table)
         ]
         jump, chain = min(jumps, key=lambda pair: pair[0], default=(np.inf, []))
+        if jump > _MOST_RESUMED_JUMP and is_dated:  # begun again from nothing, a run goes as it did before
+            chain = next((chain for chain in reversed(chains) if _repeats(_curve(chain, metrics[0]), curve)), [])
+            jump = 0 if chain else jump
         if jump <= _MOST_RESUMED_JUMP:
             chain += parts
         else:
@@ -324,8 +341,25 @@ def _jump(earlier: tuple[np.ndarray, np.ndarray], later: tuple[np.ndarray, np.nd
     if not len(x) or not len(next_x):
         return _MOST_RESUMED_JUMP
     # After a rollback, only the losses before the step gone back to are comparable.
-    levels = np.array([np.interp(next_x[0], x, loss), loss[max(np.searchsorted(x, next_x[0]) - 1, 0)]])
-    return float(np.abs(next_loss[0] / levels - 1).min())
+    last = max(np.searchsorted(x, next_x[0]) - 1, 0)
+    levels = [np.interp(next_x[0], x, loss)] * int(next_x[0] <= x[-1])
+    middle = last // 2
+    trend = 1.0
+    if 0 < x[middle] < x[last]:
+        trend = min(loss[last] / loss[middle], 1) ** (np.log(next_x[0] / x[last]) / np.log(x[last] / x[middle]))
+    return float(np.abs(next_loss[0] / np.array([*levels, trend * loss[last]]) - 1).min())
+
+
+def _repeats(earlier: tuple[np.ndarray, np.ndarray], later: tuple[np.ndarray, np.ndarray]) -> bool:
+    """Whether two curves agree, over the first half of the steps that they share, or share too few to tell."""
+    _, first, second = np.intersect1d(earlier[0], later[0], return_indices=True)
+    gaps = np.abs(later[1][second] / earlier[1][first] - 1)
+    return len(gaps) < 2 or bool(np.median(gaps[: len(gaps) // 2 + 1]) < _MOST_REPEAT_GAP)
+
+
+def _is_one_model(earlier: Table, later: Table) -> bool:
+    sizes = earlier.architecture | later.architecture
+    return len(dict(sizes)) == len(sizes)
 
 
 def _expand(pattern: str, folder: Path) -> list[str]:

@@ -190,7 +190,8 @@ def _replayed_from(last: float, since: np.ndarray) -> float:
     strides = np.diff(since)
     following = np.append(strides[1:], np.nan)[: len(strides)]
     is_replay = (strides > 0) & (since[1:] < last) & ~((following > 0) & (strides > 10 * following))
-    return float(since[:-1][is_replay].min(initial=np.inf))
+    went_back_twice = (strides < 0) & (since[:-1] < last) & (since[1:] > 0)
+    return float(np.append(since[:-1][is_replay], since[1:][went_back_twice]).min(initial=np.inf))
 
 
 def _is_shuffled(positions: np.ndarray) -> bool:

@@ -15,7 +15,14 @@ from bayes_forecast.notes import Note, counted
 from bayes_forecast.readers.assembly import Log, are_one_run, load, oldest_first, stated_plan, without_silent
 from bayes_forecast.readers.cleaning import Run, Tally, clean
 from bayes_forecast.readers.ladder_file import FILL_IN, FORMAT, GUESS
-from bayes_forecast.readers.names import PLAN_ROLES, NothingLoggedError, SeveralMetricsError, Wanted, named_columns
+from bayes_forecast.readers.names import (
+    PLAN_ROLES,
+    NothingLoggedError,
+    SeveralMetricsError,
+    Wanted,
+    named_columns,
+    size_in_name,
+)
 from bayes_forecast.readers.plans import is_dense
 from bayes_forecast.readers.sources import describe, locate
 from bayes_forecast.readers.table import Segment, by_run
@@ -42,8 +49,6 @@ _HERO = """\
 """
 _ABOUT_RUNS = ("silent_runs", "split_runs", "unread_runs", "evaluation_only", "skipped_source", "unfinished_runs")
 _NOT_A_NAME = re.compile(r"trainer_state|(eval_)?metrics|events\.out.*|checkpoint-\d+|version_\d+|lightning_logs")
-# As in pythia-1.4b, gpt_1p3B or the active part of 30B-A3B; but not a count of tokens or a batch.
-_SIZE_IN_NAME = re.compile(r"(?<![\d.])(?<!bs)(?<!tok)(?<!tokens)(a?)(\d+(?:[.p]\d+)?)([mb])(?![a-z\d]|.?tok)", re.I)
 
 
 @dataclass(frozen=True)
@@ -248,11 +253,8 @@ def _known_plan(entry: _Entry, sizes: dict[str, Plan]) -> tuple[Plan, dict[str, 
 
 def _guesses(entry: _Entry, unknown: list[str]) -> dict[str, tuple[float, str]]:
     guesses: dict[str, tuple[float, str]] = {}
-    sizes = _SIZE_IN_NAME.findall(entry.name)
-    if "params" in unknown and sizes:
-        _, number, unit = next((size for size in sizes[1:2] if size[0]), sizes[0])
-        count = round(float(number.lower().replace("p", ".")) * (1e6 if unit in "mM" else 1e9))
-        guesses |= {"params": (float(count), "from the run's name")} if count else {}
+    if "params" in unknown and (size := size_in_name(entry.name)):
+        guesses["params"] = (size, "from the run's name")
     if "total_tokens" in unknown:
         reason = "the last logged; if the run stopped early, give what was planned"
         stated = stated_plan(entry.segments, _metric(entry))

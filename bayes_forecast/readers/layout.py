@@ -20,11 +20,12 @@ from bayes_forecast.readers.names import (
     is_accuracy,
     is_loss,
     is_measured,
+    is_model_size,
     is_summary,
     role_of,
 )
 from bayes_forecast.readers.plans import out_of_range, parse_schedule
-from bayes_forecast.readers.table import MAX_EXTRA_COLUMNS, Segment, Table, check_run_count, witnesses
+from bayes_forecast.readers.table import MAX_EXTRA_COLUMNS, MAX_RUNS, Segment, Table, check_run_count, witnesses
 from bayes_forecast.runs.columns import PLAN_TEXTS, Plan, checked_setting
 from bayes_forecast.runs.numbers import format_count
 
@@ -39,11 +40,8 @@ _PANEL_COLUMN = re.compile(r"(?P<run>.+) - (?P<metric>.+?)(?P<band>__MIN|__MAX)?
 _NOT_RUNS = re.compile(
     r"_.*|epoch|(wall)?time(stamp)?|date|index|unnamed\d+|.*(acc|accuracy|norm|mfu|throughput|reward|score)"
 )
-_MODEL_SIZE = re.compile(
-    r"(?!.*(norm|batch|step|grad|lr|mem|update|rms|mean|std|max|min|seq|buffer|cache|queue|window|world|data))"
-    r".*(param|size|depth|width|layers|nlayer|dmodel|nembd|hidden).*"
-)
 _REMARKS = re.compile(r"(note|remark|comment|description|url|link|path|user|owner|tag)s?|created(at)?|runtime")
+_EVALUATION = re.compile(r"e?val|test|dev")
 _LAUNCH_COLUMN = re.compile(r".*(rank|attempt|launch|restart|job|host|gpu|worker|epoch|version).*")
 
 
@@ -88,7 +86,9 @@ class LongLayout:
         if self.value is None or not wanted.losses:
             self.value = None
             self.roles.pop("metric", None)
-        self.available: list[str] | None = list(self.others.values())
+        self.available: list[str] | None = [
+            name for name in self.others.values() if name != "epoch" or not table.is_log
+        ]
         self.unread: list[str] = []
         if self.value is not None:
             self._read([self.value])
@@ -102,6 +102,7 @@ class LongLayout:
         self._check_ranges()
         self._note_conventions()
         codes, names = self._runs()
+        self._refuse_steps_by_epoch(codes)
         extras = self._extras(codes, len(names))
         order: Literal["log", "table", "either"] = "either" if len(names) == 1 else "table"
         order = "log" if self.table.is_log else order
@@ -242,6 +243,27 @@ class LongLayout:
             cause = f"{self._column('step')[split][0]:g} is not a whole step. Write it without separators."
             raise self.reader.refusal(self.arrays[ROW][split][0], self.roles["step"], cause, "bad_value")
 
+    def _refuse_steps_by_epoch(self, runs: np.ndarray) -> None:
+        """A step that falls as the epoch rises is no rollback, and the log does not say how long an epoch is."""
+        position = next((at for at, name in self.others.items() if fold(name) == "epoch"), None)
+        if position is None or "step" not in self.roles or not self.wanted.losses:
+            return
+        steps = self._column("step")
+        back = np.flatnonzero((np.diff(steps) < 0) & (np.diff(runs) == 0) & (steps[1:] > 0))
+        if not len(back):
+            return
+        try:
+            read = ColumnReader(self.table, numbers=[position]).whole()
+        except InputError:
+            return
+        epochs = pd.Series(read[position]).groupby(read[ROW]).first().reindex(self.arrays[ROW]).ffill().to_numpy()
+        for index in back[epochs[back + 1] > epochs[back]][:1]:
+            cause = (
+                f"the step falls from {steps[index]:,.0f} to {steps[index + 1]:,.0f} as the epoch rises, so it is "
+                "counted within each epoch. Give the steps since the start of the run."
+            )
+            raise self.reader.refusal(self.arrays[ROW][index + 1], self.roles["step"], cause, "steps_by_epoch")
+
     def _parse_texts(self, role: str) -> tuple[np.ndarray, list[object]]:
         """A plan's text column as indices, NaN for a blank, into its distinct values."""
         distinct: dict[object, int] = {}
@@ -286,7 +308,7 @@ class LongLayout:
         keys = self._run_keys(named)
         codes = self._group(keys)
         splitters = []
-        for position in ([self.roles["seed"]] if "seed" in self.roles else []) + self._extra_columns():
+        for position in [self.roles[role] for role in ("seed", "lr") if role in self.roles] + self._extra_columns():
             if position != named and self._splits(position, codes):
                 splitters.append((position, codes, self._group([codes, self.arrays[position]])))
                 codes = splitters[-1][2]
@@ -300,11 +322,11 @@ class LongLayout:
             if len(set(names)) < len(names) and len(keys) > 1 and "state" not in self.roles:
                 names = [f"{name} {self._describe(row)}" for name, row in zip(names, firsts, strict=True)]
         for position, before, after in splitters:
-            title, texts = self.table.header[position], list(self.reader.texts[position])
+            title, texts = self.table.header[position], list(self.reader.texts.get(position, ()))
             parts = np.bincount(before[np.unique(after, return_index=True)[1]])
             is_seed = position == self.roles.get("seed")
             for index, row in enumerate(firsts):
-                text = texts[self.arrays[position][row]]
+                text = texts[self.arrays[position][row]] if texts else f"{self.arrays[position][row]:g}"
                 if text and (is_seed or parts[before[row]] > 1):
                     label = "seed" if is_seed else title
                     names[index] += f" {label} {text}" if is_seed or text[0].isdigit() else f" ({text})"
@@ -371,29 +393,41 @@ class LongLayout:
     def _splits(self, position: int, runs: np.ndarray) -> bool:
         """Whether rows that differ in this column are different runs, though they share a name."""
         values, name = self.arrays[position], fold(self.table.header[position])
+        if position == self.roles.get("lr"):  # a sweep under one name
+            is_few = not self.table.is_log and not np.isnan(values).any() and len(np.unique(values)) <= MAX_RUNS
+            return self.wanted.purpose == "ladder" and is_few and self._are_side_by_side(values, runs)
         if _is_constant(values, runs) and (values.all() or not values.any()):
             return False
-        tells_apart = name in ("seed", "recipe") or _MODEL_SIZE.fullmatch(name)
+        tells_apart = name in ("seed", "recipe") or is_model_size(name)
         if tells_apart and not _is_constant(np.where(values > 0, values, np.nan), runs):
             return True
         if _LAUNCH_COLUMN.fullmatch(name) or is_measured(name) or not self.wanted.losses:
             return False
-        # Otherwise, each of its values must bring a curve of its own, from the same first checkpoint.
-        axis = next((self._column(role) for role in ("step", "tokens") if role in self.roles), np.zeros(len(runs)))
-        logged = np.any([~np.isnan(self.arrays[loss]) for loss in self.reader.losses], axis=0) | np.zeros(
-            len(runs), bool
-        )
-        starts = pd.Series(axis[logged]).groupby([runs[logged], values[logged]]).min().groupby(level=0)
-        if not (starts.size() > 1).any() or (starts.nunique() > 1).any():
-            return False
         texts, title = list(self.reader.texts[position])[1:], self.table.header[position]
-        if {"train", "training"} & set(map(fold, texts)):
+        has_training = bool({"train", "training"} & set(map(fold, texts)))
+        has_both = has_training and any(_EVALUATION.match(fold(text)) for text in texts)
+        if not self._are_side_by_side(values, runs, anywhere=has_both):
+            return False
+        if has_training:
             raise InputError(
                 f"{self.table.origin} has a loss for each {title!r}: {listed(texts, 12)}. Choose one, as in "
                 f"{how_to_name('metric', title)} {option('metric', texts[-1])}.",
                 code="several_metrics",
             )
         return True
+
+    def _are_side_by_side(self, values: np.ndarray, runs: np.ndarray, *, anywhere: bool = False) -> bool:
+        """Whether each value brings a curve of its own: from one first checkpoint, or over much the same ones."""
+        axis = next((self._column(role) for role in ("step", "tokens") if role in self.roles), np.zeros(len(runs)))
+        logged = np.any([~np.isnan(self.arrays[loss]) for loss in self.reader.losses], axis=0)
+        points = pd.DataFrame({"run": runs, "value": values, "at": axis})[logged | np.zeros(len(runs), bool)]
+        points = points.drop_duplicates()
+        points["shared"] = points.duplicated(["run", "at"], keep=False)
+        curves = points.groupby(["run", "value"]).agg(start=("at", "min"), end=("at", "max"), shared=("shared", "mean"))
+        each = curves.groupby(level=0)
+        low, high = each.min(), each.max()
+        overlap = (low["end"] - high["start"] >= (high["end"] - low["start"]) / 2) & (high["shared"] > 0.5)
+        return bool((each.size() > 1).any() and (anywhere or (overlap | ~(low["start"] < high["start"])).all()))
 
     def _describe(self, row: int) -> str:
         parts = []

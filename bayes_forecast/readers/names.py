@@ -57,6 +57,13 @@ _LOSS = re.compile(r"loss|perplexity|cross.?entropy|(?<![a-z])(?:ppl|bpb|nll|xen
 _NOT_LOSS = re.compile(r"loss.?scale| vs samples$|__m(?:in|ax)$")
 _ACCURACY = re.compile(r"accuracy|exact.?match|pass.?(?:@|at).?\w|(?<![a-z])(?:acc|em|f1|err|error|top.?\d)(?![a-z])")
 _GAUGE = re.compile(r"norm|throughput|(?<![a-z])(?:mfu|tps)(?![a-z])")
+# Matched against folded names.
+_MODEL_SIZE = re.compile(
+    r"(?!.*(norm|batch|step|grad|lr|mem|update|rms|mean|std|max|min|seq|buffer|cache|queue|window|world|data))"
+    r".*(param|size|depth|width|layers|nlayer|dmodel|nembd|hidden).*"
+)
+# As in pythia-1.4b, gpt_1p3B or the active part of 30B-A3B; but not a count of tokens or a batch.
+_SIZE_IN_NAME = re.compile(r"(?<![\d.])(?<!bs)(?<!tok)(?<!tokens)(a?)(\d+(?:[.p]\d+)?)([mb])(?![a-z\d]|.?tok)", re.I)
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _INVISIBLE = str.maketrans("\u00a0\u202f", "  ", "\0\ufeff\u200b")
 _DEFUSED_FORMULA = re.compile(r"'+[=+\-@\t\r]")
@@ -99,6 +106,20 @@ def role_of(name: str) -> str | None:
 
 def is_active_count(name: str) -> bool:
     return fold(split_unit(name)[0]) in map(fold, _ACTIVE.split())
+
+
+def is_model_size(name: str) -> bool:
+    """Whether a setting of this name, such as `depth` or `n_layer`, tells one model from another."""
+    return bool(_MODEL_SIZE.fullmatch(fold(name)))
+
+
+def size_in_name(name: str) -> float:
+    """The count of parameters that a run's name suggests, or 0."""
+    sizes = _SIZE_IN_NAME.findall(name)
+    if not sizes:
+        return 0.0
+    _, number, unit = next((size for size in sizes[1:2] if size[0]), sizes[0])
+    return float(round(float(number.lower().replace("p", ".")) * _UNIT_SIZES[unit.lower()]))
 
 
 def is_loss(name: str) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.notes import listed
-from bayes_forecast.readers.names import fold, is_active_count, role_of
+from bayes_forecast.readers.names import fold, is_active_count, role_of, split_unit
 from bayes_forecast.runs.columns import COLUMNS, PLAN_COLUMNS, SCHEDULES, Plan
 from bayes_forecast.runs.numbers import format_count, parse_number
 from bayes_forecast.runs.phases import Phase, cut, mix_changes, parse_phases, phases_of, phases_text, settled_phases
@@ -27,6 +27,8 @@ _SCHEDULE_NAMES = {
 _MAY_BE_ZERO = ("step", "tokens", "samples", "lr", "warmup_tokens", "warmup_steps")
 _CONFIGURED = ("params", "total_params", "total_tokens", "total_steps", "batch_tokens", "sequence_length")
 _EXPERTS = re.compile(r"(moe)?(num|n)(local|routed|moe)?experts|moeexperts")
+_NOT_TRAINING = re.compile(r"(?<![a-z])(e?val|validat\w+|evaluat\w+|test|profil\w+|teacher)(?![a-z])", re.I)
+_LEAST = dict.fromkeys(("params", "total_params", "total_tokens"), 10_000)  # a smaller count lacks its unit
 _LARGEST = 1e100  # products of two counts stay finite
 _MOST_EMBEDDING = 2.2e9  # two tables of 128,000 by 8,192
 _BLANK: Plan = {name: math.nan if column.numeric else "" for name, column in COLUMNS.items()}
@@ -60,10 +62,10 @@ def plan_in_config(config: Mapping[str, object]) -> Plan:
     """
     numbers: list[tuple[str, float]] = []
     for path, value in sorted(config.items(), key=lambda item: "stop_after" not in item[0]):
-        name = path.replace(".", "/").rpartition("/")[2]
-        if len(name) > 2 and isinstance(value, str | int | float):
+        section, _, name = path.replace(".", "/").rpartition("/")
+        if len(name) > 2 and isinstance(value, str | int | float) and not _NOT_TRAINING.search(section):
             with suppress(InputError):
-                numbers.append((name, parse_number(str(value))))
+                numbers.append((name, parse_number(str(value)) * split_unit(name)[1]))
     numbers = [(name, number) for name, number in numbers if 0 < number < _LARGEST]
     sparse = any(is_active_count(name) or (_EXPERTS.fullmatch(fold(name)) and number > 1) for name, number in numbers)
     plan: Plan = {"sparse": True} if sparse else {}
@@ -71,7 +73,7 @@ def plan_in_config(config: Mapping[str, object]) -> Plan:
         role = "warmup_steps" if fold(name) == "warmupratio" and number < 1 else role_of(name)
         if role == "params" and not is_active_count(name) and (sparse or fold(name) == "numparameters"):
             role = "total_params"
-        if role in (*_CONFIGURED, "warmup_steps"):
+        if role in (*_CONFIGURED, "warmup_steps") and number >= _LEAST.get(role, 0):
             plan.setdefault(role, number)
     if plan.get("warmup_steps", 1) < 1 and "total_steps" in plan:
         plan["warmup_steps"] = float(math.ceil(round(plan["warmup_steps"] * plan["total_steps"], 6)))

@@ -46,7 +46,8 @@ class Table:
     unit: str = "row"
     run: str = ""  # the run that it belongs to, if no column says so
     run_id: str = ""
-    version: str = ""  # Lightning's version_N, which may or may not continue an earlier one
+    version: str = ""  # a launch's own folder, version_N or a date, which may or may not continue an earlier one
+    architecture: frozenset[tuple[str, str]] = frozenset()  # the sizes among the launch's hyperparameters
     stands_alone: bool = False  # never a launch of a run with another name
     is_log: bool = False  # written by a trainer: always in write order, and a blank is just another series
     stated: Plan = field(default_factory=dict)  # what a configuration beside the numbers says of the plan
@@ -140,7 +141,7 @@ def collect(origin: str, batches: Iterable[Batch], wanted: Wanted, *, unit: str,
             asked = wanted.names(name) or wanted.names(metric)
             named = named or asked
             # With no metric named, a second loss means that the user will be asked: one is enough to keep.
-            if asked or wanted.places(name) or (not wanted.metric and metric in losses[:1]):
+            if asked or wanted.places(name) or fold(name) == "epoch" or (not wanted.metric and metric in losses[:1]):
                 kept.add(key)
             else:
                 others.append(key)

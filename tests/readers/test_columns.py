@@ -146,3 +146,24 @@ def test_a_side_table_comes_as_plain_text(saved):
     table = read_text_table(saved("Our tasks\ntask;chance\npiqa;0,5\narc;25%\nlambada;\n"), ["task", "chance"])
     assert table.to_dict("list") == {"task": ["piqa", "arc", "lambada"], "chance": ["0.5", "0.25", ""]}
     assert read_text_table(saved("task\npiqa\n"), ["task"]).task.tolist() == ["piqa"]
+
+
+def two_curves(column, names, steps):
+    rows = [(step, name, 3 + at - step / 1e4) for at, name in enumerate(names) for step in steps[at]]
+    return pd.DataFrame(rows, columns=["step", column, "loss"]).sort_values("step", kind="stable").assign(run="a")
+
+
+def test_training_and_validation_rows_are_never_one_curve():
+    with refused("several_metrics", "split"):
+        read_runs(two_curves("split", ["train", "val"], [range(10, 1000, 10), [505]]))
+
+
+@pytest.mark.parametrize(("later", "runs"), [(range(200, 1001, 200), 2), (range(900, 1300, 100), 1)])
+def test_curves_over_the_same_checkpoints_stay_apart_wherever_they_begin(later, runs):
+    table = two_curves("dataset", ["c4", "code"], [range(100, 1001, 100), later])
+    assert len(read_runs(table)["loss"].plans) == runs
+
+
+def test_a_sweep_of_learning_rates_under_one_name_keeps_every_run():
+    runs = read_runs(two_curves("lr", [1e-3, 3e-3], [[100, 200, 300]] * 2))["loss"]
+    assert runs.checkpoints.groupby("run").loss.first().to_dict() == {"a lr 0.001": 2.99, "a lr 0.003": 3.99}

@@ -167,3 +167,70 @@ def test_a_long_log_is_read_as_line_by_line(saved, monkeypatch, trainer):
     for name, log in read_lives(path, metric="*").items():
         pd.testing.assert_frame_equal(log.rows, expected[name].rows)
         assert (len(log.rows), log.notes) == (301, expected[name].notes)
+
+
+def points(path, metric):
+    return read_live(path, metric=metric).rows[["step", "loss"]].values.tolist()
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "Epoch 1 | iter {i} step {s} | loss train: 9.0 | iter time: 12 ms\niter {i}: val loss {v}",
+        "step 7 global_step {s} val loss {v}",
+        "iter {s} | val loss {v} | step: 120ms",
+        "[batch={s}/1000]:\n\t Train loss: 9.0\n[Eval batch=10/10] Eval on lm data:\n\t val loss: {v}",
+        "[step={s}/1000]\n[eval=lm,step=10/10]\n    val loss={v}",
+        "Evaluating at step {s}/1000\nval loss: {v}",
+        "step: {k}k | val loss: {v}",
+    ],
+)
+def test_the_optimizers_step_is_told_from_other_counters(saved, template):
+    text = "".join(template.format(s=step, i=8 * step, k=step / 1000, v=loss) + "\n" for step, loss in POINTS)
+    assert points(saved(text), "val loss") == list(map(list, POINTS))
+
+
+@pytest.mark.parametrize(
+    ("template", "names"),
+    [
+        ("step={s} loss={t} split=train\nstep={s} loss={v} split=val", ["loss", "loss val"]),
+        ("step={s} dataset=c4 val_loss={t}\nstep={s} dataset=code val_loss={v}", ["val_loss c4", "val_loss code"]),
+    ],
+)
+def test_a_set_that_is_named_beside_a_loss_is_a_metric_of_its_own(saved, template, names):
+    logs = read_lives(saved(printed(template)), metric="*")
+    assert {name: log.rows.loss.iloc[0] for name, log in logs.items()} == dict(
+        zip(names, [4.6553, 4.6653], strict=True)
+    )
+
+
+@pytest.mark.parametrize(
+    ("header", "line"), [("", "Epoch {}/2, Step {}/200, Loss: 3.25\n"), ("epoch,step,loss\n", "{},{},3.25\n")]
+)
+def test_steps_that_begin_again_in_each_epoch_are_not_a_rollback(saved, header, line):
+    def log(*places):
+        return saved(header + "".join(line.format(*place) for place in places))
+
+    with refused("steps_by_epoch"):
+        read_live(log((1, 100), (1, 200), (2, 100), (2, 200)))
+    assert read_live(log((1, 100), (1, 200), (2, 300), (1, 200))).rows.step.tolist() == [100, 200]
+
+
+def test_a_loss_above_every_step_is_mentioned(saved):
+    log = read_live(saved(printed("validation loss: {v}\nstep {s} | loss: {t}")), metric="validation loss")
+    assert (len(log.rows), codes(log)) == (2, ["unplaced_points"])
+
+
+@pytest.mark.parametrize(
+    ("start", "plan"),
+    [
+        ("Total params: 124M\nEmbedding total params: 38M", {"params": 124e6}),
+        ("total params: 1.1G", {"params": 1.1e9}),
+        ("Total number of parameters in billions: 1.31", {"params": 1.31e9}),
+        ("total params: 1.31\ntotal_batch_size: 512", {}),
+        ("total_batch_size: 524288", {"batch_tokens": 524288}),
+    ],
+)
+def test_a_printed_count_is_taken_only_for_what_it_is(saved, start, plan):
+    runs = read_runs(saved(f"{start}\n" + printed("step={s} loss={t}")))["loss"]
+    assert runs.plans.select_dtypes(float).iloc[0].dropna().to_dict() == plan

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import sqlite3
 import threading
 from contextlib import closing
@@ -223,3 +224,26 @@ def test_a_server_by_address_and_by_link(store):
             server.shutdown()
     assert [log.rows[["run", "loss"]].values.tolist() for log in logs] == [[["b", 3.5]]] * 2
     assert f'source = "mlflow+http://127.0.0.1:{server.server_port}"' in draft.text
+
+
+@pytest.mark.parametrize("left", [("-wal",), ("-wal", "-shm")])
+def test_a_write_ahead_log_is_read_and_left_as_it_is(old_store, tmp_path_factory, left):
+    path, add, database = old_store
+    database.execute("PRAGMA journal_mode = wal")
+    add("hero", [("loss", 10, 3.5)])
+    database.commit()
+    folder = tmp_path_factory.mktemp("killed")
+    for end in ("", *left):
+        shutil.copy(f"{path}{end}", folder)
+    with untouched(folder):
+        assert read_live(folder / path.name).rows.loss.tolist() == [3.5]
+    assert read_live(path).rows.loss.tolist() == [3.5]
+
+
+def test_a_configuration_gives_the_length_of_training_and_counts_in_their_units(old_store):
+    path, add, database = old_store
+    settings = {"eval.max_steps": 50, "trainer.max_steps": 1000, "tokens_per_step": 2000, "n_params_M": 124}
+    add("hero", [("loss", 10, 3.5)], **settings)
+    database.commit()
+    plan = read_runs(path)["loss"].plans.iloc[0]
+    assert (plan.total_tokens, plan.params) == (2e6, 124e6)

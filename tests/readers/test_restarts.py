@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bayes_forecast.readers import read_live
+from bayes_forecast.readers import read_live, read_runs
 from bayes_forecast.readers.cleaning import surviving
 from tests.readers.checks import codes, counted, note
 from tests.readers.writers import json_lines, write_events
@@ -110,7 +110,12 @@ def test_event_files_are_ordered_by_time_not_by_name(tmp_path):
 
 @pytest.mark.parametrize(
     ("since", "expected"),
-    [([110, 120, 130, 110, 120], [100]), ([150, 160, 60, 70], []), ([210, 220, 110, 120, 210, 110], [100])],
+    [
+        ([110, 120, 130, 110, 120], [100]),
+        ([150, 160, 60, 70], []),
+        ([210, 220, 110, 120, 210, 110], [100]),
+        ([190, 150], [100]),
+    ],
 )
 def test_two_rollbacks_before_the_next_evaluation_are_like_one(saved, since, expected):
     records = [{"step": 100, "eval_loss": 4}, {"step": 200, "eval_loss": 9}]
@@ -230,3 +235,56 @@ def test_no_run_in_a_folder_vanishes_unmentioned(tmp_path, saved):
     assert log.rows.run.nunique() == 2
     assert "unstarted" in note(log, "silent_runs")
     assert "other" in note(log, "unread_runs")
+
+
+@pytest.mark.parametrize("copy", ["final", "checkpoint-best", "last-checkpoint"])
+def test_a_copy_of_a_checkpoint_is_no_run(tmp_path, saved, copy):
+    state(saved, "checkpoint-400", 400), state(saved, copy, 300)
+    log = read_live(tmp_path / "out")
+    assert (log.rows.step.tolist(), codes(log)) == ([100, 200, 300, 400], [])
+
+
+def test_a_checkpoint_left_by_another_run_is_that_run(tmp_path, saved):
+    state(saved, "checkpoint-400", 400), state(saved, "checkpoint-200", 200, level=3)
+    assert sizes(tmp_path / "out", "loss") == {"checkpoint-200": 2, "checkpoint-400": 4}
+
+
+@pytest.mark.parametrize(("shared", "runs", "code"), [(1, 2, "split_runs"), (100, 1, "unread_runs")])
+def test_trainer_states_that_part_ways_are_both_accounted_for(tmp_path, saved, shared, runs, code):
+    for last, loss in ((200, 3.5), (400, 3.6)):
+        history = [{"step": shared, "loss": 9}, {"step": 200, "loss": loss}, {"step": last, "eval_loss": loss}]
+        saved(json.dumps({"log_history": history}), f"out/checkpoint-{last}/trainer_state.json")
+    log = read_live(tmp_path / "out", metric="eval_loss")
+    assert (log.rows.run.nunique(), log.rows.step.max()) == (runs, 400)
+    assert "checkpoint-200" in note(log, code)
+
+
+def test_a_version_is_measured_against_the_trend_of_those_before(saved):
+    def falling(level, steps):
+        return [(step, "", level * (step / 100) ** -0.15) for step in steps]
+
+    # The resumed run's first loss is nearer to the last one of the other run.
+    early = [100, 200, 300, 400]
+    folder = lightning(saved, falling(4, early), falling(3.85, early), falling(4, [500, 600]))
+    assert sizes(folder, "val_loss") == {"version_0": 6, "version_1": 4}
+
+
+@pytest.mark.parametrize(("layers", "expected"), [(12, [6]), (24, [4, 2])])
+def test_versions_with_different_architectures_are_different_runs(saved, layers, expected):
+    folder = lightning(saved, trained(3.8), trained(3.8, 499, 599))
+    saved("n_layer: 12\nmax_steps: 400\n", "logs/version_0/hparams.yaml")
+    saved(f"n_layer: {layers}\nmax_steps: 600\n", "logs/version_1/hparams.yaml")
+    assert list(sizes(folder, "val_loss").values()) == expected
+
+
+@pytest.mark.parametrize(("steps", "level", "expected"), [((1, 7), 5.01, [6]), ((4, 7), 4.9, [6]), ((1, 7), 4, [4, 6])])
+def test_dated_folders_are_one_run_only_if_they_repeat_or_continue_it(tmp_path, steps, level, expected):
+    write_events(tmp_path / "Jan01_10-00-00_a", [(step, {"loss": 5}) for step in range(1, 5)], started=1)
+    write_events(tmp_path / "Jan01_11-00-00_b", [(step, {"loss": level}) for step in range(*steps)], started=2)
+    assert list(sizes(tmp_path, "loss").values()) == expected
+
+
+@pytest.mark.parametrize(("column", "values"), [("run", ["160M", "410M"]), ("depth", [8, 12])])
+def test_models_of_different_sizes_never_take_over_from_one_another(column, values):
+    parts = [curve(1000, 5000).assign(**{column: values[0]}), curve(6000, 9000).assign(**{column: values[1]})]
+    assert len(read_runs(pd.concat(parts))["loss"].plans) == 2

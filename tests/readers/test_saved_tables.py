@@ -5,7 +5,7 @@ import re
 import pandas as pd
 import pytest
 
-from bayes_forecast.readers import read_ladder, read_ladders, read_live
+from bayes_forecast.readers import read_ladder, read_ladders, read_live, read_runs
 from bayes_forecast.readers.sources import text
 from tests.readers.checks import codes, counted, note, refused
 
@@ -205,3 +205,8 @@ def test_averaged_and_sampled_exports_are_pointed_out(saved):
 def test_a_panel_against_tokens_ignores_its_step_columns(saved):
     log = read_live(saved("throughput/total_tokens,a - b - _step,a - b - loss\n1000,1,4\n2000,2,3\n"))
     assert log.rows[["run", "tokens", "loss"]].values.tolist() == [["a - b", 1000, 4], ["a - b", 2000, 3]]
+
+
+def test_an_accent_in_the_very_last_byte_costs_no_row(tmp_path):
+    (path := tmp_path / "runs.csv").write_bytes("step,loss,run\n1,4.0,plain\n1,3.0,café".encode("cp1252"))
+    assert read_runs(path)["loss"].checkpoints.set_index("run").loss.to_dict() == {"plain": 4, "café": 3}

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.notes import Note, listed
-from bayes_forecast.readers.names import NothingLoggedError, Wanted, natural_order
+from bayes_forecast.readers.names import NothingLoggedError, Wanted, is_model_size, natural_order
 from bayes_forecast.readers.sources import (
     console,
     delimited,
@@ -22,6 +22,7 @@ from bayes_forecast.readers.sources import (
     lm_eval,
     mlflow_store,
     tensorboard_events,
+    trainer_states,
     wandb_api,
 )
 from bayes_forecast.readers.sources.clients import without_credentials
@@ -46,7 +47,8 @@ _UNREAD_FORMATS = {
 # A trainer often writes several of these at once; the first kind found is read.
 _LOG_FILES = ("trainer_state.json", "eval_metrics.jsonl", "metrics.csv", "*tfevents*")
 # Folders that a trainer makes for each launch or checkpoint, rather than for each run.
-_LAUNCH = re.compile(r"version_\d+|(tmp-)?checkpoint-\d+|\d{8}-\d{4,6}|[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d.*")
+_VERSION = re.compile(r"version_\d+|\d{8}-\d{4,6}|[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d.*")
+_LAUNCH = re.compile(rf"{_VERSION.pattern}|(tmp-)?checkpoint-\d+")
 
 
 def locate(source: str | os.PathLike[str], folder: Path | None = None) -> Path | str:
@@ -143,12 +145,13 @@ def _open_folder(folder: Path, wanted: Wanted) -> list[Table]:
     tables = []
     for run, paths in runs.items():
         if kind == "trainer_state.json":
-            tables += _furthest_states(folder, run, paths, wanted, notes)
+            tables += trainer_states.open_furthest(folder, run, paths, wanted, notes)
             continue
         for path in paths:
-            versions = [part for part in path.relative_to(folder).parts if re.fullmatch(r"version_\d+", part)]
+            versions = [part for part in path.relative_to(folder).parts if _VERSION.fullmatch(part)]
             for table in _open_file(path, wanted):
                 table.run, table.version = table.run or run, "/".join(versions)
+                table.architecture = _architecture(path.with_name("hparams.yaml"))
                 tables.append(table)
     # Hugging Face keeps a run's events in its `runs` subfolder.
     unread = [
@@ -172,7 +175,9 @@ def _find_logs(folder: Path) -> tuple[dict[str, dict[str, list[Path]]], list[Not
         paths = sorted((path for path in folder.rglob(kind) if path.is_file()), key=natural_order)
         paths.sort(key=lambda path: natural_order(path.name.partition("tfevents")[2].split(".")[:2]))
         for path in paths:
-            run = "/".join(part for part in path.parent.relative_to(folder).parts if not _LAUNCH.fullmatch(part))
+            parts = [part for part in path.parent.relative_to(folder).parts if not _LAUNCH.fullmatch(part)]
+            is_copy = kind == "trainer_state.json" and parts and trainer_states.COPY.fullmatch(parts[-1])
+            run = "/".join(parts[:-1] if is_copy else parts)
             if path.stat().st_size:
                 kinds.setdefault(kind, {}).setdefault(run, []).append(path)
             else:  # a launch can die before it writes
@@ -182,43 +187,10 @@ def _find_logs(folder: Path) -> tuple[dict[str, dict[str, list[Path]]], list[Not
     return kinds, notes
 
 
-def _furthest_states(folder: Path, run: str, paths: list[Path], wanted: Wanted, notes: list[Note]) -> list[Table]:
-    """Each trainer state holds the whole history so far, so of those that begin alike the furthest is enough."""
-    launches: dict[Path, list[Path]] = {}
-    for path in paths:
-        launches.setdefault(path.parent.parent if "checkpoint-" in path.parent.name else path.parent, []).append(path)
-    histories: dict[str, tuple[float, Path, Table]] = {}
-    for launch, states in launches.items():
-        checkpoints = [path for path in reversed(states) if path.parent != launch]
-        for candidates in (checkpoints, [path for path in states if path.parent == launch]):
-            for path in candidates:
-                try:
-                    document = json_records.load_document(file := TextFile(path))
-                except InputError as problem:
-                    if problem.code != "bad_json" or len(paths) == 1:
-                        raise
-                    notes.append(Note(f"Skipped a trainer state: {problem}", "skipped_source"))
-                    continue
-                history = document.get("log_history") if isinstance(document, dict) else None
-                entries = [entry for entry in history or () if isinstance(entry, dict)]
-                reach = max(
-                    (entry["step"] for entry in entries if isinstance(entry.get("step"), int | float)), default=0
-                )
-                start = repr([entry.get(key) for entry in entries[:1] for key in ("step", "loss", "eval_loss")])
-                if start not in histories or reach >= histories[start][0]:
-                    histories[start] = (reach, path, json_records.open_json(file, document, wanted))
-                break
-    if not histories:
-        raise InputError(str(notes[-1]), code="bad_json")
-    found = [pair for pair in histories.values() if pair[0]] or list(histories.values())
-    for _, path, table in found:
-        table.run = run if len(found) == 1 else path.parent.relative_to(folder).as_posix()
-    if len(found) > 1:
-        names = listed(table.run for _, _, table in found)
-        notes.append(
-            Note(f"Took {names} in {folder} as different runs: their histories begin differently.", "split_runs")
-        )
-    return [table for _, _, table in found]
+def _architecture(path: Path) -> frozenset[tuple[str, str]]:
+    """The sizes in Lightning's hparams.yaml, which is not parsed as YAML since it may hold Python objects."""
+    settings = re.findall(r"^ *(\w+): (\d+)$", path.read_text(errors="replace"), re.M) if path.is_file() else []
+    return frozenset((name, value) for name, value in dict(settings).items() if is_model_size(name))
 
 
 def _open_file(path: Path, wanted: Wanted) -> list[Table]:

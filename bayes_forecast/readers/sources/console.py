@@ -13,24 +13,34 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bayes_forecast.errors import InputError
+from bayes_forecast.notes import Note
 from bayes_forecast.readers.names import Wanted, fold, is_accuracy, is_loss, role_of, without_colour
 from bayes_forecast.readers.plans import plan_in_config
 from bayes_forecast.readers.sources.text import TextFile
 from bayes_forecast.readers.table import Batch, Record, Table, collect
 from bayes_forecast.runs.columns import Plan
+from bayes_forecast.runs.numbers import parse_number
 
 _ZEROS = str.maketrans("123456789", "0" * 9)
 _WHOLE = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d++)"
 _NUMBER = rf"[-+]?(?:(?:{_WHOLE}(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf)\b)"
 _WORD = r"(?!(?i:nan|inf)\b)[A-Za-z_][\w/.@()-]*+"
 _STEP = re.compile(
-    r"(?<![\w/])(?<!per )(?:(?:global|trainer|train|optimizer)[_/]?)*"
-    r"(?:step|iter(?:ation|_num)?|(?:num_)?updates?|batch(?==\d+/)|s(?=:\d+ (?:t[er]l|eval):))\b"
-    rf"['\"]? *[:=#]? *\[?(?P<step>{_WHOLE})(?!\.\d*[1-9])(?: *(?:/|of) *(?P<total_steps>{_WHOLE}))?",
+    r"(?<![\w/])(?<!per )(?P<name>(?:(?:global|trainer|train|optimizer)[_/]?|global )*"
+    r"(?:step|iter(?:ation|_num)?|(?:num_)?updates?|batch(?==\d+/)|s(?=:\d+ (?:t[er]l|eval):)))\b"
+    rf"['\"]? *[:=#]? *\[?(?P<step>\d+(?:\.\d+)?k\b|{_WHOLE}(?!\.\d*[1-9]|[a-z]| ms\b))"
+    rf"(?: *(?:/|of) *(?P<total_steps>\d+(?:\.\d+)?k\b|{_WHOLE}))?",
     re.I,
 )
+# Where a line has several counters, the first of these that fits counts the optimizer's steps.
+_COUNTERS = ("global|optimizer|num_", "step", "")
+_EVALUATION_PROGRESS = re.compile(r"\b(?:e?val|validat)(?!.*\b(?:at|after)\b)", re.I)  # as in [Eval batch=10/10]
+_EPOCH = re.compile(r"\bepoch['\"]? *[:=]? *\[?(\d+(?:\.\d+)?)", re.I)
+_SET = re.compile(
+    r"\b(?:(?:split|mode|stage)[:=] *(e?val\w*|test)\b|(?:dataset|eval_set|domain)[:=] *([\w./-]+))", re.I
+)
 _PAIR = re.compile(
-    rf"(?<![\w/.@-])(?P<name>{_WORD}(?: {_WORD}){{0,4}})['\"]?(?: *[:=] *| +)['\"]?(?:tensor\()?"
+    rf"(?<![\w/.@=-])(?P<name>{_WORD}(?: {_WORD}){{0,4}})['\"]?(?: *[:=] *| +)['\"]?(?:tensor\()?"
     rf"(?P<value>{_NUMBER})(?P<unit>[A-Za-z]*)"
 )
 _LOSS_PAIR = re.compile(rf"loss\w*['\"]? *[:= ] *['\"]?{_NUMBER}", re.I)
@@ -39,20 +49,21 @@ _SPLIT = re.compile(r"(?<![\w/.-])(validation|validate|valid|val|evaluation|eval
 _OWN_SPLIT = re.compile(r"train|(?<![a-z])e?val(?!ue)|test", re.I)
 _SUMMARY = re.compile(r"best|final|last|min|max|mean|average", re.I)
 _TIME = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?")
-_COUNT = rf"({_WHOLE}(?:\.\d+)?(?: ?(?:[KMB]|million|billion)\b)?)"
-# What a launch prints of its plan, under the names of a configuration.
+_COUNT = rf"({_WHOLE}(?:\.\d+)?(?: ?(?:[KMBGT]|million|billion)\b)?)"
+# What a launch prints of its plan, under the names of a configuration. A small total_batch_size may be in sequences.
 _SETTINGS = {
     name: re.compile(pattern.replace("{}", _COUNT).replace("{=}", r"[ .:=|]+"), re.I)
     for name, pattern in {
-        "n_params": r"(?<!active )(?:number (?:of )?(?:trainable )?|total |num_)param(?:eter)?s{=}{}"
+        "n_params": r"(?<!active )(?<!embedding )(?:number (?:of )?(?:trainable )?|total |num_)param(?:eter)?s{=}{}"
         r"|^total +: (\d{1,3}(?:,\d{3}){2,})$|size: {} total parameters",
+        "n_params_in_billions": r"total number of parameters in billions{=}{}",
         "active_params": r"active(?: param(?:eter)?s)?{=}(\d{1,3}(?:,\d{3}){2,}|[\d.]+ ?[MB]\b)",
         "num_experts": r"\b(?:moe_)?num_experts{=}{}",
         "total_tokens": r"total number of training tokens{=}{}",
         "total_steps": r"total (?:optimization )?steps{=}{}",
         "warmup_steps": r"total steps \d+ \(warmup (\d+)\)",
-        "batch_tokens": r"(?:tokens per (?:iteration will be|iteration|step|batch)|total_batch_size){=}{}"
-        r"|{} tokens per (?:train )?step|total batch size {} =>",
+        "batch_tokens": r"(?:tokens per (?:iteration will be|iteration|step|batch)){=}{}"
+        r"|total_batch_size(?={=}[\d,]{5}){=}{}|{} tokens per (?:train )?step|total batch size {} =>",
         "batch_sequences": r"(?:global batch size|\b(?:global|train)_batch_size){=}{}",
         "sequence_length": r"(?:\bseq_length|sequence length|maximum context length){=}{}",
     }.items()
@@ -82,6 +93,8 @@ class _Shape:
     """Where lines of one shape hold what."""
 
     step: slice | None = None
+    counter: str = ""  # what the line calls its step
+    lesser: dict[str, slice] = field(default_factory=dict)  # its other counters, such as `iter` beside `step`
     fields: dict[str, slice] = field(default_factory=dict)
     planned: dict[str, slice] = field(default_factory=dict)
     may_set: bool = False  # whether it may print a setting
@@ -131,6 +144,12 @@ def open_console(file: TextFile, trainer: str, wanted: Wanted) -> list[Table]:
         table.stated = _plan(reading.settings[launch])
         tables.append(table)
     tables[0].notes = file.notes
+    if reading.unplaced:
+        text = (
+            f"Left out the loss on line {reading.unplaced} of {file.origin}, which is above every step. A loss on a "
+            "line of its own is placed at the step printed above it; if yours come first, print the step with them."
+        )
+        file.notes.append(Note(text, "unplaced_points"))
     return tables
 
 
@@ -149,6 +168,8 @@ class _Reading:
         self.names = _TRAINERS[trainer][1] if trainer else {}
         self.settings: list[dict[str, str]] = [{}]  # by launch
         self.step = ""  # the last one printed
+        self.lesser: dict[str, tuple[str, str]] = {}  # each other counter's last value, and the step beside it
+        self.unplaced = 0  # the first line with a loss, if no step stands above it
         self.has_records = False  # in this launch
 
     def read(self, file: TextFile) -> Iterator[tuple[int, Batch]]:
@@ -174,7 +195,7 @@ class _Reading:
         found = [self._parse(lines[rows[0]].as_py()) for rows in groups]
         shapes.update(zip(keys.dictionary.to_pylist(), found, strict=True))
         is_plain = not any(s.may_set or s.is_special or s.has_digits or (s.fields and not s.step) for s in found)
-        if not is_plain or not any(shape.fields for shape in found):
+        if not is_plain or self.lesser or any(s.lesser for s in found) or not any(shape.fields for shape in found):
             return None
         pieces, planned = [], None
         for rows, shape in sorted(zip(groups, found, strict=True), key=lambda pair: pair[0][-1]):
@@ -199,8 +220,10 @@ class _Reading:
             if shape is None or shape.has_digits:
                 shape = shapes[key] = self._parse(line)
             if shape.step:
-                self.step = line[shape.step]
-            if shape.fields and self.step:
+                self.step = self._count(line, shape.step, shape) if shape.lesser or self.lesser else line[shape.step]
+            if shape.fields and not self.step:
+                self.unplaced = self.unplaced or number
+            elif shape.fields:
                 record = {"step": self.step}
                 for name, place in shape.fields.items():
                     record[name] = line[place]
@@ -218,6 +241,14 @@ class _Reading:
                 self.settings[-1] |= printed
         yield self._finish((numbers, records), planned)
 
+    def _count(self, line: str, place: slice, shape: _Shape) -> str:
+        """The optimizer's step. A line with only a lesser counter is placed by the last one that had both."""
+        if shape.counter in self.lesser:
+            now, then, step = map(parse_number, (line[place], *self.lesser[shape.counter]))
+            return str(int(step + (now - then) // max(round(then / max(step, 1)), 1)))
+        self.lesser |= {name: (line[at], line[place]) for name, at in shape.lesser.items()}
+        return line[place]
+
     def _finish(self, batch: Batch, planned: tuple[str, _Shape] | None) -> tuple[int, Batch]:
         if planned:
             self.settings[-1] |= {name: planned[0][place] for name, place in planned[1].planned.items()}
@@ -231,21 +262,27 @@ class _Reading:
 
     def _parse(self, line: str) -> _Shape:
         line, shape = line[:4000], _Shape()
-        step = _STEP.search(line)
+        counters = list(_STEP.finditer(line))
+        step = next((one for kind in _COUNTERS for one in counters if re.search(kind, one["name"], re.I)), None)
         if step:
-            shape.step = slice(*step.span("step"))
+            shape.step, shape.counter = slice(*step.span("step")), fold(step["name"])
+            shape.lesser = {fold(one["name"]): slice(*one.span("step")) for one in counters}
+            del shape.lesser[shape.counter]
             shape.planned = {"total_steps": slice(*step.span("total_steps"))} if step["total_steps"] else {}
-            pairs = list(_PAIR.finditer(line[: step.start()] + "|" * len(step[0]) + line[step.end() :]))
+            pairs = list(_PAIR.finditer(_STEP.sub(lambda one: "|" * len(one[0]), line)))
         else:  # a loss on a line of its own belongs to the step printed above it
             alone = None if self.trainer else _PAIR.fullmatch(line, len(line) - len(line.lstrip()), len(line.rstrip()))
             pairs = [alone] if alone and not _SUMMARY.search(alone["name"]) else []
         metrics, others = self._fields(line, pairs)
         is_megatron = self.trainer == "megatron" and bool(shape.planned) and "|" in line
         if not metrics and not is_megatron:
-            return _Shape(shape.step, may_set=bool(_ANY_SETTING.search(line)))
+            if step and shape.planned and _EVALUATION_PROGRESS.search(line[: step.start()]):
+                return _Shape()
+            return _Shape(shape.step, shape.counter, may_set=bool(_ANY_SETTING.search(line)))
         if "total_weights" in others and all(name == "loss" for name in metrics):  # MaxText's tokens in a step
             shape.planned["batch_tokens"] = others["total_weights"]
         shape.fields = metrics | {name: place for name, place in others.items() if name != "total_weights"}
+        shape.fields |= {"epoch": slice(*epoch.span(1))} if (epoch := _EPOCH.search(line)) else {}
         time = _TIME.search(line) if self.wanted.purpose == "live" else None
         shape.fields |= {"timestamp": slice(*time.span())} if time else {}
         shape.is_special = is_megatron or (self.trainer == "nanochat" and "train/loss" in metrics)
@@ -255,6 +292,8 @@ class _Reading:
     def _fields(self, line: str, pairs: list[re.Match[str]]) -> tuple[dict[str, slice], dict[str, slice]]:
         """The places of a line's metrics, and of the other numbers that matter."""
         metrics, others, split = {}, {}, None
+        sets = _SET.findall(line) if pairs else []
+        subset = "".join(f" {name}" for _, name in sets if name)
         for pair in (pair for pair in pairs if not pair["unit"]):
             name, place = _NOISE.sub("", pair["name"]), slice(*pair.span("value"))
             name = _ABBREVIATIONS.get(name, name)
@@ -263,9 +302,10 @@ class _Reading:
                 others[name] = place
             elif is_loss(name) or is_accuracy(name) or self._is_named(name):
                 if split is None:  # as in "validation-web loss at iteration 100 on test set | lm loss value: 3.5"
-                    words = _SPLIT.findall(line, 0, pair.start())
-                    split = f" {words[-1][0].lower()}{max(subset for _, subset in words)}" if words else ""
+                    words = _SPLIT.findall(line, 0, pair.start()) or [(word, "") for word, _ in sets if word]
+                    split = f" {words[-1][0].lower()}{max(ending for _, ending in words)}" if words else ""
                 name += "" if _OWN_SPLIT.search(name) else split
+                name += subset if _OWN_SPLIT.search(name) and "train" not in name.lower() else ""
                 metrics[self.names.get(name, name)] = place
         repeats = [name for name in metrics if re.search("ppl|perplex", name, re.I) and not self._is_named(name)]
         if len(repeats) < len(metrics):  # a perplexity beside its loss is not another metric

@@ -6,11 +6,13 @@ creates files, so those are read directly.
 
 import os
 import re
+import shutil
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
 
@@ -55,12 +57,8 @@ class _Run:
 
 
 def open_database(path: Path, wanted: Wanted) -> list[Table]:
-    with path.open("rb") as file:
-        is_wal = file.read(19)[18:] == b"\x02"
-    # Even a reader creates the write-ahead log's files, unless told that there is no writer.
-    mode = "immutable=1" if is_wal and not Path(f"{path}-wal").exists() else "mode=ro"
     try:
-        with closing(sqlite3.connect(f"{path.resolve().as_uri()}?{mode}", uri=True)) as database:
+        with _read_only(path.resolve()) as uri, closing(sqlite3.connect(uri, uri=True)) as database:
             tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
             if not {"experiments", "runs", "metrics", "params"} <= tables:
                 message = f"{path} is a SQLite database but not an MLflow store. Export the table as CSV."
@@ -69,6 +67,21 @@ def open_database(path: Path, wanted: Wanted) -> list[Table]:
             return _tables(runs, str(path), wanted)
     except sqlite3.Error as problem:
         raise InputError(f"Cannot read the SQLite database {path}: {problem}.", code="unreadable_source") from problem
+
+
+@contextmanager
+def _read_only(path: Path) -> Iterator[str]:
+    """The database's address. Even a reader creates and changes a write-ahead log's files, unless kept from it."""
+    with path.open("rb") as file:
+        is_wal = file.read(19)[18:] == b"\x02"
+    if is_wal and not Path(f"{path}-wal").exists():
+        yield f"{path.as_uri()}?immutable=1"
+    elif not is_wal or Path(f"{path}-shm").exists():
+        yield f"{path.as_uri()}?mode=ro&readonly_shm=1"
+    else:  # the log cannot be read without its index, which has to be built somewhere
+        with TemporaryDirectory() as folder:
+            copy, _ = (shutil.copyfile(f"{path}{end}", Path(folder, f"store{end}")) for end in ("", "-wal"))
+            yield copy.as_uri()
 
 
 def open_folder(folder: Path, wanted: Wanted) -> list[Table]:

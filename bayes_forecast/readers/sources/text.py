@@ -18,7 +18,9 @@ class TextFile:
     def __init__(self, path: Path) -> None:
         self.path, self.origin = path, str(path)
         with path.open("rb") as file:
-            sample = file.read(8 * BLOCK_LENGTH).rstrip(_PART_OF_A_CHARACTER)  # it may end in the middle of one
+            sample = file.read(8 * BLOCK_LENGTH)
+        if not (whole := sample.rstrip(_PART_OF_A_CHARACTER)).isascii() or len(sample) == 8 * BLOCK_LENGTH:
+            sample = whole  # it may end in the middle of a character
         found = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=float("inf"), language_threshold=1.0).best()
         self.encoding = found.encoding if found else "utf_8"
         self.start = _plain(sample[: 2**16].decode(self.encoding, "replace"))
