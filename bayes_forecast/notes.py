@@ -4,8 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
-# Findings short of a problem that can still change the answer, and so stand beside it like warnings.
-PROMINENT = {"held_out_near_miss", "priors_overrule", "splits_rungs", "unused_columns"}
+_PROMINENT = {"held_out_near_miss", "priors_overrule", "splits_rungs", "unused_columns"}
 
 
 class Note(str):
@@ -38,6 +37,11 @@ class Finding:
 
 def problems(findings: Iterable[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.level == "problem"]
+
+
+def is_prominent(finding: Finding) -> bool:
+    """Whether it is short of a problem but can still change the answer, and so stands beside it like a warning."""
+    return finding.level == "note" and finding.code in _PROMINENT
 
 
 def listed(names: Iterable[object], most: int = 4) -> str:

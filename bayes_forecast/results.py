@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from bayes_forecast.errors import ForecastWarning
-from bayes_forecast.notes import PROMINENT, Finding, Note, listed, problems
+from bayes_forecast.notes import Finding, Note, is_prominent, listed, problems
 
 if TYPE_CHECKING:
     import numpy as np
@@ -78,7 +78,7 @@ class Result(Plottable):
 
 def cautions(result: Result) -> list[str]:
     """What stands under the answer: its warnings, and the notes that can change it."""
-    notes = [each for each in result.findings if each.level == "note" and each.code in PROMINENT]
+    notes = [each for each in result.findings if is_prominent(each)]
     return [*result.warnings, *(f"{each.text} {each.remedy}".strip() for each in notes)]
 
 

@@ -40,8 +40,8 @@ def plan_notes(member: Posterior, ladder: RunSet, hero: RunSet) -> tuple[list[No
             notes.append(Note(f"Likewise for {listed(others)}.", code))
     blank = ladder.plans.index[ladder.plans["total_params"].isna()]
     if len(blank) and {"sparsity_learnt", "sparsity_beyond_ladder", "sparsity_from_prior"} & by_code.keys():
-        which = "The rungs" if len(blank) == len(ladder.plans) else listed(blank)
-        text = f"{which}: without total_params, taken to be dense. If they have experts, add that column and fit again."
+        which = "the rungs" if len(blank) == len(ladder.plans) else listed(blank)
+        text = f"For lack of total_params, {which} count as dense. If they have experts, add that column and fit again."
         notes.append(Note(text, "rungs_taken_as_dense"))
     return [note for note in notes if note.code in LEARNT], [note for note in notes if note.code not in LEARNT]
 

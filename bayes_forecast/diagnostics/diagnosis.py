@@ -26,7 +26,7 @@ from bayes_forecast.fitting import Fit, Job, as_ladder, fit_all, require_fit
 from bayes_forecast.forecasting import HeroSource, hero_or_stand_in
 from bayes_forecast.inference.posterior import FEWEST_ESS, Posterior
 from bayes_forecast.intervals import interval_levels, records, summarise
-from bayes_forecast.notes import PROMINENT, Finding, Note, counted, problems
+from bayes_forecast.notes import Finding, Note, counted, is_prominent, problems
 from bayes_forecast.results import Result, warns
 from bayes_forecast.threads import single_threaded
 
@@ -94,7 +94,7 @@ class Diagnosis(Result):
         return self.fit.to_datatree(model)
 
     def _headline(self) -> list[str]:
-        notes = [each for each in self.findings if each.level == "note" and each.code not in PROMINENT]
+        notes = [each for each in self.findings if each.level == "note" and not is_prominent(each)]
         return [self.verdict, *(f"Note: {each.text} {each.remedy}" for each in notes)]
 
     def _answer(self) -> dict[str, object]:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from bayes_forecast.fitting import Fit
 from bayes_forecast.intervals import Row, loss_text, records
-from bayes_forecast.notes import Finding, problems
+from bayes_forecast.notes import Finding, is_prominent, problems
 from bayes_forecast.report.blocks import Alert, Block, Code, Heading, Paragraph, Problem, Table, section
 from bayes_forecast.report.charts import Tip
 from bayes_forecast.results import Result, cautions
@@ -86,9 +86,9 @@ def alerts(result: Result) -> list[Block]:
 
 
 def small_print(result: Result) -> list[Block]:
-    """The `assumptions` of a result, and the `findings` that are not among its `problem_alerts`."""
-    trust = section("Checks", [finding_text(finding) for finding in result.findings if finding.level != "problem"])
-    return [*trust, *section("What was assumed", result.assumptions)]
+    """The `assumptions` of a result, and the `findings` that are not among its `alerts`."""
+    rest = [each for each in result.findings if each.level != "problem" and not is_prominent(each)]
+    return [*section("Checks", list(map(finding_text, rest))), *section("What was assumed", result.assumptions)]
 
 
 def reproduction(fit: Fit, command: str | None) -> list[Block]:

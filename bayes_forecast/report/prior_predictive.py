@@ -9,7 +9,7 @@ from bayes_forecast.intervals import loss_text, records
 from bayes_forecast.model.variants import USER_REASON
 from bayes_forecast.report.blocks import Answer, Block, Table
 from bayes_forecast.report.charts import BLUE, GREY, Chart, Dots, Layer, Line, interval_layers
-from bayes_forecast.report.common import problem_alerts, small_print, span
+from bayes_forecast.report.common import alerts, small_print, span
 from bayes_forecast.report.diagnosis import SHARE_TEXT, run_bands
 from bayes_forecast.report.figures import Sheet, save_figure
 from bayes_forecast.report.ladder import EARLIEST_SHOWN, flops_text
@@ -32,7 +32,7 @@ def summary(prior: PriorPredictive) -> list[Block]:
     )
     return [
         *map(Answer, prior._headline()),
-        *problem_alerts(prior.findings),
+        *alerts(prior),
         Table(["prior", "90% range", "reason"], ranges, text_columns=3),
         *small_print(prior),
     ]

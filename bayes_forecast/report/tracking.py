@@ -153,7 +153,7 @@ def size_text(size: float | None) -> str:
 
 def _verdict(standing: Row) -> list[str]:
     said = []
-    if (factor := standing["compute_factor"]) is not None:
+    if (factor := standing["compute_factor"]) is not None and abs(factor - 1) > 0.005:
         change = (
             f"{factor:.1f} times the" if factor >= 2 else f"{abs(factor - 1):.0%} {'more' if factor > 1 else 'less'}"
         )
