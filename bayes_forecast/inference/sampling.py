@@ -2,8 +2,10 @@
 
 import logging
 import os
+import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Protocol
@@ -22,6 +24,7 @@ CHAINS, TUNE = 4, 250
 TARGET_ACCEPTS = (0.85, 0.95, 0.99)  # each further attempt takes smaller steps, and twice the draws
 FEW_ROWS = 100  # up to here, draws cost next to nothing
 MANY_PARAMETERS = 50
+_compiling = threading.Lock()  # PyTensor's flags are the whole process's
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,15 @@ def sample_posterior(model: LadderModel, *, seed: int, draws: int | None = None)
         return _sample(model, compiled, seed, draws)
 
 
+@contextmanager
+def exact_rounding() -> Iterator[None]:
+    """With fast math, code from PyTensor's own cache rounds otherwise than fresh code, and a seed's draws move."""
+    import pytensor
+
+    with _compiling, pytensor.config.change_flags(numba__fastmath=False):
+        yield
+
+
 def reference(model: LadderModel, laplace: Laplace) -> Compiled:
     """The PyMC model, through public calls alone."""
     import nutpie
@@ -80,9 +92,9 @@ def reference(model: LadderModel, laplace: Laplace) -> Compiled:
         return {name: trace[name].values if name in trace else np.full(shape, mode[name]) for name in mode}
 
     names = [variable.name for variable in built.unobserved_RVs if variable.name in mode]
-    return Compiled(
-        nutpie.compile_pymc_model(built, initial_points=start, jitter_rvs=set(), var_names=names), parameters
-    )
+    with exact_rounding():
+        compiled = nutpie.compile_pymc_model(built, initial_points=start, jitter_rvs=set(), var_names=names)
+    return Compiled(compiled, parameters)
 
 
 @cache

@@ -38,9 +38,9 @@ def fallback(monkeypatch, marin_fit):
     return calls
 
 
-def start(folder):
-    environment = os.environ | {"BAYES_FORECAST_CACHE": str(folder)}
-    return subprocess.Popen([sys.executable, "-c", CODE], env=environment, stdout=subprocess.PIPE, text=True)
+def start(folder, code=CODE, **variables):
+    environment = os.environ | {"BAYES_FORECAST_CACHE": str(folder)} | variables
+    return subprocess.Popen([sys.executable, "-c", code], env=environment, stdout=subprocess.PIPE, text=True)
 
 
 def finish(process):
@@ -54,6 +54,12 @@ def test_a_later_process_reuses_the_machine_code_and_gets_the_same_draws(raced):
     assert first[0] == second[0]
     assert len(list(folder.iterdir())) == 1
     assert finish(start(folder)) == (first[0], False)
+
+
+def test_the_draws_are_the_same_whatever_pytensor_has_cached(tmp_path):
+    code, flags = CODE.replace("compute", "default").replace("gamma", "alpha"), f"base_compiledir={tmp_path}"
+    cold, warm = (finish(start(tmp_path / name, code, PYTENSOR_FLAGS=flags)) for name in ("cold", "warm"))
+    assert cold == warm and warm[1]
 
 
 def test_a_corrupt_or_stale_entry_is_never_run(raced, tmp_path):

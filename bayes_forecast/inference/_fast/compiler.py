@@ -20,6 +20,7 @@ from pytensor.graph import Apply, Op, Variable, rewrite_graph
 from pytensor.link.numba.dispatch.basic import numba_funcify
 from pytensor.tensor import TensorVariable
 
+from bayes_forecast.inference.sampling import exact_rounding
 from bayes_forecast.model.error_models.base import rotated_variances
 from bayes_forecast.model.features import law_inputs
 from bayes_forecast.model.ladder_model import LadderModel
@@ -58,7 +59,7 @@ def log_density(model: LadderModel, joint: bool, w: TensorVariable, matrices: li
 def compile_callback(model: LadderModel, joint: bool) -> CFunc:
     w, inputs = pt.dvector(), [pt.dmatrix() for _ in range(4)]
     logp: Any = rewrite_graph(log_density(model, joint, w, inputs), include=("canonicalize", "stabilize"))
-    with warnings.catch_warnings():
+    with exact_rounding(), warnings.catch_warnings():
         warnings.simplefilter("ignore", numba.NumbaWarning)
         outputs: list[Any] = [logp, pytensor.grad(logp, w)]
         graph = pytensor.function([w, *inputs], outputs, mode="NUMBA", on_unused_input="ignore").vm.jit_fn
