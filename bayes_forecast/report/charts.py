@@ -22,6 +22,7 @@ BLUE, ORANGE, GREEN, RED, PURPLE, GREY, INK = (
     "#1c2430",
 )
 PALETTE = (BLUE, ORANGE, GREEN, PURPLE, RED, "#7a6a2f", "#c2568f", "#3a9fb5")
+LETTER = 0.02  # of upright text, as a share of the chart's height
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,11 +119,12 @@ class Chart:
             return list(enumerate(self.x_names, start=1))
         return [(x, self.x_text(x)) for x in ticks(left, right, log=self.log_x)]
 
-    def has_room_above(self, x: float) -> bool:
-        """Whether a rule's text belongs at the top, since the data nearest to it lie in the chart's lower half."""
+    def text_above(self, rule: Rule) -> bool:
+        """Whether its text belongs at the top. The legend is often there, so only if it does not fit under the data."""
         drawn = [layer for layer in self.layers if isinstance(layer, Line | Dots)]
         across, up = (np.concatenate([[], *(np.ravel(getattr(layer, name)) for layer in drawn)]) for name in "xy")
-        return bool(len(across) and up[np.abs(across - x).argmin()] < np.mean(self.limits()[1]))
+        (low, high), needed = self.limits()[1], min(LETTER * (len(rule.text) + 3), 0.5)
+        return bool(len(across) and up[np.abs(across - rule.x).argmin()] < low + needed * (high - low))
 
     def frozen(self) -> Chart:
         """Without functions or tables, so that a process which has not loaded pandas can draw it."""

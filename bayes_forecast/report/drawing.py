@@ -2,6 +2,7 @@
 
 import io
 import textwrap
+from functools import partial
 import warnings
 
 import numpy as np
@@ -43,8 +44,9 @@ def render(sheet: Sheet) -> Figure:
     title, caption = textwrap.fill(plain(title), int(width * 9)), textwrap.fill(plain(caption, 900), int(width * 14))
     above = 0.18 + LINE_HEIGHT * len(banner)
     top = above + 0.52 + LINE_HEIGHT * (title.count("\n") + 1)
-    bottom = 0.75 + 0.16 * len(caption.splitlines()) + 0.3 * any(map(_has_tall_ticks, charts))
-    height = rows * PANEL_HEIGHT - 1.0 + top + bottom
+    legend = max(map(_legend_below, charts))
+    bottom = 0.75 + legend + 0.16 * len(caption.splitlines()) + 0.3 * any(map(_has_tall_ticks, charts))
+    height = rows * PANEL_HEIGHT + (rows - 1) * legend - 1.0 + top + bottom
     figure = NotebookFigure(figsize=(width, height), dpi=130, facecolor="white")
     margins = {
         "left": 0.85 / width,
@@ -52,7 +54,7 @@ def render(sheet: Sheet) -> Figure:
         "top": 1 - top / height,
         "bottom": bottom / height,
     }
-    grid = figure.add_gridspec(rows, columns, wspace=0.2, hspace=0.3, **margins)
+    grid = figure.add_gridspec(rows, columns, wspace=0.2, hspace=0.3 + legend / (PANEL_HEIGHT - 1.0), **margins)
     for index, chart in enumerate(charts):
         draw_chart(figure.add_subplot(grid[index]), chart)
     figure.text(0.2 / width, 1 - 0.15 / height, "\n".join(banner), va="top", size=11, weight="bold", color=RED)
@@ -79,7 +81,12 @@ def draw_chart(axes: Axes, chart: Chart) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     if shown := chart.legend():
         labels = [plain(layer.label, 44) for layer in shown]
-        axes.legend([handles[id(layer)] for layer in shown], labels, fontsize=9, edgecolor="none", framealpha=0.8)
+        legend = partial(axes.legend, [handles[id(layer)] for layer in shown], labels, fontsize=9, edgecolor="none")
+        if _legend_below(chart):
+            gap = 5.4 if _has_tall_ticks(chart) else 4.2
+            legend(loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=gap, ncols=2)
+        else:
+            legend(framealpha=0.8)
 
 
 def png(figure: Figure) -> bytes:
@@ -100,6 +107,12 @@ def _has_tall_ticks(chart: Chart) -> bool:
     return bool(chart.x_names) or any("\n" in text for _, text in chart.x_ticks(*chart.limits()[0]))
 
 
+def _legend_below(chart: Chart) -> float:
+    """The inches that the legend takes under the axis. It goes there if it could cover the text of a rule."""
+    crowded = any(isinstance(layer, Rule) and layer.text and chart.text_above(layer) for layer in chart.layers)
+    return crowded * 0.2 * -(-len(chart.legend()) // 2)
+
+
 def _draw_layer(axes: Axes, layer: Layer, chart: Chart) -> Artist:
     if isinstance(layer, Level):
         place = axes.get_yaxis_transform()
@@ -117,7 +130,7 @@ def _draw_layer(axes: Axes, layer: Layer, chart: Chart) -> Artist:
     if isinstance(layer, Dots):
         return axes.plot(x, layer.y, "o", color=layer.colour, markersize=layer.size, markeredgewidth=0)[0]
     if layer.text:
-        height, side = (0.98, "top") if chart.has_room_above(layer.x) else (0.02, "bottom")
+        height, side = (0.98, "top") if chart.text_above(layer) else (0.02, "bottom")
         text, place = plain(layer.text, 40), axes.get_xaxis_transform()
         axes.text(layer.x, height, text, transform=place, rotation=90, ha="right", va=side, size=7.5, color=MUTED)
     return axes.axvline(layer.x, color=layer.colour, linewidth=1.2, linestyle=":")

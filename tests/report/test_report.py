@@ -77,3 +77,14 @@ def test_a_rules_text_keeps_clear_of_the_curve():
     figure = render(Sheet([Chart("", "", "", [Line([1, 2, 3], [3, 2, 1]), *rules])], ""))
     heights = {text.get_text(): text.get_position()[1] for text in figure.axes[0].texts}
     assert heights["early"] < 0.5 < heights["late"]
+
+
+@pytest.mark.parametrize("panels", [1, 3])
+def test_the_legend_covers_no_text(panels):
+    rules = [Rule(x, label=f"kind {x}", text="a long name for an event") for x in (2, 4, 6, 8, 9)]
+    chart = Chart("title", "x", "y", [Line([0, 2, 10], [10, 3, 0], label="curve"), *rules])
+    figure = render(Sheet([chart] * panels, "Title", "A caption. " * 30, columns=2))
+    figure.draw_without_rendering()
+    texts = figure.texts + [text for axes in figure.axes for text in (*axes.texts, axes.xaxis.label)]
+    boxes = [artist.get_window_extent() for artist in (*texts, *figure.axes)]
+    assert not any(axes.get_legend().get_window_extent().count_overlaps(boxes) for axes in figure.axes)
