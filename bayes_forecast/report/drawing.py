@@ -2,8 +2,8 @@
 
 import io
 import textwrap
-from functools import partial
 import warnings
+from functools import partial
 
 import numpy as np
 from matplotlib.artist import Artist
