@@ -3,6 +3,7 @@
 A line may be added there, never changed or removed. `UPDATE_SURFACE=1 pytest tests/test_surface.py` adds them.
 """
 
+import ast
 import inspect
 import json
 import os
@@ -70,6 +71,24 @@ def stored_files():
     yield from (f"law x.{name}" for name in (*FEATURES, *CONSTANTS))
 
 
+def codes():
+    """The words that the source passes as a `code`. Few inputs could raise them all."""
+    nodes = [node for path in Path(bf.__file__).parent.rglob("*.py") for node in ast.walk(ast.parse(path.read_bytes()))]
+    places = {"InputError": 1, "Note": 1}
+    for node in nodes:
+        if isinstance(node, ast.FunctionDef):
+            names = [argument.arg for argument in node.args.args if argument.arg != "self"]
+            places |= {node.name: names.index("code")} if "code" in names else {}
+    for call in (node for node in nodes if isinstance(node, ast.Call)):
+        if ast.unparse(call.func).endswith((".count", ".drop")) and len(call.args) < 2:  # pandas', not a tally's
+            continue
+        place = places.get(ast.unparse(call.func).split(".")[-1], len(call.args))
+        for given in (*call.args[place : place + 1], *(word.value for word in call.keywords if word.arg == "code")):
+            choices = (given.body, given.orelse) if isinstance(given, ast.IfExp) else (given,)
+            words = [choice.value for choice in choices if isinstance(choice, ast.Constant)]
+            yield from (f"code {word}" for word in words if word.isidentifier())
+
+
 def json_keys(result):
     for key, value in result.items():
         yield key
@@ -94,7 +113,8 @@ def outputs(cli):
 
 
 def test_the_public_surface_is_the_promised_one(cli, example_files, saved_hero):
-    current, locked = {*library(), *flags(), *stored_files(), *outputs(cli)}, set(LOCKED.read_text().splitlines())
+    current = {*library(), *flags(), *stored_files(), *codes(), *outputs(cli)}
+    locked = set(LOCKED.read_text().splitlines())
     if os.environ.get("UPDATE_SURFACE"):
         locked |= current
         LOCKED.write_text("\n".join(sorted(locked)) + "\n")

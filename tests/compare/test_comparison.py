@@ -173,3 +173,9 @@ def test_the_command_writes_a_report_in_which_names_stay_text(cli, tmp_path, mon
     assert ("<b>" in page, "=$x_$&lt;b&gt;" in page, result["fit_sha256"] in page) == (False, True, True)
     assert f"\n'{name}," in (tmp_path / "out" / "comparison.csv").read_text()
     assert "--overwrite" in cli("compare", LADDER, *words)[2]
+
+
+def test_a_fold_that_was_sampled_badly_is_noted():
+    with pytest.warns(bf.ForecastWarning):
+        comparison = bf.compare(LADDER, models=["default", "compute"], draws=20)
+    assert "fold_sampler" in codes(comparison.findings)

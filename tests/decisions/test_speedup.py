@@ -52,6 +52,14 @@ def test_every_pair_of_three_recipes_gets_its_true_speedup():
     assert result.to_dict()["sampler_ok"] and not result.warnings
 
 
+def test_a_ladder_that_the_joint_law_cannot_follow_is_a_problem():
+    zigzag = recipe(1, 1, ratios=(10, 40))
+    zigzag["loss"] *= 1 + 0.06 * np.array([1, -1, -1, 1, 1, -1, -1, 1])
+    with pytest.warns(bf.ForecastWarning):
+        result = bf.speedup({"old": recipe(1, ratios=(10, 40)), "new": zigzag})
+    assert "joint_misfit" in [finding.code for finding in problems(result.findings)]
+
+
 def test_one_runs_luck_is_no_part_of_a_trend(marin_fit):
     (member,) = marin_fit.members
     end = member.model.data.points[-1:]

@@ -288,6 +288,20 @@ def test_a_hero_unlike_the_ladder_is_warned_of(marin_fit, change, codes):
     assert [note.code for note in hero_warnings(marin_fit.ladder, hero)] == codes
 
 
+@pytest.mark.parametrize(
+    ("change", "codes"),
+    [
+        ({"peak_lr": 2e-3, "total_flops": 2e22}, []),
+        ({"peak_lr": 1e-4}, ["unlike_peak_lr"]),
+        ({"total_flops": 6e22}, ["flops_unlike_6nd"]),
+    ],
+)
+def test_a_heros_odd_learning_rate_or_flops_are_warned_of(change, codes):
+    ladder = bf.read_ladder(finals(peak_lr=1e-3))
+    hero, _ = resolve_hero(ladder, None, None, SMALL_HERO | change)
+    assert [note.code for note in hero_warnings(ladder, hero)] == codes
+
+
 @pytest.mark.parametrize(("metric", "codes"), [("eval/mmlu/bpb", ["task_loss"]), ("eval/c4/loss", [])])
 def test_a_tasks_own_loss_is_warned_of(metric, codes):
     ladder = bf.read_ladder(finals().rename(columns={"loss": metric}), metric=metric)

@@ -116,6 +116,8 @@ def test_a_bad_sampler_is_never_a_pass(marin_fit):
     stuck = bf.diagnose(with_member(marin_fit, sample_stats={**stats, "energy": np.sort(stats["energy"])}))
     assert "low_bfmi" in codes(stuck, "problem")
     assert not stuck.to_dict()["sampler_ok"]
+    thin_tails = with_member(marin_fit, health=replace(marin_fit.members[0].health, ess_tail=150))
+    assert "low_tail_ess" in codes(bf.diagnose(thin_tails), "note")
 
 
 def test_without_a_hero_one_stands_in_and_a_pinned_floor_is_noted():

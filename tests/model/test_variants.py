@@ -90,12 +90,27 @@ def test_a_copy_with_one_line_changed_is_a_new_variant(tmp_path):
         ('law = "whole-curve"', 'law = "mine"', "unknown_law"),
         ('law = "whole-curve"', 'format = 2\nlaw = "whole-curve"', "newer_format"),
         ("[errors]", "[errors", "bad_toml"),
+        ('["alpha", "beta"]', '["alpha", "alpha"]', "bad_correlation"),
     ],
 )
 def test_a_bad_variant_file_names_its_fault(tmp_path, old, new, code):
     (tmp_path / "bad.toml").write_text(model_path("default").read_text().replace(old, new))
     with pytest.raises(bf.InputError) as raised:
         bf.load_model(tmp_path / "bad.toml")
+    assert raised.value.code == code
+
+
+@pytest.mark.parametrize(
+    ("options", "code"),
+    [
+        ({"floor": 1.5, "priors": {"floor_share": 0.5}}, "floor_twice"),
+        ({"priors": dict.fromkeys(bf.load_model().priors, 0.5)}, "nothing_to_fit"),
+        ({"draws": 2}, "too_few_draws"),
+    ],
+)
+def test_options_that_leave_no_fit_are_refused(options, code):
+    with pytest.raises(bf.InputError) as raised:
+        bf.fit(MARIN / "ladder.csv", **options)
     assert raised.value.code == code
 
 

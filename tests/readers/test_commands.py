@@ -159,3 +159,11 @@ def test_a_source_is_never_the_output(saved):
     before = source.read_bytes()
     assert main(["import", str(source), "--overwrite"]) == 2
     assert source.read_bytes() == before
+
+
+@pytest.mark.parametrize("command", ["init", "import"])
+def test_the_source_is_never_the_output(saved, cli, command):
+    path = saved(TABLE.to_csv())
+    before = path.read_bytes()
+    assert cli(command, path, "--out", path, "--overwrite")[0] == 2
+    assert path.read_bytes() == before

@@ -79,6 +79,7 @@ def test_the_history_is_what_an_earlier_look_gave(planned, log, on_course):
 def test_early_evaluations_are_not_judged_and_move_nothing(planned, log):
     tracking = bf.track(planned.fit, scaled(log[:2], 1.3, 0))
     assert tracking.status == "too early to judge"
+    assert "no_evaluations" in [finding.code for finding in tracking.findings]
     assert final(tracking)["median"] == pytest.approx(planned.final["median"][0], rel=0.002)
     assert width(final(tracking)) == pytest.approx(width(planned.final.iloc[0]), rel=0.1)
 
