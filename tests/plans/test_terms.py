@@ -91,9 +91,10 @@ def test_repeats_are_learnt_from_rungs_that_repeat(repeated):
 
 
 def test_heavily_repeated_rungs_do_not_bend_the_base_law(plain, repeated):
-    unbent = pytest.approx(end(plain)[0], rel=SAMPLING)
-    assert end(fitted(repeated))[0] == unbent
-    assert end(fitted(repeated.drop(columns="unique_tokens")))[0] != unbent
+    heavily = repeated[repeated["unique_tokens"] < repeated["total_tokens"]]
+    for table in (repeated, heavily):
+        assert end(fitted(table))[0] == pytest.approx(end(plain)[0], rel=SAMPLING)
+    assert end(fitted(heavily.drop(columns="unique_tokens")))[0] != pytest.approx(end(plain)[0], rel=0.01)
 
 
 def test_repeats_that_no_rung_shows_come_from_the_prior(plain):
