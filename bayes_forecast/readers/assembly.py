@@ -15,30 +15,25 @@ import pandas as pd
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.notes import Note, counted, listed
-from bayes_forecast.readers.cleaning import Run, Tally, clean, surviving
+from bayes_forecast.readers.cleaning import Run, Tally, clean
+from bayes_forecast.readers.launches import are_one_run, begin_apart, in_order, oldest_first, part_versions, steps_of
 from bayes_forecast.readers.layout import LongLayout, WideLayout, find_layout
 from bayes_forecast.readers.names import (
     NothingLoggedError,
     Wanted,
     is_loss,
-    is_model_size,
     named_columns,
     natural_order,
-    size_in_name,
 )
 from bayes_forecast.readers.plans import is_dense
 from bayes_forecast.readers.sources import Source, describe, locate, open_tables, read_failures, split_selection
-from bayes_forecast.readers.table import Segment, Table, by_run, check_run_count, is_selected
+from bayes_forecast.readers.table import Segment, by_run, check_run_count, is_selected
 from bayes_forecast.runs.columns import Plan
 
 if TYPE_CHECKING:
     from bayes_forecast.readers.ladder_file import HeroEntry, LadderFile, RunEntry
 
 _TOML_SECTION = re.compile(rb"^\s*(\[\[runs\]\]|\[hero\])\s*$", re.M)
-_MOST_OVERLAP = 0.25  # of the whole span, between launches of one run
-_MOST_JUMP = 0.1  # in loss, from one launch to the next
-_MOST_RESUMED_JUMP = 0.25  # the same, where the steps alone show that the launch was resumed from something
-_MOST_REPEAT_GAP = 0.02  # in loss, between two attempts at one run
 
 
 @dataclass
@@ -80,7 +75,7 @@ def load(source: Source, wanted: Wanted, folder: Path | None = None) -> Log:
         raise NothingLoggedError(" ".join([f"{origin} has no rows of data to read.", *notes]), code="no_rows")
     runs = by_run(segments)
     empty = dict.fromkeys(table.run for table in tables if table.run and table.run not in runs)
-    segments = [part for run in runs.values() for part in _part_versions(run, metrics, notes)]
+    segments = [part for run in runs.values() for part in part_versions(run, metrics, notes)]
     check_run_count(origin, len(by_run(segments)))
     if empty and not selection:
         notes.append(Note(f"Left out {counted(len(empty), 'run')} with no rows: {listed(empty, 12)}.", "silent_runs"))
@@ -136,13 +131,11 @@ def assemble_launches(sources: Sequence[Source], wanted: Wanted) -> Assembly:
     for runs in named:
         for name, segments in runs.items():
             launches.setdefault(name, []).append(segments)
-    # A fork may carry its parent's history, but two runs do not begin at one step with different losses.
-    curves = [_curve([part for launch in launches[name] for part in launch], metric) for name in launches if name]
-    starts = {(x[0], float(f"{loss[0]:.4g}")) for x, loss in curves if len(x)}
-    if all(len(runs) == 1 for runs in named) and len(dict(starts)) == len(starts):
+    histories = [[part for launch in launches[name] for part in launch] for name in launches if name]
+    if all(len(runs) == 1 for runs in named) and not begin_apart(histories, metric):
         launches = {next(iter(launches)) if len(launches) == 1 else "": [next(iter(runs.values())) for runs in named]}
     for name, parts in launches.items():
-        segments = [segment for launch in _in_order([parts], metric) for segment in launch]
+        segments = [segment for launch in in_order([parts], metric) for segment in launch]
         assembly.runs.append(_join(name, segments, {}, assembly))
     return assembly
 
@@ -190,33 +183,6 @@ def assemble_entries(path: Path, file: LadderFile, entries: Sequence[RunEntry | 
     return assembly
 
 
-def oldest_first(segments: Sequence[Segment], metric: str) -> list[Segment]:
-    """Order launches that carry no dates. W&B lists the newest first, unless the user sorted them."""
-    if len(segments) < 2 or any(segment.dated for segment in segments):
-        return list(segments)
-    launches = [[segment] for segment in segments]
-    return [segment for (segment,) in _in_order([launches[::-1], launches], metric)]
-
-
-def are_one_run(segments: Sequence[Segment], metric: str) -> bool:
-    """Whether differently named segments take over from one another, in steps and in loss."""
-    curves = [curve for curve in (_curve([segment], metric) for segment in segments) if len(curve[0])]
-    curves.sort(key=lambda curve: curve[0][0])
-    is_told_apart = any(s.plan or s.table.version or s.table.stands_alone for s in segments)
-    sizes = {size_in_name(segment.name) for segment in segments} - {0}
-    settings = {(key, value) for s in segments for key, value in s.extras.items() if value == value != ""}
-    models = [key for key, _ in settings if key == "recipe" or is_model_size(key)]
-    is_told_apart = is_told_apart or len(sizes) > 1 or len(set(models)) < len(models)
-    if is_told_apart or max((len(x) for x, _ in curves), default=0) < 2:
-        return False
-    overlap = 0.0
-    for earlier, later in pairwise(curves):
-        overlap += max(0.0, min(earlier[0][-1], later[0][-1]) - later[0][0])
-        if later[0][0] == earlier[0][0] or _jump(earlier, later) > _MOST_JUMP:
-            return False
-    return overlap <= _MOST_OVERLAP * (max(x[-1] for x, _ in curves) - curves[0][0][0])
-
-
 def _choose_metrics(
     origin: str, layouts: list[LongLayout | WideLayout], wanted: Wanted
 ) -> tuple[list[str], list[Note]]:
@@ -236,43 +202,6 @@ def _choose_metrics(
         text = f"Took {metrics[0]!r}, the fit's metric; {origin} also has {listed(others, 12)}."
         return metrics, [Note(text, "metric_chosen")]
     return metrics, []
-
-
-def _part_versions(segments: list[Segment], metrics: list[str], notes: list[Note]) -> list[Segment]:
-    """Trainers number or date each launch in a folder, of whatever run. Those that continue no other get a name."""
-    versions: dict[str, list[Segment]] = {}
-    for segment in segments:
-        versions.setdefault(segment.table.version, []).append(segment)
-    if len(versions) < 2 or not metrics:
-        return segments
-    chains: list[list[Segment]] = []
-    for version, parts in versions.items():
-        steps, trained = _steps(parts), [chain for chain in chains if len(_steps(chain)) > 1]
-        is_dated, curve = "version_" not in version, _curve(parts, metrics[0])
-        if not is_dated and len(steps) < 2 and any(steps.max(initial=0) <= _steps(chain)[-1] for chain in trained):
-            notes.append(
-                Note(f"Left out {version}, which logged one step only, as validate() does.", "evaluation_only")
-            )
-            continue
-        is_fresh = not len(steps) or (len(steps) > 1 and steps[0] < 1.5 * np.median(np.diff(steps)))
-        jumps = [
-            (_jump(_curve(chain, metrics[0]), curve), chain)
-            for chain in reversed(trained)
-            if not is_fresh and _steps(chain)[0] < steps[0] and _is_one_model(chain[-1].table, parts[0].table)
-        ]
-        jump, chain = min(jumps, key=lambda pair: pair[0], default=(np.inf, []))
-        if jump > _MOST_RESUMED_JUMP and is_dated:  # begun again from nothing, a run goes as it did before
-            chain = next((chain for chain in reversed(chains) if _repeats(_curve(chain, metrics[0]), curve)), [])
-            jump = 0 if chain else jump
-        if jump <= _MOST_RESUMED_JUMP:
-            chain += parts
-        else:
-            chains.append(parts)
-    if len(chains) == 1:
-        return chains[0]
-    names = [f"{chain[0].name}/{chain[0].table.version}".strip("/") for chain in chains]
-    notes.append(Note(f"Took {listed(names, 12)} as different runs: none continues another.", "split_runs"))
-    return [replace(segment, name=name) for name, chain in zip(names, chains, strict=True) for segment in chain]
 
 
 def _runs_of(log: Log, notes: list[Note]) -> dict[str, list[Segment]]:
@@ -296,70 +225,6 @@ def without_silent(runs: dict[str, list[Segment]], metrics: list[str], notes: li
         Note(f"Left out {counted(len(silent), 'run')} without the metric: {listed(silent, 12)}.", "silent_runs")
     )
     return {name: segments for name, segments in runs.items() if name not in silent}
-
-
-def _in_order(orders: list[list[list[Segment]]], metric: str) -> list[list[Segment]]:
-    """The likeliest of these orders of launches, unless that by first step abandons fewer points.
-
-    The launch that starts first is the oldest, so a fork is followed even where its parent logged further.
-    """
-    positions = {id(launch): _curve(launch, metric)[0] for launch in orders[0]}
-
-    def start(launch: list[Segment]) -> float:
-        return positions[id(launch)].min(initial=np.inf)
-
-    def merit(order: list[list[Segment]]) -> tuple[bool, int]:
-        points = np.concatenate([positions[id(launch)] for launch in order])
-        return bool(len(points)) and points[0] == points.min(), int(surviving(points).sum())
-
-    best = max(orders, key=merit)
-    return max(best, sorted(best, key=start), key=merit)
-
-
-def _curve(segments: Sequence[Segment], metric: str) -> tuple[np.ndarray, np.ndarray]:
-    """The usable points, by step or else by tokens."""
-    positions, losses = [np.empty(0)], [np.empty(0)]
-    for segment in segments:
-        if metric in segment.metrics and {"step", "tokens"} & set(segment.axes):
-            positions.append(segment.axes["step" if "step" in segment.axes else "tokens"])
-            losses.append(segment.metrics[metric])
-    x, loss = np.concatenate(positions), np.concatenate(losses)
-    usable = np.flatnonzero(np.isfinite(x) & np.isfinite(loss) & (loss > 0))
-    usable = usable[np.argsort(x[usable], kind="stable")]
-    return x[usable], loss[usable]
-
-
-def _steps(segments: Sequence[Segment]) -> np.ndarray:
-    """The distinct steps of any series."""
-    steps = np.unique(np.concatenate([segment.axes.get("step", np.empty(0)) for segment in segments]))
-    return steps[~np.isnan(steps)]
-
-
-def _jump(earlier: tuple[np.ndarray, np.ndarray], later: tuple[np.ndarray, np.ndarray]) -> float:
-    """By what share a later curve begins away from an earlier one; the most that passes, if either is empty."""
-    (x, loss), (next_x, next_loss) = earlier, later
-    if not len(x) or not len(next_x):
-        return _MOST_RESUMED_JUMP
-    # After a rollback, only the losses before the step gone back to are comparable.
-    last = max(np.searchsorted(x, next_x[0]) - 1, 0)
-    levels = [np.interp(next_x[0], x, loss)] * int(next_x[0] <= x[-1])
-    middle = last // 2
-    trend = 1.0
-    if 0 < x[middle] < x[last]:
-        trend = min(loss[last] / loss[middle], 1) ** (np.log(next_x[0] / x[last]) / np.log(x[last] / x[middle]))
-    return float(np.abs(next_loss[0] / np.array([*levels, trend * loss[last]]) - 1).min())
-
-
-def _repeats(earlier: tuple[np.ndarray, np.ndarray], later: tuple[np.ndarray, np.ndarray]) -> bool:
-    """Whether two curves agree, over the first half of the steps that they share, or share too few to tell."""
-    _, first, second = np.intersect1d(earlier[0], later[0], return_indices=True)
-    gaps = np.abs(later[1][second] / earlier[1][first] - 1)
-    return len(gaps) < 2 or bool(np.median(gaps[: len(gaps) // 2 + 1]) < _MOST_REPEAT_GAP)
-
-
-def _is_one_model(earlier: Table, later: Table) -> bool:
-    sizes = earlier.architecture | later.architecture
-    return len(dict(sizes)) == len(sizes)
 
 
 def _expand(pattern: str, folder: Path) -> list[str]:
@@ -435,18 +300,18 @@ def stated_plan(segments: list[Segment], metric: str) -> Plan:
     if any(segment.table.stated != segments[0].table.stated for segment in segments):
         owners = set(clean(Run("", segments), metric, Tally(), is_loss=False)["segment"].tolist())
         if owners:
-            began = _steps([segments[min(owners)]]).min(initial=np.inf)
+            began = steps_of([segments[min(owners)]]).min(initial=np.inf)
             resumed = [
-                s for s in segments[max(owners) :] if not s.has(metric) and _steps([s]).min(initial=np.inf) > began
+                s for s in segments[max(owners) :] if not s.has(metric) and steps_of([s]).min(initial=np.inf) > began
             ]
-            resumed_from = [s for s in segments[: min(owners)] if _steps([s]).min(initial=np.inf) < began]
+            resumed_from = [s for s in segments[: min(owners)] if steps_of([s]).min(initial=np.inf) < began]
             segments = resumed_from + [segments[index] for index in sorted(owners)] + resumed
     plan = _layered([segment.table.stated for segment in segments])
-    batched = [segment for segment in segments if "batch_tokens" in segment.table.stated and len(_steps([segment]))]
+    batched = [segment for segment in segments if "batch_tokens" in segment.table.stated and len(steps_of([segment]))]
     if len({segment.table.stated["batch_tokens"] for segment in batched}) > 1:
         plan["batch_ramp"] = [(0, batched[0].table.stated["batch_tokens"])]
         for earlier, later in pairwise(batched):
-            first, before = _steps([later])[0], _steps([earlier])
+            first, before = steps_of([later])[0], steps_of([earlier])
             plan["batch_ramp"].append((before[before <= first].max(initial=0) + 1, later.table.stated["batch_tokens"]))
     return plan
 

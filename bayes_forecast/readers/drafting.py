@@ -12,9 +12,10 @@ import numpy as np
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.notes import Note, counted
-from bayes_forecast.readers.assembly import Log, are_one_run, load, oldest_first, stated_plan, without_silent
+from bayes_forecast.readers.assembly import Log, load, stated_plan, without_silent
 from bayes_forecast.readers.cleaning import Run, Tally, clean
 from bayes_forecast.readers.ladder_file import FILL_IN, FORMAT, GUESS
+from bayes_forecast.readers.launches import are_one_run, oldest_first
 from bayes_forecast.readers.names import (
     PLAN_ROLES,
     NothingLoggedError,

@@ -394,8 +394,10 @@ class LongLayout:
         """Whether rows that differ in this column are different runs, though they share a name."""
         values, name = self.arrays[position], fold(self.table.header[position])
         if position == self.roles.get("lr"):  # a sweep under one name
-            is_few = not self.table.is_log and not np.isnan(values).any() and len(np.unique(values)) <= MAX_RUNS
-            return self.wanted.purpose == "ladder" and is_few and self._are_side_by_side(values, runs)
+            if self.wanted.purpose != "ladder" or self.table.is_log or _is_constant(values, runs):
+                return False
+            is_few = not np.isnan(values).any() and len(np.unique(values)) <= MAX_RUNS
+            return is_few and self._are_side_by_side(values, runs)
         if _is_constant(values, runs) and (values.all() or not values.any()):
             return False
         tells_apart = name in ("seed", "recipe") or is_model_size(name)

@@ -154,16 +154,9 @@ def test_a_column_is_named_on_the_command_line(saved, capsys):
         assert read_ladder(out).plans.params.tolist() == [162e6, 61e6]
 
 
-def test_a_source_is_never_the_output(saved):
+@pytest.mark.parametrize("words", [["import"], ["import", "--out", "ladder.csv"], ["init", "--out", "ladder.csv"]])
+def test_a_source_is_never_the_output(saved, words):
     source = saved(TABLE.to_csv(), "ladder.csv")
     before = source.read_bytes()
-    assert main(["import", str(source), "--overwrite"]) == 2
+    assert main([*words, str(source), "--overwrite"]) == 2
     assert source.read_bytes() == before
-
-
-@pytest.mark.parametrize("command", ["init", "import"])
-def test_the_source_is_never_the_output(saved, cli, command):
-    path = saved(TABLE.to_csv())
-    before = path.read_bytes()
-    assert cli(command, path, "--out", path, "--overwrite")[0] == 2
-    assert path.read_bytes() == before

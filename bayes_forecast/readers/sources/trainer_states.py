@@ -17,8 +17,8 @@ COPY = re.compile(r"(final|best|last|latest)([-_]?(model|checkpoint|ckpt))?|chec
 
 @dataclass
 class _State:
-    path: Path
-    table: Table
+    file: TextFile
+    document: json_records.Json
     history: list[tuple[float, str]]  # each logged step, and its losses
 
     @property
@@ -31,7 +31,7 @@ def open_furthest(folder: Path, run: str, paths: list[Path], wanted: Wanted, not
     kept: list[_State] = []
     for path in reversed(paths):
         try:
-            state = _read(path, wanted)
+            state = _read(path)
         except InputError as problem:
             if problem.code != "bad_json" or len(paths) == 1:
                 raise
@@ -44,21 +44,23 @@ def open_furthest(folder: Path, run: str, paths: list[Path], wanted: Wanted, not
         shorter, further = sorted((state, relative), key=lambda one: (one.reach, len(one.history)))
         kept[kept.index(relative)] = further
         if shorter.history != further.history[: len(shorter.history)]:
-            text = f"Left out {shorter.path}, which branches off the run in {further.path} and ends no further."
-            notes.append(Note(text, "unread_runs"))
+            text = f"Left out {shorter.file.path}, which branches off the run in {further.file.path}"
+            notes.append(Note(f"{text} and ends no further.", "unread_runs"))
     if not kept:
         raise InputError(str(notes[-1]), code="bad_json")
-    for state in kept:
-        state.table.run = run if len(kept) == 1 else state.path.parent.relative_to(folder).as_posix()
-        state.table.stands_alone = len(kept) > 1
-    tables = [state.table for state in reversed(kept)]
+    tables = []
+    for state in reversed(kept):
+        table = json_records.open_json(state.file, state.document, wanted)
+        table.run = run if len(kept) == 1 else state.file.path.parent.relative_to(folder).as_posix()
+        table.stands_alone = len(kept) > 1
+        tables.append(table)
     if len(tables) > 1:
         names = listed(table.run for table in tables)
         notes.append(Note(f"Took {names} in {folder} as different runs: their histories differ.", "split_runs"))
     return tables
 
 
-def _read(path: Path, wanted: Wanted) -> _State:
+def _read(path: Path) -> _State:
     document = json_records.load_document(file := TextFile(path))
     entries = document.get("log_history") if isinstance(document, dict) else None
     history = []
@@ -67,7 +69,7 @@ def _read(path: Path, wanted: Wanted) -> _State:
             # train_loss is the mean that a finished run adds.
             losses = [value for key, value in entry.items() if key.endswith("loss") and key != "train_loss"]
             history += [(entry["step"], repr(losses))] if losses else []
-    return _State(path, json_records.open_json(file, document, wanted), history)
+    return _State(file, document, history)
 
 
 def _begin_alike(one: _State, other: _State) -> bool:
