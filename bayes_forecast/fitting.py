@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
-import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from concurrent.futures import Executor, ThreadPoolExecutor
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
@@ -17,7 +15,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xarray as xr
 
-from bayes_forecast.errors import ON_COMMAND_LINE, InputError, option
+from bayes_forecast.errors import InputError, option
 from bayes_forecast.inference import DEFAULT_SEED
 from bayes_forecast.inference.laplace import laplace_posterior, screened_model
 from bayes_forecast.inference.posterior import Posterior, handed_in
@@ -27,9 +25,9 @@ from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.laws import Law, adopt_law, find_law
 from bayes_forecast.model.variants import Floor, ModelSource, Priors, Variant, load_model
 from bayes_forecast.notes import Finding, Note, counted, problems
-from bayes_forecast.progress import progress
+from bayes_forecast.parallel import run_all
 from bayes_forecast.readers import Source, read_ladder
-from bayes_forecast.results import Plottable, quietly, warn_of
+from bayes_forecast.results import Plottable, warn_of
 from bayes_forecast.runs.runset import Ladder, RunSet
 from bayes_forecast.runs.sweeps import keep_best
 from bayes_forecast.threads import single_threaded
@@ -476,33 +474,3 @@ def fit_all[Key: Hashable](
 def _run(job: Job, law: Law) -> Fit:
     adopt_law(law)  # a worker process has not run the user's register_law
     return fit_variant(job.variant, job.ladder, job.seed, job.draws)
-
-
-def run_all[Key: Hashable, T](
-    calls: Mapping[Key, Callable[[], T]], executor: Executor | None, title: str
-) -> tuple[dict[Key, T], dict[Key, Note]]:
-    """What each call gives, or why it refused its input. Any other fault stops them all."""
-    # Threads suffice: the sampler releases the GIL, spreads its chains over cores, and they share compilations.
-    pool = executor or ThreadPoolExecutor(max(2, (os.cpu_count() or 1) // 3))
-    futures, results, failures = {}, {}, {}
-    try:
-        # Libraries that silence warnings for a moment can leave them so when threads interleave.
-        with warnings.catch_warnings(), progress(title, len(calls)) as advance:
-            futures = {key: pool.submit(_part, call, ON_COMMAND_LINE.get()) for key, call in calls.items()}
-            for key, future in futures.items():
-                try:
-                    results[key] = future.result()
-                except InputError as error:
-                    failures[key] = Note(str(error), error.code)
-                advance(1)
-    finally:
-        for future in futures.values():
-            future.cancel()
-        if executor is None:
-            pool.shutdown()
-    return results, failures
-
-
-def _part[T](call: Callable[[], T], on_command_line: bool) -> T:
-    ON_COMMAND_LINE.set(on_command_line)  # a worker does not inherit it
-    return quietly(call)

@@ -21,13 +21,13 @@ from bayes_forecast.fitting import (
     check_sampling,
     fit_all,
     matching,
-    run_all,
 )
 from bayes_forecast.forecasting import Forecast, HeroSource, forecast
 from bayes_forecast.intervals import as_intervals, final_sentence, interval_levels, records, summarise
 from bayes_forecast.model.error_models import gaussian_draws
 from bayes_forecast.model.variants import Floor, ModelSource, Priors, load_model
 from bayes_forecast.notes import Finding, Note, counted, problems
+from bayes_forecast.parallel import run_all
 from bayes_forecast.readers import Source, read_plan, read_runs
 from bayes_forecast.results import Result, merged_doubts, merged_notes, warns
 from bayes_forecast.runs.runset import Ladder, RunSet

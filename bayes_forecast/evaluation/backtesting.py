@@ -20,12 +20,13 @@ from bayes_forecast.evaluation.baselines import BASELINES, baseline_bands, shift
 from bayes_forecast.evaluation.cases import Case, case_folders, family_of, read_case, split_ladder
 from bayes_forecast.evaluation.comparison import named_variants
 from bayes_forecast.evaluation.scores import EARLIEST_SCORED, FIGURES, average, score_checkpoints
-from bayes_forecast.fitting import DEFAULT_SEED, LadderSource, as_ladder, check_sampling, fit_variant, run_all
+from bayes_forecast.fitting import DEFAULT_SEED, LadderSource, as_ladder, check_sampling, fit_variant
 from bayes_forecast.forecasting import forecast
 from bayes_forecast.intervals import interval_levels, records
 from bayes_forecast.model.laws import Law, adopt_law, find_law
 from bayes_forecast.model.variants import Floor, ModelSource, Priors, Variant
 from bayes_forecast.notes import Finding, Note, counted, listed
+from bayes_forecast.parallel import run_all
 from bayes_forecast.results import Result, merged_notes, warns
 from bayes_forecast.runs.columns import as_number
 from bayes_forecast.threads import single_threaded

@@ -160,7 +160,7 @@ def test_bad_models_and_priors_are_refused(settings, code):
 
 
 def test_the_command_writes_a_report_in_which_names_stay_text(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("bayes_forecast.fitting.ThreadPoolExecutor", Quick)
+    monkeypatch.setattr("bayes_forecast.parallel.ThreadPoolExecutor", Quick)
     name = "=$x_$<b>"
     (tmp_path / f"{name}.toml").write_text(cli("models", "compute")[1])
     words = ["--model", "default", "--model", tmp_path / f"{name}.toml", "--params", "23B", "--out", tmp_path / "out"]
