@@ -29,7 +29,10 @@ class Demo:
     voyage: Tracking
 
     def to_dict(self) -> dict[str, Any]:
-        return self.forecast.to_dict() | {"checkpoints": records(self.outcome), "voyage": self.voyage.to_dict()}
+        return self.forecast.to_dict() | {
+            "checkpoints": records(self.outcome),
+            "voyage": self.voyage.to_dict(),
+        }
 
 
 def run_demo() -> Demo:
@@ -38,7 +41,9 @@ def run_demo() -> Demo:
         for table in (pd.read_csv(MARIN / "ladder.csv"), pd.read_csv(MARIN / "hero.csv"))
     )
     published = pd.read_csv(MARIN / "published_forecast.csv")
-    issued = forecast(fit(ladder), hero.drop(columns="loss"), start_date=LAUNCH, tokens_per_day=TOKENS_PER_DAY)
+    issued = forecast(
+        fit(ladder), hero.drop(columns="loss"), start_date=LAUNCH, tokens_per_day=TOKENS_PER_DAY
+    )
     what_ifs: dict[str, Plan] = {
         "15T tokens": {"total_tokens": "15T"},
         "3T unique tokens, so 6 epochs": {"unique_tokens": "3T"},
@@ -48,7 +53,9 @@ def run_demo() -> Demo:
         forecast=issued,
         outcome=issued.table.assign(loss=hero["loss"]),
         published=published.assign(tokens=published["fraction"] * hero["total_tokens"].iloc[0]),
-        what_ifs={name: forecast(issued.fit, every_tokens=1e20, **plan) for name, plan in what_ifs.items()},
+        what_ifs={
+            name: forecast(issued.fit, every_tokens=1e20, **plan) for name, plan in what_ifs.items()
+        },
         target=target(issued.fit, loss=published["predicted_loss"].iloc[-1].round(3)),
         voyage=track(issued.fit, MARIN / "as_logged.csv", events=MARIN / "events.csv"),
     )

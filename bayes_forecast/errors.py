@@ -3,7 +3,12 @@
 from contextvars import ContextVar
 
 ON_COMMAND_LINE = ContextVar("on_command_line", default=False)
-_FLAGS = {"priors": "--prior", "intervals": "--interval", "models": "--model", "columns": "--column"}
+_FLAGS = {
+    "priors": "--prior",
+    "intervals": "--interval",
+    "models": "--model",
+    "columns": "--column",
+}
 
 
 class InputError(ValueError):
@@ -57,4 +62,6 @@ def option(keyword: str, value: object = None) -> str:
         return flag
     from shlex import quote
 
-    return " ".join(f"{flag} {quote(str(each))}" for each in (value if isinstance(value, list) else [value]))
+    return " ".join(
+        f"{flag} {quote(str(each))}" for each in (value if isinstance(value, list) else [value])
+    )

@@ -41,7 +41,9 @@ def staged_folder(folder: Path) -> Iterator[Path]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with _locked(folder) as is_alone:
-            for left in folder.glob(f"{_SCRATCH}*") if is_alone else ():  # by a command that was killed
+            for left in (
+                folder.glob(f"{_SCRATCH}*") if is_alone else ()
+            ):  # by a command that was killed
                 with suppress(OSError):
                     _clear(left)
             scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=folder))
@@ -110,7 +112,11 @@ def _clear(scratch: Path) -> None:
             path.replace(scratch.parent / path.name)
         elif path.name not in waiting:
             (scratch.parent / path.name).unlink(missing_ok=True)
-    for part in (scratch / "old", scratch / "added", scratch):  # in this order, should it be interrupted
+    for part in (
+        scratch / "old",
+        scratch / "added",
+        scratch,
+    ):  # in this order, should it be interrupted
         shutil.rmtree(part, ignore_errors=True)
 
 

@@ -39,7 +39,10 @@ ISSUED_LEVELS, ISSUED_DRAWS = np.arange(1, 200) / 200, 4000
 LIBRARIES = ("bayes-forecast", "pymc", "pytensor", "nutpie", "arviz", "numpy", "xarray")
 LadderSource = Source | Ladder
 FEWEST_DRAWS = 10
-MOST_KNOTS, FEWEST_KNOTS = 1000, 50  # checkpoints at which curves are drawn jointly: in all, and of a run
+MOST_KNOTS, FEWEST_KNOTS = (
+    1000,
+    50,
+)  # checkpoints at which curves are drawn jointly: in all, and of a run
 HANDED_IN = Finding(
     "sampler",
     "note",
@@ -82,17 +85,23 @@ class Fit(Plottable):
 
     _presenter = "ladder"
     ladder: Ladder
-    members: tuple[Posterior, ...]  # the heaviest first
+    components: tuple[Posterior, ...]  # the heaviest first
     weights: tuple[float, ...] = (1.0,)
     seed: int = DEFAULT_SEED
     issued: Issued | None = None
     date: str = field(default_factory=now)
-    versions: dict[str, str] = field(default_factory=lambda: {name: version(name) for name in LIBRARIES})
-    drift: Finding | None = None  # from loading, if the fit no longer gives the forecast that it stores
+    versions: dict[str, str] = field(
+        default_factory=lambda: {name: version(name) for name in LIBRARIES}
+    )
+    drift: Finding | None = (
+        None  # from loading, if the fit no longer gives the forecast that it stores
+    )
 
     def __repr__(self) -> str:
         about = f"<Fit of {self.model!r} to {self.metric!r} on {len(self.ladder.plans)} rungs>"
-        return "\n".join([*(f"Problem: {each.text}" for each in self.problems), about, repr(self.law)])
+        return "\n".join(
+            [*(f"Problem: {each.text}" for each in self.problems), about, repr(self.law)]
+        )
 
     def _repr_html_(self) -> str:
         return import_module("bayes_forecast.report.outputs").html(self)
@@ -100,12 +109,17 @@ class Fit(Plottable):
     @property
     def remarks(self) -> list[Finding]:
         """Where the draws came from, if that bears on trusting them."""
-        return [*([self.drift] if self.drift else []), *[HANDED_IN] * any(each.handed_in for each in self.members)]
+        return [
+            *([self.drift] if self.drift else []),
+            *[HANDED_IN] * any(each.handed_in for each in self.components),
+        ]
 
     @property
     def problems(self) -> list[Finding]:
         """Those of the draws themselves. The checks of the ladder go with each answer."""
-        causes = ["; ".join(each.health.problems) for each in self.members if each.health.problems]
+        causes = [
+            "; ".join(each.health.problems) for each in self.components if each.health.problems
+        ]
         texts = [f"The sampler cannot be trusted: {cause}." for cause in causes]
         return [
             *problems(self.remarks),
@@ -115,7 +129,7 @@ class Fit(Plottable):
     @property
     def law(self) -> FittedLaw:
         """The fitted law, which prints as a formula; its `table` has the intervals. Of the heaviest variant."""
-        return fitted_law(self.members[0].model, self.members[0].draws())
+        return fitted_law(self.main.model, self.main.draws())
 
     @property
     def metric(self) -> str:
@@ -125,18 +139,23 @@ class Fit(Plottable):
     @property
     def model(self) -> str:
         """The variant's name, or those of a combination with their weights."""
-        if len(self.members) == 1:
-            return self.members[0].name
+        if len(self.components) == 1:
+            return self.main.name
         return " + ".join(f"{weight:.0%} {member.name}" for member, weight in self.weighted)
 
     @property
     def posterior(self) -> xr.Dataset:
         """The parameters by chain and draw; in a combination, those of the heaviest variant."""
-        return self.members[0].to_dataset()
+        return self.main.to_dataset()
+
+    @property
+    def main(self) -> Posterior:
+        """The heaviest component."""
+        return self.components[0]
 
     @property
     def weighted(self) -> list[tuple[Posterior, float]]:
-        return list(zip(self.members, self.weights, strict=True))
+        return list(zip(self.components, self.weights, strict=True))
 
     def to_pymc(self, model: str | None = None) -> pm.Model:
         """The PyMC model whose posterior this is. `from_pymc` takes draws from it back.
@@ -167,18 +186,22 @@ class Fit(Plottable):
         xarray.DataTree
         """
         with single_threaded():
-            return import_module("bayes_forecast.diagnostics.datatree").datatree(self._member(model), self.seed)
+            return import_module("bayes_forecast.diagnostics.datatree").datatree(
+                self._member(model), self.seed
+            )
 
     def _member(self, name: str | None) -> Posterior:
-        members = {member.name: member for member in self.members}
+        members = {member.name: member for member in self.components}
         if name is not None and name not in members:
-            raise InputError(f"This fit has no variant {name!r}. It has: {', '.join(members)}.", "unknown_model")
-        return self.members[0] if name is None else members[name]
+            raise InputError(
+                f"This fit has no variant {name!r}. It has: {', '.join(members)}.", "unknown_model"
+            )
+        return self.main if name is None else members[name]
 
     def predict(self, runs: RunSet, count: int) -> Iterator[Predictive]:
         """Each member's view of fully planned runs, with its share of `count` draws."""
         counts = np.diff(np.rint(np.cumsum([0, *self.weights]) * count)).astype(int)
-        for member, share in zip(self.members, counts, strict=True):
+        for member, share in zip(self.components, counts, strict=True):
             if share:
                 yield member.predict(member.points(runs), share)
 
@@ -187,10 +210,14 @@ class Fit(Plottable):
         rng = np.random.default_rng(self.seed)
         if len(runs.checkpoints) > MOST_KNOTS:
             return self._interpolated(runs, count, rng)
-        curve, measured = np.concatenate([part.sample(rng) for part in self.predict(runs, count)], axis=1)
+        curve, measured = np.concatenate(
+            [part.sample(rng) for part in self.predict(runs, count)], axis=1
+        )
         return np.exp(curve), np.exp(measured)
 
-    def _interpolated(self, runs: RunSet, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def _interpolated(
+        self, runs: RunSet, count: int, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The curve is smooth, and its cost cubic: draw it at some checkpoints, and only the noise at all."""
         knots, weights = _knots(runs)
         parts = list(self.predict(replace(runs, checkpoints=runs.checkpoints.iloc[knots]), count))
@@ -199,7 +226,7 @@ class Fit(Plottable):
         curve, measured = at_knots @ weights, noise @ weights
         measured *= rng.standard_normal(measured.shape, dtype=np.float32)
         measured += curve
-        curve, measured = (above_floor(self.members[0].model, each) for each in (curve, measured))
+        curve, measured = (above_floor(self.main.model, each) for each in (curve, measured))
         return np.exp(curve, out=curve), np.exp(measured, out=measured)
 
 
@@ -210,10 +237,14 @@ def _knots(runs: RunSet) -> tuple[np.ndarray, np.ndarray]:
     most, knots = max(MOST_KNOTS // 2 // len(by_run), FEWEST_KNOTS), []
     for rows in by_run:
         rows = rows[np.unique(place[rows], return_index=True)[1]]
-        knots.append(rows[np.unique(np.rint(np.linspace(0, 1, most) ** 1.5 * (len(rows) - 1)).astype(int))])
+        knots.append(
+            rows[np.unique(np.rint(np.linspace(0, 1, most) ** 1.5 * (len(rows) - 1)).astype(int))]
+        )
     weights, first = np.zeros((sum(map(len, knots)), len(owner))), 0
     for rows, own in zip(by_run, knots, strict=True):
-        weights[first : first + len(own), rows] = [np.interp(place[rows], place[own], one) for one in np.eye(len(own))]
+        weights[first : first + len(own), rows] = [
+            np.interp(place[rows], place[own], one) for one in np.eye(len(own))
+        ]
         first += len(own)
     return np.concatenate(knots), weights
 
@@ -246,9 +277,14 @@ class MetricsFit:
 
     def __getitem__(self, metric: str) -> Fit:
         if metric in self.failures:
-            raise InputError(f"The fit of {metric!r} failed: {self.failures[metric]}", "metric_failed")
+            raise InputError(
+                f"The fit of {metric!r} failed: {self.failures[metric]}", "metric_failed"
+            )
         if metric not in self.fits:
-            raise InputError(f"This fit has no metric {metric!r}. It has: {', '.join(self.fits)}.", "unknown_metric")
+            raise InputError(
+                f"This fit has no metric {metric!r}. It has: {', '.join(self.fits)}.",
+                "unknown_metric",
+            )
         return self.fits[metric]
 
 
@@ -256,10 +292,17 @@ def matching(fit: MetricsFit, pattern: str | None) -> MetricsFit:
     """Only the metrics that match; all of them without a pattern."""
     if pattern is None:
         return fit
-    names = [name for name in (*fit.fits, *fit.failures) if fnmatchcase(name.casefold(), pattern.casefold())]
+    names = [
+        name
+        for name in (*fit.fits, *fit.failures)
+        if fnmatchcase(name.casefold(), pattern.casefold())
+    ]
     fits = {name: one for name, one in fit.fits.items() if name in names or name == pattern}
     if not fits:
-        raise InputError(f"No metric of this fit matches {pattern!r}. It has: {', '.join(fit.fits)}.", "unknown_metric")
+        raise InputError(
+            f"No metric of this fit matches {pattern!r}. It has: {', '.join(fit.fits)}.",
+            "unknown_metric",
+        )
     failures = {name: reason for name, reason in fit.failures.items() if name in names}
     return replace(fit, pattern=pattern, fits=fits, failures=failures)
 
@@ -307,7 +350,9 @@ def fit(
     >>> fit = bf.fit("ladder.csv", floor=(1.3, 1.7), priors={"alpha": (0.15, 0.3)})
     """
     variant = load_model(model).with_priors(priors, floor=floor)
-    return _warned(fit_variant(variant, as_ladder(ladder, metric, perplexity, exclude, best), seed, draws))
+    return _warned(
+        fit_variant(variant, as_ladder(ladder, metric, perplexity, exclude, best), seed, draws)
+    )
 
 
 def build_model(
@@ -384,7 +429,10 @@ def from_pymc(
         rungs = as_ladder(ladder, metric, perplexity, exclude, best)
         sampled = _screened(load_model(model or "default").with_priors(priors, floor=floor), rungs)
     elif priors or exclude or best or metric or perplexity or floor is not None:
-        raise InputError("A fit has its own priors and ladder. Give build_model's ladder instead.", "needs_ladder")
+        raise InputError(
+            "A fit has its own priors and ladder. Give build_model's ladder instead.",
+            "needs_ladder",
+        )
     else:
         rungs = replace(ladder.ladder, hero=ladder.issued.hero) if ladder.issued else ladder.ladder
         sampled = ladder._member(None if model is None else str(model)).model
@@ -403,25 +451,41 @@ def _screened(variant: Variant, ladder: Ladder) -> LadderModel:
 
 def require_fit(fit: object, function: str) -> Fit:
     if not isinstance(fit, Fit):
-        several = " For several metrics, pick one with fit[METRIC]." if isinstance(fit, MetricsFit) else ""
-        raise InputError(f"{function}() takes the result of fit() or load() for one metric.{several}", "not_a_fit")
+        several = (
+            " For several metrics, pick one with fit[METRIC]."
+            if isinstance(fit, MetricsFit)
+            else ""
+        )
+        raise InputError(
+            f"{function}() takes the result of fit() or load() for one metric.{several}",
+            "not_a_fit",
+        )
     return fit
 
 
-def laplace_fit(variant: Variant, ladder: Ladder, seed: int = DEFAULT_SEED, draws: int = 2000) -> Fit:
+def laplace_fit(
+    variant: Variant, ladder: Ladder, seed: int = DEFAULT_SEED, draws: int = 2000
+) -> Fit:
     """A stand-in for `fit_variant` that takes milliseconds: its draws come from the Laplace approximation."""
     with single_threaded():
-        return Fit(ladder, (laplace_posterior(screened_model(variant, ladder), seed, draws),), seed=seed)
+        return Fit(
+            ladder, (laplace_posterior(screened_model(variant, ladder), seed, draws),), seed=seed
+        )
 
 
 def check_sampling(seed: int, draws: int | None) -> None:
     if not 0 <= seed < 2**63:
         raise InputError(f"The seed is {seed}. Give a whole number from 0 to 2^63 - 1.", "bad_seed")
     if draws is not None and draws < FEWEST_DRAWS:
-        raise InputError(f"{draws} draws a chain are too few to check. Give at least {FEWEST_DRAWS}.", "too_few_draws")
+        raise InputError(
+            f"{draws} draws a chain are too few to check. Give at least {FEWEST_DRAWS}.",
+            "too_few_draws",
+        )
 
 
-def fit_variant(variant: Variant, ladder: Ladder, seed: int = DEFAULT_SEED, draws: int | None = None) -> Fit:
+def fit_variant(
+    variant: Variant, ladder: Ladder, seed: int = DEFAULT_SEED, draws: int | None = None
+) -> Fit:
     check_sampling(seed, draws)
     model = _screened(variant, ladder)
     from bayes_forecast.inference.sampling import sample_posterior
@@ -441,7 +505,8 @@ def as_ladder(
         source = read_ladder(source, metric=metric, perplexity=perplexity)
     elif perplexity or metric not in (None, source.metric):
         raise InputError(
-            "This ladder has been read already. Give metric and perplexity to read_ladder.", "read_already"
+            "This ladder has been read already. Give metric and perplexity to read_ladder.",
+            "read_already",
         )
     if names := [exclude] if isinstance(exclude, str) else list(exclude):
         note = Note(f"Excluded on request: {', '.join(names)}.", "excluded")
@@ -450,7 +515,9 @@ def as_ladder(
         source = keep_best(source)
     if (names or best) and len(source.plans) < 2:
         keyword = option("exclude") if names else option("best", True)
-        raise InputError(f"{keyword} leaves fewer than two rungs, and a fit needs two.", "too_few_rungs")
+        raise InputError(
+            f"{keyword} leaves fewer than two rungs, and a fit needs two.", "too_few_rungs"
+        )
     return source
 
 

@@ -82,10 +82,14 @@ class Forecast(Result):
     def to_datatree(self, model: str | None = None) -> xr.DataTree:
         """What `Fit.to_datatree` gives, and the hero's draws as the group `predictions`."""
         tree = self.fit.to_datatree(model)
-        chains = self.fit.members[0].shape[0]
+        chains = self.fit.main.shape[0]
         draws = self.draws.isel(draw=slice(self.draws.sizes["draw"] // chains * chains))
-        by_chain = draws.coarsen(draw=draws.sizes["draw"] // chains).construct(draw=("chain", "draw"))
-        tree["predictions"] = by_chain.assign_coords({dim: np.arange(size) for dim, size in by_chain.sizes.items()})
+        by_chain = draws.coarsen(draw=draws.sizes["draw"] // chains).construct(
+            draw=("chain", "draw")
+        )
+        tree["predictions"] = by_chain.assign_coords(
+            {dim: np.arange(size) for dim, size in by_chain.sizes.items()}
+        )
         return tree
 
     def _answer(self) -> dict[str, object]:
@@ -97,7 +101,9 @@ class Forecast(Result):
             "final": records(self.final),
             "checkpoints": records(self.table),
             "sampler_ok": sampler_ok(self.fit),
-            "sampler": [{"model": member.name, **asdict(member.health)} for member in self.fit.members],
+            "sampler": [
+                {"model": member.name, **asdict(member.health)} for member in self.fit.components
+            ],
         }
 
 
@@ -152,7 +158,7 @@ def forecast(
     with single_threaded():
         curve, loss = fit.sample(with_run_ends(runs), DRAWS)
         cooled = cooldown_columns(fit, runs)
-        learnt, unlearnt = plan_notes(fit.members[0], fit.ladder, runs)
+        learnt, unlearnt = plan_notes(fit.main, fit.ladder, runs)
     places = checkpoint_columns(runs)
     draws = xr.Dataset(
         {
@@ -164,13 +170,20 @@ def forecast(
     )
     final = pd.DataFrame({"run": runs.plans.index, **summarise(loss[:, ends], intervals)})
     if not (fit.issued and runs is fit.issued.hero):
-        fit = replace(fit, issued=Issued(runs, quantiles(loss[:, :shown], ISSUED_LEVELS), tuple(assumed)))
+        fit = replace(
+            fit, issued=Issued(runs, quantiles(loss[:, :shown], ISSUED_LEVELS), tuple(assumed))
+        )
     table = places.assign(**summarise(loss[:, :shown], intervals), **cooled)
     final["times_largest_rung"] = reach(fit.ladder, runs)
     if calendar:
         if runs.plans["total_tokens"].isna().any():
-            raise InputError(f"Dates need the hero's length. Give {option('total_tokens')}.", "incomplete_dates")
-        table["date"], final["date"] = calendar.dates(table["tokens"]), calendar.dates(runs.plans["total_tokens"])
+            raise InputError(
+                f"Dates need the hero's length. Give {option('total_tokens')}.", "incomplete_dates"
+            )
+        table["date"], final["date"] = (
+            calendar.dates(table["tokens"]),
+            calendar.dates(runs.plans["total_tokens"]),
+        )
         learnt.append(calendar.note)
     return Forecast(
         fit=fit,
@@ -194,7 +207,10 @@ def resolve_hero(
     """The hero, fully planned, and what was assumed: from `hero`, else the saved plan, else the ladder's."""
     changes = {name: value for name, value in (plan or {}).items() if value is not None}
     spacing = Spacing(
-        *(parse_number(every) if isinstance(every, str) else every for every in (every_tokens, every_steps))
+        *(
+            parse_number(every) if isinstance(every, str) else every
+            for every in (every_tokens, every_steps)
+        )
     )
     if hero is None and issued and not changes and spacing == Spacing():
         return issued.hero, list(issued.assumptions)
@@ -203,7 +219,12 @@ def resolve_hero(
     base = hero if hero is None or isinstance(hero, RunSet) else read_plan(hero)
     read = base.reading_notes if base else ()
     earlier = issued.hero if issued else ladder.hero
-    if base and earlier and len(earlier.plans) == 1 and base.plans[list(SCALE)].isna().all(axis=None):
+    if (
+        base
+        and earlier
+        and len(earlier.plans) == 1
+        and base.plans[list(SCALE)].isna().all(axis=None)
+    ):
         # A plan that lists only checkpoints, or only a schedule, is for the run that was planned before.
         base = with_plan_of(base, earlier)
     runs, assumed = plan_hero(ladder, base, changes, spacing)
@@ -218,9 +239,15 @@ def plan_text(plan: PlanView) -> str:
         for name in ("params", "total_params", "total_tokens", "total_flops")
     )
     size = f"{size} active of {total}" if size and total not in ("", size) else size
-    parts = [size and f"{size} parameters", tokens and f"{tokens} tokens", "" if size and tokens else f"{flops} FLOPs"]
+    parts = [
+        size and f"{size} parameters",
+        tokens and f"{tokens} tokens",
+        "" if size and tokens else f"{flops} FLOPs",
+    ]
     unique = plan.get("unique_tokens")
-    epochs = plan["total_tokens"] / unique if tokens and pd.notna(unique) else plan.get("epochs") or 1
+    epochs = (
+        plan["total_tokens"] / unique if tokens and pd.notna(unique) else plan.get("epochs") or 1
+    )
     parts.append(f"{epochs:.3g} epochs" if epochs > 1.01 else "")
     schedule = "" if plan["schedule"] in ("", "other") else f"{plan['schedule']} schedule"
     return ", ".join(filter(None, [*parts, "in phases" if plan.get("phases") else schedule]))
@@ -229,7 +256,9 @@ def plan_text(plan: PlanView) -> str:
 def checkpoint_columns(runs: RunSet) -> pd.DataFrame:
     """`run`, `progress`, and `tokens` and `step` where they are known: how every table names a checkpoint."""
     rows = runs.checkpoints
-    table = pd.DataFrame({"run": rows["run"].astype(str), "tokens": rows["tokens"], "progress": runs.progress})
+    table = pd.DataFrame(
+        {"run": rows["run"].astype(str), "tokens": rows["tokens"], "progress": runs.progress}
+    )
     table["step"] = rows["step"].round().astype("Int64")
     return table.dropna(axis=1, how="all")
 
@@ -248,10 +277,14 @@ def with_run_ends(runs: RunSet) -> RunSet:
     plans = runs.plans[run_ends(runs) >= len(runs.checkpoints)]
     steps = (plans["total_tokens"] / plans["batch_tokens"]).round()
     added = pd.DataFrame({"tokens": plans["total_tokens"], "step": steps}).reset_index()
-    return replace(runs, checkpoints=complete_columns(runs.plans, pd.concat([runs.checkpoints, added]))[1])
+    return replace(
+        runs, checkpoints=complete_columns(runs.plans, pd.concat([runs.checkpoints, added]))[1]
+    )
 
 
-def has_hero(ladder: Ladder, issued: Issued | None, hero: HeroSource | None, plan: PlanView) -> bool:
+def has_hero(
+    ladder: Ladder, issued: Issued | None, hero: HeroSource | None, plan: PlanView
+) -> bool:
     return any(part is not None for part in (hero, issued, ladder.hero, *plan.values()))
 
 
@@ -263,7 +296,9 @@ def hero_or_stand_in(
         return resolve_hero(ladder, issued, hero, plan)
     runs, assumed = plan_hero(ladder, None, {"total_flops": STAND_IN_REACH * ladder.flops.max()})
     note = f"No hero is planned, so one with {STAND_IN_REACH} times the largest rung's compute stands in."
-    note += f" Give {option('hero')}, or {option('params')} and {option('total_tokens')}, for your own."
+    note += (
+        f" Give {option('hero')}, or {option('params')} and {option('total_tokens')}, for your own."
+    )
     return runs, [Note(note, "stand_in_hero"), *assumed]
 
 
@@ -272,18 +307,31 @@ def cooldown_columns(fit: Fit, runs: RunSet) -> dict[str, np.ndarray]:
 
     There are no columns where nothing is left to forecast, or where a law knows nothing of the learning rate.
     """
-    if not runs.has_curves or not all(RATES & set(member.model.law.reads) for member in fit.members):
+    if not runs.has_curves or not all(
+        RATES & set(member.model.law.reads) for member in fit.components
+    ):
         return {}
     rng, parts = np.random.default_rng(fit.seed), []
     for member, weight in fit.weighted:
         if count := round(weight * COOLED_DRAWS):
-            points, z = cooled_points(member.model.data.scaling, runs), rng.standard_normal((count, 1))
+            points, z = (
+                cooled_points(member.model.data.scaling, runs),
+                rng.standard_normal((count, 1)),
+            )
             # Each fork stands alone, so the covariance between them is never needed.
             views = (
                 member.predict(points[start : start + COOLED_CHUNK], count)
                 for start in range(0, len(points), COOLED_CHUNK)
             )
-            parts.append(above_floor(member.model, np.hstack([view.mean + z * view.spread for view in views])))
+            parts.append(
+                above_floor(
+                    member.model, np.hstack([view.mean + z * view.spread for view in views])
+                )
+            )
     return dict(
-        zip(COOLED_LEVELS, np.exp(np.quantile(np.vstack(parts), list(COOLED_LEVELS.values()), axis=0)), strict=True)
+        zip(
+            COOLED_LEVELS,
+            np.exp(np.quantile(np.vstack(parts), list(COOLED_LEVELS.values()), axis=0)),
+            strict=True,
+        )
     )

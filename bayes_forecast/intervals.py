@@ -18,7 +18,9 @@ def as_intervals(intervals: Iterable[float] | float) -> tuple[float, ...]:
     try:
         widths = tuple(map(float, [intervals] if np.isscalar(intervals) else intervals))
     except (TypeError, ValueError):
-        raise InputError(f"{option('intervals')} takes widths in percent, such as 99.", "bad_interval") from None
+        raise InputError(
+            f"{option('intervals')} takes widths in percent, such as 99.", "bad_interval"
+        ) from None
     interval_levels(widths)
     return widths
 
@@ -29,7 +31,8 @@ def interval_levels(intervals: Iterable[float] = ()) -> dict[str, float]:
     for width in sorted({*USUAL_INTERVALS, *intervals}):
         if not 1 <= width < 100:
             raise InputError(
-                f"An interval of {width:g}% is not possible. Give one from 1 to below 100.", "bad_interval"
+                f"An interval of {width:g}% is not possible. Give one from 1 to below 100.",
+                "bad_interval",
             )
         levels |= {f"lower_{width:g}": 0.5 - width / 200, f"upper_{width:g}": 0.5 + width / 200}
     return levels
@@ -42,8 +45,13 @@ def quantiles(draws: np.ndarray, levels: Sequence[float] | np.ndarray) -> np.nda
     ordered = np.moveaxis(draws, 0, -1).copy()
     ordered.sort()
     place = np.asarray(levels) * (len(draws) - 1)
-    below, above = ordered[..., np.floor(place).astype(int)], ordered[..., np.ceil(place).astype(int)]
-    found = below + np.subtract(above, below, where=above > below, out=np.zeros(below.shape)) * (place % 1)
+    below, above = (
+        ordered[..., np.floor(place).astype(int)],
+        ordered[..., np.ceil(place).astype(int)],
+    )
+    found = below + np.subtract(above, below, where=above > below, out=np.zeros(below.shape)) * (
+        place % 1
+    )
     return np.moveaxis(np.where(np.isnan(ordered[..., -1:]), np.nan, found), -1, 0)
 
 
@@ -67,6 +75,8 @@ def loss_text(value: float) -> str:
 
 
 def final_sentence(row: Row, metric: str, plan_text: str = "") -> str:
-    who = ("The hero" if row["run"] == "hero" else row["run"]) + (f" ({plan_text})" if plan_text else "")
+    who = ("The hero" if row["run"] == "hero" else row["run"]) + (
+        f" ({plan_text})" if plan_text else ""
+    )
     median, low, high = (loss_text(row[name]) for name in ("median", "lower_90", "upper_90"))
     return f"{who} should end with {metric} {median}, and with 90% probability between {low} and {high}."

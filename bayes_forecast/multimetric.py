@@ -23,7 +23,13 @@ from bayes_forecast.fitting import (
     matching,
 )
 from bayes_forecast.forecasting import Forecast, HeroSource, forecast
-from bayes_forecast.intervals import as_intervals, final_sentence, interval_levels, records, summarise
+from bayes_forecast.intervals import (
+    as_intervals,
+    final_sentence,
+    interval_levels,
+    records,
+    summarise,
+)
 from bayes_forecast.model.error_models import gaussian_draws
 from bayes_forecast.model.variants import Floor, ModelSource, Priors, load_model
 from bayes_forecast.notes import Finding, Note, counted, problems
@@ -75,7 +81,9 @@ class MetricsForecast(Result):
     @cached_property
     def findings(self) -> tuple[Finding, ...]:
         """Whether to trust it."""
-        return merged_findings({name: one.findings for name, one in self.forecasts.items()}, self.fit.failures)
+        return merged_findings(
+            {name: one.findings for name, one in self.forecasts.items()}, self.fit.failures
+        )
 
     def _answer(self) -> dict[str, object]:
         first = next(iter(self.forecasts.values()))
@@ -122,7 +130,10 @@ def forecast_metrics(
     fit = matching(require_metrics(fit, "forecast_metrics"), metric)
     hero = hero if hero is None or isinstance(hero, RunSet) else read_plan(hero)
     intervals = as_intervals(intervals)
-    calls = {name: partial(forecast, one, hero, intervals=intervals, **plan) for name, one in fit.fits.items()}
+    calls = {
+        name: partial(forecast, one, hero, intervals=intervals, **plan)
+        for name, one in fit.fits.items()
+    }
     forecasts, refusals = run_all(calls, None, f"Forecasting {counted(len(calls), 'metric')}")
     for refusal in refusals.values():
         raise InputError(refusal, refusal.code)
@@ -145,13 +156,16 @@ def require_metrics(fit: MetricsFit, function: str) -> MetricsFit:
     if not isinstance(fit, MetricsFit):
         single = function.removesuffix("_metrics")
         raise InputError(
-            f"{function}() takes a fit of several metrics, from fit_metrics(). For one, use {single}().", "not_a_fit"
+            f"{function}() takes a fit of several metrics, from fit_metrics(). For one, use {single}().",
+            "not_a_fit",
         )
     return fit
 
 
 def mean_sentences(final: pd.DataFrame, pattern: str) -> list[str]:
-    return [final_sentence(row, f"mean {pattern}") for row in records(final[final["metric"] == MEAN])]
+    return [
+        final_sentence(row, f"mean {pattern}") for row in records(final[final["metric"] == MEAN])
+    ]
 
 
 def fit_metrics(
@@ -192,16 +206,23 @@ def fit_metrics(
     """
     check_sampling(seed, draws)
     variant = load_model(model).with_priors(priors, floor=floor)
-    ladders = ladder if isinstance(ladder, Mapping) else read_runs(ladder, metric=metric, perplexity=perplexity)
+    ladders = (
+        ladder
+        if isinstance(ladder, Mapping)
+        else read_runs(ladder, metric=metric, perplexity=perplexity)
+    )
     if MEAN in ladders:
         raise InputError(
-            f"A metric is named {MEAN!r}, as the mean over all is. Give a pattern that leaves it out.", "reserved_name"
+            f"A metric is named {MEAN!r}, as the mean over all is. Give a pattern that leaves it out.",
+            "reserved_name",
         )
     excluded = [exclude] if isinstance(exclude, str) else list(exclude)
     jobs, failures = {}, {}
     for name, one in ladders.items():
         try:
-            jobs[name] = Job(variant, as_ladder(_fittable(one), exclude=excluded, best=best), seed, draws)
+            jobs[name] = Job(
+                variant, as_ladder(_fittable(one), exclude=excluded, best=best), seed, draws
+            )
         except InputError as error:
             failures[name] = Note(str(error), error.code)
     fits, failed = fit_all(jobs, executor)
@@ -212,7 +233,9 @@ def require_any[T](results: dict[str, T], failures: Mapping[str, str], verb: str
     if not results:
         causes = [f"{name}: {reason}" for name, reason in failures.items()]
         code = getattr(next(iter(failures.values()), None), "code", "no_metric")
-        raise InputError(f"No metric could be {verb}. {causes[0] if causes else 'None was given.'}", code)
+        raise InputError(
+            f"No metric could be {verb}. {causes[0] if causes else 'None was given.'}", code
+        )
     return results
 
 
@@ -233,7 +256,9 @@ def correlation(fits: Mapping[str, Fit]) -> pd.DataFrame:
     return pd.DataFrame(shrunk, index=list(fits), columns=list(fits))
 
 
-def with_mean(tables: Mapping[str, pd.DataFrame], correlated: pd.DataFrame, seed: int) -> pd.DataFrame:
+def with_mean(
+    tables: Mapping[str, pd.DataFrame], correlated: pd.DataFrame, seed: int
+) -> pd.DataFrame:
     """The tables one after another under a `metric` column, and then their mean, joined by a Gaussian copula."""
     first = next(iter(tables.values()))
     if any(len(table) != len(first) for table in tables.values()):
@@ -244,13 +269,19 @@ def with_mean(tables: Mapping[str, pd.DataFrame], correlated: pd.DataFrame, seed
     intervals = [float(name.removeprefix("lower_")) for name in first if name.startswith("lower_")]
     levels = dict(sorted(interval_levels(intervals).items(), key=lambda item: item[1]))
     scores = gaussian_draws(
-        correlated.loc[list(tables), list(tables)].to_numpy(), DRAWS // 2, np.random.default_rng(seed)
+        correlated.loc[list(tables), list(tables)].to_numpy(),
+        DRAWS // 2,
+        np.random.default_rng(seed),
     )
     knots = np.array([NormalDist().inv_cdf(level) for level in levels.values()])
-    shares = np.hstack([_interpolation(np.r_[column, -column], knots) for column in scores.T]) / len(tables)
+    shares = np.hstack(
+        [_interpolation(np.r_[column, -column], knots) for column in scores.T]
+    ) / len(tables)
     quantiles = np.vstack([table[list(levels)].to_numpy().T for table in tables.values()])
     parts = np.array_split(quantiles, len(first) // ROWS_AT_ONCE + 1, axis=1)
-    columns = pd.concat([pd.DataFrame(summarise(shares @ part, intervals)) for part in parts], ignore_index=True)
+    columns = pd.concat(
+        [pd.DataFrame(summarise(shares @ part, intervals)) for part in parts], ignore_index=True
+    )
     places = first.drop(columns=first.filter(like="cooled_").columns).reset_index(drop=True)
     return stacked({**tables, MEAN: places.assign(**columns)})
 
@@ -271,9 +302,11 @@ def mean_remark(correlated: pd.DataFrame) -> Note:
 
 def _misses(fit: Fit) -> pd.Series:
     """Each rung's distance from the law over the later half of its rows, where the hero's end is decided."""
-    member = fit.members[0]
+    member = fit.main
     points, residuals = member.model.data.points, member.model.residuals(member.draws(FEW_DRAWS))
-    rows = pd.DataFrame({"run": points.run, "progress": points.progress, "miss": residuals.mean(axis=0)})
+    rows = pd.DataFrame(
+        {"run": points.run, "progress": points.progress, "miss": residuals.mean(axis=0)}
+    )
     late = rows[rows["progress"] >= rows.groupby("run")["progress"].transform("median")]
     misses = late.groupby("run")["miss"].mean()
     return misses - misses.mean()
@@ -284,14 +317,24 @@ def _interpolation(scores: np.ndarray, knots: np.ndarray) -> np.ndarray:
     below = np.clip(np.searchsorted(knots, scores) - 1, 0, len(knots) - 2)
     share = (scores - knots[below]) / (knots[below + 1] - knots[below])
     weights = np.zeros((len(scores), len(knots)))
-    weights[np.arange(len(scores)), below], weights[np.arange(len(scores)), below + 1] = 1 - share, share
+    weights[np.arange(len(scores)), below], weights[np.arange(len(scores)), below + 1] = (
+        1 - share,
+        share,
+    )
     return weights
 
 
-def merged_findings(findings: Mapping[str, Iterable[Finding]], failures: Mapping[str, str]) -> tuple[Finding, ...]:
+def merged_findings(
+    findings: Mapping[str, Iterable[Finding]], failures: Mapping[str, str]
+) -> tuple[Finding, ...]:
     """Every failure and doubt under its metric's name, and one line for the metrics that raise none."""
     found = [
-        Finding("metric", "problem", f"{name} is left out, of the mean too: {reason}", code="metric_failed")
+        Finding(
+            "metric",
+            "problem",
+            f"{name} is left out, of the mean too: {reason}",
+            code="metric_failed",
+        )
         for name, reason in failures.items()
     ]
     found += merged_doubts(findings)

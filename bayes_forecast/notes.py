@@ -32,7 +32,9 @@ class Finding:
     text: str
     remedy: str = ""
     code: str = field(default="finding", kw_only=True)
-    values: Mapping[str, float | str] = field(default_factory=dict, kw_only=True, compare=False)  # its figures
+    values: Mapping[str, float | str] = field(
+        default_factory=dict, kw_only=True, compare=False
+    )  # its figures
 
 
 def problems(findings: Iterable[Finding]) -> list[Finding]:
@@ -47,7 +49,9 @@ def is_prominent(finding: Finding) -> bool:
 def listed(names: Iterable[object], most: int = 4) -> str:
     """The first few names, and how many are left out."""
     words = list(map(str, names))
-    return ", ".join(words[:most]) + (f" and {len(words) - most:,} more" if len(words) > most else "")
+    return ", ".join(words[:most]) + (
+        f" and {len(words) - most:,} more" if len(words) > most else ""
+    )
 
 
 def counted(count: int, noun: str) -> str:

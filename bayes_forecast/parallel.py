@@ -21,7 +21,9 @@ def run_all[Key: Hashable, T](
     try:
         # Libraries that silence warnings for a moment can leave them so when threads interleave.
         with warnings.catch_warnings(), progress(title, len(calls)) as advance:
-            futures = {key: pool.submit(_part, call, ON_COMMAND_LINE.get()) for key, call in calls.items()}
+            futures = {
+                key: pool.submit(_part, call, ON_COMMAND_LINE.get()) for key, call in calls.items()
+            }
             for key, future in futures.items():
                 try:
                     results[key] = future.result()

@@ -30,7 +30,9 @@ def progress(text: str, total: float) -> Iterator[Callable[[float], object]]:
         from tqdm import tqdm
 
         layout = "{desc} {percentage:3.0f}%|{bar}| {remaining} left"
-        with tqdm(desc=text, total=total, delay=DELAY, leave=False, bar_format=layout, smoothing=0.05) as bar:
+        with tqdm(
+            desc=text, total=total, delay=DELAY, leave=False, bar_format=layout, smoothing=0.05
+        ) as bar:
             yield lambda amount: bar.update(min(amount, total - bar.n))
     finally:
         _showing.release()

@@ -21,7 +21,9 @@ _inside_a_call = ContextVar("inside_a_call", default=False)
 
 
 class Plottable:
-    _presenter: ClassVar[str]  # its module in `report`, which is imported only when something is shown
+    _presenter: ClassVar[
+        str
+    ]  # its module in `report`, which is imported only when something is shown
 
     def plot(self, ax: Axes | Iterable[Axes] | None = None) -> Axes | np.ndarray:
         """Draw the main figure with Matplotlib.
@@ -56,7 +58,9 @@ class Result(Plottable):
 
     def __repr__(self) -> str:
         found = [f"Problem: {each.text} {each.remedy}".strip() for each in problems(self.findings)]
-        return "\n".join([*found, *self._headline(), *(f"Warning: {text}" for text in cautions(self))])
+        return "\n".join(
+            [*found, *self._headline(), *(f"Warning: {text}" for text in cautions(self))]
+        )
 
     def _repr_html_(self) -> str:
         return import_module("bayes_forecast.report.outputs").html(self)
@@ -86,7 +90,8 @@ def warn_of(findings: Iterable[Finding], stacklevel: int = 3) -> None:
     if not _inside_a_call.get():
         for finding in problems(findings):
             warnings.warn(
-                ForecastWarning(f"{finding.text} {finding.remedy}".strip(), finding.code), stacklevel=stacklevel
+                ForecastWarning(f"{finding.text} {finding.remedy}".strip(), finding.code),
+                stacklevel=stacklevel,
             )
 
 
@@ -117,13 +122,18 @@ def quietly[**P, R](function: Callable[P, R], *args: P.args, **keywords: P.kwarg
 
 def merged_notes(notes: Mapping[str, Iterable[Note]]) -> tuple[Note, ...]:
     """The notes of several parts, such as metrics: each once, led by the parts that it is about unless by all."""
-    return tuple(note if len(names) == len(notes) else note.of(listed(names)) for note, names in _owners(notes).items())
+    return tuple(
+        note if len(names) == len(notes) else note.of(listed(names))
+        for note, names in _owners(notes).items()
+    )
 
 
 def merged_doubts(findings: Mapping[str, Iterable[Finding]]) -> list[Finding]:
     """The same for the findings that are not `ok`."""
     return [
-        finding if len(names) == len(findings) else replace(finding, text=f"{listed(names)}: {finding.text}")
+        finding
+        if len(names) == len(findings)
+        else replace(finding, text=f"{listed(names)}: {finding.text}")
         for finding, names in _owners(findings).items()
         if finding.level != "ok"
     ]

@@ -21,7 +21,12 @@ import xarray as xr
 
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.fitting import ISSUED_DRAWS, ISSUED_LEVELS, Fit, Issued, MetricsFit, matching
-from bayes_forecast.inference.posterior import Posterior, SamplerHealth, by_chain_and_draw, out_of_bounds
+from bayes_forecast.inference.posterior import (
+    Posterior,
+    SamplerHealth,
+    by_chain_and_draw,
+    out_of_bounds,
+)
 from bayes_forecast.model.features import Points, Scaling, points_of
 from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.training_data import TrainingData
@@ -58,7 +63,9 @@ def _write_group(group: h5py.Group, dataset: xr.Dataset) -> None:
     stored = {}
     for name, variable in dataset.variables.items():
         values = variable.values
-        kind = {"b": np.int8, "O": h5py.string_dtype(), "U": h5py.string_dtype()}.get(values.dtype.kind)
+        kind = {"b": np.int8, "O": h5py.string_dtype(), "U": h5py.string_dtype()}.get(
+            values.dtype.kind
+        )
         stored[name] = group.create_dataset(name, data=values.astype(kind or values.dtype))
         if values.dtype == bool:
             stored[name].attrs["dtype"] = "bool"  # as xarray marks it
@@ -80,7 +87,9 @@ def read_netcdf(path: Path) -> tuple[Groups, bool]:
     body, seal, digest = content[: -64 - len(SEAL)], content[-64 - len(SEAL) : -64], content[-64:]
     if seal == SEAL and hashlib.sha256(body).hexdigest().encode() != digest:
         raise ValueError("its checksum is wrong")
-    if seal != SEAL and not all(_heap_ends(content, found.start()) for found in re.finditer(HEAP_SIGNATURE, content)):
+    if seal != SEAL and not all(
+        _heap_ends(content, found.start()) for found in re.finditer(HEAP_SIGNATURE, content)
+    ):
         raise ValueError("its text is cut short")
     with h5py.File(io.BytesIO(content)) as file:
         return _read_group(file), seal == SEAL
@@ -109,8 +118,15 @@ def _read_group(group: h5py.Group) -> Groups:
         elif not item.attrs.get("NAME", b"").startswith(DIMENSION_ONLY):
             dims = [name] if item.is_scale else [Path(axis[0].name).name for axis in item.dims]
             values = item.asstr()[()] if h5py.check_string_dtype(item.dtype) else item[()]
-            variables[name] = (dims, values.astype(bool) if item.attrs.get("dtype") == "bool" else values)
-    attrs = {key: np.squeeze(value).tolist() for key, value in group.attrs.items() if not key.startswith("_")}
+            variables[name] = (
+                dims,
+                values.astype(bool) if item.attrs.get("dtype") == "bool" else values,
+            )
+    attrs = {
+        key: np.squeeze(value).tolist()
+        for key, value in group.attrs.items()
+        if not key.startswith("_")
+    }
     return {group.name.strip("/"): xr.Dataset(variables, attrs=attrs)} | groups
 
 
@@ -131,12 +147,15 @@ def opened_groups(path: Path) -> Iterator[Groups]:
     """A saved file's groups; anything found missing inside the block is reported as damage."""
     if not is_saved_fit(path):
         cause = "is not a saved fit" if path.exists() else "does not exist"
-        raise InputError(f"{path} {cause}. Give the fit.nc that `bayes-forecast forecast` wrote.", "not_a_fit")
+        raise InputError(
+            f"{path} {cause}. Give the fit.nc that `bayes-forecast forecast` wrote.", "not_a_fit"
+        )
     try:
         groups, sealed = read_netcdf(path)
         if (found := int(groups[""].attrs[FORMAT_KEY])) > FORMAT:
             raise InputError(
-                f"{path} has format {found}, newer than {FORMAT}, so upgrade bayes-forecast.", "newer_format"
+                f"{path} has format {found}, newer than {FORMAT}, so upgrade bayes-forecast.",
+                "newer_format",
             )
         if found > 1 and not sealed:
             raise ValueError("its checksum is missing")
@@ -145,7 +164,9 @@ def opened_groups(path: Path) -> Iterator[Groups]:
         raise
     except (OSError, KeyError, ValueError, TypeError, IndexError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
-        raise InputError(f"{path} is damaged, or was not written by bayes-forecast ({cause}).", "damaged_fit") from None
+        raise InputError(
+            f"{path} is damaged, or was not written by bayes-forecast ({cause}).", "damaged_fit"
+        ) from None
 
 
 def nested(prefix: str, groups: Groups) -> Groups:
@@ -154,17 +175,21 @@ def nested(prefix: str, groups: Groups) -> Groups:
 
 def below(prefix: str, groups: Groups) -> Groups:
     """The reverse of `nested`."""
-    return {name[len(prefix) + 1 :]: group for name, group in groups.items() if f"{name}/".startswith(f"{prefix}/")}
+    return {
+        name[len(prefix) + 1 :]: group
+        for name, group in groups.items()
+        if f"{name}/".startswith(f"{prefix}/")
+    }
 
 
 def fit_groups(fit: Fit) -> Groups:
     about = {"metric": fit.metric, "seed": fit.seed, "date": fit.date}
     about |= {"versions": json.dumps(fit.versions), "weights": json.dumps(fit.weights)}
-    groups = {"": xr.Dataset(attrs=about), **_member_groups(fit.members[0])}
+    groups = {"": xr.Dataset(attrs=about), **_member_groups(fit.main)}
     groups["ladder"] = fit.ladder.to_dataset().assign_attrs(_note_attrs("notes", fit.ladder.notes))
     if fit.ladder.hero:
         groups["ladder_hero"] = fit.ladder.hero.to_dataset()
-    for index, member in enumerate(fit.members[1:], start=1):
+    for index, member in enumerate(fit.components[1:], start=1):
         groups |= nested(f"member_{index}", _member_groups(member))
     if fit.issued:
         groups["hero"] = fit.issued.hero.to_dataset()
@@ -180,16 +205,28 @@ def fit_from_groups(groups: Groups) -> Fit:
     about, runs = groups[""].attrs, RunSet.from_dataset(groups["ladder"])
     planned = RunSet.from_dataset(groups["ladder_hero"]) if "ladder_hero" in groups else None
     notes = _notes("notes", groups["ladder"])
-    ladder = Ladder(runs.plans, runs.checkpoints, about["metric"], notes, planned, given_rates=runs.given_rates)
+    ladder = Ladder(
+        runs.plans, runs.checkpoints, about["metric"], notes, planned, given_rates=runs.given_rates
+    )
     weights = tuple(json.loads(about["weights"]))
     parts = [groups, *(below(f"member_{index}", groups) for index in range(1, len(weights)))]
     issued = None
     if "forecast" in groups:
         forecast = groups["forecast"]
         assumptions = _notes("assumptions", forecast)
-        issued = Issued(RunSet.from_dataset(groups["hero"]), forecast["loss"].values, assumptions, forecast.date)
+        issued = Issued(
+            RunSet.from_dataset(groups["hero"]), forecast["loss"].values, assumptions, forecast.date
+        )
     members = tuple(_member_from(part, ladder) for part in parts)
-    fit = Fit(ladder, members, weights, int(about["seed"]), issued, about["date"], json.loads(about["versions"]))
+    fit = Fit(
+        ladder,
+        members,
+        weights,
+        int(about["seed"]),
+        issued,
+        about["date"],
+        json.loads(about["versions"]),
+    )
     with single_threaded():
         return replace(fit, drift=_drift(fit, issued)) if issued else fit
 
@@ -197,14 +234,22 @@ def fit_from_groups(groups: Groups) -> Fit:
 def _drift(fit: Fit, issued: Issued) -> Finding | None:
     """Whether the stored quantiles, at a few checkpoints, are still this fit's within their Monte Carlo error."""
     rows = np.unique(np.linspace(0, issued.quantiles.shape[1] - 1, 6).astype(int))
-    stored, levels = np.log(issued.quantiles[np.ix_(DRIFT_LEVELS, rows)]), ISSUED_LEVELS[DRIFT_LEVELS, None]
+    stored, levels = (
+        np.log(issued.quantiles[np.ix_(DRIFT_LEVELS, rows)]),
+        ISSUED_LEVELS[DRIFT_LEVELS, None],
+    )
     below = np.zeros(stored.shape)
     for member, weight in fit.weighted:
         view = member.predict(
-            points_of(member.model.data.scaling, issued.hero, rows), round(weight * ISSUED_DRAWS) or 1
+            points_of(member.model.data.scaling, issued.hero, rows),
+            round(weight * ISSUED_DRAWS) or 1,
         )
-        below += weight * np.array([view.probability_below(quantile).mean(axis=0) for quantile in stored])
-    if (np.abs(below - levels) <= DRIFT_SIGMAS * np.sqrt(levels * (1 - levels) / ISSUED_DRAWS)).all():
+        below += weight * np.array(
+            [view.probability_below(quantile).mean(axis=0) for quantile in stored]
+        )
+    if (
+        np.abs(below - levels) <= DRIFT_SIGMAS * np.sqrt(levels * (1 - levels) / ISSUED_DRAWS)
+    ).all():
         return None
     text = f"This fit no longer gives the forecast that it stored on {issued.date[:10]}."
     remedy = "Its law has changed or the file is damaged: register the law as it was, or fit the ladder again."
@@ -244,10 +289,14 @@ def _member_groups(member: Posterior) -> Groups:
 
 
 def _member_from(groups: Groups, ladder: Ladder) -> Posterior:
-    variant = validated(json.loads(groups["posterior"].attrs["variant"]), "The saved fit's model", saved=True)
+    variant = validated(
+        json.loads(groups["posterior"].attrs["variant"]), "The saved fit's model", saved=True
+    )
     constants, stats = groups["constant_data"], groups["sample_stats"]
     rows = constants["checkpoint_index"].values
-    features = dict(zip(json.loads(constants.attrs["features"]), constants["features"].values, strict=True))
+    features = dict(
+        zip(json.loads(constants.attrs["features"]), constants["features"].values, strict=True)
+    )
     data = TrainingData(
         scaling=Scaling(**json.loads(constants.attrs["frame"])),
         points=Points.from_features(
@@ -261,11 +310,18 @@ def _member_from(groups: Groups, ladder: Ladder) -> Posterior:
         spikes=constants["spike_index"].values,
     )
     model, posterior = LadderModel(variant, data), groups["posterior"]
-    samples = {name: posterior[name].values for name in (*model.law.parameters, *model.errors.parameters)}
+    samples = {
+        name: posterior[name].values for name in (*model.law.parameters, *model.errors.parameters)
+    }
     # A file of format 1 has no checksum, so its numbers have to vouch for themselves.
     losses = ladder.checkpoints["loss"].to_numpy()
     zeroed = any((samples[name] == 0).any() and samples[name].any() for name in samples)
-    if zeroed or out_of_bounds(model, samples) or not (losses > 0).all() or not np.isfinite(data.log_loss).all():
+    if (
+        zeroed
+        or out_of_bounds(model, samples)
+        or not (losses > 0).all()
+        or not np.isfinite(data.log_loss).all()
+    ):
         raise ValueError("it holds numbers that no fit gives")
     sample_stats = {str(name): stats[name].values for name in stats.data_vars}
     health = SamplerHealth(**json.loads(stats.attrs["health"]))
@@ -276,7 +332,11 @@ def saved_groups(fit: Fit | MetricsFit) -> Groups:
     """Each metric's fit goes below `metric_0`, `metric_1`, ..., since a metric's name may hold a slash."""
     if isinstance(fit, Fit):
         return fit_groups(fit)
-    about = {"pattern": fit.pattern, "metrics": json.dumps(list(fit.fits)), "failures": json.dumps(dict(fit.failures))}
+    about = {
+        "pattern": fit.pattern,
+        "metrics": json.dumps(list(fit.fits)),
+        "failures": json.dumps(dict(fit.failures)),
+    }
     groups = {"": xr.Dataset(attrs=about)}
     for index, one in enumerate(fit.fits.values()):
         groups |= nested(f"metric_{index}", fit_groups(one))
@@ -287,7 +347,10 @@ def saved_fit(groups: Groups) -> Fit | MetricsFit:
     about = groups[""].attrs
     if "metrics" not in about:
         return fit_from_groups(groups)
-    fits = {name: fit_from_groups(below(f"metric_{i}", groups)) for i, name in enumerate(json.loads(about["metrics"]))}
+    fits = {
+        name: fit_from_groups(below(f"metric_{i}", groups))
+        for i, name in enumerate(json.loads(about["metrics"]))
+    }
     return MetricsFit(about["pattern"], fits, json.loads(about["failures"]))
 
 
@@ -328,11 +391,19 @@ def load_fit(path: str | Path) -> Fit | MetricsFit:
 def saved_file(path: str | Path) -> Path:
     if not (path := Path(path)).is_dir():
         return path
-    return path / ("accuracy.nc" if (path / "accuracy.nc").exists() and not (path / "fit.nc").exists() else "fit.nc")
+    return path / (
+        "accuracy.nc"
+        if (path / "accuracy.nc").exists() and not (path / "fit.nc").exists()
+        else "fit.nc"
+    )
 
 
 def _warning_of_drift(fit: Fit | MetricsFit) -> Fit | MetricsFit:
-    warn_of(one.drift for one in (fit.fits.values() if isinstance(fit, MetricsFit) else [fit]) if one.drift)
+    warn_of(
+        one.drift
+        for one in (fit.fits.values() if isinstance(fit, MetricsFit) else [fit])
+        if one.drift
+    )
     return fit
 
 
@@ -363,6 +434,7 @@ def one_of(fit: Fit | MetricsFit, path: str | Path, metric: str | None) -> Fit:
         return fit[metric or next(iter(fit.fits))]
     if metric not in (None, fit.metric):
         raise InputError(
-            f"{path} is a fit of {fit.metric!r}, not of {metric!r}. Give the ladder instead.", "unknown_metric"
+            f"{path} is a fit of {fit.metric!r}, not of {metric!r}. Give the ladder instead.",
+            "unknown_metric",
         )
     return fit

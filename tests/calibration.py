@@ -40,10 +40,14 @@ def simulated_ranks(trials, seed=0, unfrozen=False):
         below["hero"] = member.predict(hero_points, RANK_DRAWS).sample(rng)[1] < outcome
         if unfrozen:
             rows = ladder.checkpoints.iloc[template.data.rows].assign(loss=np.exp(log_loss))
-            fit = bf.fit(replace(ladder, checkpoints=rows.reset_index(drop=True)), seed=trial, draws=250)
+            fit = bf.fit(
+                replace(ladder, checkpoints=rows.reset_index(drop=True)), seed=trial, draws=250
+            )
             draws = bf.forecast(fit, hero).draws["loss"].values[::20][:RANK_DRAWS]
             below["hero, nothing frozen"] = np.log(draws) < outcome
-        ranks.append({name: (flags.sum() + rng.random()) / (RANK_DRAWS + 1) for name, flags in below.items()})
+        ranks.append(
+            {name: (flags.sum() + rng.random()) / (RANK_DRAWS + 1) for name, flags in below.items()}
+        )
     return pd.DataFrame(ranks)
 
 

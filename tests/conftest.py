@@ -59,7 +59,9 @@ def cli(capsys):
 
 def with_domains(table):
     tilt = 1 + 0.002 * np.sin(np.arange(len(table)))
-    return table.assign(loss_web=table["loss"] * 1.1, loss_code=table["loss"] * 0.6 * tilt).drop(columns="loss")
+    return table.assign(loss_web=table["loss"] * 1.1, loss_code=table["loss"] * 0.6 * tilt).drop(
+        columns="loss"
+    )
 
 
 @pytest.fixture

@@ -32,17 +32,36 @@ def ladder():
     share, runs = np.linspace(0.2, 1, 5), []
     for params, ratio in ((5e7, 20), (1e8, 60), (2e8, 20), (4e8, 40), (8e8, 20)):
         tokens = share * ratio * params
-        loss = 1.5 + 0.7 * (params / 3e8) ** -0.25 + 0.7 * (tokens / 6e9) ** -0.22 + 0.06 * (1 + np.cos(np.pi * share))
-        plan = {"run": f"{params / 1e6:.0f}M", "params": params, "total_tokens": ratio * params, "schedule": "cosine"}
-        runs.append(pd.DataFrame({**plan, "tokens": tokens, "loss": loss * (1 + 0.001 * np.sin(tokens))}))
+        loss = (
+            1.5
+            + 0.7 * (params / 3e8) ** -0.25
+            + 0.7 * (tokens / 6e9) ** -0.22
+            + 0.06 * (1 + np.cos(np.pi * share))
+        )
+        plan = {
+            "run": f"{params / 1e6:.0f}M",
+            "params": params,
+            "total_tokens": ratio * params,
+            "schedule": "cosine",
+        }
+        runs.append(
+            pd.DataFrame({**plan, "tokens": tokens, "loss": loss * (1 + 0.001 * np.sin(tokens))})
+        )
     return pd.concat(runs, ignore_index=True)
 
 
 def live_log(factors):
     """Half of the hero's run, close to its course."""
     share = np.linspace(0.1, 0.5, 9)
-    loss = 1.5 + 0.7 * (8e9 / 3e8) ** -0.25 + 0.7 * (share * 160 / 6) ** -0.22 + 0.04 * (1 + np.cos(np.pi * share))
-    return pd.DataFrame({"tokens": share * 160e9} | {name: loss * factor for name, factor in factors.items()})
+    loss = (
+        1.5
+        + 0.7 * (8e9 / 3e8) ** -0.25
+        + 0.7 * (share * 160 / 6) ** -0.22
+        + 0.04 * (1 + np.cos(np.pi * share))
+    )
+    return pd.DataFrame(
+        {"tokens": share * 160e9} | {name: loss * factor for name, factor in factors.items()}
+    )
 
 
 def answers(fit):
@@ -50,20 +69,28 @@ def answers(fit):
     many = isinstance(fit, bf.MetricsFit)
     forecast, track = (bf.forecast_metrics, bf.track_metrics) if many else (bf.forecast, bf.track)
     tables = {name: forecast(fit, **plan).table for name, plan in WHAT_IFS.items()}
-    tables["track"] = track(fit, live_log({"loss_web": 1.1, "loss_code": 0.6} if many else {"loss": 1})).final
+    tables["track"] = track(
+        fit, live_log({"loss_web": 1.1, "loss_code": 0.6} if many else {"loss": 1})
+    ).final
     return {name: table[QUANTILES].to_numpy().round(6).tolist() for name, table in tables.items()}
 
 
 def planned_fits(table):
     """What format 2 added: terms that the rungs inform, terms that only the hero has, and a range for the floor."""
     repeated = table.assign(unique_tokens=2e9, phase_start_tokens=0.8 * table["total_tokens"])
-    yield "repeats-and-mix", bf.forecast(bf.fit(repeated, draws=DRAWS), **HERO, unique_tokens="40B").fit
+    yield (
+        "repeats-and-mix",
+        bf.forecast(bf.fit(repeated, draws=DRAWS), **HERO, unique_tokens="40B").fit,
+    )
     plan = {
         "unique_tokens": "20B",
         "total_params": "100B",
         "phases": "warmup until=1%; stable until=80%; decay mix=new",
     }
-    yield "hero-alone", bf.forecast(bf.fit(table, floor=(1.2, 1.6), draws=DRAWS), **HERO, **plan).fit
+    yield (
+        "hero-alone",
+        bf.forecast(bf.fit(table, floor=(1.2, 1.6), draws=DRAWS), **HERO, **plan).fit,
+    )
 
 
 def issued_fits():
@@ -79,7 +106,9 @@ def issued_fits():
         yield from planned_fits(table)
     compared = bf.compare(table, models=["default", "annealing", "coupled"], draws=DRAWS)
     yield "combination", bf.forecast(compared.fit, **HERO).fit
-    domains = table.assign(loss_web=1.1 * table["loss"], loss_code=0.6 * table["loss"]).drop(columns="loss")
+    domains = table.assign(loss_web=1.1 * table["loss"], loss_code=0.6 * table["loss"]).drop(
+        columns="loss"
+    )
     yield "metrics", bf.forecast_metrics(bf.fit_metrics(domains, draws=DRAWS), **HERO).fit
 
 
@@ -88,5 +117,8 @@ if __name__ == "__main__":
     for name, fit in issued_fits():
         (path,) = bf.save(fit, folder / f"{name}.nc")
         path.with_suffix(".json").write_text(json.dumps(answers(bf.load(path))) + "\n")
-    lines = [f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.name}\n" for path in sorted(folder.iterdir())]
+    lines = [
+        f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.name}\n"
+        for path in sorted(folder.iterdir())
+    ]
     (folder / "SHA256SUMS").write_text("".join(lines))

@@ -21,9 +21,17 @@ def simulated_ladder(sizes=SIZES, ratios=(20,), checkpoints=20, noise=0.001, see
     for params in sizes:
         for ratio in ratios:
             tokens = share * ratio * params
-            loss = true_loss(params, tokens, **law) * np.exp(noise * rng.standard_normal(checkpoints))
-            plan = {"run": f"{params / 1e6:.0f}M-{ratio}x", "params": params, "total_tokens": ratio * params}
-            runs.append(pd.DataFrame({**plan, "schedule": "constant", "tokens": tokens, "loss": loss}))
+            loss = true_loss(params, tokens, **law) * np.exp(
+                noise * rng.standard_normal(checkpoints)
+            )
+            plan = {
+                "run": f"{params / 1e6:.0f}M-{ratio}x",
+                "params": params,
+                "total_tokens": ratio * params,
+            }
+            runs.append(
+                pd.DataFrame({**plan, "schedule": "constant", "tokens": tokens, "loss": loss})
+            )
     return pd.concat(runs, ignore_index=True)
 
 
@@ -32,7 +40,11 @@ def scattered_ladder(runs, checkpoints=1, scatter=0.005, seed=0):
     params = np.repeat(np.exp(rng.uniform(np.log(2e7), np.log(2e9), runs)), checkpoints)
     total = params * np.repeat(np.exp(rng.uniform(np.log(5), np.log(200), runs)), checkpoints)
     luck = np.repeat(rng.normal(0, scatter, runs), checkpoints) + rng.normal(0, 0.001, len(params))
-    table = {"run": np.repeat([f"r{n}" for n in range(runs)], checkpoints), "params": params, "total_tokens": total}
+    table = {
+        "run": np.repeat([f"r{n}" for n in range(runs)], checkpoints),
+        "params": params,
+        "total_tokens": total,
+    }
     tokens = total * np.tile(share, runs)
     loss = true_loss(params, tokens) * np.exp(luck)
     return pd.DataFrame(table | {"schedule": "constant", "tokens": tokens, "loss": loss})

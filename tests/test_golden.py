@@ -26,14 +26,19 @@ def digest(path):
 def departures(path):
     """By question, the largest move of a quantile, as a share of the 90% interval's width."""
     then, now = json.loads(path.with_suffix(".json").read_text()), answers(bf.load(path))
-    return {name: np.max(np.abs(np.subtract(now[name], old)).T / np.ptp(old, axis=1)) for name, old in then.items()}
+    return {
+        name: np.max(np.abs(np.subtract(now[name], old)).T / np.ptp(old, axis=1))
+        for name, old in then.items()
+    }
 
 
 @pytest.mark.parametrize("folder", sorted(GOLDEN.iterdir()), ids=lambda folder: folder.name)
 def test_the_golden_files_are_those_that_were_written(folder):
     assert digest(folder / "SHA256SUMS") == PINNED[folder.name]
     listed = dict(line.split()[::-1] for line in (folder / "SHA256SUMS").read_text().splitlines())
-    assert {path.name: digest(path) for path in folder.iterdir() if path.name != "SHA256SUMS"} == listed
+    assert {
+        path.name: digest(path) for path in folder.iterdir() if path.name != "SHA256SUMS"
+    } == listed
 
 
 @pytest.mark.parametrize("path", FITS, ids=lambda path: f"{path.parent.name}-{path.stem}")
@@ -52,5 +57,8 @@ def test_the_guard_notices_a_changed_constant(monkeypatch):
 
 @pytest.mark.parametrize("folder", sorted(GOLDEN.iterdir()), ids=lambda folder: folder.name)
 def test_a_released_variant_file_means_what_it_meant(folder):
-    variant, saved = bf.load_model(folder / "variant.toml"), bf.load(folder / "default.nc").members[0].model.variant
+    variant, saved = (
+        bf.load_model(folder / "variant.toml"),
+        bf.load(folder / "default.nc").main.model.variant,
+    )
     assert (variant.law, variant.priors, variant.errors) == (saved.law, saved.priors, saved.errors)

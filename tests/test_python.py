@@ -25,7 +25,10 @@ from bayes_forecast.fitting import Job, fit_all
 from tests.ladders import MARIN
 
 PACKAGE = Path(bf.__file__).parent
-TREES = {path.relative_to(PACKAGE): ast.parse(path.read_text(encoding="utf-8")) for path in PACKAGE.rglob("*.py")}
+TREES = {
+    path.relative_to(PACKAGE): ast.parse(path.read_text(encoding="utf-8"))
+    for path in PACKAGE.rglob("*.py")
+}
 HERO = {"params": "23B", "total_tokens": "18T"}
 
 
@@ -37,17 +40,30 @@ def shaky_fit():
 @pytest.mark.parametrize("name", bf.__all__)
 def test_every_public_name_has_an_example_that_runs(name, saved_hero):
     thing = getattr(bf, name)
-    example = doctest.DocTestParser().get_doctest(inspect.getdoc(thing), {"bf": bf, "pd": pd}, name, None, 0)
+    example = doctest.DocTestParser().get_doctest(
+        inspect.getdoc(thing), {"bf": bf, "pd": pd}, name, None, 0
+    )
     assert example.examples
     assert doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE).run(example).failed == 0
     if inspect.isfunction(thing):
-        assert [each for each in inspect.signature(thing).parameters if each not in thing.__doc__] == []
+        assert [
+            each for each in inspect.signature(thing).parameters if each not in thing.__doc__
+        ] == []
 
 
 def test_a_misspelt_name_fails_mypy(tmp_path):
     (tmp_path / "mine.py").write_text("import bayes_forecast as bf\nbf.forcast(1)\nbf.forecast\n")
-    words = [sys.executable, "-m", "mypy", "--follow-imports=silent", "--no-site-packages", tmp_path / "mine.py"]
-    done = subprocess.run([*words, f"--cache-dir={tmp_path}"], cwd=PACKAGE.parent, capture_output=True, text=True)
+    words = [
+        sys.executable,
+        "-m",
+        "mypy",
+        "--follow-imports=silent",
+        "--no-site-packages",
+        tmp_path / "mine.py",
+    ]
+    done = subprocess.run(
+        [*words, f"--cache-dir={tmp_path}"], cwd=PACKAGE.parent, capture_output=True, text=True
+    )
     assert re.findall(r"mine.py:(\d+): error.*\[(.*)\]", done.stdout) == [("2", "attr-defined")]
     assert (PACKAGE / "py.typed").exists()
 
@@ -62,18 +78,32 @@ def test_every_import_is_declared():
     nodes = [node for tree in TREES.values() for node in ast.walk(tree)]
     modules = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     modules |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    tops = {module.partition(".")[0] for module in modules} - {*sys.stdlib_module_names, "bayes_forecast"}
+    tops = {module.partition(".")[0] for module in modules} - {
+        *sys.stdlib_module_names,
+        "bayes_forecast",
+    }
     homes = packages_distributions()
-    assert [top for top in tops if not declared & {home.replace("-", "_").lower() for home in homes[top]}] == []
+    assert [
+        top
+        for top in tops
+        if not declared & {home.replace("-", "_").lower() for home in homes[top]}
+    ] == []
 
 
 def test_every_error_note_and_finding_has_a_code():
-    calls = [(path, node) for path, tree in TREES.items() for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    calls = [
+        (path, node)
+        for path, tree in TREES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call)
+    ]
     lacking = [
         f"{path}:{call.lineno}"
         for path, call in calls
         if getattr(call.func, "id", None) in ("InputError", "Note", "Finding")
-        and not any(keyword.arg in ("code", None) for keyword in call.keywords)  # None: stored ones, unpacked
+        and not any(
+            keyword.arg in ("code", None) for keyword in call.keywords
+        )  # None: stored ones, unpacked
         and (call.func.id == "Finding" or len(call.args) < 2)
     ]
     assert lacking == []
@@ -125,14 +155,24 @@ def test_a_fresh_kernel_shows_plots_and_tables(marin_folder):
     cells += ["bf.plot(result)", "result.plot()", "result", "result.fit"]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
     nbclient.execute(notebook, kernel_name="python3")
-    kinds = [[kind for output in cell.outputs for kind in output.get("data", ())] for cell in notebook.cells[1:]]
-    assert [(each.count("image/png"), each.count("text/html")) for each in kinds] == [(1, 0), (1, 0), (0, 1), (0, 1)]
+    kinds = [
+        [kind for output in cell.outputs for kind in output.get("data", ())]
+        for cell in notebook.cells[1:]
+    ]
+    assert [(each.count("image/png"), each.count("text/html")) for each in kinds] == [
+        (1, 0),
+        (1, 0),
+        (0, 1),
+        (0, 1),
+    ]
 
 
 def test_the_forecast_joins_the_datatree(marin_forecast):
     predictions = marin_forecast.to_datatree()["predictions"]["loss"]
     assert predictions.dims == ("chain", "draw", "checkpoint")
-    assert float(predictions[..., -1].median()) == pytest.approx(marin_forecast.table["median"].iloc[-1])
+    assert float(predictions[..., -1].median()) == pytest.approx(
+        marin_forecast.table["median"].iloc[-1]
+    )
 
 
 @pytest.mark.parametrize("terminal", [True, False])
@@ -142,7 +182,11 @@ def test_a_long_task_has_one_bar_and_one_line(terminal, monkeypatch, caplog):
     monkeypatch.setattr(sys, "stderr", screen)
     monkeypatch.setattr(progress, "DELAY", 0)
     monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
-    with caplog.at_level("INFO", "bayes_forecast"), progress.progress("outer", 2), progress.progress("inner", 9):
+    with (
+        caplog.at_level("INFO", "bayes_forecast"),
+        progress.progress("outer", 2),
+        progress.progress("inner", 9),
+    ):
         progress.announce("step")
     assert caplog.messages == ["outer"]
     assert ("outer" in screen.getvalue(), "inner" in screen.getvalue()) == (terminal, False)

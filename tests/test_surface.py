@@ -19,7 +19,17 @@ from bayes_forecast.model.priors import Correlation, Prior
 from bayes_forecast.readers.ladder_file import HeroEntry, LadderFile, RunEntry, Stage
 
 LOCKED = Path(__file__).parent / "fixtures" / "surface.txt"
-INTERNAL = {"members", "weights", "weighted", "predict", "sample", "issued", "plans", "checkpoints", "hero"}
+INTERNAL = {
+    "members",
+    "weights",
+    "weighted",
+    "predict",
+    "sample",
+    "issued",
+    "plans",
+    "checkpoints",
+    "hero",
+}
 INTERNAL |= {"given_rates", "candidates", "reading_notes", "drift", "remarks", "problems"}
 INHERITED = {"findings", "to_table", "to_dict", "plot"}
 COMMANDS = [
@@ -48,23 +58,37 @@ def library():
         thing = getattr(bf, name)
         if not inspect.isclass(thing):
             for position, parameter in enumerate(inspect.signature(thing).parameters.values()):
-                place = f" at {position}" if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else ""
+                place = (
+                    f" at {position}" if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else ""
+                )
                 yield f"python {name}({parameter.name}{place})"
         yield f"python {name}"
         if hasattr(thing, "__dataclass_fields__"):
-            attributes = {*thing.__dataclass_fields__, *vars(thing), *INHERITED.intersection(dir(thing))} - INTERNAL
-            yield from (f"python {name}.{attribute}" for attribute in attributes if not attribute.startswith("_"))
+            attributes = {
+                *thing.__dataclass_fields__,
+                *vars(thing),
+                *INHERITED.intersection(dir(thing)),
+            } - INTERNAL
+            yield from (
+                f"python {name}.{attribute}"
+                for attribute in attributes
+                if not attribute.startswith("_")
+            )
 
 
 def flags():
     for command, parser in build_parser()._subparsers._group_actions[0].choices.items():
-        yield from (f"flag {command} {flag}" for action in parser._actions for flag in action.option_strings)
+        yield from (
+            f"flag {command} {flag}" for action in parser._actions for flag in action.option_strings
+        )
 
 
 def stored_files():
     for table in (bf.Variant, Prior, Correlation, LadderFile, RunEntry, HeroEntry, Stage):
         yield from (f"toml {table.__name__.lower()}.{key}" for key in table.model_fields)
-    yield from (f"toml errors.{key}" for errors in VERSIONS.values() for key in errors.Settings.model_fields)
+    yield from (
+        f"toml errors.{key}" for errors in VERSIONS.values() for key in errors.Settings.model_fields
+    )
     for name in bf.list_models():
         variant = bf.load_model(name)
         yield from (f"variant {name} ({variant.law}) {prior}" for prior in variant.priors)
@@ -73,17 +97,26 @@ def stored_files():
 
 def codes():
     """The words that the source passes as a `code`. Few inputs could raise them all."""
-    nodes = [node for path in Path(bf.__file__).parent.rglob("*.py") for node in ast.walk(ast.parse(path.read_bytes()))]
+    nodes = [
+        node
+        for path in Path(bf.__file__).parent.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_bytes()))
+    ]
     places = {"InputError": 1, "Note": 1}
     for node in nodes:
         if isinstance(node, ast.FunctionDef):
             names = [argument.arg for argument in node.args.args if argument.arg != "self"]
             places |= {node.name: names.index("code")} if "code" in names else {}
     for call in (node for node in nodes if isinstance(node, ast.Call)):
-        if ast.unparse(call.func).endswith((".count", ".drop")) and len(call.args) < 2:  # pandas', not a tally's
+        if (
+            ast.unparse(call.func).endswith((".count", ".drop")) and len(call.args) < 2
+        ):  # pandas', not a tally's
             continue
         place = places.get(ast.unparse(call.func).split(".")[-1], len(call.args))
-        for given in (*call.args[place : place + 1], *(word.value for word in call.keywords if word.arg == "code")):
+        for given in (
+            *call.args[place : place + 1],
+            *(word.value for word in call.keywords if word.arg == "code"),
+        ):
             choices = (given.body, given.orelse) if isinstance(given, ast.IfExp) else (given,)
             words = [choice.value for choice in choices if isinstance(choice, ast.Constant)]
             yield from (f"code {word}" for word in words if word.isidentifier())
@@ -94,7 +127,9 @@ def json_keys(result):
         yield key
         # Findings and failures come and go with the data, so their keys are locked once, by `forecast`.
         if key not in ("findings", "skipped", "failures") and value and isinstance(value, list):
-            yield from (f"{key}[].{inner}" for inner in (value[0] if isinstance(value[0], dict) else ()))
+            yield from (
+                f"{key}[].{inner}" for inner in (value[0] if isinstance(value[0], dict) else ())
+            )
 
 
 def outputs(cli):
@@ -105,7 +140,9 @@ def outputs(cli):
         assert status == 0, err
         result = json.loads(out)
         yield from (f"json {folder} {key}" for key in json_keys(result))
-        yield from (f"json finding.{key}" for finding in result.get("findings", ()) for key in finding)
+        yield from (
+            f"json finding.{key}" for finding in result.get("findings", ()) for key in finding
+        )
         for path in folder.iterdir():
             yield f"file {folder} {path.name}"
             if path.suffix == ".csv":
@@ -119,4 +156,6 @@ def test_the_public_surface_is_the_promised_one(cli, example_files, saved_hero):
         locked |= current
         LOCKED.write_text("\n".join(sorted(locked)) + "\n")
     assert sorted(locked - current) == [], "these were promised"
-    assert sorted(current - locked) == [], "these are new: make them private, or add them to surface.txt"
+    assert sorted(current - locked) == [], (
+        "these are new: make them private, or add them to surface.txt"
+    )

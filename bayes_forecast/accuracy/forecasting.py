@@ -17,7 +17,14 @@ from bayes_forecast.accuracy.scores import Given, Scores, ladder_scores, live_sc
 from bayes_forecast.accuracy.tasks import MEAN, Task, as_share
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.fitting import Fit, LadderSource, as_ladder, fit
-from bayes_forecast.forecasting import Forecast, HeroSource, forecast, resolve_hero, run_ends, with_run_ends
+from bayes_forecast.forecasting import (
+    Forecast,
+    HeroSource,
+    forecast,
+    resolve_hero,
+    run_ends,
+    with_run_ends,
+)
 from bayes_forecast.intervals import as_intervals
 from bayes_forecast.notes import Finding, Note, counted, listed, problems
 from bayes_forecast.progress import announce
@@ -89,7 +96,9 @@ def forecast_accuracy(
     >>> list(scores.probabilities["task"]), scores.draws["accuracy"].dims
     (['mean'], ('draw', 'task', 'checkpoint'))
     """
-    fitting = {name: value for name in FIT_KEYWORDS if (value := settings.pop(name, None)) is not None}
+    fitting = {
+        name: value for name in FIT_KEYWORDS if (value := settings.pop(name, None)) is not None
+    }
     settings = {name: value for name, value in settings.items() if value is not None}
     patterns, intervals = [task] if isinstance(task, str) else list(task), as_intervals(intervals)
     earlier = ladder if isinstance(ladder, AccuracyForecast) else None
@@ -105,20 +114,32 @@ def forecast_accuracy(
             if isinstance(ladder, Ladder)
             else read_ladder(ladder, **reading, columns=columns)
         )
-        rungs = as_ladder(whole, exclude=fitting.pop("exclude", ()), best=fitting.pop("best", False))
+        rungs = as_ladder(
+            whole, exclude=fitting.pop("exclude", ()), best=fitting.pop("best", False)
+        )
 
     if earlier:
         scored = earlier._scored
     elif scores is None and isinstance(ladder, Ladder | Fit):
-        raise InputError(f"That holds the loss alone. Give the scores with {option('scores')}.", code="no_scores")
+        raise InputError(
+            f"That holds the loss alone. Give the scores with {option('scores')}.", code="no_scores"
+        )
     else:
-        sources: Any = scores if isinstance(scores, list | tuple) else [ladder if scores is None else scores]
-        given: Given = {pattern: {} for pattern in patterns} | ({} if tasks is None else read_tasks(tasks))
+        sources: Any = (
+            scores if isinstance(scores, list | tuple) else [ladder if scores is None else scores]
+        )
+        given: Given = {pattern: {} for pattern in patterns} | (
+            {} if tasks is None else read_tasks(tasks)
+        )
         excluded = whole.plans.index.difference(rungs.plans.index)
         scored = ladder_scores(sources, rungs, given, excluded, columns if scores is None else None)
     asked = _questions(at_least, scored.tasks)
     if earlier and hero is None and live is None and not settings:
-        return replace(earlier, _intervals=intervals or earlier._intervals, _at_least=asked or earlier._at_least)
+        return replace(
+            earlier,
+            _intervals=intervals or earlier._intervals,
+            _at_least=asked or earlier._at_least,
+        )
 
     # Everything that can be refused is, before the slow work.
     spacing = {name: settings.pop(name, None) for name in ("every_tokens", "every_steps")}
@@ -129,7 +150,10 @@ def forecast_accuracy(
         seen = live_scores(live, runs, scored.tasks, rungs.metric, perplexity=perplexity)
     elif earlier and len(earlier._live):
         seen.notes.append(
-            Note(f"The earlier live scores are left out. Give them with {option('live')}.", "live_left_out")
+            Note(
+                f"The earlier live scores are left out. Give them with {option('live')}.",
+                "live_left_out",
+            )
         )
     loss = forecast(fitted or fit(rungs, **fitting), hero, **spacing, **settings)
     return replace(_from_loss(loss, scored, seen, count), _intervals=intervals, _at_least=asked)
@@ -137,7 +161,9 @@ def forecast_accuracy(
 
 def _from_loss(loss: Forecast, scored: Scores, seen: Scores, count: int) -> AccuracyForecast:
     routes = ROUTES if _is_plain(loss.fit.ladder) and _is_plain(loss.hero) else ROUTES[:2]
-    chain = Chain(loss.fit, scored.tasks, scored.table, with_run_ends(loss.hero), seen.table, count, routes)
+    chain = Chain(
+        loss.fit, scored.tasks, scored.table, with_run_ends(loss.hero), seen.table, count, routes
+    )
     announce(f"Linking {counted(len(scored.tasks), 'task')} to the ladder")
     with single_threaded():
         tried = backtest_rungs(chain)
@@ -170,7 +196,9 @@ def _from_loss(loss: Forecast, scored: Scores, seen: Scores, count: int) -> Accu
 def _refuse_refit(fitted: Fit, keywords: Mapping[str, object]) -> None:
     for name, value in keywords.items():
         if value is not None and not (name == "metric" and value == fitted.metric):
-            raise InputError(f"{option(name)} needs a new fit. Give the ladder instead.", code="needs_new_fit")
+            raise InputError(
+                f"{option(name)} needs a new fit. Give the ladder instead.", code="needs_new_fit"
+            )
 
 
 def _questions(at_least: AtLeast, tasks: tuple[Task, ...]) -> tuple[tuple[str, float], ...]:
@@ -200,10 +228,16 @@ def score_accuracy_case(folder: Path, **fitting: Any) -> pd.DataFrame:
     plan = replace(plan, plans=plan.plans.drop(columns=plan.extra_columns))  # those may be outcomes
     fitting["metric"] = fitting.get("metric") or "loss"
     result = forecast_accuracy(folder / "ladder.csv", plan, tasks=folder / "tasks.csv", **fitting)
-    truth = live_scores(folder / "hero.csv", result.hero, result._tasks, result.fit.metric, perplexity=False).table
+    truth = live_scores(
+        folder / "hero.csv", result.hero, result._tasks, result.fit.metric, perplexity=False
+    ).table
     truth = truth.rename(columns={"metric": "task", "value": "truth"})
-    rows = result.table.merge(truth, on=[name for name in ("task", "run", "tokens") if name in result.table])
-    return rows.assign(sampler_ok=all(found.topic != "sampler" for found in problems(result.findings)))
+    rows = result.table.merge(
+        truth, on=[name for name in ("task", "run", "tokens") if name in result.table]
+    )
+    return rows.assign(
+        sampler_ok=all(found.topic != "sampler" for found in problems(result.findings))
+    )
 
 
 def _is_plain(runs: RunSet) -> bool:
@@ -211,12 +245,20 @@ def _is_plain(runs: RunSet) -> bool:
     plans = runs.plans
     sparsity = (plans["total_params"] / plans["params"]).dropna()
     is_repeated = (plans["epochs"].fillna(plans["total_tokens"] / plans["unique_tokens"]) > 4).any()
-    return not (is_repeated or plans["phase_start_tokens"].notna().any() or sparsity.max() > 3 * sparsity.min())
+    return not (
+        is_repeated
+        or plans["phase_start_tokens"].notna().any()
+        or sparsity.max() > 3 * sparsity.min()
+    )
 
 
 def _with_measured(chain: Chain, draws: np.ndarray) -> np.ndarray:
     """A score that has been measured is no longer in doubt."""
-    places = chain.hero.checkpoints[["run", "tokens"]].astype({"run": object}).reset_index(names="column")
+    places = (
+        chain.hero.checkpoints[["run", "tokens"]]
+        .astype({"run": object})
+        .reset_index(names="column")
+    )
     known = chain.live.astype({"run": object}).merge(places, on=["run", "tokens"])
     for index, task in enumerate(chain.tasks):
         own = known[known["metric"] == task.name]
@@ -224,14 +266,20 @@ def _with_measured(chain: Chain, draws: np.ndarray) -> np.ndarray:
     return draws
 
 
-def _routes_table(predicted: Prediction, weights: Mapping[str, float], hero: RunSet) -> pd.DataFrame:
+def _routes_table(
+    predicted: Prediction, weights: Mapping[str, float], hero: RunSet
+) -> pd.DataFrame:
     rows = [
         (task, run, route, weights[route], *quantiles[[1, 0, 2], end])
         for (route, task), quantiles in predicted.by_route.items()
         for run, end in zip(hero.plans.index, run_ends(hero), strict=True)
     ]
-    table = pd.DataFrame(rows, columns=["task", "run", "route", "weight", "median", "lower_90", "upper_90"])
-    return table.assign(weight=table["weight"] / table.groupby(["task", "run"])["weight"].transform("sum"))
+    table = pd.DataFrame(
+        rows, columns=["task", "run", "route", "weight", "median", "lower_90", "upper_90"]
+    )
+    return table.assign(
+        weight=table["weight"] / table.groupby(["task", "run"])["weight"].transform("sum")
+    )
 
 
 def _posterior(chain: Chain, posteriors: Mapping[str, LinkPosterior]) -> xr.Dataset:
@@ -240,8 +288,12 @@ def _posterior(chain: Chain, posteriors: Mapping[str, LinkPosterior]) -> xr.Data
     values = np.full((len(PRIORS), len(posteriors), len(names), DRAWS_KEPT), np.nan, np.float32)
     for number, (route, posterior) in enumerate(posteriors.items()):
         for name, z in zip(chain.links[route], posterior.z, strict=True):
-            values[:, number, names.index(name)] = np.hstack(list(parameters(z[:DRAWS_KEPT]).values())).T
-    variables = {name: (("route", "task", "draw"), array) for name, array in zip(PRIORS, values, strict=True)}
+            values[:, number, names.index(name)] = np.hstack(
+                list(parameters(z[:DRAWS_KEPT]).values())
+            ).T
+    variables = {
+        name: (("route", "task", "draw"), array) for name, array in zip(PRIORS, values, strict=True)
+    }
     return xr.Dataset(variables, coords={"route": list(posteriors), "task": names})
 
 
@@ -258,15 +310,27 @@ def _method_notes(chain: Chain) -> list[Note]:
     used, logged = sum(map(len, chain.rows.values())), int(chain.scores["metric"].isin(names).sum())
     if used < logged:
         notes.append(
-            Note(f"The links use {used:,} of the ladder's {logged:,} scores, spread along each run.", "thinned")
+            Note(
+                f"The links use {used:,} of the ladder's {logged:,} scores, spread along each run.",
+                "thinned",
+            )
         )
     if "direct" not in chain.routes:
         text = "The direct law in size and tokens is left out, as it knows no repeats, phases or sparsity."
         notes.append(Note(text, code="route_left_out"))
-    if unused := [t.loss for t in chain.tasks if t.loss and t.name not in chain.links.get("task_loss", {})]:
-        notes.append(Note(f"Left out for being logged on too few scored runs: {listed(unused)}.", "route_left_out"))
+    if unused := [
+        t.loss for t in chain.tasks if t.loss and t.name not in chain.links.get("task_loss", {})
+    ]:
+        notes.append(
+            Note(
+                f"Left out for being logged on too few scored runs: {listed(unused)}.",
+                "route_left_out",
+            )
+        )
     if count := int(chain.live["metric"].isin(names).sum()):
-        notes.append(Note(f"Updated with {counted(count, 'score')} of the hero.", code="live_scores"))
+        notes.append(
+            Note(f"Updated with {counted(count, 'score')} of the hero.", code="live_scores")
+        )
     return notes
 
 
@@ -288,12 +352,23 @@ def _findings(chain: Chain, predicted: Prediction, tried: RungBacktest | None) -
             f"{100 * tried.error:.1f} points on average, and {tried.inside:.0%} are inside their 90% intervals."
         )
         failed = tried.inside < FEWEST_INSIDE
-        remedy = "The hero's may miss too. Check that those rungs were trained and scored like the others." * failed
-        findings.append(Finding("backtest", "problem" if failed else "ok", text, remedy, code="score_backtest"))
+        remedy = (
+            "The hero's may miss too. Check that those rungs were trained and scored like the others."
+            * failed
+        )
+        findings.append(
+            Finding("backtest", "problem" if failed else "ok", text, remedy, code="score_backtest")
+        )
     else:
         text = "The ladder has too few scored rungs to backtest on, so the routes weigh the same."
         findings.append(Finding("backtest", "note", text, "Add a rung.", code="no_score_backtest"))
     text = f"The links' effective sample size is at least {predicted.effective:,.0f}."
     failed = predicted.effective < FEWEST_EFFECTIVE / 4
-    remedy = "That is too few. Try another seed, and look for a task whose scores follow no curve." * failed
-    return [*findings, Finding("sampler", "problem" if failed else "ok", text, remedy, code="link_sampler")]
+    remedy = (
+        "That is too few. Try another seed, and look for a task whose scores follow no curve."
+        * failed
+    )
+    return [
+        *findings,
+        Finding("sampler", "problem" if failed else "ok", text, remedy, code="link_sampler"),
+    ]

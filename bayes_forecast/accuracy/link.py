@@ -57,9 +57,13 @@ class Prior(NamedTuple):
 
 
 PRIORS = {
-    "level": Prior("linear", -4.0, 4.0, 0.0),  # the sigmoid's argument at the ladder's best; 0 is half way up
+    "level": Prior(
+        "linear", -4.0, 4.0, 0.0
+    ),  # the sigmoid's argument at the ladder's best; 0 is half way up
     "steepness": Prior("log", 0.1, 0.8, 0.3),  # its rise for each e-fold of compute
-    "ceiling": Prior("logit", 0.4, 0.98, 0.3),  # the share of the room above chance that scale ever fills
+    "ceiling": Prior(
+        "logit", 0.4, 0.98, 0.3
+    ),  # the share of the room above chance that scale ever fills
     "discrepancy": Prior("log", 0.3, 3.3, 0.7),  # a factor on DRIFT and RISE
     "noise": Prior("log", 0.3, 3.3, 0.3),  # a factor on RUN_NOISE and REDRAWN
 }
@@ -83,7 +87,11 @@ class Link:
     def sigmoid(self, p: Mapping[str, Array], position: Array, xp: ModuleType = np) -> Array:
         z = xp.clip(p["level"] + p["steepness"] * position, -40.0, 40.0)
         # The Gompertz curve is scaled to the logistic's height and slope at 0.
-        share = 1 / (1 + xp.exp(-z)) if self.shape == "logistic" else xp.exp(-np.log(2) * xp.exp(-z / np.log(4)))
+        share = (
+            1 / (1 + xp.exp(-z))
+            if self.shape == "logistic"
+            else xp.exp(-np.log(2) * xp.exp(-z / np.log(4)))
+        )
         return self.task.chance + (1 - self.task.chance) * p["ceiling"] * share
 
     @cached_property
@@ -99,10 +107,15 @@ class Link:
         """The discrepancy is Brownian motion on this clock, which runs fastest where a task is being learned."""
         room = 1 - self.task.chance
         learned = np.clip((self.trend - self.task.chance) / room, 0, 1)
-        rate = (4 * learned * (1 - learned) + 0.2) * (DRIFT**2 * room**2 + RISE / self.task.questions)
+        rate = (4 * learned * (1 - learned) + 0.2) * (
+            DRIFT**2 * room**2 + RISE / self.task.questions
+        )
         rate *= np.exp(-FADING * np.minimum(self.position, 0))
         ticks = np.r_[0, np.cumsum(np.diff(self.position) * (rate[1:] + rate[:-1]) / 2)]
-        before, beyond = np.minimum(position - self.position[0], 0), np.maximum(position - self.position[-1], 0)
+        before, beyond = (
+            np.minimum(position - self.position[0], 0),
+            np.maximum(position - self.position[-1], 0),
+        )
         return np.interp(position, self.position, ticks) + rate[0] * before + rate[-1] * beyond
 
     def noise_sd(self, accuracy: np.ndarray, position: np.ndarray) -> np.ndarray:
@@ -119,7 +132,9 @@ class Link:
     @cached_property
     def noise_covariance(self) -> np.ndarray:
         sd = self.noise_sd(self.trend, self.position)
-        return np.outer(sd, sd) * (RUN_SHARE * np.equal.outer(self.run, self.run) + (1 - RUN_SHARE) * np.eye(len(sd)))
+        return np.outer(sd, sd) * (
+            RUN_SHARE * np.equal.outer(self.run, self.run) + (1 - RUN_SHARE) * np.eye(len(sd))
+        )
 
     @cached_property
     def _basis(self) -> tuple[np.ndarray, np.ndarray]:
@@ -128,7 +143,9 @@ class Link:
         spectrum, vectors = np.linalg.eigh(whitening @ self.discrepancy_covariance @ whitening.T)
         return whitening.T @ vectors, np.maximum(spectrum, 0)
 
-    def _solve(self, p: dict[str, np.ndarray], residuals: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _solve(
+        self, p: dict[str, np.ndarray], residuals: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """By draw: the rotated residuals, the same times their precision, and the covariance's log determinant."""
         rotation, spectrum = self._basis
         rotated, ones = residuals @ rotation, rotation.sum(axis=0)
@@ -141,7 +158,9 @@ class Link:
     def log_likelihood(self, z: np.ndarray) -> np.ndarray:
         """By draw, up to a constant."""
         p = parameters(z)
-        rotated, weighted, log_determinant = self._solve(p, self.accuracy - self.sigmoid(p, self.position))
+        rotated, weighted, log_determinant = self._solve(
+            p, self.accuracy - self.sigmoid(p, self.position)
+        )
         return -0.5 * ((rotated * weighted).sum(axis=1) + log_determinant)
 
     def noise_residuals(self, z: np.ndarray) -> np.ndarray:
@@ -152,7 +171,12 @@ class Link:
         return left / np.sqrt(np.diag(self.noise_covariance))
 
     def predict(
-        self, z: np.ndarray, position: np.ndarray, run: np.ndarray, shocks: np.ndarray, rng: np.random.Generator
+        self,
+        z: np.ndarray,
+        position: np.ndarray,
+        run: np.ndarray,
+        shocks: np.ndarray,
+        rng: np.random.Generator,
     ) -> np.ndarray:
         """The scores that will be measured at these positions, by draw and checkpoint, not yet kept within 0 to 1.
 
@@ -162,22 +186,32 @@ class Link:
         onward, offsets, white = np.split(shocks, [STEPS, shocks.shape[1] - len(run)], axis=1)
         first, last = self.position[[0, -1]]
         within = np.union1d(self.position, np.linspace(min(position.min(), first), last, STEPS))
-        grid = np.r_[within, last + max(position.max() - last, 1e-6) * (np.arange(1, STEPS + 1) / STEPS) ** 2]
+        grid = np.r_[
+            within, last + max(position.max() - last, 1e-6) * (np.arange(1, STEPS + 1) / STEPS) ** 2
+        ]
         ticks, seen = self.clock(grid), np.searchsorted(grid, self.position)
 
         # Matheron's rule: draw every error from its prior, then correct the draw by the scores that were seen.
         steps = np.c_[rng.standard_normal((count, len(within))), onward]
         path = np.cumsum(steps * np.sqrt(np.maximum(np.diff(ticks, prepend=ticks[0]), 0)), axis=1)
-        path = p["discrepancy"] * (path - path[:, seen[:1]]) + self.floor_sd * rng.standard_normal((count, 1))
+        path = p["discrepancy"] * (path - path[:, seen[:1]]) + self.floor_sd * rng.standard_normal(
+            (count, 1)
+        )
         by_run = rng.standard_normal((count, max(self.run.max(), run.max()) + 1))
         by_run[:, np.unique(run)] = offsets
         sd = self.noise_sd(self.trend, self.position)
-        noise = np.sqrt(RUN_SHARE) * by_run[:, self.run] + np.sqrt(1 - RUN_SHARE) * rng.standard_normal((count, rows))
-        missed = self.accuracy - self.sigmoid(p, self.position) - path[:, seen] - p["noise"] * sd * noise
+        noise = np.sqrt(RUN_SHARE) * by_run[:, self.run] + np.sqrt(
+            1 - RUN_SHARE
+        ) * rng.standard_normal((count, rows))
+        missed = (
+            self.accuracy - self.sigmoid(p, self.position) - path[:, seen] - p["noise"] * sd * noise
+        )
         pull = self._solve(p, missed)[1] @ self._basis[0].T
         path += p["discrepancy"] ** 2 * (pull @ np.minimum.outer(ticks[seen], np.maximum(ticks, 0)))
         path += self.floor_sd**2 * pull.sum(axis=1, keepdims=True)
-        offset = by_run[:, run] + np.sqrt(RUN_SHARE) * p["noise"] * ((pull * sd) @ np.equal.outer(self.run, run))
+        offset = by_run[:, run] + np.sqrt(RUN_SHARE) * p["noise"] * (
+            (pull * sd) @ np.equal.outer(self.run, run)
+        )
 
         place = np.interp(position, grid, np.arange(len(grid)))
         left = np.minimum(place.astype(int), len(grid) - 2)

@@ -81,7 +81,9 @@ class AccuracyForecast(Result):
 
     def _sentences(self) -> list[str]:
         """The mean of the largest runs, and the probabilities that were asked for."""
-        means = self.final[self.final["task"] == find_task(MEAN, self._tasks)].set_index("run", drop=False)
+        means = self.final[self.final["task"] == find_task(MEAN, self._tasks)].set_index(
+            "run", drop=False
+        )
         largest = records(means.loc[self.hero.flops.nlargest(MOST_RUNS_SAID).index])
         return [
             f"{_who(row)} should end at {row['median']:.1%} {_where(row)}, and with 90% probability between "
@@ -102,7 +104,9 @@ class AccuracyForecast(Result):
         draws = {task.name: self._samples[:, index] for index, task in enumerate(self._tasks)}
         if len(draws) > 1:
             weights = np.array([task.weight for task in self._tasks])
-            draws[MEAN] = np.clip(np.einsum("dtc,t->dc", self._samples, weights / weights.sum()), 0, 1)
+            draws[MEAN] = np.clip(
+                np.einsum("dtc,t->dc", self._samples, weights / weights.sum()), 0, 1
+            )
         return draws
 
     @cached_property
@@ -129,15 +133,27 @@ class AccuracyForecast(Result):
 
     def _summary(self, places: pd.DataFrame, columns: np.ndarray) -> pd.DataFrame:
         parts = [
-            pd.DataFrame({"task": name, **places, **summarise(draws[:, columns].astype(float), self._intervals)})
+            pd.DataFrame(
+                {
+                    "task": name,
+                    **places,
+                    **summarise(draws[:, columns].astype(float), self._intervals),
+                }
+            )
             for name, draws in self._by_name.items()
         ]
         return pd.concat(parts, ignore_index=True)
 
     @property
     def tasks(self) -> pd.DataFrame:
-        table = pd.DataFrame(map(asdict, self._tasks)).drop(columns="percent").rename(columns={"name": "task"})
-        return table.assign(at_chance=table["task"].isin([n.about for n in self.warnings if n.code == "at_chance"]))
+        table = (
+            pd.DataFrame(map(asdict, self._tasks))
+            .drop(columns="percent")
+            .rename(columns={"name": "task"})
+        )
+        return table.assign(
+            at_chance=table["task"].isin([n.about for n in self.warnings if n.code == "at_chance"])
+        )
 
     @property
     def probabilities(self) -> pd.DataFrame:
@@ -173,7 +189,9 @@ class AccuracyForecast(Result):
         runs = list(self.hero.plans.index)
         if run not in runs and (run is not None or len(runs) > 1):
             raise InputError(f"Choose a run among: {listed(runs, 20)}.", code="unknown_run")
-        draws = self._by_name[find_task(task, self._tasks)][:, run_ends(self.hero)[runs.index(run or runs[0])]]
+        draws = self._by_name[find_task(task, self._tasks)][
+            :, run_ends(self.hero)[runs.index(run or runs[0])]
+        ]
         return float((draws >= np.float32(as_share(at_least, "The score"))).mean())
 
     def to_pymc(self, route: str = "loss") -> pm.Model:
@@ -197,9 +215,17 @@ class AccuracyForecast(Result):
         from bayes_forecast.accuracy.pymc_model import build_model
 
         if route not in (routes := list(self.routes["route"].unique())):
-            raise InputError(f"This forecast has no route {route!r}. It has: {listed(routes)}.", code="unknown_route")
+            raise InputError(
+                f"This forecast has no route {route!r}. It has: {listed(routes)}.",
+                code="unknown_route",
+            )
         chain = Chain(
-            self.fit, self._tasks, self._scored.table, with_run_ends(self.hero), self._live, len(self._samples)
+            self.fit,
+            self._tasks,
+            self._scored.table,
+            with_run_ends(self.hero),
+            self._live,
+            len(self._samples),
         )
         return build_model([link for link, *_ in chain.links[route].values()])
 
@@ -222,10 +248,14 @@ def find_task(name: str, tasks: tuple[Task, ...]) -> str:
     names = [task.name for task in tasks]
     if name == MEAN:
         return MEAN if len(names) > 1 else names[0]
-    found = [name] if name in names else [each for each in names if name.casefold() in each.casefold()]
+    found = (
+        [name] if name in names else [each for each in names if name.casefold() in each.casefold()]
+    )
     if len(found) != 1:
         cause = "could be any of" if found else "is not among"
-        raise InputError(f"The task {name!r} {cause}: {listed(found or names, 20)}.", code="unknown_task")
+        raise InputError(
+            f"The task {name!r} {cause}: {listed(found or names, 20)}.", code="unknown_task"
+        )
     return found[0]
 
 
@@ -238,14 +268,29 @@ def _where(row: Row) -> str:
 
 
 def _probability_text(probability: float) -> str:
-    return "under 1%" if probability < 0.01 else "over 99%" if probability > 0.99 else f"{probability:.0%}"
+    return (
+        "under 1%"
+        if probability < 0.01
+        else "over 99%"
+        if probability > 0.99
+        else f"{probability:.0%}"
+    )
 
 
 def accuracy_groups(result: AccuracyForecast) -> Groups:
     """The fit of the loss as `fit.nc` has it, and the rest below `accuracy`."""
-    notes = {"warnings": result.warnings, "assumptions": result.assumptions, "read_notes": result._scored.notes}
-    about: dict[str, object] = {name: [{"text": note, **vars(note)} for note in each] for name, each in notes.items()}
-    about |= {"tasks": list(map(asdict, result._tasks)), "findings": list(map(asdict, result.findings))}
+    notes = {
+        "warnings": result.warnings,
+        "assumptions": result.assumptions,
+        "read_notes": result._scored.notes,
+    }
+    about: dict[str, object] = {
+        name: [{"text": note, **vars(note)} for note in each] for name, each in notes.items()
+    }
+    about |= {
+        "tasks": list(map(asdict, result._tasks)),
+        "findings": list(map(asdict, result.findings)),
+    }
     about |= {"intervals": result._intervals, "at_least": result._at_least}
     tables = {"scores": result._scored.table, "live": result._live, "routes": result.routes}
     return fit_groups(result.fit) | {
@@ -256,7 +301,9 @@ def accuracy_groups(result: AccuracyForecast) -> Groups:
         ),
         "accuracy_posterior": result.posterior,
         **{
-            f"accuracy_{name}": xr.Dataset({column: ("row", table[column].to_numpy()) for column in table})
+            f"accuracy_{name}": xr.Dataset(
+                {column: ("row", table[column].to_numpy()) for column in table}
+            )
             for name, table in tables.items()
         },
     }
@@ -265,10 +312,14 @@ def accuracy_groups(result: AccuracyForecast) -> Groups:
 def accuracy_from_groups(groups: Groups) -> AccuracyForecast:
     stored = dict(groups["accuracy"].attrs)
     if (found := stored.pop("format")) > FORMAT:
-        raise InputError(f"These scores have format {found}, so upgrade bayes-forecast to open them.", "newer_format")
+        raise InputError(
+            f"These scores have format {found}, so upgrade bayes-forecast to open them.",
+            "newer_format",
+        )
     about = {name: json.loads(text) for name, text in stored.items()}
     warnings, assumptions, read_notes = (
-        tuple(Note(**note) for note in about[name]) for name in ("warnings", "assumptions", "read_notes")
+        tuple(Note(**note) for note in about[name])
+        for name in ("warnings", "assumptions", "read_notes")
     )
     scores, live, routes = (
         pd.DataFrame({column: array.values for column, array in groups[f"accuracy_{name}"].items()})

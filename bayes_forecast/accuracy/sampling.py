@@ -54,16 +54,22 @@ def _log_pooling(z: np.ndarray, common: np.ndarray) -> np.ndarray:
     return 0.5 * (z**2 @ np.ones(len(SHARED)) - (z - common) ** 2 @ (1 / (1 - SHARED)))
 
 
-def _importance_sample(link: Link, enough: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def _importance_sample(
+    link: Link, enough: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
     """Points and their weights. Each batch's proposal is fitted to all before it, and all are weighed as a mixture."""
     size = len(PRIORS)
     proposals = [(np.zeros(size), np.eye(size))]
     points, log_target, log_mixture = np.empty((0, size)), np.empty(0), np.empty(0)
     while True:
         mean, factor = proposals[-1]
-        spread = rng.standard_normal((BATCH, size)) * np.sqrt(TAILS / rng.chisquare(TAILS, (BATCH, 1)))
+        spread = rng.standard_normal((BATCH, size)) * np.sqrt(
+            TAILS / rng.chisquare(TAILS, (BATCH, 1))
+        )
         new = mean + spread @ factor.T
-        new = new[np.abs(new).max(axis=1) < 12]  # the prior leaves nothing out there, and the curve would overflow
+        new = new[
+            np.abs(new).max(axis=1) < 12
+        ]  # the prior leaves nothing out there, and the curve would overflow
         log_mixture = np.r_[
             np.logaddexp(log_mixture, _log_student(points, mean, factor)),
             logsumexp([_log_student(new, *proposal) for proposal in proposals], axis=0),
@@ -73,10 +79,14 @@ def _importance_sample(link: Link, enough: int, rng: np.random.Generator) -> tup
         weights = softmax(log_target - log_mixture)
         if 1 / (weights @ weights) >= enough or len(proposals) == MOST_BATCHES:
             return points, weights
-        while 1 / (weights @ weights) < 8 * size:  # too few points to fit a proposal to: temper their weights
+        while (
+            1 / (weights @ weights) < 8 * size
+        ):  # too few points to fit a proposal to: temper their weights
             weights = weights**0.7 / (weights**0.7).sum() + 1e-12
         covariance = np.cov(points.T, aweights=weights)
-        proposals.append((np.average(points, axis=0, weights=weights), np.linalg.cholesky(covariance)))
+        proposals.append(
+            (np.average(points, axis=0, weights=weights), np.linalg.cholesky(covariance))
+        )
 
 
 def _log_student(points: np.ndarray, mean: np.ndarray, factor: np.ndarray) -> np.ndarray:

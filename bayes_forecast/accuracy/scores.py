@@ -27,7 +27,9 @@ FEWEST_RUNS = 2
 EARLIEST = 0.1  # of a run; before that a model is ruled by its warm-up
 ROWS_IN_ALL, MOST_ROWS_A_RUN, MOST_RUNS = 64, 8, 150
 NEARBY = 0.02  # in log tokens: a score this close to a run's first or last loss is taken to be from there
-_ACCURACY_WORD = re.compile(r"(?<![a-z])(?:len_norm|acc_norm|acc_per_char|accuracy|acc|exact_match)(?![a-z])", re.I)
+_ACCURACY_WORD = re.compile(
+    r"(?<![a-z])(?:len_norm|acc_norm|acc_per_char|accuracy|acc|exact_match)(?![a-z])", re.I
+)
 _ERROR_RATE = re.compile(
     r"(?<![a-z\d])(?:1|one)[ _]*(?:-|minus)[ _]*acc|^(?!.*acc).*(?<![a-z])err(?:or)?(?![a-z])", re.I
 )
@@ -53,11 +55,16 @@ def read_tasks(source: Source) -> Given:
         )
     given: Given = {}
     for number, row in table.iterrows():
-        cells, place = {name: cell for name, cell in row.items() if cell}, f"row {number} of the tasks"
+        cells, place = (
+            {name: cell for name, cell in row.items() if cell},
+            f"row {number} of the tasks",
+        )
         if not cells:
             continue
         if (name := cells.pop("task", None)) is None or name in given:
-            raise InputError(f"In {place}, the task is {'repeated' if name else 'blank'}.", code="bad_tasks")
+            raise InputError(
+                f"In {place}, the task is {'repeated' if name else 'blank'}.", code="bad_tasks"
+            )
         given[name] = {column: _task_cell(column, cell, place) for column, cell in cells.items()}
     if not given:
         raise InputError("The table of tasks has no rows. Add one for each task.", code="bad_tasks")
@@ -82,7 +89,11 @@ def _task_cell(column: str, cell: str, place: str) -> str | float:
 
 
 def ladder_scores(
-    sources: Sequence[Source], ladder: Ladder, given: Given, excluded: Iterable[str] = (), columns: Columns = None
+    sources: Sequence[Source],
+    ladder: Ladder,
+    given: Given,
+    excluded: Iterable[str] = (),
+    columns: Columns = None,
 ) -> Scores:
     """The tasks, their scores and own losses on the ladder's runs, and what was assumed."""
     patterns = list(given or USUAL_PATTERNS)
@@ -92,10 +103,17 @@ def ladder_scores(
     found = list(table["metric"].unique())
     chosen = _choose_tasks(found, given, ladder.metric)
     for metric, said in chosen.items():
-        candidates = [said["loss"]] if losses and "loss" in said else [] if losses else _loss_names(metric)
-        said["loss"] = next((name for wanted in candidates for name in _matches(wanted, found)), None)
+        candidates = (
+            [said["loss"]] if losses and "loss" in said else [] if losses else _loss_names(metric)
+        )
+        said["loss"] = next(
+            (name for wanted in candidates for name in _matches(wanted, found)), None
+        )
         if losses and candidates and not said["loss"]:
-            raise InputError(f"The ladder has no {candidates[0]!r}, the loss of {metric!r}.", code="unknown_metric")
+            raise InputError(
+                f"The ladder has no {candidates[0]!r}, the loss of {metric!r}.",
+                code="unknown_metric",
+            )
         if said["loss"] == ladder.metric:
             said["loss"] = None
     own_losses = {said["loss"] for said in chosen.values()}
@@ -103,7 +121,9 @@ def ladder_scores(
     table = table[table["metric"].isin({*chosen, *own_losses}) & ~table["run"].isin(list(excluded))]
     if strangers := list(table["run"][~table["run"].isin(ladder.plans.index)].unique()):
         runs = listed(ladder.plans.index)
-        text = f"Left out the scores of {listed(map(repr, strangers))}: the ladder's runs are {runs}."
+        text = (
+            f"Left out the scores of {listed(map(repr, strangers))}: the ladder's runs are {runs}."
+        )
         if len(strangers) == table["run"].nunique():
             raise InputError(f"{text} Name the runs alike in both.", code="unknown_run")
         notes.append(Note(text, code="scores_left_out"))
@@ -124,19 +144,30 @@ def ladder_scores(
         if not placed.all():
             text = f"Left out {counted(int((~placed).sum()), 'score')} from before or after their run's logged losses."
             notes.append(Note(text, code="scores_left_out").of(metric))
-        tasks.append(describe_task(rows["metric"].iloc[0], said, rows["value"].to_numpy(), percent=metric in percent))
+        tasks.append(
+            describe_task(
+                rows["metric"].iloc[0], said, rows["value"].to_numpy(), percent=metric in percent
+            )
+        )
     if not any(task.weight for task in tasks):
-        raise InputError("Every task has the weight 0, so they have no mean. Give one a weight.", code="bad_tasks")
+        raise InputError(
+            "Every task has the weight 0, so they have no mean. Give one a weight.",
+            code="bad_tasks",
+        )
     return Scores(tuple(tasks), table, notes + _task_notes(tasks))
 
 
-def live_scores(source: Source, hero: RunSet, tasks: Sequence[Task], metric: str, *, perplexity: bool) -> Scores:
+def live_scores(
+    source: Source, hero: RunSet, tasks: Sequence[Task], metric: str, *, perplexity: bool
+) -> Scores:
     """What a running hero has scored, with its losses."""
     given = {task.metric: {"chance": task.chance, "percent": task.percent} for task in tasks}
     wanted = [*given, metric, *(task.loss for task in tasks if task.loss)]
     table, notes = _read([source], wanted, live=True)
     table = table.assign(
-        metric=table["metric"].map({n: w for w in wanted for n in _matches(w, table["metric"].unique())})
+        metric=table["metric"].map(
+            {n: w for w in wanted for n in _matches(w, table["metric"].unique())}
+        )
     )
     if not table["metric"].isin(list(given)).any():
         raise InputError(f"The live log has no score of {listed(given)}.", code="unknown_metric")
@@ -150,22 +181,32 @@ def live_scores(source: Source, hero: RunSet, tasks: Sequence[Task], metric: str
     table = _in_tokens(table[table["metric"].isin(list(given)) | (table["value"] > 0)], hero)
     if (table["tokens"].to_numpy() > hero.plans["total_tokens"][table["run"]].to_numpy()).any():
         raise InputError(
-            f"The live log goes past the hero's planned length. Give its {option('total_tokens')}.", code="past_the_end"
+            f"The live log goes past the hero's planned length. Give its {option('total_tokens')}.",
+            code="past_the_end",
         )
     if perplexity:
-        table.loc[table["metric"] == metric, "value"] = np.log(table["value"][table["metric"] == metric])
+        table.loc[table["metric"] == metric, "value"] = np.log(
+            table["value"][table["metric"] == metric]
+        )
     table = _as_shares(table, given, notes)[0]
     if silent := [task.name for task in tasks if task.name not in set(table["metric"])]:
         notes.append(Note(f"The live log has no score of {listed(silent)}.", code="no_live_score"))
     if metric not in set(table["metric"]):
-        notes.append(Note(f"The live log has no {metric!r}, so it is taken to be as forecast.", code="no_live_loss"))
+        notes.append(
+            Note(
+                f"The live log has no {metric!r}, so it is taken to be as forecast.",
+                code="no_live_loss",
+            )
+        )
     return Scores(tuple(tasks), table, notes)
 
 
 def loss_at(logged: pd.DataFrame, rows: pd.DataFrame) -> np.ndarray:
     """The `loss` at each row's `run` and `tokens`, interpolated in logs; NaN outside what that run logged."""
     found, names = np.full(len(rows), np.nan), rows["run"].to_numpy(object)
-    places = np.log(rows["tokens"].fillna(1.0).to_numpy(float))  # a run with compute alone has its end only
+    places = np.log(
+        rows["tokens"].fillna(1.0).to_numpy(float)
+    )  # a run with compute alone has its end only
     for name, own in logged.groupby("run", observed=True):
         x, here = np.log(own["tokens"].fillna(1.0).to_numpy(float)), names == name
         here &= (places >= x[0] - NEARBY) & (places <= x[-1] + NEARBY)
@@ -182,7 +223,11 @@ def thinned(rows: pd.DataFrame, runs: RunSet) -> pd.DataFrame:
         if len(own) > 1:
             own = own[own >= min(EARLIEST * runs.plans.at[name, "total_tokens"], own.iloc[-1])]
             targets = np.linspace(own.iloc[-1], own.iloc[0], count)
-            own = own if len(own) <= count else own.iloc[np.unique(np.abs(own.to_numpy()[:, None] - targets).argmin(0))]
+            own = (
+                own
+                if len(own) <= count
+                else own.iloc[np.unique(np.abs(own.to_numpy()[:, None] - targets).argmin(0))]
+            )
         kept += list(own.index)
     return rows.loc[kept]
 
@@ -190,14 +235,21 @@ def thinned(rows: pd.DataFrame, runs: RunSet) -> pd.DataFrame:
 def with_checkpoints[Runs: RunSet](runs: Runs, rows: pd.DataFrame) -> Runs:
     """The same runs, on the same learning rates, at other checkpoints."""
     rows = rows.assign(run=rows["run"].astype(str)).drop(columns="lr", errors="ignore")
-    return replace(runs, checkpoints=complete_columns(runs.plans, rows)[1], given_rates=runs.logged_rates)
+    return replace(
+        runs, checkpoints=complete_columns(runs.plans, rows)[1], given_rates=runs.logged_rates
+    )
 
 
 def _read(
     sources: Sequence[Source], patterns: list[str], *, live: bool = False, columns: Columns = None
 ) -> tuple[pd.DataFrame, list[Note]]:
-    read = [read_scores(source, list(dict.fromkeys(patterns)), live=live, columns=columns) for source in sources]
-    table = pd.concat([table for table, _ in read], ignore_index=True).astype({"metric": object, "run": object})
+    read = [
+        read_scores(source, list(dict.fromkeys(patterns)), live=live, columns=columns)
+        for source in sources
+    ]
+    table = pd.concat([table for table, _ in read], ignore_index=True).astype(
+        {"metric": object, "run": object}
+    )
     return table, [note for _, notes in read for note in notes]
 
 
@@ -214,7 +266,10 @@ def _loss_names(name: str) -> list[str]:
     """What a task's own loss may be called: `loss_mmlu` beside `acc_mmlu`."""
     if not (word := _ACCURACY_WORD.search(name)):
         return []
-    return [name[: word.start()] + loss + name[word.end() :] for loss in ("bpb", "loss", "ce_loss", "nll")]
+    return [
+        name[: word.start()] + loss + name[word.end() :]
+        for loss in ("bpb", "loss", "ce_loss", "nll")
+    ]
 
 
 def _choose_tasks(found: list[str], given: Given, loss: str) -> Given:
@@ -222,10 +277,18 @@ def _choose_tasks(found: list[str], given: Given, loss: str) -> Given:
     for pattern, said in (given or {pattern: {} for pattern in USUAL_PATTERNS}).items():
         names = _matches(pattern, found)
         if names != [pattern]:  # a pattern also catches what lies beside the scores
-            names = [name for name in names if not (is_loss(name) or _SPREAD.search(name) or name == loss)]
+            names = [
+                name
+                for name in names
+                if not (is_loss(name) or _SPREAD.search(name) or name == loss)
+            ]
         if given and not names:
-            raise InputError(f"The ladder has no score that matches {pattern!r}.", code="unknown_metric")
-        chosen = chosen | {name: chosen.get(name, {}) | said for name in names if given or is_accuracy(name)}
+            raise InputError(
+                f"The ladder has no score that matches {pattern!r}.", code="unknown_metric"
+            )
+        chosen = chosen | {
+            name: chosen.get(name, {}) | said for name in names if given or is_accuracy(name)
+        }
     if not chosen:
         raise InputError(
             f"No metric of the ladder is named like an accuracy. Name the scores with {option('task', 'eval/*/score')}"
@@ -234,17 +297,28 @@ def _choose_tasks(found: list[str], given: Given, loss: str) -> Given:
         )
     for name in chosen:
         if name == MEAN:
-            raise InputError(f"{MEAN!r} stands for the mean of the tasks. Rename that metric.", code="bad_tasks")
+            raise InputError(
+                f"{MEAN!r} stands for the mean of the tasks. Rename that metric.", code="bad_tasks"
+            )
         if name == loss or (is_loss(name) and not _ACCURACY_WORD.search(name)):
-            raise InputError(f"{name!r} is a loss, not a score. `forecast` forecasts losses.", code="loss_as_task")
+            raise InputError(
+                f"{name!r} is a loss, not a score. `forecast` forecasts losses.",
+                code="loss_as_task",
+            )
     return chosen
 
 
 def _in_tokens(table: pd.DataFrame, runs: RunSet) -> pd.DataFrame:
     """Place each score by its run's plan: a step becomes tokens, and a score with neither is from the end."""
     plans = runs.plans.loc[table["run"]].set_axis(table.index)
-    rates = (runs.checkpoints["tokens"] / runs.checkpoints["step"]).groupby(runs.checkpoints["run"].astype(str)).last()
-    tokens = table["tokens"].fillna(table["step"] * plans["batch_tokens"].fillna(table["run"].map(rates)))
+    rates = (
+        (runs.checkpoints["tokens"] / runs.checkpoints["step"])
+        .groupby(runs.checkpoints["run"].astype(str))
+        .last()
+    )
+    tokens = table["tokens"].fillna(
+        table["step"] * plans["batch_tokens"].fillna(table["run"].map(rates))
+    )
     if (lost := tokens.isna() & table["step"].notna()).any():
         raise InputError(
             f"The scores of {table['run'][lost].iloc[0]!r} have steps, but its plan has no batch_tokens to turn them "
@@ -254,10 +328,14 @@ def _in_tokens(table: pd.DataFrame, runs: RunSet) -> pd.DataFrame:
     total = plans["total_tokens"]
     tokens = tokens.fillna(total).mask((tokens > total) & (tokens < 1.005 * total), total)
     table = table.assign(tokens=tokens)[COLUMNS].drop_duplicates(COLUMNS[:3], keep="last")
-    return table[table["tokens"] != 0].sort_values(["run", "tokens"], kind="stable", ignore_index=True)
+    return table[table["tokens"] != 0].sort_values(
+        ["run", "tokens"], kind="stable", ignore_index=True
+    )
 
 
-def _as_shares(table: pd.DataFrame, tasks: Given, notes: list[Note]) -> tuple[pd.DataFrame, set[str]]:
+def _as_shares(
+    table: pd.DataFrame, tasks: Given, notes: list[Note]
+) -> tuple[pd.DataFrame, set[str]]:
     """The table with accuracies from 0 to 1, and the tasks that were percentages. Runs may differ in that."""
     scores = table[table["metric"].isin(list(tasks))]
     for row in scores[~scores["value"].between(0, 100)].head(1).itertuples():
@@ -267,9 +345,14 @@ def _as_shares(table: pd.DataFrame, tasks: Given, notes: list[Note]) -> tuple[pd
         )
     highest = scores.groupby(["metric", "run"])["value"].transform("max")
     is_percent = highest > 1
-    percent = {*scores["metric"][is_percent], *(name for name, said in tasks.items() if said.get("percent"))}
+    percent = {
+        *scores["metric"][is_percent],
+        *(name for name, said in tasks.items() if said.get("percent")),
+    }
     # Up to 1 is a share where guessing scores more than 1%. Elsewhere it may be a hard task's percentage.
-    guessable = [name for name, said in tasks.items() if describe_task(name, said, np.zeros(1)).chance > 0.02]
+    guessable = [
+        name for name, said in tasks.items() if describe_task(name, said, np.zeros(1)).chance > 0.02
+    ]
     is_open = ~is_percent & ~scores["metric"].isin(guessable)
     all_percent = is_percent.any() and (is_percent | is_open).all()
     is_percent |= is_open & (all_percent | scores["metric"].isin(percent))
@@ -277,14 +360,21 @@ def _as_shares(table: pd.DataFrame, tasks: Given, notes: list[Note]) -> tuple[pd
         text = f"It stays under 1 in {listed(own['run'].unique())}, and is taken as a percentage there too."
         notes.append(Note(text, code="unit_assumed").of(str(name)))
     if percent := set(scores["metric"][is_percent]):
-        notes.append(Note(f"Read as percentages: {listed(sorted(percent), 8)}.", code="percentages"))
+        notes.append(
+            Note(f"Read as percentages: {listed(sorted(percent), 8)}.", code="percentages")
+        )
     table = table.copy()
     table.loc[scores.index[is_percent], "value"] /= 100
     if rates := [name for name in tasks if _ERROR_RATE.search(name)]:
         flipped = table["metric"].isin(rates)
         table.loc[flipped, "value"] = 1 - table["value"][flipped]
         table.loc[flipped, "metric"] = ONE_MINUS + table["metric"][flipped]
-        notes.append(Note(f"Taken as error rates, and turned into accuracies: {listed(rates, 8)}.", code="error_rate"))
+        notes.append(
+            Note(
+                f"Taken as error rates, and turned into accuracies: {listed(rates, 8)}.",
+                code="error_rate",
+            )
+        )
     return table, percent
 
 
@@ -293,17 +383,26 @@ def _task_notes(tasks: Sequence[Task]) -> list[Note]:
         return [Note(f"{text}: {listed(items, 20)}.", code=code)] if items else []
 
     notes = []
-    for origin, how in {"name": "known by the benchmark's name", "inferred": "inferred from the lowest scores"}.items():
+    for origin, how in {
+        "name": "known by the benchmark's name",
+        "inferred": "inferred from the lowest scores",
+    }.items():
         items = [f"{task.name} {task.chance:.0%}" for task in tasks if task.chance_from == origin]
-        notes += about(f"chance_{'recognised' if origin == 'name' else origin}", f"Chance levels {how}", items)
+        notes += about(
+            f"chance_{'recognised' if origin == 'name' else origin}", f"Chance levels {how}", items
+        )
     hows = {
         "name": "known by the benchmark's name",
         "inferred": "inferred from the scores' digits",
         "assumed": "assumed",
     }
     for origin, how in hows.items():
-        items = [f"{task.name} {task.questions:,}" for task in tasks if task.questions_from == origin]
+        items = [
+            f"{task.name} {task.questions:,}" for task in tasks if task.questions_from == origin
+        ]
         notes += about(
-            f"questions_{'recognised' if origin == 'name' else origin}", f"Numbers of questions {how}", items
+            f"questions_{'recognised' if origin == 'name' else origin}",
+            f"Numbers of questions {how}",
+            items,
         )
     return notes

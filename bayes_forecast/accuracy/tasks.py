@@ -12,7 +12,10 @@ from bayes_forecast.readers.benchmarks import recognise
 type Origin = Literal["given", "name", "inferred", "assumed"]
 
 USUAL_CHANCES = (0.0, 0.2, 0.25, 1 / 3, 0.5)
-MEAN, ONE_MINUS = "mean", "1 minus "  # the name of the mean of tasks; what an error rate's name is led by
+MEAN, ONE_MINUS = (
+    "mean",
+    "1 minus ",
+)  # the name of the mean of tasks; what an error rate's name is led by
 ASSUMED_QUESTIONS, MOST_INFERRED_QUESTIONS = 1000, 25_000
 
 
@@ -38,15 +41,36 @@ class Task:
         return max(2 * float(np.sqrt(self.chance * (1 - self.chance) / self.questions)), 0.01)
 
 
-def describe_task(name: str, given: Mapping[str, Any], scores: np.ndarray, *, percent: bool = False) -> Task:
+def describe_task(
+    name: str, given: Mapping[str, Any], scores: np.ndarray, *, percent: bool = False
+) -> Task:
     """Complete what the user gave from the task's name and from its scores, which are shares."""
     chance, questions = recognise(name.removeprefix(ONE_MINUS))
-    chances: dict[Origin, Any] = {"given": given.get("chance"), "name": chance, "inferred": _lowest_chance(scores)}
-    counts: dict[Origin, Any] = {"given": given.get("questions"), "inferred": _denominator(scores), "name": questions}
+    chances: dict[Origin, Any] = {
+        "given": given.get("chance"),
+        "name": chance,
+        "inferred": _lowest_chance(scores),
+    }
+    counts: dict[Origin, Any] = {
+        "given": given.get("questions"),
+        "inferred": _denominator(scores),
+        "name": questions,
+    }
     counts |= {"assumed": ASSUMED_QUESTIONS}
-    chance_from, questions_from = (next(key for key in found if found[key] is not None) for found in (chances, counts))
+    chance_from, questions_from = (
+        next(key for key in found if found[key] is not None) for found in (chances, counts)
+    )
     loss, weight = given.get("loss"), given.get("weight", 1.0)
-    return Task(name, chances[chance_from], counts[questions_from], chance_from, questions_from, loss, weight, percent)
+    return Task(
+        name,
+        chances[chance_from],
+        counts[questions_from],
+        chance_from,
+        questions_from,
+        loss,
+        weight,
+        percent,
+    )
 
 
 def as_share(value: float | str, what: str) -> float:
@@ -57,7 +81,9 @@ def as_share(value: float | str, what: str) -> float:
     except ValueError:
         number = np.nan
     if not 0 <= number <= 100:
-        raise InputError(f"{what} is {value!r}. Give a share such as 0.25, or a percentage.", code="bad_score")
+        raise InputError(
+            f"{what} is {value!r}. Give a share such as 0.25, or a percentage.", code="bad_score"
+        )
     return number / 100 if number > 1 or text.endswith("%") else number
 
 

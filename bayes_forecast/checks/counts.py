@@ -10,7 +10,10 @@ from bayes_forecast.runs.numbers import format_count
 from bayes_forecast.runs.runset import RunSet
 from bayes_forecast.runs.sizing import flops_ratio, sizing_of
 
-POSSIBLE_FLOPS = (0.1, 30.0)  # times 6ND: from a forward pass of a model that is mostly embedding, to long context
+POSSIBLE_FLOPS = (
+    0.1,
+    30.0,
+)  # times 6ND: from a forward pass of a model that is mostly embedding, to long context
 JUMP = 1.8  # attention and embeddings move the ratio to 6ND smoothly with size; another convention makes it jump
 POSSIBLE_TOKENS = (0.5, 1e6)  # a parameter, for the typical rung
 OTHER_BATCH = 1.5
@@ -19,14 +22,20 @@ OUT_OF_REACH = 100 * FARTHEST_TESTED
 
 
 def count_findings(ladder: RunSet) -> list[Finding]:
-    return [*_flops_findings(ladder.plans), *_token_findings(ladder.plans), *_batch_findings(ladder, "")]
+    return [
+        *_flops_findings(ladder.plans),
+        *_token_findings(ladder.plans),
+        *_batch_findings(ladder, ""),
+    ]
 
 
 def hero_count_findings(ladder: RunSet, hero: RunSet) -> list[Finding]:
     plans, found = hero.plans, _batch_findings(hero, "the plan of ")
     if sizing_of(ladder) == "flops" and _over_6nd(ladder.plans).notna().any():
         own = _over_6nd(plans).dropna()
-        theirs = pd.Series([flops_ratio(ladder, plans.at[run, "params"]) for run in own.index], own.index, float)
+        theirs = pd.Series(
+            [flops_ratio(ladder, plans.at[run, "params"]) for run in own.index], own.index, float
+        )
         if len(odd := _worst_first(own / theirs, JUMP)):
             text = f"The total_flops of {listed(odd.index)} are {own[odd.index[0]]:.2g} times 6ND, where the ladder's "
             text += f"way of counting gives {theirs[odd.index[0]]:.2g}. The forecast goes by FLOPs."
@@ -35,14 +44,23 @@ def hero_count_findings(ladder: RunSet, hero: RunSet) -> list[Finding]:
     ratios, own = (each["total_tokens"] / each["params"] for each in (ladder.plans, plans))
     if len(odd := _worst_first(own / own.clip(ratios.min(), ratios.max()), OTHER_UNIT)):
         text = f"{odd.index[0]} has {format_count(own[odd.index[0]])} tokens a parameter and the typical rung "
-        text += f"{format_count(ratios.median())}, so one of them is probably counted in another unit."
+        text += (
+            f"{format_count(ratios.median())}, so one of them is probably counted in another unit."
+        )
         remedy = "Give tokens, not steps or sequences, and look for a missing M, B or T."
         found.append(_problem(text, remedy, "hero_units_mismatch", odd))
-    if not found and len(odd := _worst_first(pd.Series(reach(ladder, hero), plans.index).clip(1), OUT_OF_REACH)):
+    if not found and len(
+        odd := _worst_first(pd.Series(reach(ladder, hero), plans.index).clip(1), OUT_OF_REACH)
+    ):
         text = f"{odd.index[0]} has {format_count(odd.iloc[0])} times the largest rung's compute, a hundred times "
         text += "farther than any backtest reaches."
         found.append(
-            _problem(text, "Check that both are counted in one unit, or add larger rungs.", "out_of_reach", odd)
+            _problem(
+                text,
+                "Check that both are counted in one unit, or add larger rungs.",
+                "out_of_reach",
+                odd,
+            )
         )
     return found
 
@@ -66,7 +84,11 @@ def _flops_findings(plans: pd.DataFrame) -> list[Finding]:
     text = f"The FLOPs of {listed(f'{run} ({ratio:.2g})' for run, ratio in odd.items())}, in multiples of 6ND, are "
     text += f"unlike the other rungs' {ratios[usual.index[usual]].median():.2g}. Their FLOPs, params or tokens are "
     text += "counted in another way."
-    return [_problem(text, "Count every rung alike, or remove the column of FLOPs.", "flops_mismatch", odd)]
+    return [
+        _problem(
+            text, "Count every rung alike, or remove the column of FLOPs.", "flops_mismatch", odd
+        )
+    ]
 
 
 def _token_findings(plans: pd.DataFrame) -> list[Finding]:
@@ -78,11 +100,32 @@ def _token_findings(plans: pd.DataFrame) -> list[Finding]:
         if odd.empty:
             return []
         text = f"{odd.index[0]} has {format_count(ratios[odd.index[0]])} tokens a parameter, and the typical rung "
-        text += f"{format_count(ratios.median())}." + (f" So too {listed(odd.index[1:])}." if len(odd) > 1 else "")
-        return [_problem(text, "Look for a missing M, B or T in its params or tokens.", "tokens_implausible", odd)]
+        text += f"{format_count(ratios.median())}." + (
+            f" So too {listed(odd.index[1:])}." if len(odd) > 1 else ""
+        )
+        return [
+            _problem(
+                text,
+                "Look for a missing M, B or T in its params or tokens.",
+                "tokens_implausible",
+                odd,
+            )
+        ]
     text = f"The rungs have about {format_count(ratios.median())} tokens a parameter, unlike any pretraining run. "
-    text += "Their tokens may be steps or sequences." if ratios.median() < 1 else "Their params may be in millions."
-    return [Finding("counts", "problem", text, "Give params and tokens as plain counts.", code="tokens_implausible")]
+    text += (
+        "Their tokens may be steps or sequences."
+        if ratios.median() < 1
+        else "Their params may be in millions."
+    )
+    return [
+        Finding(
+            "counts",
+            "problem",
+            text,
+            "Give params and tokens as plain counts.",
+            code="tokens_implausible",
+        )
+    ]
 
 
 def _batch_findings(runs: RunSet, whose: str) -> list[Finding]:
@@ -102,7 +145,9 @@ def _batch_findings(runs: RunSet, whose: str) -> list[Finding]:
         return []
     run = odd.index[0]
     text = f"In {whose}{run}, steps and tokens give {format_count(logged[run])} tokens a step, but batch_tokens is "
-    text += f"{format_count(batch[run])}." + (f" So too in {listed(odd.index[1:])}." if len(odd) > 1 else "")
+    text += f"{format_count(batch[run])}." + (
+        f" So too in {listed(odd.index[1:])}." if len(odd) > 1 else ""
+    )
     remedy = "Correct one of them. Steps are optimizer steps, and a batch counts all devices and accumulation."
     return [_problem(text, remedy, "batch_mismatch", odd)]
 

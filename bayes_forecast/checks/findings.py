@@ -14,7 +14,14 @@ from bayes_forecast.checks.predictive import (
     predictive_checks,
     predictive_findings,
 )
-from bayes_forecast.checks.refits import Refit, answer_text, held_out, held_out_finding, largest_end, overruled_findings
+from bayes_forecast.checks.refits import (
+    Refit,
+    answer_text,
+    held_out,
+    held_out_finding,
+    largest_end,
+    overruled_findings,
+)
 from bayes_forecast.checks.rungs import FEWEST_OTHERS, Rungs, spike_findings, trend_findings
 from bayes_forecast.errors import option
 from bayes_forecast.fitting import Fit
@@ -51,7 +58,7 @@ def quick_findings(fit: Fit, hero: RunSet | None = None) -> list[Finding]:
     Of a combination, every sampler is checked, and the ladder is judged by the heaviest variant.
     """
     with single_threaded():
-        checks, member = ladder_checks(fit), fit.members[0]
+        checks, member = ladder_checks(fit), fit.main
         found = [*fit.remarks, *checks.findings, *sampler_findings(fit), *_design_findings(fit)]
         found += _unused_findings(fit, hero)
         if hero is not None:
@@ -61,22 +68,29 @@ def quick_findings(fit: Fit, hero: RunSet | None = None) -> list[Finding]:
             if not any(each.topic == "counts" for each in found):
                 found = hero_count_findings(fit.ladder, hero) + found
             # A ladder with a known fault has no answer of its own that is worth giving.
-            if not (member.handed_in or any(each.topic in ("counts", "rungs") for each in problems(found))):
+            if not (
+                member.handed_in
+                or any(each.topic in ("counts", "rungs") for each in problems(found))
+            ):
                 found += overruled_findings(member, checks.own, end)
     return sorted(found, key=lambda finding: finding.level != "problem")
 
 
 def ladder_checks(fit: Fit) -> LadderChecks:
     """Worked out once for a posterior, however many what-ifs ask."""
-    ladder, member = fit.ladder, fit.members[0]
+    ladder, member = fit.ladder, fit.main
     if member in _checked:
         return _checked[member]
     rungs, (smaller, forecasts) = Rungs(ladder, member), held_out(ladder, member)
-    spikes = np.unique(np.concatenate([each.model.data.spikes for each in fit.members]))
+    spikes = np.unique(np.concatenate([each.model.data.spikes for each in fit.components]))
     found = [*count_findings(ladder), *trend_findings(member), *_sweep_findings(ladder)]
     found += rungs.group_findings(_unread(fit, ladder))
     # With a fault that runs through the ladder, there is no trend for a rung to be off.
-    off_trend, offsets, tested = [] if problems(found) else rungs.findings(), rungs.offsets, held_out_finding(forecasts)
+    off_trend, offsets, tested = (
+        [] if problems(found) else rungs.findings(),
+        rungs.offsets,
+        held_out_finding(forecasts),
+    )
     if smaller and problems(off_trend) and tested.level == "problem":
         # Large rungs that miss together make their neighbour look wrong. Without them, it may be on trend.
         top = forecasts["run"].unique()
@@ -95,7 +109,11 @@ def ladder_checks(fit: Fit) -> LadderChecks:
         if not problems(found):
             found.append(symptom)
         elif symptom.level != "ok" or symptom.topic == "held_out":
-            found.append(replace(symptom, level="note", remedy="See the problem first.") if symptom.remedy else symptom)
+            found.append(
+                replace(symptom, level="note", remedy="See the problem first.")
+                if symptom.remedy
+                else symptom
+            )
     missed = any(each.code == "held_out_miss" for each in problems(found))
     without = rungs.without_steering if problems(off_trend) else smaller if missed else None
     _checked[member] = LadderChecks(found, offsets, forecasts, without, Refit.widened(member.model))
@@ -103,20 +121,27 @@ def ladder_checks(fit: Fit) -> LadderChecks:
 
 
 def sampler_ok(fit: Fit) -> bool:
-    return not any(member.health.problems for member in fit.members)
+    return not any(member.health.problems for member in fit.components)
 
 
 def sampler_findings(fit: Fit) -> list[Finding]:
     found = []
-    for member in fit.members:
-        health, which = member.health, f"The sampler for {member.name}" if fit.members[1:] else "The sampler"
+    for member in fit.components:
+        health, which = (
+            member.health,
+            f"The sampler for {member.name}" if fit.components[1:] else "The sampler",
+        )
         if health.problems:
             text = f"{which} cannot be trusted: {'; '.join(health.problems)}."
             remedy = f"Leave out {option('draws')} or raise it, exclude runs that are off trend, or narrow the priors."
             found.append(Finding("sampler", "problem", text, remedy, code="sampler_failed"))
         else:
             text = f"{which} can be trusted (R-hat {health.r_hat:.3f}, effective sample size {health.ess_bulk:,.0f}, "
-            found.append(Finding("sampler", "ok", f"{text}{health.divergences} divergent).", code="sampler_ok"))
+            found.append(
+                Finding(
+                    "sampler", "ok", f"{text}{health.divergences} divergent).", code="sampler_ok"
+                )
+            )
     return found
 
 
@@ -125,24 +150,30 @@ def _with_answer(finding: Finding, without: Refit, end: RunSet) -> Finding:
         return finding
     answer, run = without.final(end), end.plans.index[0]
     text = f"Without {LEFT_OUT[finding.code]}, {'the hero' if run == 'hero' else run} ends at {answer_text(answer)}."
-    return replace(finding, text=f"{finding.text} {text}", values={**finding.values, "run": run, **answer})
+    return replace(
+        finding, text=f"{finding.text} {text}", values={**finding.values, "run": run, **answer}
+    )
 
 
 def _sweep_findings(ladder: Ladder) -> list[Finding]:
     compute = np.sort(ladder.flops)
-    has_three_alike = (compute[2:] < ALIKE * compute[:-2]).any()  # most ladders are spared the search
+    has_three_alike = (
+        compute[2:] < ALIKE * compute[:-2]
+    ).any()  # most ladders are spared the search
     return list(filter(None, [sweep_finding(ladder)])) if has_three_alike else []
 
 
 def _unread(fit: Fit, runs: RunSet) -> list[str]:
     """The user's own columns that no law of this fit reads."""
-    read = {name for member in fit.members for name in member.model.law.features}
+    read = {name for member in fit.components for name in member.model.law.features}
     return [name for name in runs.extra_columns if name not in read]
 
 
 def _unused_findings(fit: Fit, hero: RunSet | None) -> list[Finding]:
     unused = {"ladder": _unread(fit, fit.ladder), "plan": _unread(fit, hero) if hero else []}
-    parts = [f"the {whose}'s {listed(map(repr, names), 12)}" for whose, names in unused.items() if names]
+    parts = [
+        f"the {whose}'s {listed(map(repr, names), 12)}" for whose, names in unused.items() if names
+    ]
     if not parts:
         return []
     text = f"The model does not use these columns, so they change nothing: {'; '.join(parts)}."
@@ -153,7 +184,7 @@ def _unused_findings(fit: Fit, hero: RunSet | None) -> list[Finding]:
 
 def _design_findings(fit: Fit) -> list[Finding]:
     """Whether the rungs' sizes and lengths can separate the exponents of a law that has one for each."""
-    member = next((member for member in fit.members if len(free_exponents(member)) > 1), None)
+    member = next((member for member in fit.components if len(free_exponents(member)) > 1), None)
     if member is None:
         return []
     if not lies_on_one_line(member):
@@ -170,7 +201,10 @@ def _why_on_one_line(ladder: Ladder) -> tuple[str, str]:
     if sizing_of(ladder) == "compute":
         return "The ladder has compute alone", "give each rung's params and total_tokens"
     if _alike(ratios := plans["total_tokens"] / plans["params"]):
-        return f"All rungs have about {format_count(float(f'{ratios.median():.2g}'))} tokens a parameter", remedy
+        return (
+            f"All rungs have about {format_count(float(f'{ratios.median():.2g}'))} tokens a parameter",
+            remedy,
+        )
     if _alike(plans["total_tokens"]):
         return "All rungs have about the same length", remedy
     if _alike(plans["params"]):

@@ -30,47 +30,76 @@ def plan_notes(member: Posterior, ladder: RunSet, hero: RunSet) -> tuple[list[No
     for index, (name, plan) in enumerate(hero.plans.to_dict("index").items()):
         rate = hero.rate(name)
         end = run_points(scaling, name, sizes[index], lengths[index], rate, np.ones(1), plan)
-        said = [*_repeats(member, end), *_sparsity(member, ladder, plan, end), *_mixes(member, plan), *_rewarm(rate)]
+        said = [
+            *_repeats(member, end),
+            *_sparsity(member, ladder, plan, end),
+            *_mixes(member, plan),
+            *_rewarm(rate),
+        ]
         for note in said:
-            by_code.setdefault(note.code, []).append(note if len(hero.plans) == 1 else note.of(name))
+            by_code.setdefault(note.code, []).append(
+                note if len(hero.plans) == 1 else note.of(name)
+            )
     notes = []
     for code, alike in by_code.items():
         notes += alike[:MOST_RUNS]
         if others := dict.fromkeys(note.about for note in alike[MOST_RUNS:] if note.about):
             notes.append(Note(f"Likewise for {listed(others)}.", code))
     blank = ladder.plans.index[ladder.plans["total_params"].isna()]
-    if len(blank) and {"sparsity_learnt", "sparsity_beyond_ladder", "sparsity_from_prior"} & by_code.keys():
+    if (
+        len(blank)
+        and {"sparsity_learnt", "sparsity_beyond_ladder", "sparsity_from_prior"} & by_code.keys()
+    ):
         which = "the rungs" if len(blank) == len(ladder.plans) else listed(blank)
         text = f"For lack of total_params, {which} count as dense. If they have experts, add that column and fit again."
         notes.append(Note(text, "rungs_taken_as_dense"))
-    return [note for note in notes if note.code in LEARNT], [note for note in notes if note.code not in LEARNT]
+    return [note for note in notes if note.code in LEARNT], [
+        note for note in notes if note.code not in LEARNT
+    ]
 
 
 def _repeats(member: Posterior, end: Points) -> Iterator[Note]:
-    epochs, most = (1 + points.feature("repeats.seen").max() for points in (end, member.model.data.points))
+    epochs, most = (
+        1 + points.feature("repeats.seen").max() for points in (end, member.model.data.points)
+    )
     if epochs == 1:
         return
-    fresh = replace(end, extra={name: values for name, values in end.extra.items() if not name.startswith("repeats.")})
+    fresh = replace(
+        end,
+        extra={
+            name: values for name, values in end.extra.items() if not name.startswith("repeats.")
+        },
+    )
     what = f"Against fresh data, {epochs:.3g} epochs change the final loss by {_effect(member, end, fresh)}."
     if most == 1:
         text = f"{what} No rung repeats data, so a prior answers for that; a few rungs with repeats would narrow it."
         yield Note(text, "repeats_from_prior")
     elif epochs > BEYOND * most:
-        yield Note(f"{what} No rung passes {most:.3g}, so much of that rests on a prior.", "repeats_beyond_ladder")
+        yield Note(
+            f"{what} No rung passes {most:.3g}, so much of that rests on a prior.",
+            "repeats_beyond_ladder",
+        )
     else:
-        yield Note(f"{what} That is learnt from rungs of up to {format_count(most)} epochs.", "repeats_learnt")
+        yield Note(
+            f"{what} That is learnt from rungs of up to {format_count(most)} epochs.",
+            "repeats_learnt",
+        )
 
 
 def _sparsity(member: Posterior, ladder: RunSet, plan: PlanView, end: Points) -> Iterator[Note]:
     own = np.log(plan["total_params"] / plan["params"])
     if np.isnan(own) or np.isnan(rungs := log_sparsity(ladder.plans)).any():
         return
-    span = " to ".join(dict.fromkeys(f"{ratio:.3g}" for ratio in np.exp([rungs.min(), rungs.max()])))
+    span = " to ".join(
+        dict.fromkeys(f"{ratio:.3g}" for ratio in np.exp([rungs.min(), rungs.max()]))
+    )
     what = f"The hero's ratio of total to active parameters is {np.exp(own):.3g}, and the rungs' is {span}."
     outside = abs(own - np.clip(own, rungs.min(), rungs.max()))
     if "sparsity" in member.model.variant.terms:
         if outside > np.log(BEYOND):
-            yield Note(f"{what} What experts give is extrapolated that far.", "sparsity_beyond_ladder")
+            yield Note(
+                f"{what} What experts give is extrapolated that far.", "sparsity_beyond_ladder"
+            )
         else:
             yield Note(f"{what} What experts give is learnt from the rungs.", "sparsity_learnt")
     elif "sparsity.own" in end.extra and outside > NEGLIGIBLE:
@@ -80,7 +109,10 @@ def _sparsity(member: Posterior, ladder: RunSet, plan: PlanView, end: Points) ->
         text += f"adds {effect} to the final loss."
         yield Note(text, "sparsity_from_prior")
     elif outside > np.log(SAME_SPARSITY):
-        yield Note(f"{what} This fit takes no account of that; fit again, with params given.", "sparsity_ignored")
+        yield Note(
+            f"{what} This fit takes no account of that; fit again, with params given.",
+            "sparsity_ignored",
+        )
 
 
 def _mixes(member: Posterior, plan: PlanView) -> Iterator[Note]:
@@ -89,9 +121,15 @@ def _mixes(member: Posterior, plan: PlanView) -> Iterator[Note]:
         name = "" if change.name == UNNAMED_MIX else f" to {change.name!r}"
         what = f"The change of data mix{name} at {format_count(change.start)} tokens"
         if change.effect:
-            yield Note(f"{what} is taken to change the loss by {_range(change.effect)}, as stated.", "mix_stated")
+            yield Note(
+                f"{what} is taken to change the loss by {_range(change.effect)}, as stated.",
+                "mix_stated",
+            )
         elif scaling.mix_in_ladder(change, changes):
-            yield Note(f"{what} is taken to be the one that the rungs make, and is learnt from them.", "mix_learnt")
+            yield Note(
+                f"{what} is taken to be the one that the rungs make, and is learnt from them.",
+                "mix_learnt",
+            )
         else:
             yield Note(
                 f"{what} is one that no rung makes, so it is taken to change the loss by {_range(UNKNOWN_MIX)}. A loss "

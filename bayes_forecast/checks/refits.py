@@ -10,7 +10,12 @@ import numpy as np
 import pandas as pd
 
 from bayes_forecast.errors import option
-from bayes_forecast.inference.laplace import Laplace, fit_laplace, linearised_forecast, mixture_quantile
+from bayes_forecast.inference.laplace import (
+    Laplace,
+    fit_laplace,
+    linearised_forecast,
+    mixture_quantile,
+)
 from bayes_forecast.inference.posterior import Posterior
 from bayes_forecast.intervals import interval_levels, loss_text
 from bayes_forecast.model.error_models import Predictive, above_floor
@@ -40,15 +45,21 @@ class Refit:
     def without(cls, ladder: Ladder, member: Posterior, runs: Collection[str]) -> Self:
         """Nothing of those runs reaches it, not even through the scaling of its priors."""
         kept, spikes = ~ladder.plans.index.isin(runs)[ladder.run_index], member.model.data.spikes
-        data = select_training_data(ladder.without(runs), (np.cumsum(kept) - 1)[spikes[kept[spikes]]].tolist())
+        data = select_training_data(
+            ladder.without(runs), (np.cumsum(kept) - 1)[spikes[kept[spikes]]].tolist()
+        )
         return cls(LadderModel(member.model.variant, data))
 
     @classmethod
     def widened(cls, model: LadderModel) -> Self:
         """The law taken at its word, under wide priors. What was pinned stays so."""
         prior, errors = model.prior, model.errors
-        shared = np.array([name == errors.names.shared and name in prior.free for name in prior.kinds])
-        widths = np.where(shared | [name not in errors.parameters for name in prior.kinds], WIDER, 1.0)
+        shared = np.array(
+            [name == errors.names.shared and name in prior.free for name in prior.kinds]
+        )
+        widths = np.where(
+            shared | [name not in errors.parameters for name in prior.kinds], WIDER, 1.0
+        )
         wide = model.with_errors(errors)
         centre = prior.centre + np.log(TRUSTED_LAW) * shared
         vars(wide)["prior"] = replace(prior, centre=centre, factor=widths[:, None] * prior.factor)
@@ -60,11 +71,20 @@ class Refit:
 
     def predict(self, points: Points, loss: np.ndarray | None = None) -> pd.DataFrame:
         """The median and intervals by point; and for a measured `loss`, its normal score as `sigmas`."""
-        model, mode, factor = self.model, self.laplace.mode, np.linalg.cholesky(self.laplace.covariance)
+        model, mode, factor = (
+            self.model,
+            self.laplace.mode,
+            np.linalg.cholesky(self.laplace.covariance),
+        )
         mean, variance = linearised_forecast(model, self.laplace, points)
         z = mode + np.random.default_rng(0).standard_normal((DRAWS, len(mode))) @ factor.T
-        spread = np.sqrt(variance + sum(Predictive(model, model.prior.values(z), points).variances().values()))
-        ends = {name: mean + mixture_quantile(spread, level) for name, level in interval_levels().items()}
+        spread = np.sqrt(
+            variance + sum(Predictive(model, model.prior.values(z), points).variances().values())
+        )
+        ends = {
+            name: mean + mixture_quantile(spread, level)
+            for name, level in interval_levels().items()
+        }
         table = {name: np.exp(above_floor(model, values)) for name, values in ends.items()}
         if loss is not None:
             miss = np.log(loss) - mean
@@ -78,7 +98,9 @@ class Refit:
         """Its forecast of the checkpoints that `member` fitted of these runs, with their `loss`."""
         mine, rows = ladder.plans.index.isin(runs)[ladder.run_index], member.model.data.rows
         rows = rows[mine[rows]]
-        points = points_of(self.model.data.scaling, ladder.select(runs), (np.cumsum(mine) - 1)[rows])
+        points = points_of(
+            self.model.data.scaling, ladder.select(runs), (np.cumsum(mine) - 1)[rows]
+        )
         loss = ladder.checkpoints["loss"].to_numpy()[rows]
         places = pd.DataFrame({"run": points.run, "progress": points.progress, "loss": loss})
         return places.join(self.predict(points, loss))
@@ -103,7 +125,10 @@ def answer_text(final: dict[str, float]) -> str:
 
 def held_out(ladder: Ladder, member: Posterior) -> tuple[Refit | None, pd.DataFrame]:
     """A fit of the smaller rungs, and its forecast of the largest scale. None if those are all of one scale."""
-    compute = pd.Series(np.prod(size_and_length(ladder, member.model.data.scaling.sizing), axis=0), ladder.plans.index)
+    compute = pd.Series(
+        np.prod(size_and_length(ladder, member.model.data.scaling.sizing), axis=0),
+        ladder.plans.index,
+    )
     top = compute * ONE_SCALE >= compute.max()
     if top.all() or compute[~top].max() < 1.05 * compute.min():
         return None, pd.DataFrame(columns=["run", "progress", "loss", *interval_levels(), "sigmas"])
@@ -115,9 +140,16 @@ def held_out(ladder: Ladder, member: Posterior) -> tuple[Refit | None, pd.DataFr
 def held_out_finding(table: pd.DataFrame) -> Finding:
     if table.empty:
         text = "The ladder has too few scales to hold out the largest, so the forecast has not tested itself."
-        return Finding("held_out", "note", text, "Add a rung of another size.", code="too_few_scales")
-    ends = table.groupby("run", sort=False).tail(1).sort_values("sigmas", key=np.abs, ascending=False)
-    miss, sigmas = float(np.median(ends["loss"] / ends["median"]) - 1), float(ends["sigmas"].median())
+        return Finding(
+            "held_out", "note", text, "Add a rung of another size.", code="too_few_scales"
+        )
+    ends = (
+        table.groupby("run", sort=False).tail(1).sort_values("sigmas", key=np.abs, ascending=False)
+    )
+    miss, sigmas = (
+        float(np.median(ends["loss"] / ends["median"]) - 1),
+        float(ends["sigmas"].median()),
+    )
     inside = ends["loss"].between(ends["lower_90"], ends["upper_90"])
     how = f"{abs(miss):.1%} {'above' if miss > 0 else 'below'}"
     if len(ends) == 1:
@@ -144,13 +176,13 @@ def overruled_findings(member: Posterior, own: Refit, end: RunSet) -> list[Findi
     forecast = float(np.exp(np.median(view.mean)))
     below = float(view.probability_below(np.log(answer["median"])).mean())
     # A ladder that says little can land anywhere, and is not overruled.
-    if not (min(below, 1 - below) < OUTSIDE and not answer["lower_50"] <= forecast <= answer["upper_50"]):
+    if not (
+        min(below, 1 - below) < OUTSIDE and not answer["lower_50"] <= forecast <= answer["upper_50"]
+    ):
         return []
     text = f"The priors overrule this ladder: under wide ones it gives {answer_text(answer)}, "
     text += f"{abs(answer['median'] / forecast - 1):.1%} {'above' if below > 0.5 else 'below'} the forecast."
-    remedy = (
-        "The bend of small rungs often misleads, which the priors allow for. If you trust yours, state the floor with "
-    )
+    remedy = "The bend of small rungs often misleads, which the priors allow for. If you trust yours, state the floor with "
     remedy += f"{option('floor')} or widen {option('priors')}; a larger rung would settle it."
     values = {"run": end.plans.index[0], **answer}
     return [Finding("priors", "note", text, remedy, code="priors_overrule", values=values)]

@@ -15,13 +15,23 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
         epilog="example: bayes-forecast accuracy ladder.toml --task 'eval/*/acc_norm' --params 7B --total-tokens 4T",
     )
     parser.add_argument(
-        "source", metavar="LADDER|FIT", help="a ladder with scores, a saved accuracy.nc, or a fit.nc with --scores"
+        "source",
+        metavar="LADDER|FIT",
+        help="a ladder with scores, a saved accuracy.nc, or a fit.nc with --scores",
     )
     options.add_reading_options(parser)
     options.add_column_option(parser)
-    group = parser.add_argument_group("the scores (by default, every metric named like an accuracy)")
-    group.add_argument("--task", action="append", metavar="NAME", help="a score's name or pattern; may be repeated")
-    group.add_argument("--tasks", metavar="FILE", help="a table of task and any of chance, questions, loss and weight")
+    group = parser.add_argument_group(
+        "the scores (by default, every metric named like an accuracy)"
+    )
+    group.add_argument(
+        "--task", action="append", metavar="NAME", help="a score's name or pattern; may be repeated"
+    )
+    group.add_argument(
+        "--tasks",
+        metavar="FILE",
+        help="a table of task and any of chance, questions, loss and weight",
+    )
     group.add_argument(
         "--scores",
         action="append",
@@ -52,11 +62,15 @@ def run(args: argparse.Namespace) -> None:
     keywords = options.fit_keywords(args) | options.hero_keywords(args)
     keywords |= options.given(args, "task", "tasks", "scores", "live", "intervals", "columns")
     if args.at_least:
-        keywords["at_least"] = [(text.rpartition("=")[0] or MEAN, text.rpartition("=")[2]) for text in args.at_least]
+        keywords["at_least"] = [
+            (text.rpartition("=")[0] or MEAN, text.rpartition("=")[2]) for text in args.at_least
+        ]
     source: Any = args.source
     if (Path(source) / "accuracy.nc").is_file():
         source = str(Path(source) / "accuracy.nc")
     if steps.is_saved(source):
         saved = load(source)
-        source = saved if isinstance(saved, AccuracyForecast) else one_of(saved, source, args.metric)
+        source = (
+            saved if isinstance(saved, AccuracyForecast) else one_of(saved, source, args.metric)
+        )
     steps.deliver(forecast_accuracy(source, **keywords), args)

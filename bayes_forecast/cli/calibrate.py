@@ -17,14 +17,27 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     )
     parser.add_argument("cases", nargs="+", metavar="CASES|TABLE", help="as for `backtest`")
     parser.add_argument(
-        "--hero-flops", type=options.number, metavar="FLOPS", help="the table's runs from this compute on are heroes"
+        "--hero-flops",
+        type=options.number,
+        metavar="FLOPS",
+        help="the table's runs from this compute on are heroes",
     )
-    parser.add_argument("--model", metavar="NAME|FILE", help="the variant to start from (default: default)")
+    parser.add_argument(
+        "--model", metavar="NAME|FILE", help="the variant to start from (default: default)"
+    )
     options.add_reading_options(parser)
-    parser.add_argument("--exclude", action="append", metavar="RUN", help="leave out a table's run; may be repeated")
-    parser.add_argument("--best", action="store_true", help="of a sweep, keep the best run of each size and length")
-    parser.add_argument("--seed", type=int, metavar="N", help="of the scores; the learning draws nothing at random")
-    parser.add_argument("--draws", type=int, metavar="N", help="draws a chain (default: until they can be trusted)")
+    parser.add_argument(
+        "--exclude", action="append", metavar="RUN", help="leave out a table's run; may be repeated"
+    )
+    parser.add_argument(
+        "--best", action="store_true", help="of a sweep, keep the best run of each size and length"
+    )
+    parser.add_argument(
+        "--seed", type=int, metavar="N", help="of the scores; the learning draws nothing at random"
+    )
+    parser.add_argument(
+        "--draws", type=int, metavar="N", help="draws a chain (default: until they can be trusted)"
+    )
     text = "the variant file; or a folder, for variant.toml with the scores and a report"
     parser.add_argument("--out", type=Path, metavar="FILE.toml|DIR", help=text)
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier result there")
@@ -42,7 +55,9 @@ def run(args: argparse.Namespace) -> None:
         steps.deliver(calibrate(args.cases, **keywords), args)
         return
     if args.out.is_dir():
-        raise InputError(f"{args.out} is a folder. Give --out another name for the variant file.", "not_a_file")
+        raise InputError(
+            f"{args.out} is a folder. Give --out another name for the variant file.", "not_a_file"
+        )
     refuse_existing([] if args.overwrite else [args.out])
     refuse_unwritable(args.out.parent)
     result = calibrate(args.cases, **keywords)

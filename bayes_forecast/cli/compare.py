@@ -31,11 +31,19 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
         help="a folder of cases, each a folder with ladder.csv and hero.csv; some of those; or one table of runs",
     )
     parser.add_argument(
-        "--hero-flops", type=options.number, metavar="FLOPS", help="the table's runs from this compute on are heroes"
+        "--hero-flops",
+        type=options.number,
+        metavar="FLOPS",
+        help="the table's runs from this compute on are heroes",
     )
-    parser.add_argument("--baselines", action="store_true", help="also score the two least-squares fits")
     parser.add_argument(
-        "--seen", type=options.number, metavar="SHARE", help="track this share of each hero first, such as 0.3"
+        "--baselines", action="store_true", help="also score the two least-squares fits"
+    )
+    parser.add_argument(
+        "--seen",
+        type=options.number,
+        metavar="SHARE",
+        help="track this share of each hero first, such as 0.3",
     )
     _finish(parser, "default")
     parser.set_defaults(run=run_backtest)
@@ -46,7 +54,12 @@ def _finish(parser: argparse.ArgumentParser, usual: str) -> None:
     parser.add_argument("--model", action="append", dest="models", metavar="NAME|FILE", help=text)
     text = "replace a prior in each variant that has it by this 90%% range, or pin it with NAME=VALUE; may be repeated"
     parser.add_argument(
-        "--prior", type=options.prior, action="append", dest="priors", metavar="NAME=LOW..HIGH", help=text
+        "--prior",
+        type=options.prior,
+        action="append",
+        dest="priors",
+        metavar="NAME=LOW..HIGH",
+        help=text,
     )
     options.add_reading_options(parser)
     options.add_column_option(parser)
@@ -58,9 +71,14 @@ def run_backtest(args: argparse.Namespace) -> None:
     from bayes_forecast.evaluation.backtesting import Backtest, backtest
 
     steps.check_out(Backtest, args)
-    keywords = options.fit_keywords(args) | options.given(args, "models", "hero_flops", "baselines", "seen")
+    keywords = options.fit_keywords(args) | options.given(
+        args, "models", "hero_flops", "baselines", "seen"
+    )
     if args.columns and (args.hero_flops is None or len(args.cases) > 1):
-        raise InputError("--column needs one table and --hero-flops. Rename a case's columns.", "conflicting_options")
+        raise InputError(
+            "--column needs one table and --hero-flops. Rename a case's columns.",
+            "conflicting_options",
+        )
     cases = steps.read_source(args.cases[0], args, keywords) if args.columns else args.cases
     steps.deliver(backtest(cases, **keywords), args)
 
@@ -71,7 +89,10 @@ def run_compare(args: argparse.Namespace) -> None:
     steps.check_out(Comparison, args)
     if steps.is_saved(args.source):
         raise InputError(
-            f"{args.source} is a saved fit, and comparing needs new ones. Give the ladder instead.", "saved_fit"
+            f"{args.source} is a saved fit, and comparing needs new ones. Give the ladder instead.",
+            "saved_fit",
         )
-    keywords = options.hero_keywords(args) | options.fit_keywords(args) | options.given(args, "models")
+    keywords = (
+        options.hero_keywords(args) | options.fit_keywords(args) | options.given(args, "models")
+    )
     steps.deliver(compare(steps.read_source(args.source, args, keywords), **keywords), args)

@@ -16,36 +16,66 @@ LIVE_OPTIONS = ("live", "events", "same_metric", "replan_from", "tokens_per_day"
 
 def add_commands(commands: argparse._SubParsersAction) -> None:
     def add(name: str, text: str, example: str) -> argparse.ArgumentParser:
-        description, epilog = f"{text[0].upper()}{text[1:]}.", f"example: bayes-forecast {name} {example}"
+        description, epilog = (
+            f"{text[0].upper()}{text[1:]}.",
+            f"example: bayes-forecast {name} {example}",
+        )
         parser = commands.add_parser(name, help=text, description=description, epilog=epilog)
         if name != "speedup":
             parser.add_argument("source", metavar="LADDER|FIT", help=steps.SOURCE_HELP)
         return parser
 
-    parser = add("allocate", "split a budget of compute between size and tokens", "ladder.csv --total-flops 1e23")
-    parser.add_argument(
-        "--within", type=options.number, metavar="LOSS", help="the loss a nearly best size may give up (default: 0.01)"
+    parser = add(
+        "allocate",
+        "split a budget of compute between size and tokens",
+        "ladder.csv --total-flops 1e23",
     )
     parser.add_argument(
-        "--served-tokens", type=options.number, metavar="N", help="tokens to serve, which the budget also pays for"
+        "--within",
+        type=options.number,
+        metavar="LOSS",
+        help="the loss a nearly best size may give up (default: 0.01)",
+    )
+    parser.add_argument(
+        "--served-tokens",
+        type=options.number,
+        metavar="N",
+        help="tokens to serve, which the budget also pays for",
     )
     _finish(parser, run_allocate)
 
-    parser = add("target", "say whether, when and with what compute a loss is reached", "hero/fit.nc --loss 2.05")
-    parser.add_argument("--loss", type=options.number, required=True, metavar="LOSS", help="the loss to reach")
+    parser = add(
+        "target",
+        "say whether, when and with what compute a loss is reached",
+        "hero/fit.nc --loss 2.05",
+    )
     parser.add_argument(
-        "--probability", type=options.number, metavar="P", help="find the compute that gives this (default: 0.9)"
+        "--loss", type=options.number, required=True, metavar="LOSS", help="the loss to reach"
+    )
+    parser.add_argument(
+        "--probability",
+        type=options.number,
+        metavar="P",
+        help="find the compute that gives this (default: 0.9)",
     )
     live = parser.add_argument_group("a running hero, and dates")
     live.add_argument("--live", metavar="LOG", help="answer from where this log stands")
     live.add_argument("--events", metavar="FILE", help="declared events, as for track")
-    live.add_argument("--same-metric", action="store_true", help="the log's metric is the fit's, under another name")
-    live.add_argument("--replan-from", type=options.number, metavar="STEP", help="where a changed plan takes over")
+    live.add_argument(
+        "--same-metric",
+        action="store_true",
+        help="the log's metric is the fit's, under another name",
+    )
+    live.add_argument(
+        "--replan-from", type=options.number, metavar="STEP", help="where a changed plan takes over"
+    )
     options.add_date_options(live)
     _finish(parser, run_target, checkpoints=True)
 
     parser = add(
-        "speedup", "say how much compute a new recipe saves, and rank several", "old.csv new.csv --total-flops 1e23"
+        "speedup",
+        "say how much compute a new recipe saves, and rank several",
+        "old.csv new.csv --total-flops 1e23",
     )
     parser.add_argument(
         "sources",
@@ -53,20 +83,36 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
         metavar="LADDER",
         help="each recipe's ladder or saved fit, the baseline first; or one table with a column of recipes",
     )
-    parser.add_argument("--by", metavar="COLUMN", help="the column that names each run's recipe (default: recipe)")
     parser.add_argument(
-        "--baseline", metavar="RECIPE", help="the recipe to set the others against (default: the first)"
+        "--by", metavar="COLUMN", help="the column that names each run's recipe (default: recipe)"
+    )
+    parser.add_argument(
+        "--baseline",
+        metavar="RECIPE",
+        help="the recipe to set the others against (default: the first)",
     )
     _finish(parser, run_speedup)
 
-    parser = add("next-rung", "rank runs by how much they would narrow the forecast", "hero/fit.nc --budget 1e22")
-    parser.add_argument("--budget", type=options.number, metavar="FLOPS", help="the most that the next run may cost")
-    parser.add_argument("--candidates", metavar="PLAN", help="a plan file of runs to rank (default: a spread of runs)")
+    parser = add(
+        "next-rung",
+        "rank runs by how much they would narrow the forecast",
+        "hero/fit.nc --budget 1e22",
+    )
+    parser.add_argument(
+        "--budget", type=options.number, metavar="FLOPS", help="the most that the next run may cost"
+    )
+    parser.add_argument(
+        "--candidates",
+        metavar="PLAN",
+        help="a plan file of runs to rank (default: a spread of runs)",
+    )
     _finish(parser, run_next_rung)
 
 
 def _finish(
-    parser: argparse.ArgumentParser, run: Callable[[argparse.Namespace], None], checkpoints: bool = False
+    parser: argparse.ArgumentParser,
+    run: Callable[[argparse.Namespace], None],
+    checkpoints: bool = False,
 ) -> None:
     options.add_reading_options(parser)
     options.add_column_option(parser)
@@ -100,7 +146,11 @@ def run_speedup(args: argparse.Namespace) -> None:
     from bayes_forecast.storage import load_one
 
     steps.check_out(Speedup, args)
-    keywords = options.hero_keywords(args) | options.fit_keywords(args) | options.given(args, "by", "baseline")
+    keywords = (
+        options.hero_keywords(args)
+        | options.fit_keywords(args)
+        | options.given(args, "by", "baseline")
+    )
     reading = options.given(args, "metric", "perplexity")
     keywords = {name: value for name, value in keywords.items() if name not in reading}
     ladders = {
@@ -112,7 +162,11 @@ def run_speedup(args: argparse.Namespace) -> None:
     steps.deliver(speedup(ladders, **keywords), args)
 
 
-def _decide(args: argparse.Namespace, kind: type, decide: Callable[..., Result], *own_options: str) -> None:
+def _decide(
+    args: argparse.Namespace, kind: type, decide: Callable[..., Result], *own_options: str
+) -> None:
     steps.check_out(kind, args)
     fit = steps.obtain_fit(args, check_hero=not getattr(args, "live", None))
-    steps.deliver(decide(fit, **options.hero_keywords(args), **options.given(args, *own_options)), args)
+    steps.deliver(
+        decide(fit, **options.hero_keywords(args), **options.given(args, *own_options)), args
+    )

@@ -28,5 +28,7 @@ def run(args: argparse.Namespace) -> None:
     write_result(voyage, args.out / "voyage", args.overwrite, args.command_line)
     steps.deliver(demo, args)
     if not args.json:
-        print(f"\nOpen {args.out / 'report.html'}, and {args.out / 'voyage' / 'report.html'} for the tracked run.")
+        print(
+            f"\nOpen {args.out / 'report.html'}, and {args.out / 'voyage' / 'report.html'} for the tracked run."
+        )
         print(f"The input files are in {MARIN}")

@@ -44,7 +44,9 @@ def run_diagnose(args: argparse.Namespace) -> None:
     if steps.is_saved(args.source):  # it holds its ladder, so it can be fitted again without a run
         exclude, args.exclude = args.exclude or [], None
     hero = options.hero_keywords(args)
-    steps.deliver(diagnose(steps.obtain_fit(args, check_hero=bool(hero)), exclude=exclude, **hero), args)
+    steps.deliver(
+        diagnose(steps.obtain_fit(args, check_hero=bool(hero)), exclude=exclude, **hero), args
+    )
 
 
 def run_prior(args: argparse.Namespace) -> None:
@@ -53,7 +55,8 @@ def run_prior(args: argparse.Namespace) -> None:
     steps.check_out(PriorPredictive, args)
     if steps.is_saved(args.source):
         raise InputError(
-            f"{args.source} is a saved fit, and priors come before one. Give the ladder instead.", "needs_ladder"
+            f"{args.source} is a saved fit, and priors come before one. Give the ladder instead.",
+            "needs_ladder",
         )
     keywords = options.fit_keywords(args)
     ladder = steps.read_source(args.source, args, keywords)

@@ -36,7 +36,9 @@ def run(args: argparse.Namespace) -> None:
 
     steps.check_out(Forecast, args)
     Calendar.of(args.tokens_per_day, args.start_date)  # refused now rather than after the fit
-    keywords = options.hero_keywords(args) | options.given(args, "intervals", "tokens_per_day", "start_date")
+    keywords = options.hero_keywords(args) | options.given(
+        args, "intervals", "tokens_per_day", "start_date"
+    )
     fit = _obtain(args)
     if isinstance(fit, Fit):
         steps.deliver(forecast(fit, **keywords), args)
@@ -63,7 +65,10 @@ def _obtain(args: argparse.Namespace) -> Fit | MetricsFit:
     from bayes_forecast.readers import read_runs
 
     ladders = read_runs(
-        args.source, metric=args.metric, perplexity=keywords.pop("perplexity", False), columns=args.columns
+        args.source,
+        metric=args.metric,
+        perplexity=keywords.pop("perplexity", False),
+        columns=args.columns,
     )
     fullest = max(ladders.values(), key=lambda ladder: len(ladder.plans))
     spacing = options.given(args, "every_tokens", "every_steps")

@@ -24,14 +24,22 @@ if TYPE_CHECKING:
 def add_commands(commands: argparse._SubParsersAction) -> None:
     """Register the commands."""
     summary = "draft a ladder.toml from training logs, marking what is left to fill in"
-    init = commands.add_parser("init", help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-    init.add_argument("sources", nargs="+", metavar="PATH", help="log files, folders, W&B runs or MLflow stores")
+    init = commands.add_parser(
+        "init", help=summary, description=f"{summary[0].upper()}{summary[1:]}."
+    )
+    init.add_argument(
+        "sources", nargs="+", metavar="PATH", help="log files, folders, W&B runs or MLflow stores"
+    )
     _add_options(init, "ladder.toml", "the metric to forecast, where the logs have several")
     init.set_defaults(run=run_init)
 
     summary = "write logs as a tidy table, and say what was read and dropped"
-    tidy = commands.add_parser("import", help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-    tidy.add_argument("source", metavar="SOURCE", help="a ladder.toml, log file, folder, W&B run or MLflow store")
+    tidy = commands.add_parser(
+        "import", help=summary, description=f"{summary[0].upper()}{summary[1:]}."
+    )
+    tidy.add_argument(
+        "source", metavar="SOURCE", help="a ladder.toml, log file, folder, W&B run or MLflow store"
+    )
     _add_options(tidy, "ladder.csv", "the metric to read, or a pattern such as 'loss_*'")
     tidy.set_defaults(run=run_import)
 
@@ -44,9 +52,13 @@ def _file(text: str) -> Path:
 
 def _add_options(parser: argparse.ArgumentParser, out: str, metric_help: str) -> None:
     parser.add_argument("--metric", metavar="NAME", help=metric_help)
-    parser.add_argument("--perplexity", action="store_true", help="the metric is a perplexity: take its log")
+    parser.add_argument(
+        "--perplexity", action="store_true", help="the metric is a perplexity: take its log"
+    )
     add_column_option(parser)
-    parser.add_argument("--out", type=_file, default=Path(out), metavar="FILE", help=f"default: {out}")
+    parser.add_argument(
+        "--out", type=_file, default=Path(out), metavar="FILE", help=f"default: {out}"
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
 
@@ -57,7 +69,11 @@ def run_init(args: argparse.Namespace) -> None:
 
     _check_out(args)
     draft = draft_ladder(
-        args.sources, args.out.parent, metric=args.metric, perplexity=args.perplexity, columns=args.columns
+        args.sources,
+        args.out.parent,
+        metric=args.metric,
+        perplexity=args.perplexity,
+        columns=args.columns,
     )
     with staged_file(args.out) as path:
         refuse_existing([] if args.overwrite else [args.out])
@@ -66,7 +82,12 @@ def run_init(args: argparse.Namespace) -> None:
         summary = {"files": [str(args.out)], "runs": draft.runs, "to_fill": draft.to_fill}
         print(json.dumps(summary | {"guessed": draft.guessed, **_notes(draft.notes)}, indent=2))
         return
-    _say([f"Wrote {args.out} with {counted(len(draft.runs), 'run')}: {listed(draft.runs, 12)}.", *draft.notes])
+    _say(
+        [
+            f"Wrote {args.out} with {counted(len(draft.runs), 'run')}: {listed(draft.runs, 12)}.",
+            *draft.notes,
+        ]
+    )
     if draft.to_fill:
         _say([f"Fill in: {listed(draft.to_fill, 12)}."])
     if draft.guessed:
@@ -80,10 +101,15 @@ def run_import(args: argparse.Namespace) -> None:
     from bayes_forecast.readers import read_runs
 
     _check_out(args)
-    ladders = read_runs(args.source, metric=args.metric, perplexity=args.perplexity, columns=args.columns)
+    ladders = read_runs(
+        args.source, metric=args.metric, perplexity=args.perplexity, columns=args.columns
+    )
     # The metric's name travels with the table, since tracking checks a live log against it.
     named = list(ladders) != ["loss"]
-    tables = [runs.to_table().assign(**{"metric": name} if named else {}) for name, runs in ladders.items()]
+    tables = [
+        runs.to_table().assign(**{"metric": name} if named else {})
+        for name, runs in ladders.items()
+    ]
     table = pd.concat(tables, ignore_index=True)
     for name, column in table.select_dtypes(float).items():
         if name != "loss" and ((column.dropna() % 1 == 0) & (column.dropna() < 2**53)).all():
@@ -93,7 +119,11 @@ def run_import(args: argparse.Namespace) -> None:
         write_csv(table, path)
     summaries = [_summarise(runs) for runs in ladders.values()]
     if args.json:
-        print(json.dumps({"files": [str(args.out)], "rows": len(table), "metrics": summaries}, indent=2))
+        print(
+            json.dumps(
+                {"files": [str(args.out)], "rows": len(table), "metrics": summaries}, indent=2
+            )
+        )
         return
     for summary in summaries:
         _say([f"Metric: {summary['metric']}", "", *_run_table(summary["runs"]), ""])
@@ -103,10 +133,14 @@ def run_import(args: argparse.Namespace) -> None:
 
 def _check_out(args: argparse.Namespace) -> None:
     if os.path.isdir(args.out):  # noqa: PTH112 (Path.is_dir can raise)
-        raise InputError(f"{args.out} is a folder. Give --out the name of a file.", code="not_a_file")
+        raise InputError(
+            f"{args.out} is a folder. Give --out the name of a file.", code="not_a_file"
+        )
     for source in args.sources if "sources" in args else [args.source]:
         if os.path.realpath(source.replace("\0", "")) == os.path.realpath(args.out):
-            raise InputError(f"{args.out} is being read. Give --out another name.", code="output_is_source")
+            raise InputError(
+                f"{args.out} is being read. Give --out another name.", code="output_is_source"
+            )
     refuse_existing([] if args.overwrite else [args.out])
     refuse_unwritable(args.out.parent)
 
@@ -120,7 +154,8 @@ def _summarise(ladder: Ladder) -> Row:
     last = by_run[["step", "tokens", "loss"]].last().add_prefix("last_")
     last["progress"] = last["last_tokens"].to_numpy() / ladder.plans["total_tokens"].to_numpy()
     runs = [
-        {"run": name, "points": int(points)} | {key: None if math.isnan(value) else value for key, value in row.items()}
+        {"run": name, "points": int(points)}
+        | {key: None if math.isnan(value) else value for key, value in row.items()}
         for (name, row), points in zip(last.iterrows(), by_run.size(), strict=True)
     ]
     return {"metric": ladder.metric, "runs": runs, **_notes(ladder.notes)}
@@ -137,7 +172,12 @@ def _run_table(runs: list[Row]) -> list[str]:
     columns = [["run", *(printable(run["run"]) or "(unnamed)" for run in runs)]]
     for key, style in styles.items():
         if any(run[key] is not None for run in runs):
-            columns.append([key.replace("_", " "), *("" if run[key] is None else style(run[key]) for run in runs)])
+            columns.append(
+                [
+                    key.replace("_", " "),
+                    *("" if run[key] is None else style(run[key]) for run in runs),
+                ]
+            )
     widths = [max(map(len, column)) for column in columns]
     return [
         "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])

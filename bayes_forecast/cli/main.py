@@ -13,11 +13,33 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NoReturn, TextIO
 
-from bayes_forecast.cli import accuracy, calibrate, compare, decisions, demo, diagnose, forecast, logs, models, track
+from bayes_forecast.cli import (
+    accuracy,
+    calibrate,
+    compare,
+    decisions,
+    demo,
+    diagnose,
+    forecast,
+    logs,
+    models,
+    track,
+)
 from bayes_forecast.errors import ON_COMMAND_LINE, ForecastWarning, InputError
 from bayes_forecast.report.text import printable
 
-COMMAND_MODULES = (demo, forecast, accuracy, diagnose, compare, calibrate, track, decisions, models, logs)
+COMMAND_MODULES = (
+    demo,
+    forecast,
+    accuracy,
+    diagnose,
+    compare,
+    calibrate,
+    track,
+    decisions,
+    models,
+    logs,
+)
 _STREAM_FAILURES = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EBADF, errno.EIO)
 
 
@@ -59,7 +81,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except OSError as problem:
         _abandon(sys.stdout)
-        _complain(f"error: Cannot print the summary: {problem.strerror or problem}. Any result files are written.")
+        _complain(
+            f"error: Cannot print the summary: {problem.strerror or problem}. Any result files are written."
+        )
         return 2
     except KeyboardInterrupt:
         _complain("Interrupted. Earlier results are unchanged.")
@@ -81,12 +105,17 @@ def _run(words: list[str]) -> int:
     args.command_line = shlex.join([parser.prog, *map(_without_secrets, words)])
     try:
         # The summary shows every problem.
-        with _progress_on_stderr(), warnings.catch_warnings(action="ignore", category=ForecastWarning):
+        with (
+            _progress_on_stderr(),
+            warnings.catch_warnings(action="ignore", category=ForecastWarning),
+        ):
             return args.run(args) or 0
     except InputError as problem:
         failure = problem
     except MemoryError:
-        failure = InputError("There is not enough memory. Free some, or use a smaller input.", code="out_of_memory")
+        failure = InputError(
+            "There is not enough memory. Free some, or use a smaller input.", code="out_of_memory"
+        )
     except OSError as problem:
         if not problem.filename and problem.errno in _STREAM_FAILURES:
             raise

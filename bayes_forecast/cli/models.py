@@ -23,9 +23,17 @@ def run(args: argparse.Namespace) -> None:
 
     variants = [load_model(name) for name in ([args.name] if args.name else list_models())]
     if args.json:
-        print(json.dumps({"models": [variant.model_dump(exclude_none=True) for variant in variants]}, indent=1))
+        print(
+            json.dumps(
+                {"models": [variant.model_dump(exclude_none=True) for variant in variants]},
+                indent=1,
+            )
+        )
     elif args.name:
         print(model_path(args.name).read_text(encoding="utf-8"), end="")
     else:
-        rows = [[each.name, ", ".join(sorted(find_law(each.law).needs)), each.description] for each in variants]
+        rows = [
+            [each.name, ", ".join(sorted(find_law(each.law).needs)), each.description]
+            for each in variants
+        ]
         show([Table(["model", "needs", "what it is"], rows, text_columns=3)])

@@ -44,7 +44,13 @@ def obtain_fit(args: argparse.Namespace, *, check_hero: bool = False) -> Fit:
     if not is_saved(args.source):
         ladder = read_source(args.source, args, keywords)
         if check_hero:
-            resolve_hero(ladder, None, args.hero, plan_keywords(args), **given(args, "every_tokens", "every_steps"))
+            resolve_hero(
+                ladder,
+                None,
+                args.hero,
+                plan_keywords(args),
+                **given(args, "every_tokens", "every_steps"),
+            )
         return fit(ladder, **keywords)
     metric = keywords.pop("metric", None)
     refuse_refit(args.source, keywords | given(args, "columns"))
@@ -73,7 +79,11 @@ def deliver(result: Result | Demo, args: argparse.Namespace) -> None:
     """Write the result's files if there is an `--out`, then print it."""
     from bayes_forecast.report.outputs import write_result
 
-    announce(result, args, write_result(result, args.out, args.overwrite, args.command_line) if args.out else [])
+    announce(
+        result,
+        args,
+        write_result(result, args.out, args.overwrite, args.command_line) if args.out else [],
+    )
 
 
 def announce(result: Result | Demo, args: argparse.Namespace, files: list[Path]) -> None:
@@ -83,17 +93,28 @@ def announce(result: Result | Demo, args: argparse.Namespace, files: list[Path])
 
     hashes = {f"{path.stem}_sha256": sha256(path) for path in files if path.suffix == ".nc"}
     if args.json:
-        print(json.dumps(_finite(result.to_dict() | {"files": list(map(str, files))} | hashes), indent=1))
+        print(
+            json.dumps(
+                _finite(result.to_dict() | {"files": list(map(str, files))} | hashes), indent=1
+            )
+        )
         return
     from bayes_forecast.report.blocks import Code, Paragraph
     from bayes_forecast.report.terminal import show
 
-    wrote = [Paragraph(f"Wrote {', '.join(path.name for path in files)} in {files[0].parent}")] if files else []
+    wrote = (
+        [Paragraph(f"Wrote {', '.join(path.name for path in files)} in {files[0].parent}")]
+        if files
+        else []
+    )
     show(
         [
             *presenter(result).summary(result),
             *wrote,
-            *(Code(f"SHA-256 of {name.removesuffix('_sha256')}.nc: {digest}") for name, digest in hashes.items()),
+            *(
+                Code(f"SHA-256 of {name.removesuffix('_sha256')}.nc: {digest}")
+                for name, digest in hashes.items()
+            ),
         ]
     )
 

@@ -27,11 +27,17 @@ from bayes_forecast.runs.numbers import format_count
 from bayes_forecast.runs.sizing import USUAL_TOKENS_PER_PARAM, sizing_of
 from bayes_forecast.threads import single_threaded
 
-TILTS = np.linspace(-8, 8, 161)  # half the log of the usual tokens a parameter over a split's: log size, on one budget
-LOG_BUDGETS = np.array([-14, -9, -6, -4, -2.5, -1.5, -0.7, 0])  # below the budget, to price a worse split in compute
+TILTS = np.linspace(
+    -8, 8, 161
+)  # half the log of the usual tokens a parameter over a split's: log size, on one budget
+LOG_BUDGETS = np.array(
+    [-14, -9, -6, -4, -2.5, -1.5, -0.7, 0]
+)  # below the budget, to price a worse split in compute
 TILTS_SHOWN = np.log(2) * np.arange(3, -6, -1)  # from the best split's
 ALIKE = 2.0  # rungs within this factor of each other have one ratio, or one budget, for the law
-LITTLE_LEARNT = 0.8  # a posterior interval that keeps this share of the prior's width is the prior's
+LITTLE_LEARNT = (
+    0.8  # a posterior interval that keeps this share of the prior's width is the prior's
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -69,8 +75,9 @@ class Allocation(Decision):
     def _headline(self) -> list[str]:
         best = self.best.map(format_count)
         params, tokens = best.loc["params"], best.loc["total_tokens"]
-        serving = f", for training and for serving {format_count(self.served_tokens)} tokens," * bool(
-            self.served_tokens
+        serving = (
+            f", for training and for serving {format_count(self.served_tokens)} tokens,"
+            * bool(self.served_tokens)
         )
         epochs = f" ({best.at['epochs', 'median']} epochs)" if "epochs" in best.index else ""
         return [
@@ -80,8 +87,15 @@ class Allocation(Decision):
         ]
 
     def _answer(self) -> dict[str, object]:
-        settings = {name: getattr(self, name) for name in ("total_flops", "served_tokens", "within", "rests_on_priors")}
-        return super()._answer() | settings | {"best": self.best.to_dict("index"), "sizes": records(self.table)}
+        settings = {
+            name: getattr(self, name)
+            for name in ("total_flops", "served_tokens", "within", "rests_on_priors")
+        }
+        return (
+            super()._answer()
+            | settings
+            | {"best": self.best.to_dict("index"), "sizes": records(self.table)}
+        )
 
 
 @dataclass(frozen=True)
@@ -150,13 +164,19 @@ def allocate(
     family = ScaledRun(fit.ladder, run, sizing_of(fit.ladder))
     if not TILTS[0] <= Budget(family.flops, 0).tilt_of(family.size) <= TILTS[-1]:
         ratio = format_count(family.length / family.size)
-        raise InputError(f"The hero has {ratio} tokens a parameter. Are its numbers missing a B or a T?", "bad_plan")
+        raise InputError(
+            f"The hero has {ratio} tokens a parameter. Are its numbers missing a B or a T?",
+            "bad_plan",
+        )
     is_stated = plan.get("total_flops") is not None and plan.get("total_tokens") is None
     budget = Budget(family.flops + (0 if is_stated else 2 * served * family.size), served)
     rng = np.random.default_rng(fit.seed)
     with single_threaded():
         able, left_out = _members_that_split(fit, family, budget)
-        parts = [_sweep(part, family, budget, rng) for part in family.predict(able, *budget.split(TILTS), DRAWS)]
+        parts = [
+            _sweep(part, family, budget, rng)
+            for part in family.predict(able, *budget.split(TILTS), DRAWS)
+        ]
         curves, luck, frontier, exponent = map(np.concatenate, zip(*parts, strict=True))
         unlearnt = _unlearnt(able, family, Budget(budget.flops, 0), rng)
         learnt, warnings = caveats(fit, run)
@@ -169,7 +189,9 @@ def allocate(
         "tokens_per_param": lengths / family.params(sizes),
         "loss": np.exp(best + luck),
         "smallest_params": family.params(budget.split(first_below(TILTS, curves, nearly))[0]),
-        "largest_params": family.params(budget.split(first_below(TILTS[::-1], curves[:, ::-1], nearly))[0]),
+        "largest_params": family.params(
+            budget.split(first_below(TILTS[::-1], curves[:, ::-1], nearly))[0]
+        ),
         "exponent": exponent,
     }
     notes = [Note("Every size keeps the hero's schedule and sparsity.", "scaled_alike")]
@@ -186,8 +208,17 @@ def allocate(
         notes.append(Note(text, "data_capped"))
     if served:
         quantities["training_flops"] = 6 * sizes * lengths
-        whole = option("total_flops").rstrip("=") if is_stated else "what the hero costs to train and serve"
-        notes.append(Note(f"The budget is {whole}. Serving a token costs a third of training on it.", "serving"))
+        whole = (
+            option("total_flops").rstrip("=")
+            if is_stated
+            else "what the hero costs to train and serve"
+        )
+        notes.append(
+            Note(
+                f"The budget is {whole}. Serving a token costs a third of training on it.",
+                "serving",
+            )
+        )
     if np.mean((best_tilt < TILTS[1]) | (best_tilt > TILTS[-2])) > 0.05:
         text = "The fit does not bound the best size: the interval ends where the search does."
         warnings.append(Note(text, "search_limit"))
@@ -212,7 +243,9 @@ def _is_about_repeats(note: str) -> bool:
     return getattr(note, "code", "").startswith("repeats_")
 
 
-def _law_along(model: LadderModel, draws: Draws, family: ScaledRun, budget: Budget) -> tuple[np.ndarray, np.ndarray]:
+def _law_along(
+    model: LadderModel, draws: Draws, family: ScaledRun, budget: Budget
+) -> tuple[np.ndarray, np.ndarray]:
     """Some tilts, and the law's log loss there. It is smooth, so a coarse grid will do."""
     points = family.ends(model.data.scaling, *budget.split(TILTS[::4]))
     return TILTS[::4], model.log_law(model.completed(draws, points), points)
@@ -225,11 +258,13 @@ def _members_that_split(fit: Fit, family: ScaledRun, budget: Budget) -> tuple[Fi
         sizes, lengths = Budget(budget.flops, 0).split(TILTS[::40])
         # Without the plan, since repeats or a mix would tell the splits apart for any law.
         points = family.ends(member.model.data.scaling, sizes, lengths)
-        bare = replace(points, extra={name: values for name, values in points.extra.items() if "." not in name})
+        bare = replace(
+            points, extra={name: values for name, values in points.extra.items() if "." not in name}
+        )
         return bool(np.ptp(member.model.log_law(member.draws(1), bare)) > 1e-9)
 
     able = {member: weight for member, weight in fit.weighted if splits(member)}
-    blind = listed([member.name for member in fit.members if member not in able])
+    blind = listed([member.name for member in fit.components if member not in able])
     if not able:
         raise InputError(
             f"The model {blind} sees compute alone, so every split of it looks the same. Fit the ladder with the "
@@ -237,16 +272,25 @@ def _members_that_split(fit: Fit, family: ScaledRun, budget: Budget) -> tuple[Fi
             "unsuitable_model",
         )
     notes: list[str] = (
-        [Note(f"Left out of the combination for seeing compute alone: {blind}.", "variant_dropped")] if blind else []
+        [Note(f"Left out of the combination for seeing compute alone: {blind}.", "variant_dropped")]
+        if blind
+        else []
     )
-    return replace(fit, members=tuple(able), weights=tuple(w / sum(able.values()) for w in able.values())), notes
+    return replace(
+        fit, components=tuple(able), weights=tuple(w / sum(able.values()) for w in able.values())
+    ), notes
 
 
-def _sweep(part: Predictive, family: ScaledRun, budget: Budget, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+def _sweep(
+    part: Predictive, family: ScaledRun, budget: Budget, rng: np.random.Generator
+) -> tuple[np.ndarray, ...]:
     """By draw: log loss along the budget, an evaluation's noise, the law's best on less compute, its exponent."""
     points, count = part.points, len(part.points)
     if "repeats" in terms_in(points):
-        fresh = replace(points, extra={key: at for key, at in points.extra.items() if not key.startswith("repeats.")})
+        fresh = replace(
+            points,
+            extra={key: at for key, at in points.extra.items() if not key.startswith("repeats.")},
+        )
         part = replace(part, points=Points.join([points, fresh]))
     curves, measured = part.sample(rng)
     # Repeated data is never better than fresh. The error of that term can say so, and the search would pick on it.
@@ -259,10 +303,17 @@ def _sweep(part: Predictive, family: ScaledRun, budget: Budget, rng: np.random.G
 
 
 def _prices(
-    family: ScaledRun, budget: Budget, best_tilt: float, curves: np.ndarray, frontier: np.ndarray, within: float
+    family: ScaledRun,
+    budget: Budget,
+    best_tilt: float,
+    curves: np.ndarray,
+    frontier: np.ndarray,
+    within: float,
 ) -> pd.DataFrame:
     own = budget.tilt_of(family.size)
-    tilts = np.union1d(np.clip(best_tilt + TILTS_SHOWN, TILTS[0], TILTS[-1]), [own] * bool(own <= TILTS[-1]))[::-1]
+    tilts = np.union1d(
+        np.clip(best_tilt + TILTS_SHOWN, TILTS[0], TILTS[-1]), [own] * bool(own <= TILTS[-1])
+    )[::-1]
     best = lowest(TILTS, curves)[1][:, None]
     at_tilts = np.array([np.interp(tilts, TILTS, curve) for curve in curves])
     lost = np.exp(at_tilts) - np.exp(best)
@@ -282,8 +333,10 @@ def _prices(
 
 def _unlearnt(fit: Fit, family: ScaledRun, budget: Budget, rng: np.random.Generator) -> list[Note]:
     """Why the answer is the priors' and not the ladder's; empty if it is the ladder's."""
-    plans, member = fit.ladder.plans, fit.members[0]
-    ratios = plans["total_tokens"] / plans["params"].fillna(fit.ladder.flops / (6 * plans["total_tokens"]))
+    plans, member = fit.ladder.plans, fit.main
+    ratios = plans["total_tokens"] / plans["params"].fillna(
+        fit.ladder.flops / (6 * plans["total_tokens"])
+    )
     remedy = "Add rungs with several times fewer and more tokens a parameter."
     if ratios.max() < ALIKE * ratios.min():
         about = format_count(float(f"{ratios.median():.2g}"))
@@ -300,7 +353,9 @@ def _unlearnt(fit: Fit, family: ScaledRun, budget: Budget, rng: np.random.Genera
         )
         return [Note(text, "one_line")]
     before, after = (
-        np.ptp(np.quantile(lowest(*_law_along(member.model, draws, family, budget))[0], [0.05, 0.95]))
+        np.ptp(
+            np.quantile(lowest(*_law_along(member.model, draws, family, budget))[0], [0.05, 0.95])
+        )
         for draws in (member.model.prior.draw(DRAWS, rng), member.draws(DRAWS))
     )
     if after > LITTLE_LEARNT * before:

@@ -39,7 +39,12 @@ class Decision(Result):
 
     def _about_fit(self) -> dict[str, object]:
         fit = self._fit
-        return {"metric": fit.metric, "model": fit.model, "seed": fit.seed, "sampler_ok": sampler_ok(fit)}
+        return {
+            "metric": fit.metric,
+            "model": fit.model,
+            "seed": fit.seed,
+            "sampler_ok": sampler_ok(fit),
+        }
 
     def _answer(self) -> dict[str, object]:
         return self._about_fit() | {"hero": records(self.hero.plans.reset_index())}
@@ -66,11 +71,15 @@ def one_hero(
     notes: list[str] = [
         note
         for note in assumed  # only the end of this run matters
-        if getattr(note, "code", "") != "checkpoints_assumed" and getattr(note, "about", None) in (None, largest)
+        if getattr(note, "code", "") != "checkpoints_assumed"
+        and getattr(note, "about", None) in (None, largest)
     ]
     if len(runs.plans) == 1:
         return runs, notes
-    chosen = Note(f"The plan has {len(runs.plans)} runs; this is about the largest, {largest}.", "largest_hero")
+    chosen = Note(
+        f"The plan has {len(runs.plans)} runs; this is about the largest, {largest}.",
+        "largest_hero",
+    )
     return runs.select([largest]), [chosen, *notes]
 
 
@@ -81,17 +90,31 @@ def end_warnings(ladder: Ladder, run: RunSet) -> list[str]:
 
 def caveats(fit: Fit, run: RunSet) -> tuple[list[str], list[str]]:
     """The assumptions and the warnings of a forecast of this run's end."""
-    learnt, unlike = plan_notes(fit.members[0], fit.ladder, run)
-    return [*learnt, *ladder_assumptions(fit)], list(dict.fromkeys([*end_warnings(fit.ladder, run), *unlike]))
+    learnt, unlike = plan_notes(fit.main, fit.ladder, run)
+    return [*learnt, *ladder_assumptions(fit)], list(
+        dict.fromkeys([*end_warnings(fit.ladder, run), *unlike])
+    )
 
 
 def chance_text(probability: float) -> str:
     """A few thousand draws of an imperfect model cannot show certainty."""
-    return "under 1%" if probability < 0.01 else "over 99%" if probability > 0.99 else f"{probability:.0%}"
+    return (
+        "under 1%"
+        if probability < 0.01
+        else "over 99%"
+        if probability > 0.99
+        else f"{probability:.0%}"
+    )
 
 
 def times_text(value: float) -> str:
-    return f"{value:.2f}x" if 0.1 <= value < 10 else f"{value:.3g}x" if value < 999 else f"{value:,.0f}x"
+    return (
+        f"{value:.2f}x"
+        if 0.1 <= value < 10
+        else f"{value:.3g}x"
+        if value < 999
+        else f"{value:,.0f}x"
+    )
 
 
 def run_text(row: Row) -> str:

@@ -27,11 +27,15 @@ from bayes_forecast.runs.runset import Ladder, RunSet, complete_columns
 from bayes_forecast.runs.sizing import sizing_of
 from bayes_forecast.threads import single_threaded
 
-OUTCOMES = 40  # simulated for each candidate: the fewest that leave two beyond each end of a 90% interval
+OUTCOMES = (
+    40  # simulated for each candidate: the fewest that leave two beyond each end of a 90% interval
+)
 DRAWS_AN_OUTCOME = 10
 WORTHWHILE = 0.01  # a smaller narrowing is lost in the rounding of the interval itself
 BUDGET_SHARES = (1, 1 / 3, 1 / 10, 1 / 30)
-OTHER_RATIO = 4.0  # times fewer and more tokens a parameter than the ladder's: half and twice the size
+OTHER_RATIO = (
+    4.0  # times fewer and more tokens a parameter than the ladder's: half and twice the size
+)
 MOST_CANDIDATES = 100
 # No ladder informs the scale of what is unseen, and the interval's tails hang on it, so its whole prior is used.
 SURPRISE_QUANTILES = ndtri((np.arange(32) + 0.5) / 32)
@@ -69,9 +73,13 @@ class NextRung(Decision):
         if not rows:
             return [f"No candidate is expected to narrow {interval} by even {WORTHWHILE:.0%}."]
         thrifty, strongest = rows[0], max(rows, key=lambda row: row["narrowing"])
-        said = [f"The best per FLOP is {run_text(thrifty)}: it should narrow {interval} by {thrifty['narrowing']:.0%}."]
+        said = [
+            f"The best per FLOP is {run_text(thrifty)}: it should narrow {interval} by {thrifty['narrowing']:.0%}."
+        ]
         if strongest is not thrifty:
-            said.append(f"The most narrowing, {strongest['narrowing']:.0%}, comes from {run_text(strongest)}.")
+            said.append(
+                f"The most narrowing, {strongest['narrowing']:.0%}, comes from {run_text(strongest)}."
+            )
         if thrifty["run"] != self.table["run"].iloc[0]:
             said.append(f"Candidates that narrow it by under {WORTHWHILE:.0%} are passed over.")
         return said
@@ -116,13 +124,19 @@ def next_rung(
     >>> table.sort_values("narrowing")["run"].tolist()
     ['small', 'large']
     """
-    fit, budget = require_fit(fit, "next_rung"), None if budget is None else positive(budget, "budget")
+    fit, budget = (
+        require_fit(fit, "next_rung"),
+        None if budget is None else positive(budget, "budget"),
+    )
     run, assumed = one_hero(fit.ladder, fit.issued, hero, plan)
     runs, about_candidates = plan_candidates(fit.ladder, run, candidates, budget)
     final = forecast(fit, run).final
     family = ScaledRun(fit.ladder, run, sizing_of(fit.ladder))
-    with single_threaded(), progress(f"Trying {counted(len(runs.plans), 'candidate')}", len(runs.plans)) as advance:
-        today, widths = _width(fit, [member.model for member in fit.members], family), []
+    with (
+        single_threaded(),
+        progress(f"Trying {counted(len(runs.plans), 'candidate')}", len(runs.plans)) as advance,
+    ):
+        today, widths = _width(fit, [member.model for member in fit.components], family), []
         for name in runs.plans.index:
             widths.append(_widths_after(fit, runs.select([name]), family))
             advance(1)
@@ -136,9 +150,15 @@ def next_rung(
         narrowing_per_flop=expected / runs.flops,
         width_90=(1 - expected) * (final["upper_90"] - final["lower_90"]).item(),
     )
-    notes = [*assumed, *about_candidates, Note("Each candidate is judged as the only run added.", "one_at_a_time")]
-    if len(fit.members) > 1:
-        notes.append(Note("The weights of the combination are taken to stay as they are.", "weights_kept"))
+    notes = [
+        *assumed,
+        *about_candidates,
+        Note("Each candidate is judged as the only run added.", "one_at_a_time"),
+    ]
+    if len(fit.components) > 1:
+        notes.append(
+            Note("The weights of the combination are taken to stay as they are.", "weights_kept")
+        )
     if runs.flops.max() >= run.flops.item():
         text = "A candidate costs as much as the hero. Is the budget meant for one more small run?"
         warnings.append(Note(text, "candidate_too_large"))
@@ -162,26 +182,48 @@ def _widths_after(fit: Fit, candidate: RunSet, hero: ScaledRun) -> np.ndarray:
     """
     name = max(fit.ladder.plans.index, key=len) + "+"  # which no rung can have
     rate = candidate.rate(candidate.plans.index[0])
-    rows = candidate.checkpoints.iloc[np.argsort(candidate.progress, kind="stable")].assign(run=name)
-    run = RunSet(*complete_columns(candidate.plans.set_axis([name]), rows), given_rates={name: rate})
-    parts, rng = list(fit.predict(run, OUTCOMES * DRAWS_AN_OUTCOME)), np.random.default_rng(fit.seed)
-    data = _training_data_with(fit, run, np.exp(np.median(np.concatenate([part.mean for part in parts]), axis=0)))
+    rows = candidate.checkpoints.iloc[np.argsort(candidate.progress, kind="stable")].assign(
+        run=name
+    )
+    run = RunSet(
+        *complete_columns(candidate.plans.set_axis([name]), rows), given_rates={name: rate}
+    )
+    parts, rng = (
+        list(fit.predict(run, OUTCOMES * DRAWS_AN_OUTCOME)),
+        np.random.default_rng(fit.seed),
+    )
+    data = _training_data_with(
+        fit, run, np.exp(np.median(np.concatenate([part.mean for part in parts]), axis=0))
+    )
     old, new = np.split(data.rows, [np.searchsorted(data.rows, len(fit.ladder.checkpoints))])
     used = new - len(fit.ladder.checkpoints)
-    drawn = np.concatenate([rung_outcomes(replace(part, points=part.points[used]), rng) for part in parts])
+    drawn = np.concatenate(
+        [rung_outcomes(replace(part, points=part.points[used]), rng) for part in parts]
+    )
     # Evenly spaced in the final loss, so that a few outcomes stand for all of them.
     outcomes = drawn[np.argsort(drawn[:, -1])[DRAWS_AN_OUTCOME // 2 :: DRAWS_AN_OUTCOME]]
-    designs = [LadderModel(member.model.variant, data) for member in fit.members]
+    designs = [LadderModel(member.model.variant, data) for member in fit.components]
     ladders = (np.r_[data.log_loss[: len(old)], outcome] for outcome in outcomes)
-    return np.array([_width(fit, [design.with_losses(rows) for design in designs], hero) for rows in ladders])
+    return np.array(
+        [_width(fit, [design.with_losses(rows) for design in designs], hero) for rows in ladders]
+    )
 
 
 def _training_data_with(fit: Fit, run: RunSet, loss: np.ndarray) -> TrainingData:
-    ladder, before = fit.ladder, fit.members[0].model.data
-    rows = pd.concat([ladder.checkpoints.astype({"run": str}), run.checkpoints.astype({"run": str}).assign(loss=loss)])
-    larger = RunSet(*complete_columns(pd.concat([ladder.plans, run.plans]), rows), given_rates=run.given_rates)
+    ladder, before = fit.ladder, fit.main.model.data
+    rows = pd.concat(
+        [
+            ladder.checkpoints.astype({"run": str}),
+            run.checkpoints.astype({"run": str}).assign(loss=loss),
+        ]
+    )
+    larger = RunSet(
+        *complete_columns(pd.concat([ladder.plans, run.plans]), rows), given_rates=run.given_rates
+    )
     after = select_training_data(larger, list(before.spikes))
-    return replace(after, scaling=replace(after.scaling, noise=before.scaling.noise))  # a median curve has no noise
+    return replace(
+        after, scaling=replace(after.scaling, noise=before.scaling.noise)
+    )  # a median curve has no noise
 
 
 def _width(fit: Fit, models: list[LadderModel], hero: ScaledRun) -> float:
@@ -195,18 +237,27 @@ def plan_candidates(
     """Fully planned runs that the budget pays for, logged as the ladder is, and what was assumed."""
     if given is None and budget is None:
         raise InputError(
-            f"Say what can be trained: give {option('budget')}, {option('candidates')}, or both.", "no_candidates"
+            f"Say what can be trained: give {option('budget')}, {option('candidates')}, or both.",
+            "no_candidates",
         )
     if given is None:
         assert budget is not None
         runs, _ = plan_hero(ladder, _spread(ladder, hero, budget), {})
-        return runs, [Note("The candidates follow the largest rung's schedule and warm-up.", "candidates_assumed")]
+        return runs, [
+            Note(
+                "The candidates follow the largest rung's schedule and warm-up.",
+                "candidates_assumed",
+            )
+        ]
     base = given if isinstance(given, RunSet) else read_plan(given)
     if len(base.plans) > MOST_CANDIDATES:
         raise InputError(
-            f"There are {len(base.plans):,} candidates. Give at most {MOST_CANDIDATES}.", "too_many_candidates"
+            f"There are {len(base.plans):,} candidates. Give at most {MOST_CANDIDATES}.",
+            "too_many_candidates",
         )
-    if ladder.has_curves and not base.has_curves:  # a lone row at the end is how a plan file names a run
+    if (
+        ladder.has_curves and not base.has_curves
+    ):  # a lone row at the end is how a plan file names a run
         base = RunSet.from_table(base.plans.reset_index())
     runs, assumed = plan_hero(ladder, base, {})
     text = "What a candidate's plan leaves out, such as its length or schedule, follows the ladder."
@@ -221,7 +272,10 @@ def plan_candidates(
             )
         runs, notes = (
             runs.without(dear),
-            [Note(f"Left out for costing more than the budget: {listed(dear)}.", "over_budget"), *notes],
+            [
+                Note(f"Left out for costing more than the budget: {listed(dear)}.", "over_budget"),
+                *notes,
+            ],
         )
     return runs, notes
 
@@ -236,7 +290,9 @@ def _spread(ladder: Ladder, hero: RunSet, budget: float) -> RunSet:
     if np.abs(np.log(hero_ratio / np.array(ratios))).min() > np.log(OTHER_RATIO) / 2:
         ratios.append(hero_ratio)
     # Below the smallest rung nothing shows that the law holds.
-    shares = [share for share in BUDGET_SHARES if share == 1 or share * budget >= ladder.flops.min()]
+    shares = [
+        share for share in BUDGET_SHARES if share == 1 or share * budget >= ladder.flops.min()
+    ]
     sizes, lengths = usual.scaled(np.repeat(shares, len(ratios)))
     tilt = np.sqrt(np.tile(ratios, len(shares)))
     plans = usual.plans(sizes / tilt, lengths * tilt)
@@ -257,11 +313,21 @@ def rung_outcomes(part: Predictive, rng: np.random.Generator) -> np.ndarray:
     model, data, draws = part.model, part.model.data, part.draws
     excess = np.maximum(np.median(part.mean, axis=0) - np.log(data.scaling.lowest_loss), 0)
     points = Points.join([data.points, part.points])
-    errors = replace(model.errors, data=replace(data, points=points, excess=np.r_[data.excess, excess]))
-    (old, new), variances = np.split(errors.basis.rotation, [len(data.points)]), errors.variances(draws)
+    errors = replace(
+        model.errors, data=replace(data, points=points, excess=np.r_[data.excess, excess])
+    )
+    (old, new), variances = (
+        np.split(errors.basis.rotation, [len(data.points)]),
+        errors.variances(draws),
+    )
     # Conditioning through the precision: this solves for the mean and for a draw around it at once.
-    pull = rng.standard_normal(variances.shape) / np.sqrt(variances) - model.residuals(draws) @ old / variances
-    residuals = np.linalg.solve((new / variances[:, None]) @ new.T, (pull @ new.T)[..., None])[..., 0]
+    pull = (
+        rng.standard_normal(variances.shape) / np.sqrt(variances)
+        - model.residuals(draws) @ old / variances
+    )
+    residuals = np.linalg.solve((new / variances[:, None]) @ new.T, (pull @ new.T)[..., None])[
+        ..., 0
+    ]
     surprise = part.scales.unseen * gaussian_draws(part.unseen_covariance, len(variances), rng)
     return model.log_law(draws, part.points) + residuals + surprise
 
@@ -285,5 +351,7 @@ def mixture_width(forecasts: list[tuple[float, np.ndarray]], weights: tuple[floa
     """Of the 90% interval of a weighted combination of `approximate_forecast`s."""
     means, spreads = map(np.array, zip(*forecasts, strict=True))
     grid = np.linspace(means.min() - 3 * spreads.max(), means.max() + 3 * spreads.max(), 1000)
-    below = np.average(ndtr((grid[:, None, None] - means[:, None]) / spreads).mean(axis=2), axis=1, weights=weights)
+    below = np.average(
+        ndtr((grid[:, None, None] - means[:, None]) / spreads).mean(axis=2), axis=1, weights=weights
+    )
     return float(np.ptp(np.interp([0.05, 0.95], below, grid)))

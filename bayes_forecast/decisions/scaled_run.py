@@ -52,9 +52,14 @@ class ScaledRun:
         """The run's plan. Epochs become the size of its data set, which stays as it is when the run grows."""
         plan = self.run.plans.iloc[0].to_dict()
         is_capped = plan["unique_tokens"] > 0 or plan["epochs"] > 1
-        return plan | {"unique_tokens": unique_tokens(plan, self.length) if is_capped else np.nan, "epochs": np.nan}
+        return plan | {
+            "unique_tokens": unique_tokens(plan, self.length) if is_capped else np.nan,
+            "epochs": np.nan,
+        }
 
-    def ends(self, scaling: Scaling, sizes: np.ndarray, lengths: np.ndarray, name: str = "") -> Points:
+    def ends(
+        self, scaling: Scaling, sizes: np.ndarray, lengths: np.ndarray, name: str = ""
+    ) -> Points:
         """The last checkpoints of such runs, as sparse as this one, and with its phases at the same shares.
 
         They share one name, and so one run's luck, which then cancels.
@@ -62,27 +67,42 @@ class ScaledRun:
         if mix_changes(self.plan):
             pairs = zip(sizes, lengths, strict=True)
             points = Points.join(
-                [run_points(scaling, name, *pair, self.rate, np.ones(1), self._stretched(pair[1])) for pair in pairs]
+                [
+                    run_points(
+                        scaling, name, *pair, self.rate, np.ones(1), self._stretched(pair[1])
+                    )
+                    for pair in pairs
+                ]
             )
         else:
-            points = run_points(scaling, name, sizes, lengths, self.rate, np.ones(len(sizes)), self.plan)  # type: ignore[arg-type]
+            points = run_points(
+                scaling, name, sizes, lengths, self.rate, np.ones(len(sizes)), self.plan
+            )  # type: ignore[arg-type]
         # A user's law may read these columns.
         scale = self.plans(sizes, lengths)
         scale["total_params"] = scale["params"] * self.plan["total_params"] / self.plan["params"]
         return replace(
-            points, extra={**points.extra, **{key: scale[key].to_numpy() for key in scale if key in points.extra}}
+            points,
+            extra={
+                **points.extra,
+                **{key: scale[key].to_numpy() for key in scale if key in points.extra},
+            },
         )
 
-    def predict(self, fit: Fit, sizes: np.ndarray, lengths: np.ndarray, count: int) -> Iterator[Predictive]:
+    def predict(
+        self, fit: Fit, sizes: np.ndarray, lengths: np.ndarray, count: int
+    ) -> Iterator[Predictive]:
         """Each member's view of those `ends`, with its share of `count` draws."""
         counts = np.diff(np.rint(np.cumsum([0, *fit.weights]) * count)).astype(int)
-        for member, share in zip(fit.members, counts, strict=True):
+        for member, share in zip(fit.components, counts, strict=True):
             if share:
                 yield member.predict(self.ends(member.model.data.scaling, sizes, lengths), share)
 
     def _stretched(self, length: float) -> Plan:
         factor = length / self.length
-        plan = self.plan | {name: self.plan[name] * factor for name in ("total_tokens", "phase_start_tokens")}
+        plan = self.plan | {
+            name: self.plan[name] * factor for name in ("total_tokens", "phase_start_tokens")
+        }
         return plan | {"phases": phases_text(stretched(self._phases, factor))}
 
     @cached_property
@@ -99,7 +119,13 @@ class ScaledRun:
     def plans(self, sizes: np.ndarray, lengths: np.ndarray) -> pd.DataFrame:
         """`params`, `total_tokens` and `total_flops`; the first two are unknown where the ladder has compute alone."""
         tokens = np.nan if self.sizing == "compute" else lengths
-        return pd.DataFrame({"params": self.params(sizes), "total_tokens": tokens, "total_flops": 6 * sizes * lengths})
+        return pd.DataFrame(
+            {
+                "params": self.params(sizes),
+                "total_tokens": tokens,
+                "total_flops": 6 * sizes * lengths,
+            }
+        )
 
     @cached_property
     def _log_params(self) -> np.ndarray:
@@ -108,7 +134,9 @@ class ScaledRun:
     @cached_property
     def _log_sizes(self) -> np.ndarray:
         """The ladder's count at each of `_log_params`, moved to agree with this run's own."""
-        log_sizes = self._log_params + np.log([flops_ratio(self.ladder, params) for params in np.exp(self._log_params)])
+        log_sizes = self._log_params + np.log(
+            [flops_ratio(self.ladder, params) for params in np.exp(self._log_params)]
+        )
         own = np.interp(np.log(self.run.plans["params"].item()), self._log_params, log_sizes)
         return np.maximum.accumulate(log_sizes) + np.log(self.size) - own
 
@@ -116,7 +144,9 @@ class ScaledRun:
 def lowest(x: np.ndarray, curves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Where each curve is lowest and its value there, refined by a parabola. `x` is evenly spaced."""
     middle = np.clip(curves.argmin(axis=-1), 1, len(x) - 2)
-    left, centre, right = (np.take_along_axis(curves, middle[..., None] + step, -1)[..., 0] for step in (-1, 0, 1))
+    left, centre, right = (
+        np.take_along_axis(curves, middle[..., None] + step, -1)[..., 0] for step in (-1, 0, 1)
+    )
     slope, bend = (right - left) / 2, np.maximum(left + right - 2 * centre, 1e-15)
     shift = np.clip(-slope / bend, -1, 1)
     value = np.minimum(centre + slope * shift + bend * shift**2 / 2, curves.min(axis=-1))
@@ -128,4 +158,6 @@ def first_below(x: np.ndarray, curves: np.ndarray, levels: np.ndarray) -> np.nda
     above = np.minimum.accumulate(curves, axis=-1) - levels[..., None]
     after = np.clip((above > 0).sum(axis=-1), 1, len(x) - 1)
     high, low = (np.take_along_axis(above, after[..., None] + step, -1)[..., 0] for step in (-1, 0))
-    return x[after - 1] + np.clip(high / np.maximum(high - low, 1e-300), 0, 1) * (x[after] - x[after - 1])
+    return x[after - 1] + np.clip(high / np.maximum(high - low, 1e-300), 0, 1) * (
+        x[after] - x[after - 1]
+    )

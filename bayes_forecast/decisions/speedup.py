@@ -10,7 +10,14 @@ import pandas as pd
 import xarray as xr
 
 from bayes_forecast.checks import ladder_assumptions, quick_findings, sampler_findings
-from bayes_forecast.decisions.decision import DRAWS, Decision, chance_text, end_warnings, one_hero, times_text
+from bayes_forecast.decisions.decision import (
+    DRAWS,
+    Decision,
+    chance_text,
+    end_warnings,
+    one_hero,
+    times_text,
+)
 from bayes_forecast.decisions.recipes import (
     Recipes,
     as_notes,
@@ -40,7 +47,9 @@ from bayes_forecast.runs.sizing import sizing_of
 from bayes_forecast.threads import single_threaded
 
 LARGEST = 1000.0  # speedups are looked for between this and its inverse
-LOG_TIMES = np.log(LARGEST) * np.sinh(np.linspace(-3, 3, 41)) / np.sinh(3)  # finest around no speedup
+LOG_TIMES = (
+    np.log(LARGEST) * np.sinh(np.linspace(-3, 3, 41)) / np.sinh(3)
+)  # finest around no speedup
 SCALES_PLOTTED = 9
 CLEARLY = 0.9  # a recipe ties with a better one unless it is behind with this probability
 
@@ -87,22 +96,26 @@ class Speedup(Decision):
         fit, doubts = self._fit, dict[object, Finding]()
         for name, ladder in self.ladders.items():
             own = fit.ladder.select(f"{name}/{run}" for run in ladder.plans.index)
-            for finding in quick_findings(laplace_fit(fit.members[0].model.variant, own, fit.seed)):
+            for finding in quick_findings(laplace_fit(fit.main.model.variant, own, fit.seed)):
                 if finding.level != "ok":  # every problem, and the first note of each kind
                     key = finding if finding.level == "problem" else finding.code
                     doubts.setdefault(key, replace(finding, text=f"{name}: {finding.text}"))
-        return [*sampler_findings(fit), *doubts.values(), *_scatter_findings(fit.members[0])]
+        return [*sampler_findings(fit), *doubts.values(), *_scatter_findings(fit.main)]
 
     @cached_property
     def by_compute(self) -> pd.DataFrame:
         """Each recipe against the first, split as its rungs are, from the smallest rung to the largest run."""
         flops, (baseline, *others) = self._fit.ladder.flops, self.ladders
-        scales = np.geomspace(flops.min(), max(flops.max(), self.table["total_flops"].max()), SCALES_PLOTTED)
+        scales = np.geomspace(
+            flops.min(), max(flops.max(), self.table["total_flops"].max()), SCALES_PLOTTED
+        )
         pairs, families = (
             [(baseline, recipe) for recipe in others],
             (_like_rungs(self._fit.ladder, self.ladders, at) for at in scales),
         )
-        return pd.concat([_summary(_compare(self._fit, at, pairs)) for at in families], ignore_index=True)
+        return pd.concat(
+            [_summary(_compare(self._fit, at, pairs)) for at in families], ignore_index=True
+        )
 
     def _headline(self) -> list[str]:
         scale = self.table["scale"].iloc[-1]
@@ -129,7 +142,10 @@ class Speedup(Decision):
         return [f"{places[scale]}, {ahead}."]
 
     def _answer(self) -> dict[str, object]:
-        return self._about_fit() | {"speedups": records(self.table), "ranking": records(self.ranking)}
+        return self._about_fit() | {
+            "speedups": records(self.table),
+            "ranking": records(self.ranking),
+        }
 
 
 @warns
@@ -187,10 +203,17 @@ def speedup(
     from bayes_forecast.inference.sampling import sample_posterior
 
     fit = Fit(merged, (sample_posterior(joint, seed=seed, draws=draws),), seed=seed)
-    middle = np.sqrt(max(own.flops.min() for own in named.values()) * min(own.flops.max() for own in named.values()))
+    middle = np.sqrt(
+        max(own.flops.min() for own in named.values())
+        * min(own.flops.max() for own in named.values())
+    )
     scales = {"ladder": _like_rungs(merged, named, middle)} | ({"hero": heroes} if heroes else {})
-    compared = {scale: _compare(fit, families, combinations(named, 2)) for scale, families in scales.items()}
-    table = pd.concat({scale: _summary(pairs) for scale, pairs in compared.items()}, names=["scale"])
+    compared = {
+        scale: _compare(fit, families, combinations(named, 2)) for scale, families in scales.items()
+    }
+    table = pd.concat(
+        {scale: _summary(pairs) for scale, pairs in compared.items()}, names=["scale"]
+    )
     table = table.reset_index(0).reset_index(drop=True)
     if np.abs(np.log(table[["lower_90", "upper_90"]].to_numpy())).max() > 0.999 * np.log(LARGEST):
         text = (
@@ -215,8 +238,16 @@ def speedup(
         table=table,
         ranking=rank_recipes(fit, ranked),
         draws=xr.Dataset(
-            {"speedup": (("draw", "comparison"), np.array([v for at in compared.values() for v in at.values()]).T)},
-            coords={name: ("comparison", table[name].to_numpy()) for name in ("scale", "recipe", "baseline")},
+            {
+                "speedup": (
+                    ("draw", "comparison"),
+                    np.array([v for at in compared.values() for v in at.values()]).T,
+                )
+            },
+            coords={
+                name: ("comparison", table[name].to_numpy())
+                for name in ("scale", "recipe", "baseline")
+            },
         ),
     )
 
@@ -227,10 +258,14 @@ def rank_recipes(fit: Fit, families: Mapping[str, ScaledRun]) -> pd.DataFrame:
     order = np.argsort(trends.mean(axis=0))
     ranks, leader = [], 0
     for place, recipe in enumerate(order):
-        leader = place if np.mean(trends[:, order[leader]] < trends[:, recipe]) >= CLEARLY else leader
+        leader = (
+            place if np.mean(trends[:, order[leader]] < trends[:, recipe]) >= CLEARLY else leader
+        )
         ranks.append(leader + 1)
     best = np.bincount(trends.argmin(axis=1), minlength=len(families)) / len(trends)
-    table = pd.DataFrame({"recipe": list(families), **summarise(np.exp(measured)), "probability_best": best})
+    table = pd.DataFrame(
+        {"recipe": list(families), **summarise(np.exp(measured)), "probability_best": best}
+    )
     table = table.iloc[order].reset_index(drop=True)
     table.insert(0, "rank", ranks)
     return table
@@ -240,14 +275,22 @@ def final_losses(fit: Fit, families: Mapping[str, ScaledRun]) -> tuple[np.ndarra
     """Joint draws of each recipe's final log loss: its typical run's, and what one run will measure."""
     view, rng = _view(fit, families, np.ones(1), 2 * DRAWS), np.random.default_rng(fit.seed)
     with single_threaded():
-        trends, sources = Trend(view.model, view.draws, view.points).sample(rng)[0], view.variances()
+        trends, sources = (
+            Trend(view.model, view.draws, view.points).sample(rng)[0],
+            view.variances(),
+        )
     # The same luck for every recipe, so that chance does not shuffle their medians.
-    return trends, trends + np.sqrt(sources["run"] + sources["noise"]) * rng.standard_normal((len(trends), 1))
+    return trends, trends + np.sqrt(sources["run"] + sources["noise"]) * rng.standard_normal(
+        (len(trends), 1)
+    )
 
 
 def _view(fit: Fit, families: Mapping[str, ScaledRun], times: np.ndarray, count: int) -> Predictive:
-    member = fit.members[0]
-    ends = [family.ends(member.model.data.scaling, *family.scaled(times), name) for name, family in families.items()]
+    member = fit.main
+    ends = [
+        family.ends(member.model.data.scaling, *family.scaled(times), name)
+        for name, family in families.items()
+    ]
     return member.predict(Points.join(ends), count)
 
 
@@ -262,10 +305,14 @@ def _likeness_note(likeness: Likeness) -> Note:
     return Note(text.format(*likeness), "likeness_learnt")
 
 
-def _like_rungs(merged: Ladder, ladders: Mapping[str, Ladder], flops: float) -> dict[str, ScaledRun]:
+def _like_rungs(
+    merged: Ladder, ladders: Mapping[str, Ladder], flops: float
+) -> dict[str, ScaledRun]:
     """For each recipe, a run of this compute with its own ladder's split and schedule."""
     return {
-        name: ScaledRun(ladder, plan_hero(ladder, None, {"total_flops": flops})[0], sizing_of(merged))
+        name: ScaledRun(
+            ladder, plan_hero(ladder, None, {"total_flops": flops})[0], sizing_of(merged)
+        )
         for name, ladder in ladders.items()
     }
 
@@ -282,8 +329,14 @@ def heroes_of(
     families, assumed, warnings = {}, {}, {}
     for name, ladder in ladders.items():
         run, assumed[name] = one_hero(ladder, None, hero, plan)
-        families[name], warnings[name] = ScaledRun(ladder, run, sizing_of(merged)), end_warnings(ladder, run)
-    said = [merged_notes({name: as_notes(own) for name, own in notes.items()}) for notes in (assumed, warnings)]
+        families[name], warnings[name] = (
+            ScaledRun(ladder, run, sizing_of(merged)),
+            end_warnings(ladder, run),
+        )
+    said = [
+        merged_notes({name: as_notes(own) for name, own in notes.items()})
+        for notes in (assumed, warnings)
+    ]
     return families, list(said[0]), list(said[1])
 
 
@@ -294,7 +347,9 @@ def _compare(
     times = np.exp(LOG_TIMES)
     view = _view(fit, families, times, DRAWS)
     with single_threaded():
-        trends = Trend(view.model, view.draws, view.points).sample(np.random.default_rng(fit.seed))[0]
+        trends = Trend(view.model, view.draws, view.points).sample(np.random.default_rng(fit.seed))[
+            0
+        ]
     curves = dict(zip(families, np.split(trends, len(families), axis=1), strict=True))
     found = {}
     for baseline, recipe in pairs:

@@ -15,7 +15,13 @@ from bayes_forecast.decisions.scaled_run import ScaledRun, first_below
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.fitting import Fit, require_fit
 from bayes_forecast.forecasting import DRAWS as FORECAST_DRAWS
-from bayes_forecast.forecasting import HeroSource, checkpoint_columns, forecast, run_ends, with_run_ends
+from bayes_forecast.forecasting import (
+    HeroSource,
+    checkpoint_columns,
+    forecast,
+    run_ends,
+    with_run_ends,
+)
 from bayes_forecast.intervals import Row, interval_levels, records, summarise
 from bayes_forecast.notes import Finding, Note
 from bayes_forecast.readers import Source
@@ -29,7 +35,15 @@ from bayes_forecast.tracking import Tracking, future_draws, track
 LOG_TIMES = np.log(10) * np.linspace(-6, 6, 193)  # of the hero's compute
 LONG_GAP = 0.2  # of a run
 FEWEST_REACHING = 0.01  # below this share of the draws, too few are left to say when
-NEEDED = ["run", "scaling", "params", "total_tokens", "total_flops", "times_hero", *interval_levels()]
+NEEDED = [
+    "run",
+    "scaling",
+    "params",
+    "total_tokens",
+    "total_flops",
+    "times_hero",
+    *interval_levels(),
+]
 BY_COMPUTE = ["run", "scaling", "total_flops", "probability"]
 
 
@@ -75,11 +89,15 @@ class Target(Decision):
         found = list(self._tracking.findings)
         if len(alarms := self._tracking.open_alarms):
             text = f"The run has an open alarm ({', '.join(alarms['kind'].unique())}), so it may have left its course."
-            found.insert(0, Finding("alarms", "problem", text, "See what `track` says.", code="open_alarm"))
+            found.insert(
+                0, Finding("alarms", "problem", text, "See what `track` says.", code="open_alarm")
+            )
         return found
 
     def _headline(self) -> list[str]:
-        return [" ".join([self._chance(row), *self._day(row["run"])]) for row in records(self.final)]
+        return [
+            " ".join([self._chance(row), *self._day(row["run"])]) for row in records(self.final)
+        ]
 
     def _chance(self, row: Row) -> str:
         goal = f"{self._who(row['run'])} ends with {self.metric} {self.loss:g} or less"
@@ -90,7 +108,11 @@ class Target(Decision):
 
     def _day(self, run: str) -> list[str]:
         along = self.table[self.table["run"] == run]
-        if self._tracking and along["probability"].iloc[0] > max(along["probability"].iloc[-1], FEWEST_REACHING) / 2:
+        if (
+            self._tracking
+            and along["probability"].iloc[0]
+            > max(along["probability"].iloc[-1], FEWEST_REACHING) / 2
+        ):
             return ["It is probably there already."]
         return [
             f"If it gets there, it does so about {row['median'][:10]}, and with 90% probability between "
@@ -99,7 +121,9 @@ class Target(Decision):
         ]
 
     def _answer(self) -> dict[str, object]:
-        tables = {name: records(getattr(self, name)) for name in ("final", "when", "dates", "needed")}
+        tables = {
+            name: records(getattr(self, name)) for name in ("final", "when", "dates", "needed")
+        }
         settings = {"loss": self.loss, "probability": self.probability}
         return super()._answer() | settings | tables | {"checkpoints": records(self.table)}
 
@@ -144,10 +168,15 @@ def target(
     >>> bool(result.final["probability"].item() > 0.9)
     True
     """
-    fit, loss, probability = require_fit(fit, "target"), positive(loss, "loss"), positive(probability, "probability")
+    fit, loss, probability = (
+        require_fit(fit, "target"),
+        positive(loss, "loss"),
+        positive(probability, "probability"),
+    )
     if not 0.01 <= probability <= 0.99:
         raise InputError(
-            f"{option('probability', probability)} is not a share from 0.01 to 0.99, such as 0.9.", "bad_value"
+            f"{option('probability', probability)} is not a share from 0.01 to 0.99, such as 0.9.",
+            "bad_value",
         )
     plan = {name: value for name, value in plan.items() if value is not None}
     if live is not None:
@@ -159,25 +188,44 @@ def target(
             plan | {"hero": hero, "tokens_per_day": tokens_per_day, "start_date": start_date},
         )
     if idle := [name for name in ("events", "same_metric", "replan_from", "since") if name in plan]:
-        raise InputError(f"{option(idle[0])} is about a live log. Give {option('live')} too.", "conflicting_options")
+        raise InputError(
+            f"{option(idle[0])} is about a live log. Give {option('live')} too.",
+            "conflicting_options",
+        )
     calendar = Calendar.of(tokens_per_day, start_date)
     outlook = forecast(fit, hero, **plan)
     runs = with_run_ends(outlook.hero)
     with single_threaded():
         measured = fit.sample(runs, FORECAST_DRAWS)[1]
-        families = [ScaledRun(fit.ladder, runs.select([name]), sizing_of(fit.ladder)) for name in runs.plans.index]
-        scaled = [_scale(fit, family, how, loss, probability) for family in families for how in _scalings(family)]
-    needed, by_compute = (pd.concat(tables, ignore_index=True) for tables in zip(*scaled, strict=True))
+        families = [
+            ScaledRun(fit.ladder, runs.select([name]), sizing_of(fit.ladder))
+            for name in runs.plans.index
+        ]
+        scaled = [
+            _scale(fit, family, how, loss, probability)
+            for family in families
+            for how in _scalings(family)
+        ]
+    needed, by_compute = (
+        pd.concat(tables, ignore_index=True) for tables in zip(*scaled, strict=True)
+    )
     table = checkpoint_columns(runs)
     if calendar:
         if "tokens" not in table or table["tokens"].isna().any():
-            raise InputError(f"Dates need the hero's length. Give {option('total_tokens')}.", "incomplete_dates")
+            raise InputError(
+                f"Dates need the hero's length. Give {option('total_tokens')}.", "incomplete_dates"
+            )
         table["date"] = calendar.dates(table["tokens"])
     table["probability"] = _reached_for_good(runs, measured <= loss)
     when, dates = _when(table)
     notes = [calendar.note] if calendar else []
     if any(family.plan["unique_tokens"] > 0 for family in families):
-        notes.append(Note("A run of other compute has the hero's unique tokens, and repeats them.", "data_capped"))
+        notes.append(
+            Note(
+                "A run of other compute has the hero's unique tokens, and repeats them.",
+                "data_capped",
+            )
+        )
     return Target(
         fit,
         assumptions=tuple(dict.fromkeys([*outlook.assumptions, *notes])),
@@ -190,7 +238,9 @@ def target(
         hero=outlook.hero,
         loss=loss,
         probability=probability,
-        final=outlook.final.assign(probability=(measured[:, run_ends(outlook.hero)] <= loss).mean(axis=0)),
+        final=outlook.final.assign(
+            probability=(measured[:, run_ends(outlook.hero)] <= loss).mean(axis=0)
+        ),
         table=table,
         when=when,
         dates=dates,
@@ -201,26 +251,44 @@ def target(
     )
 
 
-def _from_log(fit: Fit, live: Source | LiveLog, loss: float, probability: float, keywords: dict[str, Any]) -> Target:
+def _from_log(
+    fit: Fit, live: Source | LiveLog, loss: float, probability: float, keywords: dict[str, Any]
+) -> Target:
     if unknown := [name for name in keywords if name not in signature(track).parameters]:
-        message = f"A running hero's {unknown[0]} cannot be changed. Leave that out, or the live log."
+        message = (
+            f"A running hero's {unknown[0]} cannot be changed. Leave that out, or the live log."
+        )
         raise InputError(message, "conflicting_options")
     tracking = track(fit, live, **keywords)
     plans = {name: updated.run.live.plan.current for name, updated in tracking._updates.items()}
-    tables, bands, hero = [], [], RunSet.from_table(pd.DataFrame(plans.values()).assign(run=list(plans)))
+    tables, bands, hero = (
+        [],
+        [],
+        RunSet.from_table(pd.DataFrame(plans.values()).assign(run=list(plans))),
+    )
     for run in tracking.final["run"]:
         draws = future_draws(tracking, run)
         # The last evaluation's noise throughout: hundreds of noisy looks would stay below later than the run does.
         measured = draws["curve"].values * (draws["loss"] / draws["curve"]).values[:, -1:]
         reached = np.logical_and.accumulate(measured[:, ::-1] <= loss, axis=1).mean(axis=0)[::-1]
         places = pd.DataFrame(
-            {name: draws[name].values for name in ("run", "tokens", "progress", "step", "date") if name in draws.coords}
+            {
+                name: draws[name].values
+                for name in ("run", "tokens", "progress", "step", "date")
+                if name in draws.coords
+            }
         )
-        tables.append(places.assign(step=places["step"].astype(float).round().astype("Int64"), probability=reached))
+        tables.append(
+            places.assign(
+                step=places["step"].astype(float).round().astype("Int64"), probability=reached
+            )
+        )
         bands.append(pd.DataFrame(summarise(measured)))
     table = pd.concat(tables, ignore_index=True).dropna(axis=1, how="all")
     when, dates = _when(table)
-    final = tracking.final[["run", *interval_levels()]].assign(times_largest_rung=reach(fit.ladder, hero))
+    final = tracking.final[["run", *interval_levels()]].assign(
+        times_largest_rung=reach(fit.ladder, hero)
+    )
     return Target(
         fit,
         assumptions=tracking.assumptions,
@@ -259,7 +327,9 @@ def _when(table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
             units = places.filter(["tokens", "progress", "step"]).dropna(axis=1).astype(float)
             rows += [(name, unit, *values) for unit, values in units.items()]
             dates += [(name, *places["date"])] if "date" in places.dropna(axis=1) else []
-    return pd.DataFrame(rows, columns=["run", "quantity", *levels]), pd.DataFrame(dates, columns=["run", *levels])
+    return pd.DataFrame(rows, columns=["run", "quantity", *levels]), pd.DataFrame(
+        dates, columns=["run", *levels]
+    )
 
 
 def _gap_warnings(table: pd.DataFrame) -> list[Note]:
@@ -268,11 +338,19 @@ def _gap_warnings(table: pd.DataFrame) -> list[Note]:
     for name, run in table.sort_values("progress").groupby("run", sort=False):
         steps = run[["progress", "probability"]].diff()
         for end, gap in zip(
-            run["progress"], steps["progress"].where(steps["probability"] > FEWEST_REACHING), strict=True
+            run["progress"],
+            steps["progress"].where(steps["probability"] > FEWEST_REACHING),
+            strict=True,
         ):
             if gap > LONG_GAP:
                 text = f"{name} has no checkpoint between {end - gap:.0%} and {end:.0%}, where it may pass the target."
-                found.append(Note(f"{text} Add {option('every_tokens')} to see when.", "checkpoint_gap", str(name)))
+                found.append(
+                    Note(
+                        f"{text} Add {option('every_tokens')} to see when.",
+                        "checkpoint_gap",
+                        str(name),
+                    )
+                )
     return found
 
 
@@ -287,7 +365,11 @@ def _scale(
 
     def grown(log_times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         times = np.exp(log_times)
-        return family.scaled(times) if scaling == "both" else (np.full(len(times), family.size), family.length * times)
+        return (
+            family.scaled(times)
+            if scaling == "both"
+            else (np.full(len(times), family.size), family.length * times)
+        )
 
     parts = family.predict(fit, *grown(LOG_TIMES), DRAWS)
     chance = np.concatenate([part.probability_below(np.log(loss)) for part in parts]).mean(axis=0)
@@ -295,7 +377,9 @@ def _scale(
     def log_times_for(level: float) -> float:
         """Searched outwards from the hero, as the model is vague about runs that are far from it either way."""
         start = len(LOG_TIMES) // 2
-        way, sign = (slice(start, None), -1) if chance[start] < level else (slice(start, None, -1), 1)
+        way, sign = (
+            (slice(start, None), -1) if chance[start] < level else (slice(start, None, -1), 1)
+        )
         found = first_below(LOG_TIMES[way], sign * chance[way], np.array(sign * level))
         return np.nan if np.isclose(abs(found), LOG_TIMES[-1]) else float(found)
 
@@ -303,7 +387,10 @@ def _scale(
     log_times = log_times_for(probability)
     row = labels | family.plans(*grown(np.array([log_times]))).iloc[0].to_dict()
     row["times_hero"] = np.exp(log_times)
-    row |= {name: family.flops * np.exp(log_times_for(level)) for name, level in interval_levels().items()}
+    row |= {
+        name: family.flops * np.exp(log_times_for(level))
+        for name, level in interval_levels().items()
+    }
     curve = labels | {"total_flops": family.flops * np.exp(LOG_TIMES), "probability": chance}
     return pd.DataFrame([row]), pd.DataFrame(curve)
 
@@ -315,6 +402,8 @@ def _unit_warnings(fit: Fit, loss: float) -> list[Note]:
 
 
 def _far_warnings(fit: Fit, hero: RunSet, needed: pd.DataFrame) -> list[Note]:
-    times = needed["times_hero"] * needed["run"].map(pd.Series(reach(fit.ladder, hero), hero.plans.index))
+    times = needed["times_hero"] * needed["run"].map(
+        pd.Series(reach(fit.ladder, hero), hero.plans.index)
+    )
     text = f"The compute that gets there is over {FARTHEST_TESTED:,} times the largest rung's, beyond any backtest."
     return [Note(text, "needed_beyond_backtests")] if (times > FARTHEST_TESTED).any() else []

@@ -16,7 +16,10 @@ def conditionals(member: Posterior) -> tuple[np.ndarray, np.ndarray]:
     """The mean and standard deviation of each row's log loss given all other rows, by draw and row."""
     model, draws = member.model, member.draws()
     rotation, weights = model.errors.basis.rotation, 1 / model.errors.variances(draws)
-    pull, precision = (model.residuals(draws) @ rotation * weights) @ rotation.T, weights @ (rotation**2).T
+    pull, precision = (
+        (model.residuals(draws) @ rotation * weights) @ rotation.T,
+        weights @ (rotation**2).T,
+    )
     return model.data.log_loss - pull / precision, precision**-0.5
 
 
@@ -30,7 +33,9 @@ def sampler_groups(member: Posterior) -> dict[str, xr.Dataset]:
     moving = {name: values for name, values in member.samples.items() if np.ptp(values)}
     groups = {"posterior": by_chain_and_draw(moving or member.samples)}
     if stats := dict(member.sample_stats):
-        groups["sample_stats"] = by_chain_and_draw(stats | {PYMC_NAMES.get(name, name): stats[name] for name in stats})
+        groups["sample_stats"] = by_chain_and_draw(
+            stats | {PYMC_NAMES.get(name, name): stats[name] for name in stats}
+        )
     return groups
 
 
@@ -38,14 +43,24 @@ def datatree(member: Posterior, seed: int) -> xr.DataTree:
     """Draws that were handed in may have had other priors, so their tree has no groups for the prior."""
     model, rng, groups = member.model, np.random.default_rng(seed), sampler_groups(member)
     shape, points, observed = member.shape, model.data.points, model.data.log_loss
-    rows = {"row": np.arange(len(points)), "run": ("row", points.run.astype(str)), "progress": ("row", points.progress)}
+    rows = {
+        "row": np.arange(len(points)),
+        "run": ("row", points.run.astype(str)),
+        "progress": ("row", points.progress),
+    }
     frame = {"chain": np.arange(shape[0]), "draw": np.arange(shape[1]), **rows}
 
     def by_row(values: np.ndarray) -> xr.Dataset:
-        return xr.Dataset({"log_loss": (("chain", "draw", "row"), values.reshape(*shape, -1))}, frame)
+        return xr.Dataset(
+            {"log_loss": (("chain", "draw", "row"), values.reshape(*shape, -1))}, frame
+        )
 
     def with_floor(values: Mapping[str, np.ndarray]) -> xr.Dataset:
-        named = {name: values[name].reshape(shape) for name in map(str, groups["posterior"]) if name != "floor"}
+        named = {
+            name: values[name].reshape(shape)
+            for name in map(str, groups["posterior"])
+            if name != "floor"
+        }
         if "floor_share" in named:
             named["floor"] = named["floor_share"] * model.data.scaling.lowest_loss
         return by_chain_and_draw(named)
@@ -65,6 +80,9 @@ def datatree(member: Posterior, seed: int) -> xr.DataTree:
     }
     if not member.handed_in:
         prior = model.prior.draw(len(mean), rng)
-        groups["prior"], groups["prior_predictive"] = with_floor(prior), by_row(model.simulate(prior, rng))
+        groups["prior"], groups["prior_predictive"] = (
+            with_floor(prior),
+            by_row(model.simulate(prior, rng)),
+        )
         groups["log_prior"] = by_chain_and_draw({"joint": log_prior(member).reshape(shape)})
     return xr.DataTree.from_dict(groups)

@@ -20,7 +20,12 @@ from bayes_forecast.checks.predictive import (
     predictive_findings,
     replicates,
 )
-from bayes_forecast.diagnostics.sensitivity import Ending, floor_finding, shares_finding, strength_finding
+from bayes_forecast.diagnostics.sensitivity import (
+    Ending,
+    floor_finding,
+    shares_finding,
+    strength_finding,
+)
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.fitting import Fit, Job, as_ladder, fit_all, require_fit
 from bayes_forecast.forecasting import HeroSource, hero_or_stand_in
@@ -87,7 +92,9 @@ class Diagnosis(Result):
         if count := levels.count("problem"):
             return f"Do not rely on this fit yet: it has {counted(count, 'problem')}."
         notes = levels.count("note")
-        return "No check finds a problem with this fit" + (f"; read its {counted(notes, 'note')}." if notes else ".")
+        return "No check finds a problem with this fit" + (
+            f"; read its {counted(notes, 'note')}." if notes else "."
+        )
 
     def to_datatree(self, model: str | None = None) -> xr.DataTree:
         """The draws for ArviZ, as `Fit.to_datatree` gives them."""
@@ -98,7 +105,15 @@ class Diagnosis(Result):
         return [self.verdict, *(f"Note: {each.text} {each.remedy}" for each in notes)]
 
     def _answer(self) -> dict[str, object]:
-        tables = ("parameters", "rungs", "residuals", "held_out", "final", "by_floor", "by_prior_strength")
+        tables = (
+            "parameters",
+            "rungs",
+            "residuals",
+            "held_out",
+            "final",
+            "by_floor",
+            "by_prior_strength",
+        )
         return {
             "metric": self.fit.metric,
             "model": self.fit.model,
@@ -106,7 +121,10 @@ class Diagnosis(Result):
             "ok": self.ok,
             "verdict": self.verdict,
             "sampler_ok": not any(each.topic == "sampler" for each in problems(self.findings)),
-            "sampler": [{"model": each.name, **asdict(each.health), "bfmi": _bfmi(each)} for each in self.fit.members],
+            "sampler": [
+                {"model": each.name, **asdict(each.health), "bfmi": _bfmi(each)}
+                for each in self.fit.components
+            ],
             **{name: records(getattr(self, name)) for name in tables},
             "variance_percent": self.variance_percent,
         }
@@ -114,7 +132,11 @@ class Diagnosis(Result):
 
 @warns
 def diagnose(
-    fit: Fit, hero: HeroSource | None = None, *, exclude: Iterable[str] = (), **plan: float | str | None
+    fit: Fit,
+    hero: HeroSource | None = None,
+    *,
+    exclude: Iterable[str] = (),
+    **plan: float | str | None,
 ) -> Diagnosis:
     """Check a fit's sampler, its agreement with the ladder, what the ladder informed, and what the hero hangs on.
 
@@ -142,32 +164,58 @@ def diagnose(
     """
     runs, assumed = hero_or_stand_in(require_fit(fit, "diagnose").ladder, fit.issued, hero, plan)
     fit = _without(fit, exclude)
-    times, heaviest = reach(fit.ladder, runs), fit.members[0]
+    times, heaviest = reach(fit.ladder, runs), fit.main
     largest = runs.select([runs.plans.index[times.argmax()]])
     findings = quick_findings(fit, largest)
     with single_threaded():
         ending, checks = Ending.of(fit, largest), ladder_checks(fit)
-        by_floor, by_strength, shares = ending.by_floor(), ending.by_prior_strength(), ending.shares()
+        by_floor, by_strength, shares = (
+            ending.by_floor(),
+            ending.by_prior_strength(),
+            ending.shares(),
+        )
         for member, weight in fit.weighted:
             # The heaviest variant's fit to the ladder is among the quick findings.
             own = (
-                [] if member is heaviest else predictive_findings(predictive_checks(member)) + conflict_findings(member)
+                []
+                if member is heaviest
+                else predictive_findings(predictive_checks(member)) + conflict_findings(member)
             )
             if weight < LIGHT_WEIGHT:
-                own = [replace(each, level="note") if each.level == "problem" else each for each in own]
+                own = [
+                    replace(each, level="note") if each.level == "problem" else each for each in own
+                ]
             own += [*_energy_findings(member), *_learning_findings(member)]
-            findings += [replace(each, text=f"{member.name}: {each.text}") for each in own] if fit.members[1:] else own
-        residuals, (learnt, unlearnt) = _residual_table(heaviest, fit.seed), plan_notes(heaviest, fit.ladder, largest)
-    final = by_strength.loc[by_strength["strength"] == 1, list(interval_levels())].reset_index(drop=True)
+            findings += (
+                [replace(each, text=f"{member.name}: {each.text}") for each in own]
+                if fit.components[1:]
+                else own
+            )
+        residuals, (learnt, unlearnt) = (
+            _residual_table(heaviest, fit.seed),
+            plan_notes(heaviest, fit.ladder, largest),
+        )
+    final = by_strength.loc[by_strength["strength"] == 1, list(interval_levels())].reset_index(
+        drop=True
+    )
     final.insert(0, "run", largest.plans.index)
     width = (final["upper_90"] - final["lower_90"]).item()
-    findings += [floor_finding(by_floor, width), strength_finding(by_strength, width), shares_finding(shares)]
-    if fit.members[1:]:
-        assumed.append(Note(f"The ladder is judged by the heaviest variant, {heaviest.name}.", "heaviest_variant"))
+    findings += [
+        floor_finding(by_floor, width),
+        strength_finding(by_strength, width),
+        shares_finding(shares),
+    ]
+    if fit.components[1:]:
+        assumed.append(
+            Note(
+                f"The ladder is judged by the heaviest variant, {heaviest.name}.",
+                "heaviest_variant",
+            )
+        )
     return Diagnosis(
         fit=fit,
         findings=tuple(sorted(findings, key=lambda finding: finding.level != "problem")),
-        parameters=pd.concat(map(_parameter_table, fit.members), ignore_index=True),
+        parameters=pd.concat(map(_parameter_table, fit.components), ignore_index=True),
         rungs=checks.offsets.copy(),
         residuals=residuals,
         held_out=checks.held_out.copy(),
@@ -184,11 +232,13 @@ def _without(fit: Fit, exclude: Iterable[str]) -> Fit:
     ladder = as_ladder(fit.ladder, exclude=exclude)
     if ladder is fit.ladder:
         return fit
-    fits, failures = fit_all({i: Job(member.model.variant, ladder, fit.seed) for i, member in enumerate(fit.members)})
+    fits, failures = fit_all(
+        {i: Job(member.model.variant, ladder, fit.seed) for i, member in enumerate(fit.components)}
+    )
     if failures:
         reason = next(iter(failures.values()))
         raise InputError(f"The fit cannot be repeated without those runs. {reason}", reason.code)
-    return Fit(ladder, tuple(each.members[0] for each in fits.values()), fit.weights, fit.seed)
+    return Fit(ladder, tuple(each.main for each in fits.values()), fit.weights, fit.seed)
 
 
 def _parameter_table(member: Posterior) -> pd.DataFrame:
@@ -196,7 +246,12 @@ def _parameter_table(member: Posterior) -> pd.DataFrame:
     rows = []
     for name, informed in learning(member)["informed"].items():
         values, (low, high) = member.samples[name], member.model.prior.ends(name)
-        row = {"model": member.name, "parameter": name, "prior_lower_90": low, "prior_upper_90": high}
+        row = {
+            "model": member.name,
+            "parameter": name,
+            "prior_lower_90": low,
+            "prior_upper_90": high,
+        }
         row |= summarise(values.ravel()) | {"informed": informed}
         with np.errstate(all="ignore"):
             chains = values if len(values) > 1 else values[:, : values.size // 2 * 2].reshape(2, -1)
@@ -225,12 +280,22 @@ def _energy_findings(member: Posterior) -> list[Finding]:
     """The sampler's checks beyond those that go with every forecast."""
     found, bfmi, tail = [], _bfmi(member), member.health.ess_tail
     if bfmi is not None and not bfmi >= LOWEST_BFMI:
-        text = f"The sampler explores the tails poorly (energy BFMI {bfmi:.2f}, under {LOWEST_BFMI})."
+        text = (
+            f"The sampler explores the tails poorly (energy BFMI {bfmi:.2f}, under {LOWEST_BFMI})."
+        )
         remedy = "Narrow the widest priors, or exclude off-trend runs."
         found.append(Finding("sampler", "problem", text, remedy, code="low_bfmi"))
     if not member.health.problems and not tail >= FEWEST_ESS:
         text = f"The intervals' ends rest on few draws (tail effective sample size {tail:.0f}, under {FEWEST_ESS})."
-        found.append(Finding("sampler", "note", text, f"Fit again with more {option('draws')}.", code="low_tail_ess"))
+        found.append(
+            Finding(
+                "sampler",
+                "note",
+                text,
+                f"Fit again with more {option('draws')}.",
+                code="low_tail_ess",
+            )
+        )
     return found
 
 
@@ -242,7 +307,11 @@ def _learning_findings(member: Posterior) -> list[Finding]:
         text = f"The ladder did not inform {' or '.join(idle)}: the fit has much the same range as the prior."
         remedy = f"Add rungs over a wider range of scales, or state what you know with {option('priors')}."
         widths = learnt["width"][idle].to_dict()
-        return [Finding("identification", "note", text, remedy, code="exponent_uninformed", values=widths)]
+        return [
+            Finding(
+                "identification", "note", text, remedy, code="exponent_uninformed", values=widths
+            )
+        ]
     taken = ", ".join(f"{name} to {learnt.at[name, 'width']:.0%}" for name in exponents)
     text = f"The ladder informed every exponent, taking {taken} of the prior's width."
     if {"alpha", "beta"} <= set(exponents) and lies_on_one_line(member):

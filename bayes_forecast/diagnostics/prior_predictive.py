@@ -114,12 +114,15 @@ def prior_predictive(
     loss = loss[np.isfinite(loss).all(axis=1)]
     if len(loss) < DRAWS / 2:
         raise InputError(
-            f"The law {variant.law!r} mostly gives no positive, finite loss. Check its formula and priors.", "bad_law"
+            f"The law {variant.law!r} mostly gives no positive, finite loss. Check its formula and priors.",
+            "bad_law",
         )
 
     points, observed = Points.join([seen, ahead]), np.exp(prior.data.log_loss)
     places = {"run": points.run, "progress": points.progress}
-    table = pd.DataFrame({**places, "loss": np.r_[observed, np.full(len(ahead), np.nan)], **summarise(loss)})
+    table = pd.DataFrame(
+        {**places, "loss": np.r_[observed, np.full(len(ahead), np.nan)], **summarise(loss)}
+    )
     scaled = "The priors are relative to the ladder's lowest and typical loss and to its noise; it tells them no more."
     return PriorPredictive(
         ladder=rungs,
@@ -132,7 +135,9 @@ def prior_predictive(
             attrs={"metric": rungs.metric},
         ),
         table=table,
-        final=pd.DataFrame({"run": runs.plans.index, **summarise(loss[:, len(seen) + run_ends(runs)])}),
+        final=pd.DataFrame(
+            {"run": runs.plans.index, **summarise(loss[:, len(seen) + run_ends(runs)])}
+        ),
         findings=tuple(_findings(loss[:, : len(seen)], observed)),
         assumptions=(Note(scaled, "priors_scaled"), *assumed, *rungs.notes),
     )
@@ -149,7 +154,9 @@ def _findings(loss: np.ndarray, observed: np.ndarray) -> list[Finding]:
         text = f"The priors allow this ladder: {1 - outside:.0%} of its checkpoints lie inside their 99% range."
         found = [Finding("priors", "ok", text, code="priors_allow")]
     if len(loss) < DRAWS:
-        text = f"{DRAWS - len(loss)} of {DRAWS} draws gave no positive, finite loss, and are left out."
+        text = (
+            f"{DRAWS - len(loss)} of {DRAWS} draws gave no positive, finite loss, and are left out."
+        )
         remedy = "Narrow the priors of the terms that can be negative."
         found.append(Finding("priors", "note", text, remedy, code="prior_draws_dropped"))
     return found

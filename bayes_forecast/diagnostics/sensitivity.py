@@ -30,7 +30,9 @@ class Ending:
     """One run's final log loss: a Gaussian for each posterior draw of each member."""
 
     fit: Fit
-    draws: pd.DataFrame  # member, weight, floor, log_prior, mean, and the variances law, unseen and noise
+    draws: (
+        pd.DataFrame
+    )  # member, weight, floor, log_prior, mean, and the variances law, unseen and noise
 
     @classmethod
     def of(cls, fit: Fit, run: RunSet) -> Self:
@@ -39,9 +41,20 @@ class Ending:
             view = member.predict(member.points(with_run_ends(run))[run_ends(run)])
             mean, variances = view.mean[:, 0], view.variances()
             floor = view.draws.get("floor_share", np.nan) * member.model.data.scaling.lowest_loss
-            part = {"member": index, "weight": weight / len(mean), "floor": floor, "log_prior": log_prior(member)}
-            part |= {"mean": mean, "law": variances["law"][:, 0], "unseen": variances["unseen"][:, 0]}
-            parts.append(pd.DataFrame(part | {"noise": (variances["run"] + variances["noise"])[:, 0]}))
+            part = {
+                "member": index,
+                "weight": weight / len(mean),
+                "floor": floor,
+                "log_prior": log_prior(member),
+            }
+            part |= {
+                "mean": mean,
+                "law": variances["law"][:, 0],
+                "unseen": variances["unseen"][:, 0],
+            }
+            parts.append(
+                pd.DataFrame(part | {"noise": (variances["run"] + variances["noise"])[:, 0]})
+            )
         return cls(fit, pd.concat(parts, ignore_index=True))
 
     def by_floor(self) -> pd.DataFrame:
@@ -51,12 +64,14 @@ class Ending:
             return pd.DataFrame(columns=["floor", *interval_levels()], dtype=float)
         share = (draws["weight"].cumsum() - draws["weight"] / 2) / draws["weight"].sum()
         groups = draws.groupby((FLOOR_GROUPS * share).astype(int))
-        return pd.DataFrame({"floor": group["floor"].median(), **self._quantiles(group)} for _, group in groups)
+        return pd.DataFrame(
+            {"floor": group["floor"].median(), **self._quantiles(group)} for _, group in groups
+        )
 
     def by_prior_strength(self) -> pd.DataFrame:
         """The final loss with the priors raised to a power, by Pareto-smoothed importance sampling."""
         rows = []
-        for power in [1.0] if any(member.handed_in for member in self.fit.members) else POWERS:
+        for power in [1.0] if any(member.handed_in for member in self.fit.components) else POWERS:
             weights, worst_k = self.draws["weight"].copy(), np.nan
             for _, own in self.draws.groupby("member") if power != 1 else ():
                 # psislw takes log likelihoods, and negates them to get the log weights.
@@ -82,15 +97,28 @@ class Ending:
 
     def _quantiles(self, draws: pd.DataFrame) -> dict[str, float]:
         """Solved for rather than sampled, so that small differences between rows are not chance."""
-        mean, spread = draws["mean"].to_numpy(), np.sqrt(draws["law"] + draws["unseen"] + draws["noise"]).to_numpy()
-        weight, ends = (draws["weight"] / draws["weight"].sum()).to_numpy(), (mean - 9 * spread, mean + 9 * spread)
+        mean, spread = (
+            draws["mean"].to_numpy(),
+            np.sqrt(draws["law"] + draws["unseen"] + draws["noise"]).to_numpy(),
+        )
+        weight, ends = (
+            (draws["weight"] / draws["weight"].sum()).to_numpy(),
+            (mean - 9 * spread, mean + 9 * spread),
+        )
 
         def excess(value: float, level: float) -> float:
             return weight @ ndtr((value - mean) / spread) - level
 
         levels = interval_levels()
-        found = np.array([brentq(excess, ends[0].min(), ends[1].max(), args=(level,)) for level in levels.values()])
-        return dict(zip(levels, np.exp(above_floor(self.fit.members[0].model, found)).tolist(), strict=True))
+        found = np.array(
+            [
+                brentq(excess, ends[0].min(), ends[1].max(), args=(level,))
+                for level in levels.values()
+            ]
+        )
+        return dict(
+            zip(levels, np.exp(above_floor(self.fit.main.model, found)).tolist(), strict=True)
+        )
 
 
 def floor_finding(by_floor: pd.DataFrame, width: float) -> Finding:
@@ -114,12 +142,22 @@ def strength_finding(by_strength: pd.DataFrame, width: float) -> Finding:
         remedy = f"Fit again with wider {option('priors')}, and compare the forecasts."
         return Finding("sensitivity", "note", text, remedy, code="prior_sensitivity_unknown")
     weak, strong = by_strength.iloc[0].to_dict(), by_strength.iloc[-1].to_dict()
-    text = f"Priors a fifth weaker give a final loss of {answer_text(weak)}, and a quarter stronger "
+    text = (
+        f"Priors a fifth weaker give a final loss of {answer_text(weak)}, and a quarter stronger "
+    )
     text += f"{answer_text(strong)}."
     if abs(weak["median"] - strong["median"]) < NOTABLE_SHIFT * width:
         return Finding("sensitivity", "ok", text, code="priors_matter_little")
-    remedy = "Check that the priors suit your runs with a prior predictive check, or add a larger rung."
-    return Finding("sensitivity", "note", f"The forecast leans on the priors. {text}", remedy, code="priors_matter")
+    remedy = (
+        "Check that the priors suit your runs with a prior predictive check, or add a larger rung."
+    )
+    return Finding(
+        "sensitivity",
+        "note",
+        f"The forecast leans on the priors. {text}",
+        remedy,
+        code="priors_matter",
+    )
 
 
 def shares_finding(shares: dict[str, float]) -> Finding:

@@ -20,7 +20,13 @@ from bayes_forecast.evaluation.baselines import BASELINES, baseline_bands, shift
 from bayes_forecast.evaluation.cases import Case, case_folders, family_of, read_case, split_ladder
 from bayes_forecast.evaluation.comparison import named_variants
 from bayes_forecast.evaluation.scores import EARLIEST_SCORED, FIGURES, average, score_checkpoints
-from bayes_forecast.fitting import DEFAULT_SEED, LadderSource, as_ladder, check_sampling, fit_variant
+from bayes_forecast.fitting import (
+    DEFAULT_SEED,
+    LadderSource,
+    as_ladder,
+    check_sampling,
+    fit_variant,
+)
 from bayes_forecast.forecasting import forecast
 from bayes_forecast.intervals import interval_levels, records
 from bayes_forecast.model.laws import Law, adopt_law, find_law
@@ -88,7 +94,9 @@ class Backtest(Result):
     def _answer(self) -> dict[str, object]:
         tables = {"overall": self.overall, "families": self.families, "cases": self.table}
         tables |= {"calibration": self.calibration, "skipped": self.skipped}
-        return {"seed": self.seed, "seen": self.seen} | {name: records(table) for name, table in tables.items()}
+        return {"seed": self.seed, "seen": self.seen} | {
+            name: records(table) for name, table in tables.items()
+        }
 
 
 @warns
@@ -140,11 +148,16 @@ def backtest(
     """
     check_sampling(seed, draws)
     if not 0 <= (seen := as_number(option("seen"), seen)) < 1:
-        raise InputError(f"{option('seen', seen)} is not a share below 1. Give one such as 0.3.", "bad_value")
+        raise InputError(
+            f"{option('seen', seen)} is not a share below 1. Give one such as 0.3.", "bad_value"
+        )
     variants, about_priors = named_variants(models, priors, list(BASELINES))
     variants = {name: variant.with_priors(floor=floor) for name, variant in variants.items()}
     found = read_backtest_cases(cases, hero_flops, metric, perplexity, exclude, best)
-    methods: dict[str, Variant | str] = {**variants, **{name: name for name in BASELINES if baselines}}
+    methods: dict[str, Variant | str] = {
+        **variants,
+        **{name: name for name in BASELINES if baselines},
+    }
     by_case = {model: dict.fromkeys(found, method) for model, method in methods.items()}
     result = score_cases(found, by_case, seen, seed, draws, executor, metric, perplexity)
     return replace(result, assumptions=(*about_priors, *result.assumptions))
@@ -174,24 +187,36 @@ def score_cases(
     }
     parts, failures = _run_all(jobs, executor, f"Backtesting {counted(len(usable), 'case')}")
     if not parts:
-        raise InputError(f"Nothing could be forecast. {next(iter(failures.values()))}", "nothing_fitted")
-    rows = pd.concat(parts, names=["model", "case"]).reset_index(["model", "case"]).reset_index(drop=True)
+        raise InputError(
+            f"Nothing could be forecast. {next(iter(failures.values()))}", "nothing_fitted"
+        )
+    rows = (
+        pd.concat(parts, names=["model", "case"])
+        .reset_index(["model", "case"])
+        .reset_index(drop=True)
+    )
     rows["family"] = rows["case"].map(family_of)
     places = rows[["model", "measure", *NESTING]]
     scores = pd.concat(
-        score_checkpoints(own, own["outcome"], own["progress"], relative=measure == "loss").set_axis(own.index)
+        score_checkpoints(
+            own, own["outcome"], own["progress"], relative=measure == "loss"
+        ).set_axis(own.index)
         for measure, own in rows.groupby("measure")
     )
     scores = places.join(scores)
     table = average(scores, NESTING[2:], ["model", "measure", *NESTING[:2]])
     families = average(table, [], ["model", "measure", "family"])
     overall = average(families, [], ["model", "measure"])
-    counts = table.groupby(["model", "measure"]).agg(cases=("case", "size"), families=("family", "nunique"))
+    counts = table.groupby(["model", "measure"]).agg(
+        cases=("case", "size"), families=("family", "nunique")
+    )
     overall = overall.join(counts, on=["model", "measure"])
     table = table.join(rows.groupby(["model", "case"])["sampler_ok"].all(), on=["model", "case"])
     columns = [f"in_{width}" for width in WIDTHS]
     calibration = overall.reindex(columns=["model", "measure", *columns])
-    calibration = calibration.melt(["model", "measure"], columns, "interval", "coverage", ignore_index=False)
+    calibration = calibration.melt(
+        ["model", "measure"], columns, "interval", "coverage", ignore_index=False
+    )
     calibration = calibration.sort_index(kind="stable")
     calibration["interval"] = calibration["interval"].str.removeprefix("in_").astype(int)
     skipped = pd.DataFrame(
@@ -208,7 +233,10 @@ def score_cases(
         skipped=skipped,
         seen=seen,
         seed=seed,
-        findings=(*_sampler_findings(table), *_coverage_findings(overall[~overall["model"].isin(BASELINES)])),
+        findings=(
+            *_sampler_findings(table),
+            *_coverage_findings(overall[~overall["model"].isin(BASELINES)]),
+        ),
         warnings=tuple(_skipped_warnings(skipped, len(usable))),
         assumptions=tuple(_assumptions(found, usable, seen)),
     )
@@ -226,29 +254,41 @@ def read_backtest_cases(
     sources = list(source) if isinstance(source, list | tuple) else [source]
     if hero_flops is not None:
         if len(sources) != 1:
-            raise InputError(f"{option('hero_flops')} splits one table, and {len(sources)} are given.", "no_cases")
+            raise InputError(
+                f"{option('hero_flops')} splits one table, and {len(sources)} are given.",
+                "no_cases",
+            )
         name = Path(sources[0]).stem if isinstance(sources[0], str | os.PathLike) else "ladder"
         runs = as_ladder(sources[0], metric, perplexity, exclude)
         case = split_ladder(name, runs, as_number(option("hero_flops"), hero_flops))
         # Only the rungs: picking the best hero would choose by the outcome.
         return {name: replace(case, ladder=as_ladder(case.ladder, best=best))}
-    if not sources or any(not isinstance(each, str | os.PathLike) or Path(each).is_file() for each in sources):
+    if not sources or any(
+        not isinstance(each, str | os.PathLike) or Path(each).is_file() for each in sources
+    ):
         raise InputError(
             f"Give a folder of cases, or one table with {option('hero_flops')} to say which runs are the heroes.",
             "no_cases",
         )
     if exclude:
-        raise InputError(f"{option('exclude')} needs one table. Remove the run from its case.", "conflicting_options")
+        raise InputError(
+            f"{option('exclude')} needs one table. Remove the run from its case.",
+            "conflicting_options",
+        )
     found: dict[str, Case | Path] = {}
     for folder in (place for each in sources for place in case_folders(str(each))):
         if (name := folder.resolve().name) in found:
             raise InputError(f"Two cases are named {name!r}. Rename one's folder.", "name_taken")
-        found[name] = folder if is_accuracy_case(folder) else read_case(folder, metric, perplexity, best)
+        found[name] = (
+            folder if is_accuracy_case(folder) else read_case(folder, metric, perplexity, best)
+        )
     return found
 
 
 def _can_be_tracked(case: Case | Path, seen: float) -> bool:
-    return isinstance(case, Case) and bool((case.hero.progress <= seen).any() and case.unseen(seen).any())
+    return isinstance(case, Case) and bool(
+        (case.hero.progress <= seen).any() and case.unseen(seen).any()
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -265,8 +305,14 @@ class _Job:
 def _run_all[Key](
     jobs: Mapping[Key, _Job], executor: Executor | None, title: str
 ) -> tuple[dict[Key, pd.DataFrame], dict[Key, Note]]:
-    laws = {key: find_law(job.method.law) for key, job in jobs.items() if isinstance(job.method, Variant)}
-    return run_all({key: partial(_forecasts, job, laws.get(key)) for key, job in jobs.items()}, executor, title)
+    laws = {
+        key: find_law(job.method.law)
+        for key, job in jobs.items()
+        if isinstance(job.method, Variant)
+    }
+    return run_all(
+        {key: partial(_forecasts, job, laws.get(key)) for key, job in jobs.items()}, executor, title
+    )
 
 
 def _forecasts(job: _Job, law: Law | None) -> pd.DataFrame:
@@ -276,7 +322,9 @@ def _forecasts(job: _Job, law: Law | None) -> pd.DataFrame:
     if isinstance(case := job.case, Path):
         return _accuracy_forecasts(job, case)
     hero = case.hero
-    live = hero.checkpoints[["run", "tokens"]].assign(loss=np.where(hero.progress <= job.seen, case.outcomes, np.nan))
+    live = hero.checkpoints[["run", "tokens"]].assign(
+        loss=np.where(hero.progress <= job.seen, case.outcomes, np.nan)
+    )
     if isinstance(job.method, str):
         with single_threaded():
             bands = baseline_bands(job.method, case.ladder, hero, job.seed, WIDTHS)
@@ -285,7 +333,9 @@ def _forecasts(job: _Job, law: Law | None) -> pd.DataFrame:
         fit = fit_variant(job.method, replace(case.ladder, hero=None), job.seed, job.draws)
         issued = forecast(fit, hero, intervals=WIDTHS)
         updated = (
-            track(issued.fit, live.astype({"run": str}), same_metric=True, intervals=WIDTHS) if job.seen else issued
+            track(issued.fit, live.astype({"run": str}), same_metric=True, intervals=WIDTHS)
+            if job.seen
+            else issued
         )
         bands, sound = updated.table[list(interval_levels(WIDTHS))], sampler_ok(fit)
     rows = bands.assign(
@@ -303,17 +353,36 @@ def _forecasts(job: _Job, law: Law | None) -> pd.DataFrame:
 
 def _accuracy_forecasts(job: _Job, folder: Path) -> pd.DataFrame:
     if isinstance(job.method, str):
-        raise InputError("The least-squares baselines forecast a loss, not accuracies.", "unsuitable_model")
-    keywords = {"seed": job.seed, "draws": job.draws, "metric": job.metric, "perplexity": job.perplexity}
+        raise InputError(
+            "The least-squares baselines forecast a loss, not accuracies.", "unsuitable_model"
+        )
+    keywords = {
+        "seed": job.seed,
+        "draws": job.draws,
+        "metric": job.metric,
+        "perplexity": job.perplexity,
+    }
     rows = score_accuracy_case(folder, model=job.method, **keywords)
     return rows.rename(columns={"truth": "outcome"}).assign(measure="accuracy")
 
 
 def _sampler_findings(table: pd.DataFrame) -> list[Finding]:
     if (failed := table[~table["sampler_ok"]]).empty:
-        return [Finding("sampler", "ok", "The sampler passed its checks in every case.", code="sampler_ok")]
+        return [
+            Finding(
+                "sampler", "ok", "The sampler passed its checks in every case.", code="sampler_ok"
+            )
+        ]
     text = f"The sampler failed its checks for {listed(failed['model'] + ' on ' + failed['case'])}."
-    return [Finding("sampler", "problem", text, f"Leave out {option('draws')}, or raise it.", code="sampler_failed")]
+    return [
+        Finding(
+            "sampler",
+            "problem",
+            text,
+            f"Leave out {option('draws')}, or raise it.",
+            code="sampler_failed",
+        )
+    ]
 
 
 def _coverage_findings(overall: pd.DataFrame) -> list[Finding]:
@@ -342,7 +411,9 @@ def _skipped_warnings(skipped: pd.DataFrame, cases: int) -> list[Note]:
     ]
 
 
-def _assumptions(found: Mapping[str, Case | Path], usable: Mapping[str, Case | Path], seen: float) -> list[Note]:
+def _assumptions(
+    found: Mapping[str, Case | Path], usable: Mapping[str, Case | Path], seen: float
+) -> list[Note]:
     families = len(set(map(family_of, usable)))
     notes = [
         Note(

@@ -20,7 +20,9 @@ ON_ONE_LINE = 0.01  # the variance in log size and length, across that line
 Method = Callable[[pd.DataFrame, pd.DataFrame, np.random.Generator], np.ndarray]
 
 
-def baseline_bands(name: str, ladder: RunSet, hero: RunSet, seed: int, intervals: Iterable[float] = ()) -> pd.DataFrame:
+def baseline_bands(
+    name: str, ladder: RunSet, hero: RunSet, seed: int, intervals: Iterable[float] = ()
+) -> pd.DataFrame:
     """The point fit as `median` at each of the hero's checkpoints, and the intervals, widened to hold it."""
     tables = [_rows(runs) for runs in (ladder, hero)]
     if any(table[["params", "tokens"]].isna().any(axis=None) for table in tables):
@@ -28,7 +30,10 @@ def baseline_bands(name: str, ladder: RunSet, hero: RunSet, seed: int, intervals
     point, *resampled = np.exp(BASELINES[name](tables[0], tables[1], np.random.default_rng(seed)))
     bands = summarise(np.array(resampled), intervals) | {"median": point}
     return pd.DataFrame(
-        {key: (np.minimum if key.startswith("lower") else np.maximum)(at, point) for key, at in bands.items()}
+        {
+            key: (np.minimum if key.startswith("lower") else np.maximum)(at, point)
+            for key, at in bands.items()
+        }
     )
 
 
@@ -40,7 +45,12 @@ def shifted(bands: pd.DataFrame, runs: pd.Series, seen_loss: np.ndarray) -> pd.D
 
 
 def _rows(runs: RunSet) -> pd.DataFrame:
-    plans = runs.plans[["params", "total_tokens"]].assign(total_flops=runs.flops).iloc[runs.run_index].reset_index()
+    plans = (
+        runs.plans[["params", "total_tokens"]]
+        .assign(total_flops=runs.flops)
+        .iloc[runs.run_index]
+        .reset_index()
+    )
     tokens = runs.checkpoints["tokens"].fillna(plans["total_tokens"])
     return plans.assign(tokens=tokens, progress=runs.progress, loss=runs.checkpoints["loss"])
 
@@ -61,7 +71,10 @@ def _per_progress(ladder: pd.DataFrame, hero: pd.DataFrame, rng: np.random.Gener
         design = np.log(ladder[["params", "total_tokens"]].drop_duplicates().to_numpy())
         if len(design) > 2 and np.linalg.eigvalsh(np.cov(design.T))[0] > ON_ONE_LINE:
             axes = ["params", "total_tokens"]
-    plans, rungs = hero.drop_duplicates("run"), [run for _, run in ladder.sort_values("progress").groupby("run")]
+    plans, rungs = (
+        hero.drop_duplicates("run"),
+        [run for _, run in ladder.sort_values("progress").groupby("run")],
+    )
     fits = {}
     for share in SHARES:
         there = [
@@ -72,13 +85,19 @@ def _per_progress(ladder: pd.DataFrame, hero: pd.DataFrame, rng: np.random.Gener
         if len(there) >= 3:
             fits[share] = _extrapolate(pd.DataFrame(there), plans, axes, rng)
     if not fits:
-        raise InputError("A fit at each share of training needs three rungs there.", "too_few_rungs")
-    weights = np.array([np.interp(hero["progress"], list(fits), unit) for unit in np.eye(len(fits))])
+        raise InputError(
+            "A fit at each share of training needs three rungs there.", "too_few_rungs"
+        )
+    weights = np.array(
+        [np.interp(hero["progress"], list(fits), unit) for unit in np.eye(len(fits))]
+    )
     at_shares = np.array(list(fits.values()))[:, :, pd.Index(plans["run"]).get_indexer(hero["run"])]
     return np.einsum("sc,sdc->dc", weights, at_shares)
 
 
-def _extrapolate(known: pd.DataFrame, wanted: pd.DataFrame, axes: list[str], rng: np.random.Generator) -> np.ndarray:
+def _extrapolate(
+    known: pd.DataFrame, wanted: pd.DataFrame, axes: list[str], rng: np.random.Generator
+) -> np.ndarray:
     """Log loss at the `wanted` rows: the point fit first, then a row for each resample."""
     loss, centre = known["loss"].to_numpy(), np.log(known[axes].to_numpy()).mean(axis=0)
     x, target = (np.log(table[axes].to_numpy()) - centre for table in (known, wanted))
@@ -87,7 +106,9 @@ def _extrapolate(known: pd.DataFrame, wanted: pd.DataFrame, axes: list[str], rng
         for floor in (0.3 * loss.min(), 0.7 * loss.min())
         for exponent in (0.1, 0.35)
     ]
-    best = min((_solve(x, np.log(loss), start) for start in starts), key=lambda solution: solution.cost).x
+    best = min(
+        (_solve(x, np.log(loss), start) for start in starts), key=lambda solution: solution.cost
+    ).x
     runs, solutions = list(known.groupby("run").indices.values()), [best]
     for _ in range(RESAMPLES):
         rows = np.concatenate([runs[index] for index in rng.integers(len(runs), size=len(runs))])
@@ -122,4 +143,7 @@ def _solve(x: np.ndarray, log_loss: np.ndarray, start: np.ndarray) -> OptimizeRe
     )
 
 
-BASELINES: dict[str, Method] = {"least squares, pooled": _pooled, "least squares, per progress": _per_progress}
+BASELINES: dict[str, Method] = {
+    "least squares, pooled": _pooled,
+    "least squares, per progress": _per_progress,
+}

@@ -66,7 +66,9 @@ class Calibration(Result):
         >>> "[errors]" in bf.calibrate("ladder.csv", hero_flops=1e21).to_toml()
         True
         """
-        settings = self.variant.model_dump(exclude={"name", "errors"}, exclude_none=True, exclude_defaults=True)
+        settings = self.variant.model_dump(
+            exclude={"name", "errors"}, exclude_none=True, exclude_defaults=True
+        )
         text = re.sub(r"= \[\n +(.+),\n +(.+),\n\]", r"= [\1, \2]", tomli_w.dumps(settings))
         errors = [
             tomli_w.dumps({name: getattr(self.variant.errors, name)}).strip()
@@ -93,7 +95,11 @@ class Calibration(Result):
 
     def _answer(self) -> dict[str, object]:
         variant = self.variant.model_dump(exclude_none=True)
-        return {"variant": variant, "constants": records(self.constants), "left_out": self.left_out._answer()}
+        return {
+            "variant": variant,
+            "constants": records(self.constants),
+            "left_out": self.left_out._answer(),
+        }
 
 
 @warns
@@ -132,18 +138,31 @@ def calibrate(
     True
     """
     check_sampling(seed, draws)
-    start, found = load_model(model), read_backtest_cases(cases, hero_flops, metric, perplexity, exclude, best)
+    start, found = (
+        load_model(model),
+        read_backtest_cases(cases, hero_flops, metric, perplexity, exclude, best),
+    )
     if folders := [name for name, case in found.items() if not isinstance(case, Case)]:
-        raise InputError(f"Calibrating needs cases of losses, and {listed(folders)} holds accuracies.", "no_cases")
+        raise InputError(
+            f"Calibrating needs cases of losses, and {listed(folders)} holds accuracies.",
+            "no_cases",
+        )
     usable = [case for case in found.values() if isinstance(case, Case)]
     with single_threaded():
         emulators = _emulators(start, usable)
         steps_without = learner(emulators)
         steps = steps_without(None)
-        without = {name: moved(start, steps_without(name)) for name in {case.family for case in usable}}
+        without = {
+            name: moved(start, steps_without(name)) for name in {case.family for case in usable}
+        }
     variant = moved(start, steps).model_copy(update={"name": NAME})
     scored = score_cases(
-        found, {NAME: {case.name: without[case.family] for case in usable}}, 0.0, seed, draws, executor
+        found,
+        {NAME: {case.name: without[case.family] for case in usable}},
+        0.0,
+        seed,
+        draws,
+        executor,
     )
     far = [
         name
@@ -162,7 +181,8 @@ def calibrate(
         constants=_constants(start, variant),
         left_out=scored,
         findings=tuple(
-            replace(each, remedy=remedy) if each.code == "low_coverage" else each for each in scored.findings
+            replace(each, remedy=remedy) if each.code == "low_coverage" else each
+            for each in scored.findings
         ),
         warnings=(*scored.warnings, *[unfinished] * bool(far)),
         assumptions=(*_assumptions(start, len(without)), *scored.assumptions),
@@ -195,7 +215,9 @@ def _constants(start: Variant, learnt: Variant) -> pd.DataFrame:
         for constant in constants_of(start)
         for name in constant.names
     }
-    return pd.DataFrame([(name, *values) for name, values in rows.items()], columns=["constant", "start", "learnt"])
+    return pd.DataFrame(
+        [(name, *values) for name, values in rows.items()], columns=["constant", "start", "learnt"]
+    )
 
 
 def _assumptions(start: Variant, families: int) -> list[Note]:

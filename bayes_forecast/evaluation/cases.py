@@ -34,8 +34,14 @@ class Case:
         """Hide the outcomes of the `finished` runs. Very long logs are thinned evenly, back from each run's end."""
         rows = finished.checkpoints
         every = -(-len(rows) // max(MOST_CHECKPOINTS - len(finished.plans), 1))
-        rows = rows[rows.groupby("run", observed=True).cumcount(ascending=False) % every == 0].reset_index(drop=True)
-        rates = {run: rate for run, rate in finished.logged_rates.items() if not finished.plans.at[run, "phases"]}
+        rows = rows[
+            rows.groupby("run", observed=True).cumcount(ascending=False) % every == 0
+        ].reset_index(drop=True)
+        rates = {
+            run: rate
+            for run, rate in finished.logged_rates.items()
+            if not finished.plans.at[run, "phases"]
+        }
         hero = RunSet(finished.plans, rows.assign(loss=np.nan), given_rates=rates)
         notes = [*ladder.notes, *notes]
         if every > 1:
@@ -63,7 +69,8 @@ def case_folders(folder: str | Path) -> list[Path]:
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder of cases.", "no_cases")
     is_case = {
-        place: any((place / name).exists() for name in (LADDER, HERO)) for place in (folder, *sorted(folder.iterdir()))
+        place: any((place / name).exists() for name in (LADDER, HERO))
+        for place in (folder, *sorted(folder.iterdir()))
     }
     inner = [place for place in is_case if is_case[place] and place != folder]
     found = [folder] if (folder / HERO).exists() or (is_case[folder] and not inner) else inner
@@ -76,7 +83,9 @@ def case_folders(folder: str | Path) -> list[Path]:
     return found
 
 
-def read_case(folder: Path, metric: str | None = None, perplexity: bool = False, best: bool = False) -> Case:
+def read_case(
+    folder: Path, metric: str | None = None, perplexity: bool = False, best: bool = False
+) -> Case:
     for name in (LADDER, HERO):
         if not (folder / name).exists():
             raise InputError(f"The case {folder} has no {name}.", "incomplete_case")
@@ -87,7 +96,9 @@ def read_case(folder: Path, metric: str | None = None, perplexity: bool = False,
     return Case.of(folder.resolve().name, ladder, finished, notes)
 
 
-def read_cases(folder: str | Path, metric: str | None = None, perplexity: bool = False) -> list[Case]:
+def read_cases(
+    folder: str | Path, metric: str | None = None, perplexity: bool = False
+) -> list[Case]:
     return [read_case(place, metric, perplexity) for place in case_folders(folder)]
 
 

@@ -12,13 +12,28 @@ from scipy.stats import norm
 
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.evaluation.scores import EARLIEST_SCORED, crps, score_checkpoints
-from bayes_forecast.fitting import DEFAULT_SEED, Fit, Job, LadderSource, as_ladder, check_sampling, fit_all
+from bayes_forecast.fitting import (
+    DEFAULT_SEED,
+    Fit,
+    Job,
+    LadderSource,
+    as_ladder,
+    check_sampling,
+    fit_all,
+)
 from bayes_forecast.forecasting import HeroSource, forecast, has_hero, hero_or_stand_in, plan_text
 from bayes_forecast.intervals import final_sentence, records, summarise
 from bayes_forecast.model.error_models import above_floor
 from bayes_forecast.model.features import points_of
 from bayes_forecast.model.training_data import reduce_ladder, require_suitable
-from bayes_forecast.model.variants import Floor, ModelSource, Priors, Variant, list_models, load_model
+from bayes_forecast.model.variants import (
+    Floor,
+    ModelSource,
+    Priors,
+    Variant,
+    list_models,
+    load_model,
+)
 from bayes_forecast.notes import Finding, Note, counted, listed
 from bayes_forecast.results import Result, warns
 from bayes_forecast.runs.runset import Ladder, RunSet
@@ -35,7 +50,9 @@ FEWEST_FITTED, MOST_FOLDS = 2, 4
 COMBINATION = "combination"
 LIGHTEST_WEIGHT = 0.02  # lighter variants would get too few of a forecast's draws to matter
 WHOLE = 0  # the number of the fit on every rung; folds count from 1
-LOWEST_COVERAGE = 50  # percent inside the 90% interval; a run's checkpoints miss together, so this is lenient
+LOWEST_COVERAGE = (
+    50  # percent inside the 90% interval; a run's checkpoints miss together, so this is lenient
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -97,7 +114,9 @@ class Comparison(Result):
             "models": records(self.table),
             "held_out": records(self.held_out),
             "final": records(self.final),
-            "skipped": [{"model": name, "reason": str(reason)} for name, reason in self.skipped.items()],
+            "skipped": [
+                {"model": name, "reason": str(reason)} for name, reason in self.skipped.items()
+            ],
         }
 
 
@@ -155,7 +174,9 @@ def compare(
     'combination'
     """
     check_sampling(seed, draws)
-    variants, about_priors = named_variants(list_models() if models is None else models, priors, [COMBINATION])
+    variants, about_priors = named_variants(
+        list_models() if models is None else models, priors, [COMBINATION]
+    )
     rungs = as_ladder(ladder, metric, perplexity, exclude, best)
     runs, assumed = hero_or_stand_in(rungs, None, hero, plan)
     folds = dict(enumerate(rolling_folds(rungs), start=1))
@@ -167,16 +188,23 @@ def compare(
         try:
             require_suitable(variant, rungs)
             variant = variant.with_priors(floor=floor)
-            jobs |= {(name, number): Job(variant, part, seed, draws) for number, part in ladders.items()}
+            jobs |= {
+                (name, number): Job(variant, part, seed, draws) for number, part in ladders.items()
+            }
         except InputError as problem:
             skipped[name] = Note(str(problem), problem.code)
     fitted, failures = fit_all(jobs, executor)
     for (name, number), reason in failures.items():
-        place = "" if number == WHOLE else f"On the {len(ladders[number].plans)} smallest rungs alone: "
+        place = (
+            "" if number == WHOLE else f"On the {len(ladders[number].plans)} smallest rungs alone: "
+        )
         skipped.setdefault(name, Note(place + reason, reason.code))
     fits = {name: fitted.pop((name, WHOLE)) for name in variants if name not in skipped}
     if not fits:
-        raise InputError(f"No variant could be fitted. {' '.join(dict.fromkeys(skipped.values()))}", "nothing_fitted")
+        raise InputError(
+            f"No variant could be fitted. {' '.join(dict.fromkeys(skipped.values()))}",
+            "nothing_fitted",
+        )
 
     with single_threaded():
         checkpoints = _held_out_forecasts(rungs, folds, fits, fitted)
@@ -185,11 +213,15 @@ def compare(
     table = rank(held_out, list(fits), seed)
     table["weight"], doubts = usable_weights(table["weight"], fits)
     weights = table["weight"][table["weight"] > 0].sort_values(ascending=False, kind="stable")
-    combined = Fit(rungs, tuple(fits[name].members[0] for name in weights.index), tuple(weights.tolist()), seed)
+    combined = Fit(
+        rungs, tuple(fits[name].main for name in weights.index), tuple(weights.tolist()), seed
+    )
     table = table.rename_axis("model").reset_index()
 
     together = forecast(combined, runs)
-    finals = {name: forecast(fits[name], runs).final for name in table["model"]} | {COMBINATION: together.final}
+    finals = {name: forecast(fits[name], runs).final for name in table["model"]} | {
+        COMBINATION: together.final
+    }
     if has_hero(rungs, None, hero, plan) and (issued := together.fit.issued):
         combined = replace(combined, issued=replace(issued, assumptions=tuple(assumed)))
     return Comparison(
@@ -201,7 +233,12 @@ def compare(
         skipped={name: skipped[name] for name in variants if name in skipped},
         findings=(*ranking_findings(table, held_out, fitted), *doubts, *briefly(together.findings)),
         warnings=together.warnings,
-        assumptions=(*assumed, *about_priors, *_scoring_notes(rungs, held_out), *together.assumptions),
+        assumptions=(
+            *assumed,
+            *about_priors,
+            *_scoring_notes(rungs, held_out),
+            *together.assumptions,
+        ),
         _hero=runs,
         _checkpoints=checkpoints,
     )
@@ -212,13 +249,17 @@ def named_variants(
 ) -> tuple[dict[str, Variant], list[Note]]:
     """The variants by name, each with those of `priors` that it has; and notes of those that it has not."""
     variants: dict[str, Variant] = {}
-    for variant in map(load_model, [models] if isinstance(models, str | Path | Variant) else models):
+    for variant in map(
+        load_model, [models] if isinstance(models, str | Path | Variant) else models
+    ):
         if variant.name in (*variants, *taken):
             message = f"The name {variant.name!r} is taken. Give each variant, or its file, a name of its own."
             raise InputError(message, "name_taken")
         variants[variant.name] = variant
     if not variants:
-        raise InputError(f"There is no variant. Name some, or leave out {option('models')}.", "no_models")
+        raise InputError(
+            f"There is no variant. Name some, or leave out {option('models')}.", "no_models"
+        )
     notes = []
     for key, prior in (priors or {}).items():
         lacking = {}
@@ -232,7 +273,11 @@ def named_variants(
         if len(lacking) == len(variants):
             raise next(iter(lacking.values()))
         if lacking:
-            notes.append(Note(f"There is no {key} to set in {listed(lacking, len(lacking))}.", "prior_unused"))
+            notes.append(
+                Note(
+                    f"There is no {key} to set in {listed(lacking, len(lacking))}.", "prior_unused"
+                )
+            )
     return variants, notes
 
 
@@ -269,9 +314,12 @@ def scored_rows(ladder: Ladder, spikes: np.ndarray) -> np.ndarray:
 
 
 def _held_out_forecasts(
-    ladder: Ladder, folds: Mapping[int, Fold], fits: Mapping[str, Fit], fitted: Mapping[tuple[str, int], Fit]
+    ladder: Ladder,
+    folds: Mapping[int, Fold],
+    fits: Mapping[str, Fit],
+    fitted: Mapping[tuple[str, int], Fit],
 ) -> pd.DataFrame:
-    spikes = np.concatenate([fit.members[0].model.data.spikes for fit in fits.values()])
+    spikes = np.concatenate([fit.main.model.data.spikes for fit in fits.values()])
     rows, scales, parts = scored_rows(ladder, spikes), scales_of(ladder), []
     for number, fold in folds.items():
         wanted = rows[ladder.plans.index[ladder.run_index[rows]].isin(fold.held_out)]
@@ -279,15 +327,22 @@ def _held_out_forecasts(
             scores = score_rungs(fitted[name, number], ladder, wanted)
             times = ladder.flops[scores["run"]].to_numpy() / fold.fitted.flops.max()
             parts.append(
-                scores.assign(model=name, fold=number, scale=scores["run"].map(scales), times_largest_rung=times)
+                scores.assign(
+                    model=name,
+                    fold=number,
+                    scale=scores["run"].map(scales),
+                    times_largest_rung=times,
+                )
             )
-    return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=[*PLACES, *SCORES])
+    return (
+        pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=[*PLACES, *SCORES])
+    )
 
 
 def usable_weights(weights: pd.Series, fits: Mapping[str, Fit]) -> tuple[pd.Series, list[Finding]]:
     """Without the variants that weigh next to nothing, or whose draws cannot be trusted."""
     kept, found = weights.where(weights >= min(LIGHTEST_WEIGHT, weights.max()), 0.0), []
-    shaky = [name for name, fit in fits.items() if fit.members[0].health.problems]
+    shaky = [name for name, fit in fits.items() if fit.main.health.problems]
     # Dropping most of the weight would hand the forecast to worse variants; then the failure stays, as a problem.
     if shaky and kept[shaky].sum() < kept.sum() / 2:
         kept[shaky] = 0.0
@@ -307,13 +362,28 @@ def usable_weights(weights: pd.Series, fits: Mapping[str, Fit]) -> tuple[pd.Seri
 def _scoring_notes(ladder: Ladder, held_out: pd.DataFrame) -> list[Note]:
     if held_out.empty:
         return [Note("With no rung held out, the variants weigh the same.", "nothing_held_out")]
-    notes = [Note(f"Variants that would weigh under {LIGHTEST_WEIGHT:.0%} are left out of the combination.", "scoring")]
+    notes = [
+        Note(
+            f"Variants that would weigh under {LIGHTEST_WEIGHT:.0%} are left out of the combination.",
+            "scoring",
+        )
+    ]
     if ladder.has_curves:
-        notes.append(Note(f"Spikes and the first {EARLIEST_SCORED:.0%} of a held-out run are not scored.", "scoring"))
-    scales = scales_of(ladder)
-    if unscored := list(scales.index[scales >= held_out["scale"].min()].difference(held_out["run"])):
         notes.append(
-            Note(f"Not scored, for want of a size that the smaller rungs have: {listed(unscored)}.", "unscored")
+            Note(
+                f"Spikes and the first {EARLIEST_SCORED:.0%} of a held-out run are not scored.",
+                "scoring",
+            )
+        )
+    scales = scales_of(ladder)
+    if unscored := list(
+        scales.index[scales >= held_out["scale"].min()].difference(held_out["run"])
+    ):
+        notes.append(
+            Note(
+                f"Not scored, for want of a size that the smaller rungs have: {listed(unscored)}.",
+                "unscored",
+            )
         )
     return notes
 
@@ -328,9 +398,7 @@ def verdict(table: pd.DataFrame) -> str:
         return f"The variant that extrapolates best is {best}, and every other is clearly worse."
     if not table["clearly_worse"].any():
         return f"The ladder is too short to tell the variants apart: {best} leads, but not clearly."
-    return (
-        f"The variant that extrapolates best is {best}, but the ladder is too short to tell it from {_either(rivals)}."
-    )
+    return f"The variant that extrapolates best is {best}, but the ladder is too short to tell it from {_either(rivals)}."
 
 
 def _either(names: list[str]) -> str:
@@ -345,17 +413,30 @@ def ranking_findings(
         scales = held_out["scale"].nunique()
         text = f"The ranking rests on {counted(scales, 'held-out scale')} of compute, which leaves it open."
         found.append(
-            Finding("ranking", "note", text, "Use the combination, or add a larger rung.", code="ranking_open")
+            Finding(
+                "ranking",
+                "note",
+                text,
+                "Use the combination, or add a larger rung.",
+                code="ranking_open",
+            )
         )
     if worse := list(table["model"][table["clearly_worse"]]):
         found.append(
-            Finding("ranking", "ok", f"Clearly worse than the best: {listed(worse, len(worse))}.", code="clearly_worse")
+            Finding(
+                "ranking",
+                "ok",
+                f"Clearly worse than the best: {listed(worse, len(worse))}.",
+                code="clearly_worse",
+            )
         )
     if (coverage := table["in_90"].iloc[0]) < LOWEST_COVERAGE:
         text = f"Even the best variant's 90% intervals held only {coverage:.0f}% of the held-out checkpoints."
-        remedy = "Look for off-trend rungs with `diagnose`, and take the hero's interval as too narrow."
+        remedy = (
+            "Look for off-trend rungs with `diagnose`, and take the hero's interval as too narrow."
+        )
         found.append(Finding("ranking", "problem", text, remedy, code="low_coverage"))
-    shaky = {name for (name, _), fit in folds.items() if fit.members[0].health.problems}
+    shaky = {name for (name, _), fit in folds.items() if fit.main.health.problems}
     if names := [name for name in table["model"] if name in shaky]:
         text = f"The sampler failed its checks in a fold of {listed(names, len(names))}, so those scores are rough."
         found.append(
@@ -375,14 +456,17 @@ def briefly(findings: Sequence[Finding]) -> list[Finding]:
     if any(each.topic == "sampler" and each.level != "ok" for each in findings):
         return list(findings)
     sound = Finding(
-        "sampler", "ok", "The sampler can be trusted for every variant in the combination.", code="sampler_ok"
+        "sampler",
+        "ok",
+        "The sampler can be trusted for every variant in the combination.",
+        code="sampler_ok",
     )
     return [sound, *(each for each in findings if each.topic != "sampler")]
 
 
 def score_rungs(fit: Fit, ladder: Ladder, rows: np.ndarray) -> pd.DataFrame:
     """The forecast at these of the ladder's checkpoints, its `outcome` and `SCORES`."""
-    member, truth = fit.members[0], ladder.checkpoints["loss"].to_numpy()[rows]
+    member, truth = fit.main, ladder.checkpoints["loss"].to_numpy()[rows]
     view = member.predict(points_of(member.model.data.scaling, ladder, rows), DRAWS)
     # The same noise for every variant, so that chance does not enter their differences.
     noise = np.random.default_rng(fit.seed).standard_normal(view.mean.shape)
@@ -393,7 +477,8 @@ def score_rungs(fit: Fit, ladder: Ladder, rows: np.ndarray) -> pd.DataFrame:
         run=view.points.run,
         tokens=ladder.checkpoints["tokens"].to_numpy()[rows],
         outcome=truth,
-        log_score=logsumexp(norm.logpdf(np.log(truth), view.mean, view.spread), axis=0) - np.log(DRAWS),
+        log_score=logsumexp(norm.logpdf(np.log(truth), view.mean, view.spread), axis=0)
+        - np.log(DRAWS),
         crps=100 * crps(loss, truth) / truth,
     )
 
@@ -405,10 +490,16 @@ def rank(held_out: pd.DataFrame, models: list[str], seed: int) -> pd.DataFrame:
     """
     if held_out.empty:
         return pd.DataFrame(
-            {"weight": 1 / len(models), **dict.fromkeys(SCORES, np.nan), "clearly_worse": False}, models
+            {"weight": 1 / len(models), **dict.fromkeys(SCORES, np.nan), "clearly_worse": False},
+            models,
         )
     by_scale = held_out.groupby(["model", "scale"])[SCORES].mean()
-    table = by_scale.groupby("model").mean().loc[models].sort_values("log_score", ascending=False, kind="stable")
+    table = (
+        by_scale.groupby("model")
+        .mean()
+        .loc[models]
+        .sort_values("log_score", ascending=False, kind="stable")
+    )
     scores = by_scale["log_score"].unstack().loc[table.index].to_numpy()
     count = scores.shape[1]
     totals = count * np.random.default_rng(seed).dirichlet(np.ones(count), RESAMPLES) @ scores.T

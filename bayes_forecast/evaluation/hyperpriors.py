@@ -13,7 +13,12 @@ from scipy import optimize, stats
 from bayes_forecast.errors import InputError
 from bayes_forecast.evaluation.cases import Case
 from bayes_forecast.evaluation.scores import EARLIEST_SCORED
-from bayes_forecast.inference.laplace import fit_laplace, linearised_forecast, mixture_quantile, screened_model
+from bayes_forecast.inference.laplace import (
+    fit_laplace,
+    linearised_forecast,
+    mixture_quantile,
+    screened_model,
+)
 from bayes_forecast.model.error_models import Predictive
 from bayes_forecast.model.features import Points, points_of
 from bayes_forecast.model.ladder_model import LadderModel
@@ -25,7 +30,9 @@ CENTRES = {"floor_share": 0.2, "exponents": 0.1, "coupling": 0.2, "unseen": 0.4}
 WIDTHS = {"floor_share": 0.2, "exponents": 0.2}
 ERRORS = {"law": 0.4, "high_loss": 0.4, "run": 0.3}
 FARTHEST = 2.0  # standard deviations that a constant may move: the emulator does not hold beyond
-MISSES = stats.t(6)  # a hero's miss over its forecast's spread; heavy tails keep one odd family from ruling
+MISSES = stats.t(
+    6
+)  # a hero's miss over its forecast's spread; heavy tails keep one odd family from ruling
 MOST_CHECKPOINTS = 12  # of a hero run, whose checkpoints miss together
 SCALE_DRAWS = 128
 DIGITS = 3
@@ -49,11 +56,19 @@ def constants_of(variant: Variant) -> list[Constant]:
         "unseen": [error_model_of(variant).names.unseen],
     }
     constants = [
-        Constant(part, tuple(n for n in groups.get(key, [key]) if n in kinds and variant.priors[n].range), spread)
+        Constant(
+            part,
+            tuple(n for n in groups.get(key, [key]) if n in kinds and variant.priors[n].range),
+            spread,
+        )
         for part, table in {"centre": CENTRES, "width": WIDTHS}.items()
         for key, spread in table.items()
     ]
-    sizes = [Constant("size", (name,), spread) for name, spread in ERRORS.items() if getattr(variant.errors, name, 0)]
+    sizes = [
+        Constant("size", (name,), spread)
+        for name, spread in ERRORS.items()
+        if getattr(variant.errors, name, 0)
+    ]
     return [constant for constant in constants if constant.names] + sizes
 
 
@@ -68,7 +83,11 @@ def moved(variant: Variant, steps: np.ndarray) -> Variant:
                 continue
             prior = settings["priors"][name]
             ends = unbound(kinds[name], np.array(prior["range"]))
-            ends = ends + change if constant.part == "centre" else ends.mean() + (ends - ends.mean()) * np.exp(change)
+            ends = (
+                ends + change
+                if constant.part == "centre"
+                else ends.mean() + (ends - ends.mean()) * np.exp(change)
+            )
             rounded = [_rounded(end) for end in bound(kinds[name], ends)]
             if rounded[0] < rounded[1] and (kinds[name] != "share" or rounded[1] < 1):
                 prior["range"] = rounded
@@ -96,23 +115,33 @@ class Emulator:
         def at(steps: np.ndarray) -> np.ndarray:
             model = LadderModel(moved(variant, steps), data)
             return quick_forecast(
-                model.with_errors(start.errors) if model.variant.errors == variant.errors else model, points
+                model.with_errors(start.errors)
+                if model.variant.errors == variant.errors
+                else model,
+                points,
             )
 
         middle = quick_forecast(start, points)
-        up, down = (np.stack([at(sign * step) for step in np.eye(count)], axis=-1) for sign in (1, -1))
-        return cls(case, middle, (up - down) / 2, (up + down) / 2 - middle[..., None], rows, weights)
+        up, down = (
+            np.stack([at(sign * step) for step in np.eye(count)], axis=-1) for sign in (1, -1)
+        )
+        return cls(
+            case, middle, (up - down) / 2, (up + down) / 2 - middle[..., None], rows, weights
+        )
 
 
 def learner(emulators: Sequence[Emulator]) -> Callable[[str | None], np.ndarray]:
     """A function that gives the constants' steps, learnt without the family that it is given."""
     at_start, slopes, bends = (
-        np.concatenate([getattr(each, name) for each in emulators], axis=1) for name in ("at_start", "slopes", "bends")
+        np.concatenate([getattr(each, name) for each in emulators], axis=1)
+        for name in ("at_start", "slopes", "bends")
     )
     families = [each.case.family for each in emulators]
     family = np.repeat(families, [len(each.rows) for each in emulators])
     outcomes = np.log(np.concatenate([each.case.outcomes[each.rows] for each in emulators]))
-    weights = np.concatenate([each.weights / families.count(each.case.family) for each in emulators])
+    weights = np.concatenate(
+        [each.weights / families.count(each.case.family) for each in emulators]
+    )
 
     def cost(steps: np.ndarray, kept: np.ndarray) -> float:
         # Through the three fitted points like a parabola, but straight far outside them.
@@ -121,7 +150,9 @@ def learner(emulators: Sequence[Emulator]) -> Callable[[str | None], np.ndarray]
         return float(steps @ steps / 2 - weights[kept] @ log_density[kept])
 
     start, bounds = np.zeros(slopes.shape[-1]), optimize.Bounds(-FARTHEST, FARTHEST)
-    return lambda left_out: optimize.minimize(cost, start, args=(family != left_out,), bounds=bounds, tol=1e-10).x
+    return lambda left_out: (
+        optimize.minimize(cost, start, args=(family != left_out,), bounds=bounds, tol=1e-10).x
+    )
 
 
 def quick_forecast(model: LadderModel, points: Points) -> np.ndarray:
@@ -137,13 +168,27 @@ def quick_forecast(model: LadderModel, points: Points) -> np.ndarray:
 
 def _scored_rows(case: Case) -> tuple[np.ndarray, np.ndarray]:
     """A few evenly spaced checkpoints of each hero run, and their weights."""
-    scored, owner, runs = np.flatnonzero(case.hero.progress >= EARLIEST_SCORED), case.hero.run_index, []
+    scored, owner, runs = (
+        np.flatnonzero(case.hero.progress >= EARLIEST_SCORED),
+        case.hero.run_index,
+        [],
+    )
     if not len(scored):
-        raise InputError(f"The heroes of {case.name!r} have no loss past the first tenth of their run.", "no_outcomes")
+        raise InputError(
+            f"The heroes of {case.name!r} have no loss past the first tenth of their run.",
+            "no_outcomes",
+        )
     for run in np.unique(owner[scored]):
         rows = scored[owner[scored] == run]
-        runs.append([part[len(part) // 2] for part in np.array_split(rows, min(len(rows), MOST_CHECKPOINTS))])
-    return np.concatenate(runs), np.concatenate([np.full(len(rows), 1 / len(rows) / len(runs)) for rows in runs])
+        runs.append(
+            [
+                part[len(part) // 2]
+                for part in np.array_split(rows, min(len(rows), MOST_CHECKPOINTS))
+            ]
+        )
+    return np.concatenate(runs), np.concatenate(
+        [np.full(len(rows), 1 / len(rows) / len(runs)) for rows in runs]
+    )
 
 
 def _rounded(value: float) -> float:

@@ -13,7 +13,10 @@ EARLIEST_SCORED = 0.1  # the steep start of a run would outweigh the part that p
 
 
 def score_checkpoints(
-    bands: pd.DataFrame | Mapping[str, ArrayLike], outcome: ArrayLike, progress: ArrayLike = 1.0, relative: bool = True
+    bands: pd.DataFrame | Mapping[str, ArrayLike],
+    outcome: ArrayLike,
+    progress: ArrayLike = 1.0,
+    relative: bool = True,
 ) -> pd.DataFrame:
     """`FIGURES` at each checkpoint, from `median`, `lower_50`, ...; and `in_X` for any other interval among them.
 
@@ -23,8 +26,14 @@ def score_checkpoints(
     """
     truth = np.asarray(outcome, float)
     unit = (truth if relative else 1.0) / 100
-    at = {name: np.asarray(bands[name], float) for name in bands if name.startswith(("median", "lower_", "upper_"))}
-    pinball = np.mean([pinball_loss(at[name], truth, level) for name, level in interval_levels().items()], axis=0)
+    at = {
+        name: np.asarray(bands[name], float)
+        for name in bands
+        if name.startswith(("median", "lower_", "upper_"))
+    }
+    pinball = np.mean(
+        [pinball_loss(at[name], truth, level) for name, level in interval_levels().items()], axis=0
+    )
     figures = {
         "error": np.abs(at["median"] - truth) / unit,
         "signed_error": (at["median"] - truth) / unit,
@@ -32,7 +41,9 @@ def score_checkpoints(
         "width_90": (at["upper_90"] - at["lower_90"]) / unit,
     }
     for width in (name.removeprefix("lower_") for name in at if name.startswith("lower_")):
-        figures[f"in_{width}"] = 100.0 * ((at[f"lower_{width}"] <= truth) & (truth <= at[f"upper_{width}"]))
+        figures[f"in_{width}"] = 100.0 * (
+            (at[f"lower_{width}"] <= truth) & (truth <= at[f"upper_{width}"])
+        )
     is_early = np.broadcast_to(np.asarray(progress) < EARLIEST_SCORED, truth.shape)
     scores = {name: np.where(is_early, np.nan, values) for name, values in figures.items()}
     return pd.DataFrame(scores | {"early_in_90": np.where(is_early, figures["in_90"], np.nan)})

@@ -47,7 +47,11 @@ def fit_laplace(model: LadderModel) -> Laplace:
             nudged = _nudged(mode)
             draws, density = model.prior.values(nudged), log_density(nudged)
             variances = model.errors.variances(draws)
-            mean_slopes = _slopes(model.residuals(draws)) @ model.errors.basis.rotation / np.sqrt(variances[0])
+            mean_slopes = (
+                _slopes(model.residuals(draws))
+                @ model.errors.basis.rotation
+                / np.sqrt(variances[0])
+            )
             variance_slopes = _slopes(np.log(variances))
             information = mean_slopes @ mean_slopes.T + variance_slopes @ variance_slopes.T / 2
             covariance = np.linalg.inv(information + np.eye(len(mode)))
@@ -62,7 +66,9 @@ def fit_laplace(model: LadderModel) -> Laplace:
 def laplace_posterior(model: LadderModel, seed: int, draws: int = 2000) -> Posterior:
     """Independent draws from the approximation, as one chain."""
     laplace = fit_laplace(model)
-    z = np.random.default_rng(seed).multivariate_normal(laplace.mode, laplace.covariance, (1, draws), method="cholesky")
+    z = np.random.default_rng(seed).multivariate_normal(
+        laplace.mode, laplace.covariance, (1, draws), method="cholesky"
+    )
     return Posterior(model, model.prior.values(z), {}, SamplerHealth(1.0, draws, draws, 0, draws))
 
 
@@ -72,11 +78,15 @@ def linearised_precision(model: LadderModel, laplace: Laplace) -> tuple[np.ndarr
     residuals = model.residuals(draws)
     slopes = -_slopes(residuals)
     # A ladder without noise takes its scales to 0; no loss is known to better than this.
-    covariance = model.errors.covariance(draws) + slopes.T @ slopes + 1e-5**2 * np.eye(len(slopes.T))
+    covariance = (
+        model.errors.covariance(draws) + slopes.T @ slopes + 1e-5**2 * np.eye(len(slopes.T))
+    )
     return residuals[0] + laplace.mode @ slopes, np.linalg.inv(covariance)
 
 
-def linearised_forecast(model: LadderModel, laplace: Laplace, points: Points) -> tuple[np.ndarray, np.ndarray]:
+def linearised_forecast(
+    model: LadderModel, laplace: Laplace, points: Points
+) -> tuple[np.ndarray, np.ndarray]:
     """The points' log loss at the mode, and the variance that doubt about the law's parameters gives it."""
     steps = NUDGE * np.linalg.cholesky(laplace.covariance).T
     nudged = model.prior.values(np.vstack([laplace.mode, laplace.mode + steps]))

@@ -47,14 +47,18 @@ class SamplerHealth:
         return found
 
 
-def sampler_health(samples: Mapping[str, np.ndarray], stats: Mapping[str, np.ndarray]) -> SamplerHealth:
+def sampler_health(
+    samples: Mapping[str, np.ndarray], stats: Mapping[str, np.ndarray]
+) -> SamplerHealth:
     from arviz_stats.base import array_stats
 
     stacked = np.array(list(samples.values()))
     with np.errstate(all="ignore"):
         return SamplerHealth(
             # A single chain is judged by its two halves.
-            r_hat=float(np.max(array_stats.rhat(stacked if stacked.shape[1] > 1 else _halves(stacked)))),
+            r_hat=float(
+                np.max(array_stats.rhat(stacked if stacked.shape[1] > 1 else _halves(stacked)))
+            ),
             ess_bulk=float(np.min(array_stats.ess(stacked, method="bulk"))),
             ess_tail=float(np.min(array_stats.ess(stacked, method="tail", prob=(0.05, 0.95)))),
             divergences=int(np.sum(stats.get("diverging", 0))),
@@ -108,27 +112,49 @@ def handed_in(model: LadderModel, trace: xr.DataTree) -> Posterior:
     """The posterior that a user sampled from the PyMC model, or from a copy with other priors."""
     groups = {name: group.dataset for name, group in getattr(trace, "children", {}).items()}
     if "posterior" not in groups:
-        raise InputError("The draws have no posterior group. Give what pm.sample returned.", "not_a_trace")
+        raise InputError(
+            "The draws have no posterior group. Give what pm.sample returned.", "not_a_trace"
+        )
     seen = groups.get("observed_data", {}).get("log_loss")
-    if seen is not None and (seen.shape != model.data.log_loss.shape or not np.allclose(seen, model.data.log_loss)):
+    if seen is not None and (
+        seen.shape != model.data.log_loss.shape or not np.allclose(seen, model.data.log_loss)
+    ):
         raise InputError(
             "The draws were fitted to other losses. Give the ladder and the keywords that build_model had.",
             "other_data",
         )
     posterior, samples = groups["posterior"].transpose("chain", "draw", ...), {}
-    shape, pinned = (posterior.sizes["chain"], posterior.sizes["draw"]), model.prior.draw(1, np.random.default_rng(0))
+    shape, pinned = (
+        (posterior.sizes["chain"], posterior.sizes["draw"]),
+        model.prior.draw(1, np.random.default_rng(0)),
+    )
     for name in model.prior.kinds:
         given = posterior.get(name, groups.get("constant_data", {}).get(name))
         if given is None and name in model.prior.free:
-            raise InputError(f"The draws lack {name}, which the model {model.variant.name!r} needs.", "missing_draws")
-        samples[name] = np.broadcast_to(pinned[name] if given is None else given.values, shape).astype(float)
+            raise InputError(
+                f"The draws lack {name}, which the model {model.variant.name!r} needs.",
+                "missing_draws",
+            )
+        samples[name] = np.broadcast_to(
+            pinned[name] if given is None else given.values, shape
+        ).astype(float)
     if stray := out_of_bounds(model, samples):
-        raise InputError(f"Some draws of {stray} are outside its range. Truncate its prior.", "draws_out_of_bounds")
+        raise InputError(
+            f"Some draws of {stray} are outside its range. Truncate its prior.",
+            "draws_out_of_bounds",
+        )
     given_stats = groups.get("sample_stats", {})
-    names = {own: name for own in SAMPLE_STATS for name in (own, PYMC_NAMES.get(own)) if name in given_stats}
+    names = {
+        own: name
+        for own in SAMPLE_STATS
+        for name in (own, PYMC_NAMES.get(own))
+        if name in given_stats
+    }
     stats = {own: given_stats[name].values for own, name in names.items()}
     moving = {name: values for name, values in samples.items() if np.ptp(values)}
-    return Posterior(model, samples, stats, sampler_health(moving or samples, stats), handed_in=True)
+    return Posterior(
+        model, samples, stats, sampler_health(moving or samples, stats), handed_in=True
+    )
 
 
 def out_of_bounds(model: LadderModel, samples: Mapping[str, np.ndarray]) -> str | None:

@@ -13,20 +13,35 @@ from bayes_forecast.model.error_models.base import rotated_variances
 from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.priors import BOUNDS, JointPrior, Prior, bound
 
-NORMAL_ON_ITS_SCALE = {"share": pm.LogitNormal, "positive": pm.LogNormal, "exponent": pm.LogNormal, "real": pm.Normal}
+NORMAL_ON_ITS_SCALE = {
+    "share": pm.LogitNormal,
+    "positive": pm.LogNormal,
+    "exponent": pm.LogNormal,
+    "real": pm.Normal,
+}
 
 
 def pymc_model(model: LadderModel) -> pm.Model:
     data, errors = model.data, model.errors
-    rows = [f"{run} at {100 * share:.4g}%" for run, share in zip(data.points.run, data.points.progress, strict=True)]
-    with pm.Model(coords={"row": rows if len(set(rows)) == len(rows) else range(len(rows))}) as built:
+    rows = [
+        f"{run} at {100 * share:.4g}%"
+        for run, share in zip(data.points.run, data.points.progress, strict=True)
+    ]
+    with pm.Model(
+        coords={"row": rows if len(set(rows)) == len(rows) else range(len(rows))}
+    ) as built:
         parameters = declare_priors(model.prior)
         if "floor_share" in parameters:
             pm.Deterministic("floor", parameters["floor_share"] * data.scaling.lowest_loss)
         loss = model.relative_loss(
-            parameters, _Features(data.points.inputs(model.law.features, data.scaling)), data.points, pt
+            parameters,
+            _Features(data.points.inputs(model.law.features, data.scaling)),
+            data.points,
+            pt,
         )
-        law = pm.Deterministic("law", pt.log(data.scaling.typical_loss * loss) + np.zeros(len(rows)), dims="row")
+        law = pm.Deterministic(
+            "law", pt.log(data.scaling.typical_loss * loss) + np.zeros(len(rows)), dims="row"
+        )
         observe(errors, law, parameters[errors.names.shared], parameters[errors.names.own])
     return built
 
@@ -41,10 +56,16 @@ def declare_priors(prior: JointPrior) -> dict[str, TensorVariable]:
             variables[name] = _named(name, prior.distributions[name], *BOUNDS[kind])
             continue
         slopes = np.linalg.solve(covariance[np.ix_(drawn, drawn)], covariance[drawn, index])
-        variance, mu = covariance[index, index] - slopes @ covariance[drawn, index], prior.centre[index]
+        variance, mu = (
+            covariance[index, index] - slopes @ covariance[drawn, index],
+            prior.centre[index],
+        )
         for other, slope in zip(drawn, slopes, strict=True):
             if abs(slope) > 1e-9:
-                mu += slope * (_unbound(prior.kinds[names[other]], variables[names[other]]) - prior.centre[other])
+                mu += slope * (
+                    _unbound(prior.kinds[names[other]], variables[names[other]])
+                    - prior.centre[other]
+                )
         if variance > 1e-9 * covariance[index, index]:
             variables[name] = NORMAL_ON_ITS_SCALE[kind](name, mu=mu, sigma=np.sqrt(variance))
             drawn.append(index)
@@ -55,7 +76,9 @@ def declare_priors(prior: JointPrior) -> dict[str, TensorVariable]:
     return variables
 
 
-def observe(errors: ErrorModel, law: TensorVariable, shared: TensorVariable, own: TensorVariable) -> None:
+def observe(
+    errors: ErrorModel, law: TensorVariable, shared: TensorVariable, own: TensorVariable
+) -> None:
     """log_loss ~ MvNormal(law, shared² × the discrepancy's covariance + own² × the runs' own).
 
     It is written in the basis that makes both diagonal, which spares a Cholesky factorisation at every step.
@@ -64,13 +87,21 @@ def observe(errors: ErrorModel, law: TensorVariable, shared: TensorVariable, own
     back, log_determinant = np.linalg.inv(rotation), np.linalg.slogdet(rotation)[1]
 
     def rotated(shared: TensorVariable, own: TensorVariable, size: object = None) -> TensorVariable:
-        return pm.Normal.dist(0, pt.sqrt(rotated_variances(shared[..., None], own[..., None], spectrum)), size=size)
+        return pm.Normal.dist(
+            0, pt.sqrt(rotated_variances(shared[..., None], own[..., None], spectrum)), size=size
+        )
 
-    def draw(law: TensorVariable, shared: TensorVariable, own: TensorVariable, size: object) -> TensorVariable:
+    def draw(
+        law: TensorVariable, shared: TensorVariable, own: TensorVariable, size: object
+    ) -> TensorVariable:
         return law + rotated(shared, own) @ back
 
-    def logp(value: TensorVariable, law: TensorVariable, shared: TensorVariable, own: TensorVariable) -> TensorVariable:
-        return pm.logp(rotated(shared, own), (value - law) @ rotation).sum(axis=-1) + log_determinant
+    def logp(
+        value: TensorVariable, law: TensorVariable, shared: TensorVariable, own: TensorVariable
+    ) -> TensorVariable:
+        return (
+            pm.logp(rotated(shared, own), (value - law) @ rotation).sum(axis=-1) + log_determinant
+        )
 
     pm.CustomDist(
         "log_loss",
@@ -100,7 +131,9 @@ def _named(name: str, prior: Prior, low: float, high: float) -> TensorVariable:
     distribution = named_distribution(str(prior.distribution), prior.parameters or {})
     ends = [end for end in (low - 1e-9, high + 1e-9) if np.isfinite(end)]
     if ends and np.isfinite(pm.logp(distribution, np.array(ends)).eval(mode="FAST_COMPILE")).any():
-        return pm.Truncated(name, distribution, lower=low, upper=high if np.isfinite(high) else None)
+        return pm.Truncated(
+            name, distribution, lower=low, upper=high if np.isfinite(high) else None
+        )
     arguments = {key: np.asarray(value) for key, value in (prior.parameters or {}).items()}
     return getattr(pm, str(prior.distribution))(name, **arguments)
 

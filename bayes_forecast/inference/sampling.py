@@ -43,7 +43,9 @@ class ChainProgress(Protocol):
 def sample_posterior(model: LadderModel, *, seed: int, draws: int | None = None) -> Posterior:
     """Sample `draws` a chain; without a number, as many as it takes to trust them."""
     if not model.prior.free:
-        raise InputError("Every prior is pinned, so there is nothing to fit. Give one a range.", "nothing_to_fit")
+        raise InputError(
+            "Every prior is pinned, so there is nothing to fit. Give one a range.", "nothing_to_fit"
+        )
     with single_threaded():
         laplace = fit_laplace(model)
         if not model.prior.distributions and os.environ.get("BAYES_FORECAST_ACCELERATOR") != "0":
@@ -89,17 +91,25 @@ def reference(model: LadderModel, laplace: Laplace) -> Compiled:
 
     def parameters(trace: xr.Dataset) -> dict[str, np.ndarray]:
         shape = (trace.sizes["chain"], trace.sizes["draw"])
-        return {name: trace[name].values if name in trace else np.full(shape, mode[name]) for name in mode}
+        return {
+            name: trace[name].values if name in trace else np.full(shape, mode[name])
+            for name in mode
+        }
 
     names = [variable.name for variable in built.unobserved_RVs if variable.name in mode]
     with exact_rounding():
-        compiled = nutpie.compile_pymc_model(built, initial_points=start, jitter_rvs=set(), var_names=names)
+        compiled = nutpie.compile_pymc_model(
+            built, initial_points=start, jitter_rvs=set(), var_names=names
+        )
     return Compiled(compiled, parameters)
 
 
 @cache
 def _warn_once(cause: str) -> None:
-    warnings.warn(f"The accelerator is off ({cause}), so PyMC compiles each fit. Only speed suffers.", stacklevel=2)
+    warnings.warn(
+        f"The accelerator is off ({cause}), so PyMC compiles each fit. Only speed suffers.",
+        stacklevel=2,
+    )
 
 
 def _sample(model: LadderModel, compiled: Compiled, seed: int, draws: int | None) -> Posterior:
@@ -119,7 +129,9 @@ def _sample(model: LadderModel, compiled: Compiled, seed: int, draws: int | None
     return Posterior(model, samples, stats, health)
 
 
-def _run_nuts(compiled: Compiled, text: str, seed: int, draws: int, tune: int, target_accept: float) -> xr.DataTree:
+def _run_nuts(
+    compiled: Compiled, text: str, seed: int, draws: int, tune: int, target_accept: float
+) -> xr.DataTree:
     import nutpie
 
     with progress(text, CHAINS * (draws + tune)) as advance:
@@ -146,6 +158,8 @@ def _run_nuts(compiled: Compiled, text: str, seed: int, draws: int, tune: int, t
         )
         try:
             return running.wait()
-        except KeyboardInterrupt:  # left to itself, nutpie would return the unfinished chains as a result
+        except (
+            KeyboardInterrupt
+        ):  # left to itself, nutpie would return the unfinished chains as a result
             running.cancel()
             raise

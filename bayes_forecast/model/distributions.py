@@ -11,11 +11,17 @@ Parameters = dict[str, float | tuple[float, ...]]
 
 def named_distribution(name: str, parameters: Parameters) -> TensorVariable:
     if pm.Continuous not in getattr(getattr(pm, name, None), "__mro__", ()):
-        raise ValueError(f"{name!r} is not a continuous PyMC distribution, such as Gamma, Beta or LogNormal")
+        raise ValueError(
+            f"{name!r} is not a continuous PyMC distribution, such as Gamma, Beta or LogNormal"
+        )
     try:
-        return getattr(pm, name).dist(**{key: np.asarray(value) for key, value in parameters.items()})
+        return getattr(pm, name).dist(
+            **{key: np.asarray(value) for key, value in parameters.items()}
+        )
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} cannot take these parameters ({str(error).rstrip('.')})") from None
+        raise ValueError(
+            f"{name} cannot take these parameters ({str(error).rstrip('.')})"
+        ) from None
 
 
 def many_draws(distribution: TensorVariable, count: int = 400_000) -> np.ndarray:
@@ -35,11 +41,21 @@ def described(distribution: TensorVariable) -> tuple[str, Parameters]:
             "give a number, a (low, high) pair, or a distribution such as pm.Gamma.dist(mu=0.2, sigma=0.05)"
         )
     draws, op = many_draws(distribution), distribution.owner.op
-    ops = {name: getattr(getattr(pm, name), "rv_type", None) for name in pm.distributions.continuous.__all__}
+    ops = {
+        name: getattr(getattr(pm, name), "rv_type", None)
+        for name in pm.distributions.continuous.__all__
+    }
     families = [name for name in ops if ops[name] is type(op) and name != "Interpolated"]
     if families:
-        given = [float(parameter.eval(mode="FAST_COMPILE")) for parameter in op.dist_params(distribution.owner)]
-        keys = [key for key in inspect.signature(getattr(pm, families[0]).dist).parameters if key != "tau"]
+        given = [
+            float(parameter.eval(mode="FAST_COMPILE"))
+            for parameter in op.dist_params(distribution.owner)
+        ]
+        keys = [
+            key
+            for key in inspect.signature(getattr(pm, families[0]).dist).parameters
+            if key != "tau"
+        ]
         # PyTensor keeps a scale where PyMC takes a rate, and a location that PyMC leaves out.
         for values in (given, [*given[:-1], 1 / (given[-1] or np.nan)], given[1:]):
             parameters: Parameters = {

@@ -29,10 +29,15 @@ if TYPE_CHECKING:
     from pytensor.tensor import TensorVariable
 
 Features = dict[str, np.ndarray | float]  # for a run's checkpoints, or one value for all
-USUAL_AREA = 0.55  # under a cosine decay to a tenth, so that such a run's effective tokens are its tokens
+USUAL_AREA = (
+    0.55  # under a cosine decay to a tenth, so that such a run's effective tokens are its tokens
+)
 MIX_ONSET = 0.001  # the share of its tokens on a new mix at which a run has begun to show it
 SAME_GROWTH = 0.4  # in the log of that share
-UNKNOWN_MIX = (-0.05, 0.05)  # 90% range for a change of mix that no rung made and the user says nothing of
+UNKNOWN_MIX = (
+    -0.05,
+    0.05,
+)  # 90% range for a change of mix that no rung made and the user says nothing of
 FEWEST_REPEATS = 0.01  # less is the rounding of one epoch
 COOLDOWN = 0.1  # "if we cooled down now" adds this share of the tokens seen
 
@@ -49,16 +54,22 @@ class Scaling:
     noise: float  # standard deviation of one evaluation's log loss
     has_curves: bool
     slope: float = 0.05  # how fast log loss falls with log compute over the rungs
-    sparsity: Sequence[float] = ()  # the lowest, mean and highest log sparsity; none where it plays no part
+    sparsity: Sequence[
+        float
+    ] = ()  # the lowest, mean and highest log sparsity; none where it plays no part
     # Each mix's name; whether the rungs tell tokens on it from their length; and its features' means at their ends.
     mixes: Sequence[tuple[str, bool, float, float, float]] = ()
     has_repeats: bool = False
     has_phases: bool = False
-    has_variants: bool = False  # whether rungs vary a base run's experts, repeats or mix, or fork from it
+    has_variants: bool = (
+        False  # whether rungs vary a base run's experts, repeats or mix, or fork from it
+    )
 
     def __post_init__(self) -> None:
         for name in ("sparsity", "mixes"):  # JSON gives lists
-            values = (tuple(value) if isinstance(value, list) else value for value in getattr(self, name))
+            values = (
+                tuple(value) if isinstance(value, list) else value for value in getattr(self, name)
+            )
             object.__setattr__(self, name, tuple(values))
 
     @property
@@ -76,10 +87,16 @@ class Scaling:
         lengths = size_and_length(ladder, self.sizing)[1]
         ends: dict[str, np.ndarray] = {}
         for index, (plan, length) in enumerate(zip(plans, lengths, strict=True)):
-            for name, values in _learnt_mix_features(self, mix_changes(plan), np.array([length])).items():
+            for name, values in _learnt_mix_features(
+                self, mix_changes(plan), np.array([length])
+            ).items():
                 ends.setdefault(name, np.zeros((len(values), len(plans))))[:, index] = values[:, 0]
         mixes: list[tuple] = [
-            (name, bool(self.has_curves or np.ptp(values[1]) > SAME_GROWTH), *map(float, values.mean(axis=1)))
+            (
+                name,
+                bool(self.has_curves or np.ptp(values[1]) > SAME_GROWTH),
+                *map(float, values.mean(axis=1)),
+            )
             for name, values in ends.items()
         ]
         repeats = any(
@@ -90,7 +107,9 @@ class Scaling:
         known = np.isfinite(sparsity).all() and self.sizing != "compute"
         return replace(
             self,
-            sparsity=[float(summary(sparsity)) for summary in (np.min, np.mean, np.max)] if known else (),
+            sparsity=[float(summary(sparsity)) for summary in (np.min, np.mean, np.max)]
+            if known
+            else (),
             mixes=mixes,
             has_repeats=repeats,
             has_phases=bool(phases),
@@ -140,7 +159,9 @@ class Points:
         )
 
     @classmethod
-    def from_features(cls, run: np.ndarray, outline: np.ndarray, features: Mapping[str, np.ndarray]) -> Self:
+    def from_features(
+        cls, run: np.ndarray, outline: np.ndarray, features: Mapping[str, np.ndarray]
+    ) -> Self:
         """The reverse of `table(names)`."""
         extra = {name: values for name, values in features.items() if name not in FEATURES}
         return cls(run, outline, **{name: features[name] for name in FEATURES}, extra=extra)
@@ -158,7 +179,11 @@ class Points:
     def feature(self, name: str) -> np.ndarray:
         if name in FEATURES:
             return getattr(self, name)
-        return self.extra[name] if name in self.extra else np.full(len(self), 0.0 if "." in name else np.nan)
+        return (
+            self.extra[name]
+            if name in self.extra
+            else np.full(len(self), 0.0 if "." in name else np.nan)
+        )
 
     def table(self, names: Iterable[str]) -> np.ndarray:
         """These features, a row each."""
@@ -183,7 +208,9 @@ CONSTANTS = ("lowest_loss", "log_overtraining")
 
 
 def law_inputs(
-    features: np.ndarray | TensorVariable, constants: np.ndarray | TensorVariable, names: Sequence[str] = FEATURES
+    features: np.ndarray | TensorVariable,
+    constants: np.ndarray | TensorVariable,
+    names: Sequence[str] = FEATURES,
 ) -> SimpleNamespace:
     """The `x` that a law's formula receives, from arrays or from PyTensor variables with a row for each name."""
     named = {name: features[i] for i, name in enumerate(names)}
@@ -213,15 +240,25 @@ def run_points(
         lr=rate.at(progress),
         recent_lr=rate.lagged(progress, rate.memory),
         slow_lr=rate.lagged(progress, SLOW_MEMORY),
-        extra={f"ladder.{has}": ones for has in ("repeats", "phases", "variants") if getattr(scaling, f"has_{has}")},
+        extra={
+            f"ladder.{has}": ones
+            for has in ("repeats", "phases", "variants")
+            if getattr(scaling, f"has_{has}")
+        },
     )
     if plan is None:
         return points
     extra = {**points.extra, **_column_features(plan)} | _sparsity_features(scaling, plan)
-    extra |= _repeat_features(plan, size, length, progress) | _mix_features(scaling, plan, length * progress)
+    extra |= _repeat_features(plan, size, length, progress) | _mix_features(
+        scaling, plan, length * progress
+    )
     if plan.get("phases"):
-        fallen = np.maximum.accumulate(rate.lagged(GRID, SLOW_MEMORY) - rate.lagged(GRID, rate.memory))
-        extra["phases.drop"] = (points.slow_lr - points.recent_lr + np.interp(progress, GRID, fallen)) / 2
+        fallen = np.maximum.accumulate(
+            rate.lagged(GRID, SLOW_MEMORY) - rate.lagged(GRID, rate.memory)
+        )
+        extra["phases.drop"] = (
+            points.slow_lr - points.recent_lr + np.interp(progress, GRID, fallen)
+        ) / 2
     return replace(points, extra={key: ones * value for key, value in extra.items()})
 
 
@@ -232,7 +269,15 @@ def points_of(scaling: Scaling, runs: RunSet, rows: np.ndarray | None = None) ->
     progress, owner = runs.progress[rows], runs.run_index[rows]
     present = set(owner.tolist()) or {0}
     parts = [
-        run_points(scaling, name, sizes[index], lengths[index], runs.rate(name), progress[owner == index], plan)
+        run_points(
+            scaling,
+            name,
+            sizes[index],
+            lengths[index],
+            runs.rate(name),
+            progress[owner == index],
+            plan,
+        )
         for index, (name, plan) in enumerate(runs.plans.to_dict("index").items())
         if index in present
     ]
@@ -252,7 +297,9 @@ def cooled_points(scaling: Scaling, runs: RunSet) -> Points:
         repeats |= {"repeats.planned": repeats["repeats.seen"]} if repeats else {}
         area = rate.area(progress) + now.lr * progress * COOLDOWN / 2
         recent, slow = (now.lr * fork.lagged(end, memory) for memory in (rate.memory, SLOW_MEMORY))
-        extra = {**now.extra, **repeats} | ({"phases.drop": slow - recent} if plan["phases"] else {})
+        extra = {**now.extra, **repeats} | (
+            {"phases.drop": slow - recent} if plan["phases"] else {}
+        )
         cooled = replace(
             now,
             outline=np.c_[rate.at(longer[:, None] * np.linspace(0.1, 0.9, 9)), 0 * progress],
@@ -271,8 +318,16 @@ def cooled_points(scaling: Scaling, runs: RunSet) -> Points:
 
 def _column_features(plan: PlanView) -> Features:
     """The plan's numbers that a law can name."""
-    numbers = {name: value for name, value in plan.items() if isinstance(value, int | float) and not np.isnan(value)}
-    return {name: value for name, value in numbers.items() if name.isidentifier() and name not in FEATURES + CONSTANTS}
+    numbers = {
+        name: value
+        for name, value in plan.items()
+        if isinstance(value, int | float) and not np.isnan(value)
+    }
+    return {
+        name: value
+        for name, value in numbers.items()
+        if name.isidentifier() and name not in FEATURES + CONSTANTS
+    }
 
 
 def _sparsity_features(scaling: Scaling, plan: PlanView) -> Features:
@@ -284,7 +339,9 @@ def _sparsity_features(scaling: Scaling, plan: PlanView) -> Features:
     if varies(np.array(scaling.sparsity)):
         return {"sparsity.own": np.nan_to_num(own), "sparsity.usual": mean}
     usual = np.clip(own, lowest, highest)
-    return {"sparsity.own": own, "sparsity.usual": usual} if np.any(np.abs(own - usual) > 1e-9) else {}
+    return (
+        {"sparsity.own": own, "sparsity.usual": usual} if np.any(np.abs(own - usual) > 1e-9) else {}
+    )
 
 
 def _repeat_features(plan: PlanView, size: float, length: float, progress: np.ndarray) -> Features:
@@ -308,8 +365,12 @@ def _mix_features(scaling: Scaling, plan: PlanView, tokens: np.ndarray) -> Featu
             learnt.append(replace(change, name=name))
             continue
         low, high = np.log1p(change.effect or UNKNOWN_MIX)
-        grown = _growth(_on_mix(change, tokens) / change.end) / _growth(1 - change.start / change.end)
-        features["mix.shift"] = features.get("mix.shift", 0) + grown * (low + high) / 2 * bool(change.effect)
+        grown = _growth(_on_mix(change, tokens) / change.end) / _growth(
+            1 - change.start / change.end
+        )
+        features["mix.shift"] = features.get("mix.shift", 0) + grown * (low + high) / 2 * bool(
+            change.effect
+        )
         key = f"mix.spread.{change.name}"
         features[key] = features.get(key, 0) + grown * (high - low) / (2 * Z_90)
     own = _learnt_mix_features(scaling, learnt, tokens)
@@ -321,7 +382,9 @@ def _mix_features(scaling: Scaling, plan: PlanView, tokens: np.ndarray) -> Featu
     return features
 
 
-def _learnt_mix_features(scaling: Scaling, changes: Iterable[MixChange], tokens: np.ndarray) -> dict[str, np.ndarray]:
+def _learnt_mix_features(
+    scaling: Scaling, changes: Iterable[MixChange], tokens: np.ndarray
+) -> dict[str, np.ndarray]:
     """By mix, rows that are 0 until it begins, and then soon 1, the log of its share and the log of all tokens."""
     shares: dict[str, np.ndarray] = {}
     for change in changes:
@@ -330,7 +393,10 @@ def _learnt_mix_features(scaling: Scaling, changes: Iterable[MixChange], tokens:
         {name: -np.expm1(-share / MIX_ONSET) for name, share in shares.items()},
         np.log(tokens) - scaling.log_length,
     )
-    return {name: np.array([onset, _growth(shares[name]), onset * log_tokens]) for name, onset in onsets.items()}
+    return {
+        name: np.array([onset, _growth(shares[name]), onset * log_tokens])
+        for name, onset in onsets.items()
+    }
 
 
 def _on_mix(change: MixChange, tokens: np.ndarray) -> np.ndarray:

@@ -40,7 +40,10 @@ class FittedLaw:
         width = max(map(len, self.table.index))
         lines = [
             f"  {name:{width}} = {row['median']:.4g}"
-            + (f"  (90%: {row['lower_90']:.4g} to {row['upper_90']:.4g})" * bool(row["lower_90"] < row["upper_90"]))
+            + (
+                f"  (90%: {row['lower_90']:.4g} to {row['upper_90']:.4g})"
+                * bool(row["lower_90"] < row["upper_90"])
+            )
             for name, row in self.table.iterrows()
         ]
         return "\n".join([self.formula, *lines, self.legend])
@@ -68,8 +71,17 @@ def _in_papers_units(model: LadderModel, own: dict[str, np.ndarray]) -> dict[str
     room = own.pop("amplitude") * (scaling.typical_loss - floor)
     if "gamma" in own:
         gamma = own.pop("gamma")
-        return {"E": floor, "A": room * (6 * np.exp(scaling.log_size + scaling.log_length)) ** gamma, "gamma": gamma}
-    alpha, beta, share, coupling = own.pop("alpha"), own.pop("beta"), own.pop("size_share"), own.pop("coupling", None)
+        return {
+            "E": floor,
+            "A": room * (6 * np.exp(scaling.log_size + scaling.log_length)) ** gamma,
+            "gamma": gamma,
+        }
+    alpha, beta, share, coupling = (
+        own.pop("alpha"),
+        own.pop("beta"),
+        own.pop("size_share"),
+        own.pop("coupling", None),
+    )
     k = 1.0 if coupling is None else coupling
     odds = share / (1 - share) * np.exp((alpha + beta) / (2 * k) * scaling.log_overtraining)
     size_term = room * (odds / (1 + odds)) ** k * np.exp(alpha * scaling.log_size)

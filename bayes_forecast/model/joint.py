@@ -25,7 +25,9 @@ class Likeness(NamedTuple):
     level: float = 0.0
     parameters: float = 0.9
     discrepancy: float = 0.9
-    fade: float = 0.0  # the power of a run's length by which a recipe's own part of the discrepancy shrinks
+    fade: float = (
+        0.0  # the power of a run's length by which a recipe's own part of the discrepancy shrinks
+    )
 
 
 def ladder_of(owners: Mapping[str, int], points: Points) -> np.ndarray:
@@ -48,29 +50,49 @@ class JointModel(LadderModel):
         """Each ladder alone keeps the variant's prior."""
         single, own = joint_prior(self.variant, self.data.scaling.lowest_loss), self.law.parameters
         count, mean = self.ladders, np.full((self.ladders, self.ladders), 1 / self.ladders)
-        kinds, centre, factor, special = {}, [], [], {"floor_share": 1.0, "amplitude": self.likeness.level}
-        for (name, kind), middle, row in zip(single.kinds.items(), single.centre, single.factor, strict=True):
+        kinds, centre, factor, special = (
+            {},
+            [],
+            [],
+            {"floor_share": 1.0, "amplitude": self.likeness.level},
+        )
+        for (name, kind), middle, row in zip(
+            single.kinds.items(), single.centre, single.factor, strict=True
+        ):
             likeness = special.get(name, self.likeness.parameters) if name in own else 1.0
-            root = np.sqrt(1 - likeness) * (np.eye(count) - mean) + np.sqrt(1 + (count - 1) * likeness) * mean
+            root = (
+                np.sqrt(1 - likeness) * (np.eye(count) - mean)
+                + np.sqrt(1 + (count - 1) * likeness) * mean
+            )
             for ladder in range(count if name in own else 1):
                 kinds[f"{name}[{ladder}]" if name in own else name] = kind
                 centre.append(middle)
                 factor.append(np.kron(row, root[ladder]))
         # Shared parameters leave directions unused, and the sampler needs as many coordinates as parameters.
-        given = {name: prior for name in kinds if (prior := single.distributions.get(name.partition("[")[0]))}
-        return JointPrior(kinds, np.array(centre), np.linalg.qr(np.transpose(factor), mode="r").T, given)
+        given = {
+            name: prior
+            for name in kinds
+            if (prior := single.distributions.get(name.partition("[")[0]))
+        }
+        return JointPrior(
+            kinds, np.array(centre), np.linalg.qr(np.transpose(factor), mode="r").T, given
+        )
 
     @cached_property
     def errors(self) -> ErrorModel:
         return replace(
-            LadderModel(self.variant, self.data).errors, likeness=self.in_common, same_ladder=self._same_ladder
+            LadderModel(self.variant, self.data).errors,
+            likeness=self.in_common,
+            same_ladder=self._same_ladder,
         )
 
     def in_common(self, a: Points, b: Points) -> np.ndarray:
         """The discrepancy's factor: a part that all ladders share, and one that is each ladder's own."""
         # No rung shows that the fading goes on beyond the ladder, and assuming so would make a far hero look certain.
         longest, (*_, shared, fade) = self.data.points.log_length.max(), self.likeness
-        first, second = (np.exp(-fade * np.minimum(points.log_length, longest)) for points in (a, b))
+        first, second = (
+            np.exp(-fade * np.minimum(points.log_length, longest)) for points in (a, b)
+        )
         return shared + (1 - shared) * self._same_ladder(a, b) * np.outer(first, second)
 
     def _same_ladder(self, a: Points, b: Points) -> np.ndarray:
@@ -82,7 +104,11 @@ class JointModel(LadderModel):
         ladders = ladder_of(self.owners, points)
 
         def by_point(name: str) -> Array:
-            by_ladder = [xp.atleast_1d(parameters[f"{name}[{ladder}]"]) for ladder in range(self.ladders)]
+            by_ladder = [
+                xp.atleast_1d(parameters[f"{name}[{ladder}]"]) for ladder in range(self.ladders)
+            ]
             return xp.concatenate(by_ladder, axis=-1)[..., ladders]
 
-        return super().relative_loss({name: by_point(name) for name in self.law.parameters}, x, points, xp)
+        return super().relative_loss(
+            {name: by_point(name) for name in self.law.parameters}, x, points, xp
+        )

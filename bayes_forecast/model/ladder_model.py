@@ -55,11 +55,23 @@ class LadderModel:
     def log_law(self, draws: Draws, points: Points) -> np.ndarray:
         """The law's log loss, by draw and point. A term that `draws` lacks is at the centre of its prior."""
         scaling, unlearnt = self.data.scaling, self._unlearnt(points)
-        columns = {name: values[:, None] for name, values in self.completed(draws, points, spread=0.0).items()}
-        x = points.inputs((*self.law.features, *(name for term in unlearnt for name in TERMS[term].features)), scaling)
+        columns = {
+            name: values[:, None]
+            for name, values in self.completed(draws, points, spread=0.0).items()
+        }
+        x = points.inputs(
+            (*self.law.features, *(name for term in unlearnt for name in TERMS[term].features)),
+            scaling,
+        )
         law = WithTerms(lambda _, x, xp: self.relative_loss(columns, x, points, xp), unlearnt)
-        loss = law(SimpleNamespace(**columns), x, np) if unlearnt else self.relative_loss(columns, x, points, np)
-        return np.broadcast_to(np.log(loss * scaling.typical_loss), (len(next(iter(draws.values()))), len(points)))
+        loss = (
+            law(SimpleNamespace(**columns), x, np)
+            if unlearnt
+            else self.relative_loss(columns, x, points, np)
+        )
+        return np.broadcast_to(
+            np.log(loss * scaling.typical_loss), (len(next(iter(draws.values()))), len(points))
+        )
 
     def completed(self, draws: Draws, points: Points, spread: float = 1.0) -> Draws:
         """The draws, with draws from the prior for the terms that these points call for and no rung does."""
@@ -69,7 +81,9 @@ class LadderModel:
             return draws
         prior = joint_prior(for_terms(self.variant, tuple(TERMS)), self.data.scaling.lowest_loss)
         # The same numbers on every call, so that what-ifs and parts of one curve differ by their plans alone.
-        z = np.random.default_rng(0).standard_normal((len(next(iter(draws.values()))), len(prior.centre)))
+        z = np.random.default_rng(0).standard_normal(
+            (len(next(iter(draws.values()))), len(prior.centre))
+        )
         values = prior.values(spread * z)
         return {**draws, **{name: values[name] for name in missing}}
 

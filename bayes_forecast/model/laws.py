@@ -34,7 +34,9 @@ class Law:
         """The names that the law itself looks up in `x`."""
         x = _Recorder()
         with np.errstate(all="ignore"):
-            self._base(SimpleNamespace(**dict.fromkeys(self.parameters, np.full((1, 1), 0.5))), x, np)
+            self._base(
+                SimpleNamespace(**dict.fromkeys(self.parameters, np.full((1, 1), 0.5))), x, np
+            )
         return tuple(vars(x))
 
     @cached_property
@@ -42,7 +44,11 @@ class Law:
         """The rows that the formula is given: `FEATURES`, the plan columns that it reads, and its terms' features."""
         terms = self.formula.terms if isinstance(self.formula, WithTerms) else ()
         columns = [name for name in self.reads if name not in (*FEATURES, *CONSTANTS)]
-        return (*FEATURES, *columns, *(feature for term in terms for feature in TERMS[term].features))
+        return (
+            *FEATURES,
+            *columns,
+            *(feature for term in terms for feature in TERMS[term].features),
+        )
 
     @property
     def _base(self) -> Formula:
@@ -64,15 +70,23 @@ def with_terms(law: Law, terms: tuple[str, ...]) -> Law:
     added = {name: kind for term in terms for name, kind in TERMS[term].parameters.items()}
     if shared := added.keys() & law.parameters.keys():
         raise InputError(
-            f"The law {law.name!r} and a term both have a parameter {shared.pop()!r}. Rename it.", "bad_law"
+            f"The law {law.name!r} and a term both have a parameter {shared.pop()!r}. Rename it.",
+            "bad_law",
         )
-    return Law("+".join([law.name, *terms]), WithTerms(law.formula, terms), {**law.parameters, **added}, law.needs)
+    return Law(
+        "+".join([law.name, *terms]),
+        WithTerms(law.formula, terms),
+        {**law.parameters, **added},
+        law.needs,
+    )
 
 
 _LAWS: dict[str, Law] = {}
 
 
-def register_law(name: str, formula: Formula, *, parameters: Mapping[str, Kind], needs: Collection[Need] = ()) -> None:
+def register_law(
+    name: str, formula: Formula, *, parameters: Mapping[str, Kind], needs: Collection[Need] = ()
+) -> None:
     """Make a law available to model variants under `name`.
 
     Parameters
@@ -99,12 +113,23 @@ def register_law(name: str, formula: Formula, *, parameters: Mapping[str, Kind],
     if name in _LAWS and _LAWS[name].built_in:
         raise InputError(f"{name!r} is a built-in law. Choose another name.", "bad_law")
     for parameter, kind in parameters.items():
-        if parameter in (*ErrorModel.parameters, "floor", "chain", "draw") or not parameter.isidentifier():
-            raise InputError(f"A law's parameter cannot be named {parameter!r}. Choose another name.", "bad_law")
+        if (
+            parameter in (*ErrorModel.parameters, "floor", "chain", "draw")
+            or not parameter.isidentifier()
+        ):
+            raise InputError(
+                f"A law's parameter cannot be named {parameter!r}. Choose another name.", "bad_law"
+            )
         if kind not in get_args(Kind):
-            raise InputError(f"{parameter} has the kind {kind!r}. Use one of {', '.join(get_args(Kind))}.", "bad_law")
+            raise InputError(
+                f"{parameter} has the kind {kind!r}. Use one of {', '.join(get_args(Kind))}.",
+                "bad_law",
+            )
     if unknown := set(needs) - set(get_args(Need)):
-        raise InputError(f"A law cannot need {unknown.pop()!r}. Use any of {', '.join(get_args(Need))}.", "bad_law")
+        raise InputError(
+            f"A law cannot need {unknown.pop()!r}. Use any of {', '.join(get_args(Need))}.",
+            "bad_law",
+        )
     _LAWS[name] = Law(name, formula, dict(parameters), frozenset(needs))
 
 
@@ -139,12 +164,16 @@ def floor_and_room(p: SimpleNamespace, x: SimpleNamespace) -> tuple[Array, Array
     return floor, p.amplitude * (1 - floor)
 
 
-def reducible(p: SimpleNamespace, x: SimpleNamespace, xp: ModuleType, log_data: Array, coupling: Array) -> Array:
+def reducible(
+    p: SimpleNamespace, x: SimpleNamespace, xp: ModuleType, log_data: Array, coupling: Array
+) -> Array:
     """The loss above the floor, relative to its value at the ladder's centre."""
     # size_share is for 20 tokens a parameter at the centre's compute, where its prior is known; move it to the centre.
     shift = (p.alpha + p.beta) / (2 * coupling) * x.log_overtraining
     size_odds = p.size_share / (1 - p.size_share) * xp.exp(shift)
-    terms = size_odds * xp.exp(-p.alpha / coupling * x.log_size) + xp.exp(-p.beta / coupling * log_data)
+    terms = size_odds * xp.exp(-p.alpha / coupling * x.log_size) + xp.exp(
+        -p.beta / coupling * log_data
+    )
     return xp.exp(coupling * xp.log(terms / (1 + size_odds)))
 
 
@@ -238,7 +267,9 @@ def per_progress(p: SimpleNamespace, x: SimpleNamespace, xp: ModuleType) -> Arra
     floor, room = floor_and_room(p, x)
     to_go = 1 - x.progress
     log_amplitude = log_shape(p, x, xp) + p.bend * to_go * x.progress
-    exponent = p.gamma * xp.exp(p.gamma_late_slope * to_go - p.gamma_early_slope * xp.log(x.progress))
+    exponent = p.gamma * xp.exp(
+        p.gamma_late_slope * to_go - p.gamma_early_slope * xp.log(x.progress)
+    )
     return floor + room * xp.exp(log_amplitude - exponent * (x.log_size + x.log_length))
 
 

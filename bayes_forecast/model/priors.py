@@ -17,8 +17,15 @@ type Array = np.ndarray | TensorVariable | float  # one formula serves NumPy and
 Kind = Literal["share", "positive", "exponent", "real"]
 Draws = Mapping[str, np.ndarray]  # each parameter's values, one a draw
 Z_90 = 1.6448536269514722
-BOUNDS = {"share": (0.0, 1.0), "positive": (0.0, np.inf), "exponent": (0.0, np.inf), "real": (-np.inf, np.inf)}
-SCORES = np.linspace(-3.5, 3.5, 29)  # the normal scores at which a distribution's quantiles are tabulated
+BOUNDS = {
+    "share": (0.0, 1.0),
+    "positive": (0.0, np.inf),
+    "exponent": (0.0, np.inf),
+    "real": (-np.inf, np.inf),
+}
+SCORES = np.linspace(
+    -3.5, 3.5, 29
+)  # the normal scores at which a distribution's quantiles are tabulated
 
 
 class Strict(BaseModel):
@@ -37,7 +44,9 @@ class Prior(Strict):
     @model_validator(mode="after")
     def _one_form(self) -> Self:
         if sum(form is not None for form in (self.range, self.value, self.distribution)) != 1:
-            raise ValueError("give one of range = [low, high], value = number and distribution = name")
+            raise ValueError(
+                "give one of range = [low, high], value = number and distribution = name"
+            )
         if self.parameters and not self.distribution:
             raise ValueError("parameters belong to a distribution")
         if self.range and self.range[0] >= self.range[1]:
@@ -46,7 +55,11 @@ class Prior(Strict):
 
     def __str__(self) -> str:
         if self.distribution:
-            numbers = [f"{key}={value:g}" for key, value in (self.parameters or {}).items() if np.ndim(value) == 0]
+            numbers = [
+                f"{key}={value:g}"
+                for key, value in (self.parameters or {}).items()
+                if np.ndim(value) == 0
+            ]
             return f"{self.distribution}({', '.join(numbers)})"
         return " to ".join(f"{end:g}" for end in self.range or (self.value,))
 
@@ -112,7 +125,9 @@ class JointPrior:
 
     def ends(self, name: str) -> np.ndarray:
         """The central 90% range."""
-        return self._named(self.centre + np.outer([-Z_90, Z_90], np.linalg.norm(self.factor, axis=1)))[name]
+        return self._named(
+            self.centre + np.outer([-Z_90, Z_90], np.linalg.norm(self.factor, axis=1))
+        )[name]
 
     def draw(self, count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         return self.values(rng.standard_normal((count, len(self.centre))))

@@ -22,8 +22,15 @@ LOSS_PER_LOG_TOKENS = 0.04  # typical of real ladders, as a share of the loss
 # Standard deviations in log loss of what each term misses, and the distances in logs over which that changes.
 SPARSITY_ERROR, SPARSITY_REACH = 0.005, 5.0  # for each e-fold of sparsity
 REPEATS_ERROR, REPEATS_REACH = 0.5, 3.0  # as a share of the usual cost of those repeats
-REPEATS_OWN, REPEATS_OWN_REACH = 0.15, 0.5  # the same, for what one size and number of epochs does not share
-MIX_SIZES = {"onset": 0.15, "tokens": 0.04, "share": 0.01}  # of the effect itself, which the rungs then show
+REPEATS_OWN, REPEATS_OWN_REACH = (
+    0.15,
+    0.5,
+)  # the same, for what one size and number of epochs does not share
+MIX_SIZES = {
+    "onset": 0.15,
+    "tokens": 0.04,
+    "share": 0.01,
+}  # of the effect itself, which the rungs then show
 MIX_DRIFT, MIX_REACH = 0.002, 4.0  # for each e-fold of the mix's share
 # Variants of one base run share its offset, so their agreement is no evidence that the offset is small.
 BASE_ERROR, BASE_SIZE_REACH, BASE_LENGTH_REACH = 0.0025, 0.2, 1.0
@@ -44,27 +51,43 @@ class Term:
         return {name: kind for name, (kind, _) in self.priors.items()}
 
 
-def _sparsity(p: SimpleNamespace, x: SimpleNamespace, xp: ModuleType) -> tuple[dict[str, Array], Array]:
+def _sparsity(
+    p: SimpleNamespace, x: SimpleNamespace, xp: ModuleType
+) -> tuple[dict[str, Array], Array]:
     """Experts make a model act as a larger dense one, with diminishing returns."""
-    own, usual = (xp.exp(-p.sparsity_fade * getattr(x, f"sparsity.{name}")) for name in ("own", "usual"))
+    own, usual = (
+        xp.exp(-p.sparsity_fade * getattr(x, f"sparsity.{name}")) for name in ("own", "usual")
+    )
     return {"log_size": p.sparsity_gain * (usual - own) / p.sparsity_fade}, 0.0
 
 
-def _repeats(p: SimpleNamespace, x: SimpleNamespace, xp: ModuleType) -> tuple[dict[str, Array], Array]:
+def _repeats(
+    p: SimpleNamespace, x: SimpleNamespace, xp: ModuleType
+) -> tuple[dict[str, Array], Array]:
     """Repeated tokens count for less (Muennighoff et al.), and a model that is large for its data overfits."""
 
     def log_worth(repeats: Array) -> Array:
-        return xp.log(1 + p.repeat_limit * (1 - xp.exp(-repeats / p.repeat_limit))) - xp.log(1 + repeats)
+        return xp.log(1 + p.repeat_limit * (1 - xp.exp(-repeats / p.repeat_limit))) - xp.log(
+            1 + repeats
+        )
 
     seen, planned, log_params, log_unique = (getattr(x, name) for name in TERMS["repeats"].features)
     exposure = (seen + TINY) / USUAL_REPEATS * (USUAL_REPEATS + SATURATION) / (seen + SATURATION)
-    log_penalty = p.overfit_epoch_power * xp.log(exposure) + p.overfit_size_power * (log_params - log_unique)
+    log_penalty = p.overfit_epoch_power * xp.log(exposure) + p.overfit_size_power * (
+        log_params - log_unique
+    )
     penalty = p.overfit * xp.exp(log_penalty + p.overfit_scale_power * (log_unique - USUAL_UNIQUE))
-    shifts = {"log_tokens": log_worth(seen), "log_area": log_worth(seen), "log_length": log_worth(planned)}
+    shifts = {
+        "log_tokens": log_worth(seen),
+        "log_area": log_worth(seen),
+        "log_length": log_worth(planned),
+    }
     return shifts, xp.log(1 + penalty * seen / (seen + TINY))
 
 
-def _stated_mix(p: SimpleNamespace, x: SimpleNamespace, xp: ModuleType) -> tuple[dict[str, Array], Array]:
+def _stated_mix(
+    p: SimpleNamespace, x: SimpleNamespace, xp: ModuleType
+) -> tuple[dict[str, Array], Array]:
     return {}, getattr(x, "mix.shift")
 
 
@@ -81,9 +104,14 @@ TERMS = {
             ("sparsity.own", "sparsity.usual"),
             {
                 "sparsity_gain": _prior(
-                    "positive", 0.25, 0.9, "At 0.5, a model acts as the geometric mean of its active and total size."
+                    "positive",
+                    0.25,
+                    0.9,
+                    "At 0.5, a model acts as the geometric mean of its active and total size.",
                 ),
-                "sparsity_fade": _prior("positive", 0.04, 0.4, "Each doubling of the experts gives a little less."),
+                "sparsity_fade": _prior(
+                    "positive", 0.04, 0.4, "Each doubling of the experts gives a little less."
+                ),
             },
         ),
         Term(
@@ -92,14 +120,26 @@ TERMS = {
             ("repeats.seen", "repeats.planned", "repeats.log_params", "repeats.log_unique"),
             {
                 "repeat_limit": _prior(
-                    "positive", 5, 60, "All repeats together are worth this many fresh epochs; Muennighoff et al.: 15."
+                    "positive",
+                    5,
+                    60,
+                    "All repeats together are worth this many fresh epochs; Muennighoff et al.: 15.",
                 ),
                 "overfit": _prior(
-                    "positive", 0.01, 0.25, "The share of the loss that 16 epochs add, for 3B parameters and tokens."
+                    "positive",
+                    0.01,
+                    0.25,
+                    "The share of the loss that 16 epochs add, for 3B parameters and tokens.",
                 ),
-                "overfit_epoch_power": _prior("positive", 1.0, 2.2, "Overfitting grows faster than the repeats."),
-                "overfit_size_power": _prior("positive", 0.8, 1.6, "It grows about as parameters over unique tokens."),
-                "overfit_scale_power": _prior("real", -0.1, 0.4, "At the same ratio, larger models overfit more."),
+                "overfit_epoch_power": _prior(
+                    "positive", 1.0, 2.2, "Overfitting grows faster than the repeats."
+                ),
+                "overfit_size_power": _prior(
+                    "positive", 0.8, 1.6, "It grows about as parameters over unique tokens."
+                ),
+                "overfit_scale_power": _prior(
+                    "real", -0.1, 0.4, "At the same ratio, larger models overfit more."
+                ),
             },
         ),
         Term("mix", _stated_mix, ("mix.shift",), {}),
@@ -126,7 +166,11 @@ class WithTerms:
 
 def terms_in(points: Points) -> tuple[str, ...]:
     """The terms that do something at these points."""
-    return tuple(name for name, term in TERMS.items() if any(points.feature(each).any() for each in term.features))
+    return tuple(
+        name
+        for name, term in TERMS.items()
+        if any(points.feature(each).any() for each in term.features)
+    )
 
 
 def default_priors(terms: Iterable[str]) -> dict[str, Prior]:
@@ -144,20 +188,36 @@ def discrepancy(a: Points, b: Points) -> np.ndarray | float:
     if "ladder.variants" in both:
         total += BASE_ERROR**2 * _same_base(a, b)
     if "sparsity.own" in both:
-        first, second = (points.feature("sparsity.own") - points.feature("sparsity.usual") for points in (a, b))
-        nearness = _nearness(a, b, SPARSITY_REACH, lambda x: x.table(["log_size", "log_tokens", "sparsity.own"]))
+        first, second = (
+            points.feature("sparsity.own") - points.feature("sparsity.usual") for points in (a, b)
+        )
+        nearness = _nearness(
+            a, b, SPARSITY_REACH, lambda x: x.table(["log_size", "log_tokens", "sparsity.own"])
+        )
         total += SPARSITY_ERROR**2 * np.outer(first, second) * nearness
     if "repeats.seen" in both:
         # Without rungs that repeat, the priors are wide already, and unlike a Gaussian they keep the cost above 0.
-        smooth = REPEATS_ERROR**2 * _nearness(a, b, REPEATS_REACH, _place_in_repeats) if "ladder.repeats" in both else 0
-        own = _nearness(a, b, REPEATS_OWN_REACH, lambda x: np.log1p(x.table(["repeats.planned"]))) * _same_base(a, b)
-        total += np.outer(usual_cost_of_repeats(a), usual_cost_of_repeats(b)) * (smooth + REPEATS_OWN**2 * own)
+        smooth = (
+            REPEATS_ERROR**2 * _nearness(a, b, REPEATS_REACH, _place_in_repeats)
+            if "ladder.repeats" in both
+            else 0
+        )
+        own = _nearness(
+            a, b, REPEATS_OWN_REACH, lambda x: np.log1p(x.table(["repeats.planned"]))
+        ) * _same_base(a, b)
+        total += np.outer(usual_cost_of_repeats(a), usual_cost_of_repeats(b)) * (
+            smooth + REPEATS_OWN**2 * own
+        )
     for name in both:
         if name.startswith("mix.onset."):
             for part, size in MIX_SIZES.items():
-                total += size**2 * np.outer(*(points.extra[name.replace("onset", part, 1)] for points in (a, b)))
+                total += size**2 * np.outer(
+                    *(points.extra[name.replace("onset", part, 1)] for points in (a, b))
+                )
             grown = name.replace("onset", "grown", 1)
-            nearness = _nearness(a, b, MIX_REACH, lambda x: x.table(["log_size", "log_tokens", grown]))  # noqa: B023
+            nearness = _nearness(
+                a, b, MIX_REACH, lambda x: x.table(["log_size", "log_tokens", grown])
+            )  # noqa: B023
             total += MIX_DRIFT**2 * np.outer(a.feature(grown), b.feature(grown)) * nearness
     if "phases.drop" in both and "ladder.phases" in both:
         total += DROP_ERROR**2 * np.outer(a.extra["phases.drop"], b.extra["phases.drop"])
@@ -182,19 +242,36 @@ def usual_cost_of_repeats(points: Points) -> np.ndarray:
 @cache
 def _centres() -> SimpleNamespace:
     priors = TERMS["repeats"].priors.items()
-    return SimpleNamespace(**{n: bound(kind, unbound(kind, np.array(p.range)).mean(), np) for n, (kind, p) in priors})
+    return SimpleNamespace(
+        **{n: bound(kind, unbound(kind, np.array(p.range)).mean(), np) for n, (kind, p) in priors}
+    )
 
 
 def _same_base(a: Points, b: Points) -> np.ndarray:
-    return _nearness(a, b, 1.0, lambda x: np.array([x.log_size / BASE_SIZE_REACH, x.log_length / BASE_LENGTH_REACH]))
+    return _nearness(
+        a,
+        b,
+        1.0,
+        lambda x: np.array([x.log_size / BASE_SIZE_REACH, x.log_length / BASE_LENGTH_REACH]),
+    )
 
 
 def _place_in_repeats(points: Points) -> np.ndarray:
-    return np.array([points.log_size, points.feature("repeats.log_unique"), np.log1p(points.feature("repeats.seen"))])
+    return np.array(
+        [
+            points.log_size,
+            points.feature("repeats.log_unique"),
+            np.log1p(points.feature("repeats.seen")),
+        ]
+    )
 
 
-def _nearness(a: Points, b: Points, reach: float, place: Callable[[Points], np.ndarray]) -> np.ndarray:
+def _nearness(
+    a: Points, b: Points, reach: float, place: Callable[[Points], np.ndarray]
+) -> np.ndarray:
     """The Matérn 3/2 correlation between points with these coordinates, a row each."""
-    squares = sum((first[:, None] - second) ** 2 for first, second in zip(place(a), place(b), strict=True))
+    squares = sum(
+        (first[:, None] - second) ** 2 for first, second in zip(place(a), place(b), strict=True)
+    )
     scaled = np.sqrt(3 * squares) / reach
     return (1 + scaled) * np.exp(-scaled)

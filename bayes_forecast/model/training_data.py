@@ -14,7 +14,9 @@ from bayes_forecast.runs.runset import RunSet
 from bayes_forecast.runs.schedules import ASSUMED_FINAL_LR
 from bayes_forecast.runs.sizing import size_and_length, sizing_of
 
-EARLIEST = 0.045  # earlier rows are ruled by warm-up, and only densely logged ladders would have them
+EARLIEST = (
+    0.045  # earlier rows are ruled by warm-up, and only densely logged ladders would have them
+)
 ROWS_IN_ALL, MOST_ROWS_IN_ALL = 300, 700  # a step of the sampler costs the square of the rows
 MOST_RUNS, LARGEST_RUNS, OUTLIER_MADS = 400, 40, 6.0
 FEWEST_ROWS, MOST_ROWS = 4, 12
@@ -45,22 +47,34 @@ def reduce_ladder(ladder: RunSet, known_spikes: Collection[int] = ()) -> Reducti
         ladder.run_index,
     )
     runs = np.split(np.arange(len(owner)), np.flatnonzero(np.diff(owner)) + 1)
-    jitter = np.concatenate([[], *(_jitter(progress[rows], log_loss[rows]) for rows in runs if len(rows) > 2)])
-    noise = max(1.48 * float(np.median(np.abs(jitter))), NOISE_FLOOR) if len(jitter) > 3 else ASSUMED_NOISE
+    jitter = np.concatenate(
+        [[], *(_jitter(progress[rows], log_loss[rows]) for rows in runs if len(rows) > 2)]
+    )
+    noise = (
+        max(1.48 * float(np.median(np.abs(jitter))), NOISE_FLOOR)
+        if len(jitter) > 3
+        else ASSUMED_NOISE
+    )
 
     spiked, stages = np.zeros(len(owner), dtype=bool), ladder.stages
     spiked[list(known_spikes)] = True
     usable = []
     for rows in runs:
         if len(rows := rows[~spiked[rows]]) > 1:
-            spiked[rows] = _rise(log_loss[rows], stages[rows]) > max(SMALLEST_SPIKE, SPIKE_SIGMAS * noise)
+            spiked[rows] = _rise(log_loss[rows], stages[rows]) > max(
+                SMALLEST_SPIKE, SPIKE_SIGMAS * noise
+            )
             rows = rows[~spiked[rows]]
         usable.append(rows[progress[rows] >= min(EARLIEST, progress[rows[-1]])])
     ends = np.array([rows[-1] for rows in usable])
     stands_for, shift = _representatives(ladder, progress[ends], log_loss[ends])
     counts = _row_counts(ladder.flops.to_numpy(), stands_for > 0)
-    kept = np.concatenate([rows[_spread(progress[rows], n)] for rows, n in zip(usable, counts, strict=True) if n])
-    return Reduction(kept, np.flatnonzero(spiked), noise, stands_for[owner[kept]], shift[owner[kept]])
+    kept = np.concatenate(
+        [rows[_spread(progress[rows], n)] for rows, n in zip(usable, counts, strict=True) if n]
+    )
+    return Reduction(
+        kept, np.flatnonzero(spiked), noise, stands_for[owner[kept]], shift[owner[kept]]
+    )
 
 
 def _row_counts(flops: np.ndarray, used: np.ndarray) -> np.ndarray:
@@ -73,7 +87,9 @@ def _row_counts(flops: np.ndarray, used: np.ndarray) -> np.ndarray:
     return counts
 
 
-def _representatives(ladder: RunSet, progress: np.ndarray, log_loss: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _representatives(
+    ladder: RunSet, progress: np.ndarray, log_loss: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """How many runs each one stands for, given where they end: 1, unless there are more than a fit can afford.
 
     Then the largest stay, and one of each group of neighbours, with a shift to their average distance from the trend.
@@ -90,7 +106,10 @@ def _representatives(ladder: RunSet, progress: np.ndarray, log_loss: np.ndarray)
     alone = np.zeros(len(size))
     alone[np.argsort(-size - length, kind="stable")[:LARGEST_RUNS]] = 1 + np.arange(LARGEST_RUNS)
     kinds = np.c_[
-        alone, ladder.plans.groupby(ladder.plans.filter(["schedule", "recipe"]).columns.tolist(), dropna=False).ngroup()
+        alone,
+        ladder.plans.groupby(
+            ladder.plans.filter(["schedule", "recipe"]).columns.tolist(), dropna=False
+        ).ngroup(),
     ]
     for width in np.geomspace(0.01, 100, 100):
         cells, group = np.unique(np.c_[np.rint(place / width), kinds], axis=0, return_inverse=True)
@@ -112,7 +131,9 @@ def bumps(ladder: RunSet, rows: np.ndarray) -> np.ndarray:
     x, y = np.log(ladder.progress[around]), np.log(ladder.checkpoints["loss"].to_numpy()[around])
     with np.errstate(all="ignore"):
         off_line = y[1] - y[0] - (y[2] - y[0]) * (x[1] - x[0]) / (x[2] - x[0])
-    stages = ladder.stages[around]  # where the plan gives the loss a reason to jump, a jump is no spike
+    stages = ladder.stages[
+        around
+    ]  # where the plan gives the loss a reason to jump, a jump is no spike
     planned = np.where(last, stages[1] > 0, stages[0] != stages[2])
     return np.select([first | planned, last], [0.0, np.inf], np.abs(off_line))
 
@@ -121,7 +142,9 @@ def _jitter(progress: np.ndarray, log_loss: np.ndarray) -> np.ndarray:
     """Each checkpoint's distance from the line through its neighbours, scaled to one evaluation's noise."""
     x, y = progress[progress > SETTLED], log_loss[progress > SETTLED]
     share = (x[1:-1] - x[:-2]) / (x[2:] - x[:-2])
-    return (y[1:-1] - (1 - share) * y[:-2] - share * y[2:]) / np.sqrt(1 + share**2 + (1 - share) ** 2)
+    return (y[1:-1] - (1 - share) * y[:-2] - share * y[2:]) / np.sqrt(
+        1 + share**2 + (1 - share) ** 2
+    )
 
 
 def _rise(log_loss: np.ndarray, stages: np.ndarray) -> np.ndarray:
@@ -132,7 +155,9 @@ def _rise(log_loss: np.ndarray, stages: np.ndarray) -> np.ndarray:
     level = np.maximum(log_loss, np.r_[log_loss[0], log_loss[:-1]])
     around = np.where(stages[2:] == stages[:-2], np.maximum(log_loss[2:], log_loss[:-2]), np.inf)
     neighbours = np.r_[np.inf, around, np.inf][: len(log_loss)]
-    return log_loss - np.where(stages > 0, neighbours, np.r_[np.inf, np.minimum.accumulate(level)[:-1]])
+    return log_loss - np.where(
+        stages > 0, neighbours, np.r_[np.inf, np.minimum.accumulate(level)[:-1]]
+    )
 
 
 def _spread(progress: np.ndarray, count: int) -> np.ndarray:
@@ -149,7 +174,9 @@ class TrainingData:
     scaling: Scaling
     points: Points
     log_loss: np.ndarray
-    excess: np.ndarray  # log loss above the lowest; kept apart so that a simulation can hold it fixed
+    excess: (
+        np.ndarray
+    )  # log loss above the lowest; kept apart so that a simulation can hold it fixed
     rows: np.ndarray  # each point's position in the ladder's checkpoints
     spikes: np.ndarray  # positions of the checkpoints that were left out as spikes
 
@@ -159,7 +186,9 @@ def select_training_data(ladder: RunSet, known_spikes: Collection[int] = ()) -> 
     rows, sizing = reduction.kept, sizing_of(ladder)
     loss = ladder.checkpoints["loss"].to_numpy()[rows] * np.exp(reduction.shift)
     last_of_run = np.r_[np.diff(ladder.run_index[rows]) != 0, True]
-    sizes, lengths = np.array(size_and_length(ladder, sizing))[:, ladder.run_index[rows][last_of_run]]
+    sizes, lengths = np.array(size_and_length(ladder, sizing))[
+        :, ladder.run_index[rows][last_of_run]
+    ]
     scaling = Scaling(
         sizing=sizing,
         log_size=float(np.log(sizes).mean()),
@@ -173,12 +202,17 @@ def select_training_data(ladder: RunSet, known_spikes: Collection[int] = ()) -> 
     if reduction.stands_for.max() > 1:
         points = replace(points, extra={**points.extra, MERGED: reduction.stands_for - 1.0})
     scaling = replace(scaling, slope=_slope(points[last_of_run], np.log(loss[last_of_run])))
-    return TrainingData(scaling, points, np.log(loss), np.log(loss / loss.min()), rows, reduction.spikes)
+    return TrainingData(
+        scaling, points, np.log(loss), np.log(loss / loss.min()), rows, reduction.spikes
+    )
 
 
 def _slope(ends: Points, log_loss: np.ndarray) -> float:
     """The median steepness between the ends of rungs that are far apart (Theil-Sen), whichever way it goes."""
-    log_compute, fresh = ends.log_size + ends.log_tokens, ends.feature("repeats.seen") <= HARMLESS_REPEATS
+    log_compute, fresh = (
+        ends.log_size + ends.log_tokens,
+        ends.feature("repeats.seen") <= HARMLESS_REPEATS,
+    )
     apart = np.subtract.outer(log_compute, log_compute) * np.outer(fresh, fresh)
     far = apart >= max(FAR_SHARE * apart.max(), LEAST_APART)
     if not far.any():

@@ -13,7 +13,16 @@ from pydantic import Field, PositiveFloat, SerializeAsAny, ValidationError, fiel
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.model.error_models import VERSIONS, ErrorModel, ErrorSettings
 from bayes_forecast.model.laws import Law, find_law, with_terms
-from bayes_forecast.model.priors import BOUNDS, Z_90, Correlation, JointPrior, Kind, Prior, Strict, unbound
+from bayes_forecast.model.priors import (
+    BOUNDS,
+    Z_90,
+    Correlation,
+    JointPrior,
+    Kind,
+    Prior,
+    Strict,
+    unbound,
+)
 from bayes_forecast.model.terms import PARAMETERS, TERMS, default_priors
 
 if TYPE_CHECKING:
@@ -85,7 +94,10 @@ class Variant(Strict):
         """
         settings = self.model_dump()
         if floor is not None and "floor_share" in (priors or {}):
-            raise InputError("The floor is given and also has a prior on floor_share. Give only one.", "floor_twice")
+            raise InputError(
+                "The floor is given and also has a prior on floor_share. Give only one.",
+                "floor_twice",
+            )
         if floor is not None or "floor_share" in (priors or {}):
             settings["floor"] = floor
         return validated(_replaced(settings, priors or {}), f"Model {self.name!r}")
@@ -106,8 +118,12 @@ class Variant(Strict):
         """
         found, settings = find_law(law), self.model_dump()
         names = {*found.parameters, *PARAMETERS, *error_model_of(self).parameters}
-        settings["priors"] = {name: prior for name, prior in settings["priors"].items() if name in names}
-        settings["correlations"] = [pair for pair in settings["correlations"] if set(pair["between"]) <= names]
+        settings["priors"] = {
+            name: prior for name, prior in settings["priors"].items() if name in names
+        }
+        settings["correlations"] = [
+            pair for pair in settings["correlations"] if set(pair["between"]) <= names
+        ]
         settings |= {"name": law, "law": law, "law_version": 1, "terms": (), "description": ""}
         return validated(_replaced(settings, priors or {}), f"Model {law!r}")
 
@@ -125,7 +141,9 @@ def list_models() -> list[str]:
     >>> bf.list_models()[0]
     'default'
     """
-    return sorted((path.stem for path in FOLDER.glob("*.toml")), key=lambda name: (name != "default", name))
+    return sorted(
+        (path.stem for path in FOLDER.glob("*.toml")), key=lambda name: (name != "default", name)
+    )
 
 
 def model_path(model: str | Path) -> Path:
@@ -154,11 +172,15 @@ def load_model(model: ModelSource = "default") -> Variant:
     path = model_path(model)
     if not path.is_file():
         known = ", ".join(list_models())
-        raise InputError(f"{str(model)!r} is neither a file nor one of the models: {known}.", "unknown_model")
+        raise InputError(
+            f"{str(model)!r} is neither a file nor one of the models: {known}.", "unknown_model"
+        )
     try:
         settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError, OSError, RecursionError) as error:
-        raise InputError(f"{path} cannot be read as a TOML variant file: {error}.", "bad_toml") from None
+        raise InputError(
+            f"{path} cannot be read as a TOML variant file: {error}.", "bad_toml"
+        ) from None
     return validated({"name": path.stem, **settings}, str(path))
 
 
@@ -167,7 +189,9 @@ def law_of(variant: Variant) -> Law:
         message = f"Version {variant.law_version} of the law {variant.law!r} is not known here; upgrade bayes-forecast."
         raise InputError(message, "newer_format")
     if unknown := set(variant.terms) - set(TERMS):
-        raise InputError(f"The term {unknown.pop()!r} is not known here; upgrade bayes-forecast.", "newer_format")
+        raise InputError(
+            f"The term {unknown.pop()!r} is not known here; upgrade bayes-forecast.", "newer_format"
+        )
     return with_terms(find_law(variant.law), variant.terms)
 
 
@@ -175,7 +199,9 @@ def for_terms(variant: Variant, terms: tuple[str, ...]) -> Variant:
     """The variant with just these terms, whose priors are their own unless it has others."""
     if terms == variant.terms:
         return variant
-    added = {name: prior for name, prior in default_priors(terms).items() if name not in variant.priors}
+    added = {
+        name: prior for name, prior in default_priors(terms).items() if name not in variant.priors
+    }
     return variant.model_copy(update={"terms": terms, "priors": variant.priors | added})
 
 
@@ -200,25 +226,37 @@ def joint_prior(variant: Variant, lowest_loss: float) -> JointPrior:
         priors["floor_share"] = _prior(np.divide(variant.floor, lowest_loss).tolist())
     distributions = {name: priors[name] for name in kinds if priors[name].distribution}
     low, high = np.transpose(
-        [(-Z_90, Z_90) if name in distributions else unbound(kind, _ends(priors[name])) for name, kind in kinds.items()]
+        [
+            (-Z_90, Z_90) if name in distributions else unbound(kind, _ends(priors[name]))
+            for name, kind in kinds.items()
+        ]
     )
-    factor = ((high - low) / (2 * Z_90))[:, None] * np.linalg.cholesky(_correlation(variant, list(kinds)))
+    factor = ((high - low) / (2 * Z_90))[:, None] * np.linalg.cholesky(
+        _correlation(variant, list(kinds))
+    )
     return JointPrior(kinds, (low + high) / 2, factor, distributions)
 
 
 def validated(settings: Mapping[str, object], source: str, *, saved: bool = False) -> Variant:
     """Check settings against the schema and the law, naming `source` in any complaint."""
     if isinstance(number := settings.get("format"), int) and number > FORMAT:
-        raise InputError(f"{source} has the newer format {number}; upgrade bayes-forecast.", "newer_format")
+        raise InputError(
+            f"{source} has the newer format {number}; upgrade bayes-forecast.", "newer_format"
+        )
     try:
         variant = Variant.model_validate(settings)
     except ValidationError as error:
         first = error.errors()[0]
-        unknown, place = first["type"] == "extra_forbidden", first["loc"][: 1 if first["loc"][0] == "floor" else None]
+        unknown, place = (
+            first["type"] == "extra_forbidden",
+            first["loc"][: 1 if first["loc"][0] == "floor" else None],
+        )
         cause = "this key is not known" if unknown else first["msg"].removeprefix("Value error, ")
         code = "unknown_key" if unknown else "bad_variant"
         raise InputError(f"{source}, {'.'.join(map(str, place))}: {cause}.", code) from None
-    if not saved:  # a saved one was checked when it was fitted, and checking a distribution takes PyMC
+    if (
+        not saved
+    ):  # a saved one was checked when it was fitted, and checking a distribution takes PyMC
         _check(variant, kinds_of(variant), source)
     return variant
 
@@ -232,18 +270,28 @@ def _check(variant: Variant, kinds: Mapping[str, Kind], source: str) -> None:
     correlated = [name for pair in variant.correlations for name in pair.between]
     for name in (*variant.priors, *correlated):
         if name not in kinds:
-            hint = f" For the floor in the unit of the loss, give {option('floor')}." if name == "floor" else ""
+            hint = (
+                f" For the floor in the unit of the loss, give {option('floor')}."
+                if name == "floor"
+                else ""
+            )
             raise refuse(
                 f"there is no prior named {name!r}. Its priors are: {', '.join({**kinds, **PARAMETERS})}.{hint}",
                 "unknown_prior",
             )
     for name, kind in kinds.items():
         if name not in variant.priors:
-            raise refuse(f"the law {variant.law!r} needs a prior for {name!r}. Give it a range.", "missing_prior")
+            raise refuse(
+                f"the law {variant.law!r} needs a prior for {name!r}. Give it a range.",
+                "missing_prior",
+            )
         prior, (least, most) = variant.priors[name], BOUNDS[kind]
         if prior.distribution:
             if name in correlated:
-                raise refuse(f"{name} has a distribution, and only ranges can be correlated.", "bad_correlation")
+                raise refuse(
+                    f"{name} has a distribution, and only ranges can be correlated.",
+                    "bad_correlation",
+                )
             try:
                 prior.quantiles(kind)
             except ValueError as error:
@@ -285,10 +333,14 @@ def _replaced(settings: dict, priors: Priors) -> dict:
             from bayes_forecast.model.distributions import described
 
             try:
-                declared = dict(zip(("distribution", "parameters"), described(setting), strict=True))  # type: ignore[arg-type]
+                declared = dict(
+                    zip(("distribution", "parameters"), described(setting), strict=True)
+                )  # type: ignore[arg-type]
             except ValueError as error:
                 raise InputError(f"The prior for {name}: {error}.", "bad_prior") from None
-            settings["correlations"] = [pair for pair in settings["correlations"] if name not in pair["between"]]
+            settings["correlations"] = [
+                pair for pair in settings["correlations"] if name not in pair["between"]
+            ]
         else:
             declared = {"range" if np.ndim(setting) else "value": setting}
         settings["priors"][name] = declared | {"reason": USER_REASON}

@@ -13,12 +13,24 @@ import pandas as pd
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.notes import Note, listed
-from bayes_forecast.readers.assembly import Assembly, assemble, assemble_entries, assemble_launches, open_ladder_file
+from bayes_forecast.readers.assembly import (
+    Assembly,
+    assemble,
+    assemble_entries,
+    assemble_launches,
+    open_ladder_file,
+)
 from bayes_forecast.readers.cells import ROW, ColumnReader
 from bayes_forecast.readers.names import Wanted, fold, named_columns
 from bayes_forecast.readers.sources import Source, describe, open_tables, read_failures
 from bayes_forecast.readers.table import Table
-from bayes_forecast.readers.validation import build_ladder, build_live, build_scores, plan_in_entry, plan_in_table
+from bayes_forecast.readers.validation import (
+    build_ladder,
+    build_live,
+    build_scores,
+    plan_in_entry,
+    plan_in_table,
+)
 from bayes_forecast.runs.runset import EVENT_KINDS, Ladder, LiveLog, RunSet
 
 type Sources = Source | Sequence[Source]
@@ -88,7 +100,10 @@ def read_runs(
     """
     found = _ladders(source, _wanted(Wanted(metric, many=metric is not None), columns), perplexity)
     return {
-        name: replace(ladder, notes=(*ladder.notes, Note(f"Not yet a ladder. {lack}", "not_a_ladder", lack.code)))
+        name: replace(
+            ladder,
+            notes=(*ladder.notes, Note(f"Not yet a ladder. {lack}", "not_a_ladder", lack.code)),
+        )
         if lack
         else ladder
         for name, (ladder, lack) in found.items()
@@ -117,7 +132,9 @@ def read_live(
     columns: Columns = None,
 ) -> LiveLog:
     """Read a running hero's log, or a list of its launches. Without a `metric`, `expected` picks among several."""
-    assembly = _live(source, _wanted(Wanted(metric, expected=expected, purpose="live"), columns), perplexity)
+    assembly = _live(
+        source, _wanted(Wanted(metric, expected=expected, purpose="live"), columns), perplexity
+    )
     return build_live(assembly, assembly.metrics[0])
 
 
@@ -125,7 +142,9 @@ def read_lives(
     source: Sources, *, metric: str, perplexity: bool = False, columns: Columns = None
 ) -> dict[str, LiveLog]:
     """Read a running hero's log for each metric that matches a glob."""
-    assembly = _live(source, _wanted(Wanted(metric, many=True, purpose="live"), columns), perplexity)
+    assembly = _live(
+        source, _wanted(Wanted(metric, many=True, purpose="live"), columns), perplexity
+    )
     return {name: build_live(assembly, name) for name in assembly.metrics}
 
 
@@ -137,8 +156,16 @@ def read_scores(
     Restarts are resolved and steps become tokens as for a loss, but any finite value stands. Where nothing
     matches, the table is empty.
     """
-    wanted = Wanted(patterns[0], many=True, scores=True, also=tuple(patterns[1:]), purpose="live" if live else "ladder")
-    wanted = replace(wanted, columns=tuple(pair for pair in named_columns(columns) if pair[0] != "loss"))
+    wanted = Wanted(
+        patterns[0],
+        many=True,
+        scores=True,
+        also=tuple(patterns[1:]),
+        purpose="live" if live else "ladder",
+    )
+    wanted = replace(
+        wanted, columns=tuple(pair for pair in named_columns(columns) if pair[0] != "loss")
+    )
     try:
         assembly = _live(source, wanted, False) if live else _rungs(source, wanted, False)[0]
     except InputError as problem:
@@ -165,10 +192,17 @@ def read_events(source: Source) -> pd.DataFrame:
         reader = ColumnReader(table, numbers=[step], counts=[step], labels=[event, kind])
         arrays = reader.whole()
     steps = arrays[step].astype(float)
-    names, kinds = (np.array(list(reader.texts[column]), object)[arrays[column]] for column in (event, kind))
+    names, kinds = (
+        np.array(list(reader.texts[column]), object)[arrays[column]] for column in (event, kind)
+    )
     for row, at, text in zip(arrays[ROW], steps, kinds, strict=True):
         if not (at >= 0 and at.is_integer()):
-            raise reader.refusal(row, step, "give the event's step as a whole number without separators.", "bad_value")
+            raise reader.refusal(
+                row,
+                step,
+                "give the event's step as a whole number without separators.",
+                "bad_value",
+            )
         if fold(text) not in EVENT_KINDS:
             cause = f"{text[:60]!r} is not a kind. Use one of {', '.join(EVENT_KINDS)}."
             raise reader.refusal(row, kind, cause, "bad_value")
@@ -183,12 +217,17 @@ def read_text_table(source: Source, known: Sequence[str]) -> pd.DataFrame:
     """
     with read_failures(describe(source)):
         table = _one_table(source, Wanted(also=tuple(known), purpose="events"))
-        reader = ColumnReader(table, labels=[position for position, name in enumerate(table.header) if name])
+        reader = ColumnReader(
+            table, labels=[position for position, name in enumerate(table.header) if name]
+        )
         arrays = reader.whole()
     cells = {}
     for position in reader.texts:
         values = reader.values(position)
-        texts = [value if isinstance(value, str) else "" if np.isnan(value) else f"{value:.15g}" for value in values]
+        texts = [
+            value if isinstance(value, str) else "" if np.isnan(value) else f"{value:.15g}"
+            for value in values
+        ]
         cells[table.header[position]] = np.array(texts, object)[arrays[position]]
     return pd.DataFrame(cells, index=arrays[ROW], dtype=str)
 
@@ -196,7 +235,9 @@ def read_text_table(source: Source, known: Sequence[str]) -> pd.DataFrame:
 def _one_table(source: Source, wanted: Wanted) -> Table:
     tables = open_tables(source, wanted)
     if len(tables) != 1:
-        raise InputError(f"{describe(source)} is not one table. Name a single file.", code="unknown_format")
+        raise InputError(
+            f"{describe(source)} is not one table. Name a single file.", code="unknown_format"
+        )
     return tables[0]
 
 
@@ -216,7 +257,9 @@ def _rungs(source: Source, wanted: Wanted, perplexity: bool) -> tuple[Assembly, 
     return replace(assembly, perplexity=perplexity or file.perplexity), hero
 
 
-def _ladders(source: Source, wanted: Wanted, perplexity: bool) -> dict[str, tuple[Ladder, InputError | None]]:
+def _ladders(
+    source: Source, wanted: Wanted, perplexity: bool
+) -> dict[str, tuple[Ladder, InputError | None]]:
     assembly, hero = _rungs(source, wanted, perplexity)
     built = {metric: build_ladder(assembly, metric) for metric in assembly.metrics}
     return {metric: (replace(ladder, hero=hero), lack) for metric, (ladder, lack) in built.items()}
@@ -228,13 +271,19 @@ def _live(source: Sources, wanted: Wanted, perplexity: bool) -> Assembly:
         raise InputError("The list of logs is empty. Give at least one.", code="no_rows")
     files = [opened for opened in map(open_ladder_file, sources) if opened]
     if not files:
-        assembly = assemble(sources[0], wanted) if len(sources) == 1 else assemble_launches(sources, wanted)
+        assembly = (
+            assemble(sources[0], wanted)
+            if len(sources) == 1
+            else assemble_launches(sources, wanted)
+        )
         return replace(assembly, perplexity=perplexity)
     path, file = files[0]
     if len(sources) > 1 or not file.hero or not file.hero.source:
         message = f"{path} must name the live logs itself. List them all as the `source` of its [hero] section."
         raise InputError(message, code="bad_ladder_file")
-    return replace(assemble_entries(path, file, [file.hero], wanted), perplexity=perplexity or file.perplexity)
+    return replace(
+        assemble_entries(path, file, [file.hero], wanted), perplexity=perplexity or file.perplexity
+    )
 
 
 def _fittable(ladder: Ladder, lack: InputError | None) -> Ladder:

@@ -41,7 +41,9 @@ BENCHMARKS = {
     "humaneval": (0.0, 164),
     "mbpp": (0.0, 500),
 }
-_FILLER = re.compile(r"eval|downstream|acc|accuracy|norm|len|none|openai|test|val|exact|match|err|error|\d*shot|\d")
+_FILLER = re.compile(
+    r"eval|downstream|acc|accuracy|norm|len|none|openai|test|val|exact|match|err|error|\d*shot|\d"
+)
 
 
 def recognise(name: str) -> tuple[float | None, int | None]:

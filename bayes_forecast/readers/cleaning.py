@@ -14,7 +14,8 @@ from bayes_forecast.readers.table import Segment
 from bayes_forecast.runs.columns import Plan
 
 POINT = np.dtype(
-    [(name, float) for name in ("step", "tokens", "lr", "time", "loss")] + [("row", np.int32), ("segment", np.int32)]
+    [(name, float) for name in ("step", "tokens", "lr", "time", "loss")]
+    + [("row", np.int32), ("segment", np.int32)]
 )
 _STORED_INFINITY = 3.4e38  # MLflow stores infinity as the largest float; this is float32's
 _DIVERGED = 1.25  # times the run's best loss
@@ -87,11 +88,15 @@ class Tally:
         for code, runs in self._counts.items():
             shares = listed((f"{name}: {count:,}" for name, count in runs.items() if name), 6)
             place = f"{shares}{'; ' * bool(shares)}{'first ' * (runs.total() > 1)}at {self._first[code]}"
-            notes.append(Note(f"{_SENTENCES[code].format(counted(runs.total(), 'point'))} ({place}).", code))
+            notes.append(
+                Note(f"{_SENTENCES[code].format(counted(runs.total(), 'point'))} ({place}).", code)
+            )
         return notes
 
 
-def clean(run: Run, metric: str, tally: Tally, *, live: bool = False, is_loss: bool = True) -> np.ndarray:
+def clean(
+    run: Run, metric: str, tally: Tally, *, live: bool = False, is_loss: bool = True
+) -> np.ndarray:
     """The run's points in order, with tokens where known. A failed one has an infinite or zero loss.
 
     In a `live` log, a table's blank rows after the last loss follow, with a NaN loss.
@@ -109,7 +114,11 @@ def clean(run: Run, metric: str, tally: Tally, *, live: bool = False, is_loss: b
         rows = _in_write_order(run, _drop_unplaced(run, rows, axis, tally), axis, tally)
         rows = tally.drop("rolled_back", run, rows, _purged(run, rows, axis))
     is_blank = np.isnan(rows["loss"])
-    points = _resolve(run, rows, axis, tally) if axis else _final_loss(run, metric, rows[~is_blank], tally)
+    points = (
+        _resolve(run, rows, axis, tally)
+        if axis
+        else _final_loss(run, metric, rows[~is_blank], tally)
+    )
     if is_blank.any():
         gaps = rows[is_blank & (blanks != "other series")[rows["segment"]]]
         ahead = np.zeros(len(gaps), bool)
@@ -199,7 +208,9 @@ def _is_shuffled(positions: np.ndarray) -> bool:
     backwards = int((np.diff(positions) < 0).sum())
     if backwards and (np.diff(positions) <= 0).all():
         return True
-    return backwards >= max(2, len(positions) / 4) and len(np.unique(positions)) > 0.9 * len(positions)
+    return backwards >= max(2, len(positions) / 4) and len(np.unique(positions)) > 0.9 * len(
+        positions
+    )
 
 
 def _points(run: Run, index: int, metric: str) -> np.ndarray:
@@ -209,7 +220,11 @@ def _points(run: Run, index: int, metric: str) -> np.ndarray:
         points[name] = segment.axes.get(name, np.nan)
     if "tokens" not in segment.axes and "samples" in segment.axes:
         points["tokens"] = segment.axes["samples"] * run.plan.get("sequence_length", np.nan)
-    points["loss"], points["row"], points["segment"] = segment.metrics.get(metric, np.nan), segment.rows, index
+    points["loss"], points["row"], points["segment"] = (
+        segment.metrics.get(metric, np.nan),
+        segment.rows,
+        index,
+    )
     return points
 
 
@@ -229,8 +244,12 @@ def _axis(run: Run, rows: np.ndarray) -> str | None:
     is_logged = ~np.isnan(rows["loss"])
     counts = is_logged if is_logged.any() else ~is_logged
     steps, tokens = ((counts & ~np.isnan(rows[name])).sum() for name in ("step", "tokens"))
-    if 0 < steps < counts.sum() and tokens and "batch_tokens" in run.plan:  # some rows give one, some the other
-        rows["tokens"] = np.where(np.isnan(rows["tokens"]), tokens_at(rows["step"], run.plan), rows["tokens"])
+    if (
+        0 < steps < counts.sum() and tokens and "batch_tokens" in run.plan
+    ):  # some rows give one, some the other
+        rows["tokens"] = np.where(
+            np.isnan(rows["tokens"]), tokens_at(rows["step"], run.plan), rows["tokens"]
+        )
         return "tokens"
     return "tokens" if tokens > steps else "step" if steps else None
 
@@ -276,7 +295,9 @@ def _purged(run: Run, rows: np.ndarray, axis: str) -> np.ndarray:
             purged[:before] |= rows["step"][:before] >= step
         logged = np.flatnonzero(~np.isnan(rows["loss"][start:end])) if start else np.empty(0, int)
         if len(logged):
-            resumed = _replayed_from(rows[axis][start - 1], rows[axis][start : start + logged[0] + 1])
+            resumed = _replayed_from(
+                rows[axis][start - 1], rows[axis][start : start + logged[0] + 1]
+            )
             purged[:start] |= rows[axis][:start] >= resumed
     return purged
 
@@ -289,15 +310,21 @@ def _resolve(run: Run, rows: np.ndarray, axis: str, tally: Tally) -> np.ndarray:
     if (points[axis][1:] == 0).any() and points[axis].any():
         # A restart from step 0 begins with an untrained loss; validate() on a new trainer logs a trained one there.
         first = int(np.argmax(points[axis] > 0))
-        is_last = np.append(points[axis][1:] == 0, True) | (np.append(points[axis][1:], 0) > points[axis][first])
+        is_last = np.append(points[axis][1:] == 0, True) | (
+            np.append(points[axis][1:], 0) > points[axis][first]
+        )
         is_late = (np.arange(len(points)) > first) & (points[axis] == 0) & is_last
         is_late &= (points["loss"] > 0) & (points["loss"] <= points["loss"][first])
         points = tally.drop("late_evaluation", run, points, is_late)
-    points = tally.drop("repeated_checkpoint", run, points, np.append(np.diff(points[axis]) == 0, False))
+    points = tally.drop(
+        "repeated_checkpoint", run, points, np.append(np.diff(points[axis]) == 0, False)
+    )
     last, since = points[axis][-1], rows[axis][logged[-1] + 1 :]
     # A table's blank rows are plans, not things written.
     is_catching_up = run.segments[-1].blanks != "checkpoints" and len(since) and since[-1] < last
-    stands = surviving(points[axis]) & (points[axis] < (_replayed_from(last, since) if is_catching_up else np.inf))
+    stands = surviving(points[axis]) & (
+        points[axis] < (_replayed_from(last, since) if is_catching_up else np.inf)
+    )
     return tally.drop("rolled_back", run, points, ~stands)
 
 
@@ -311,7 +338,9 @@ def _final_loss(run: Run, metric: str, points: np.ndarray, tally: Tally) -> np.n
     return tally.drop("repeated_checkpoint", run, points, np.arange(len(points)) < len(points) - 1)
 
 
-def _fill_from_other_rows(run: Run, name: str, points: np.ndarray, rows: np.ndarray, tally: Tally) -> None:
+def _fill_from_other_rows(
+    run: Run, name: str, points: np.ndarray, rows: np.ndarray, tally: Tally
+) -> None:
     """Trainers log tokens, the time and the learning rate in records of their own, and not at every step."""
     missing = np.isnan(points[name])
     if name == "time":
@@ -339,5 +368,7 @@ def _count_tokens(run: Run, points: np.ndarray, tally: Tally) -> None:
         # Being one step apart only means that the log counts its steps from 0.
         disagree = gap > np.maximum(0.01 * counted_up, 1.5 * run.plan["batch_tokens"])
         tally.count("tokens_overruled", run, points[disagree])
-        replaced |= ~np.isnan(counted_up) if disagree.any() else gap < 1e-6 * counted_up  # float32's rounding
+        replaced |= (
+            ~np.isnan(counted_up) if disagree.any() else gap < 1e-6 * counted_up
+        )  # float32's rounding
     points["tokens"][replaced] = counted_up[replaced]

@@ -34,19 +34,29 @@ FORMAT = 1
 FILL_IN = "FILL IN"
 GUESS = "GUESS"
 _SAME_LENGTHS = (("total_tokens", "total_steps"), ("warmup_tokens", "warmup_steps"))
-_SCHEDULE_KEYS = ("schedule", "warmup_tokens", "warmup_steps", "final_lr_fraction", "decay_fraction")
+_SCHEDULE_KEYS = (
+    "schedule",
+    "warmup_tokens",
+    "warmup_steps",
+    "final_lr_fraction",
+    "decay_fraction",
+)
 
 
 def _number(value: object, info: ValidationInfo) -> float:
     number = parse_number(str(value))
-    role = {"from_step": "step", "tokens": "batch_tokens"}.get(info.field_name or "", info.field_name or "")
+    role = {"from_step": "step", "tokens": "batch_tokens"}.get(
+        info.field_name or "", info.field_name or ""
+    )
     if problem := out_of_range(role, np.array([number])):
         raise ValueError(problem[1])
     return number
 
 
 Number = Annotated[float, BeforeValidator(_number)]
-Checked = Annotated[str, BeforeValidator(lambda value, info: checked_setting(info.field_name, value))]
+Checked = Annotated[
+    str, BeforeValidator(lambda value, info: checked_setting(info.field_name, value))
+]
 Name = Annotated[str, AfterValidator(tidy_text)]
 _ONE_OR_MORE = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 Texts = Annotated[list[str], _ONE_OR_MORE]
@@ -82,9 +92,13 @@ class Settings(_Strict):
     total_tokens: Number | None = None
     total_steps: Number | None = None
     total_flops: Number | None = None
-    batch_tokens: Annotated[list[Stage], BeforeValidator(_stages), Field(min_length=1)] | None = None
+    batch_tokens: Annotated[list[Stage], BeforeValidator(_stages), Field(min_length=1)] | None = (
+        None
+    )
     sequence_length: Number | None = None
-    schedule: Annotated[str, BeforeValidator(lambda value: parse_schedule(str(value)))] | None = None
+    schedule: Annotated[str, BeforeValidator(lambda value: parse_schedule(str(value)))] | None = (
+        None
+    )
     warmup_tokens: Number | None = None
     warmup_steps: Number | None = None
     final_lr_fraction: Number | None = None
@@ -104,15 +118,24 @@ class Settings(_Strict):
             if set(pair) <= self.model_fields_set:
                 raise ValueError(f"give {pair[0]} or {pair[1]}, not both.")
         if taken := sorted(set(self.extra) & {*PLAN_ROLES, "run", "step", "tokens", "lr", "loss"}):
-            raise ValueError(f"{taken[0]} is not an extra column. Give it as a key of its own, or rename it.")
+            raise ValueError(
+                f"{taken[0]} is not an extra column. Give it as a key of its own, or rename it."
+            )
         starts = [stage.from_step for stage in self.batch_tokens or ()]
         if (starts and starts[0] > 1) or any(early >= late for early, late in pairwise(starts)):
-            raise ValueError("the stages of batch_tokens must start at from_step = 0 and be in order.")
+            raise ValueError(
+                "the stages of batch_tokens must start at from_step = 0 and be in order."
+            )
         return self
 
     def over(self, defaults: "Settings") -> Self:
         given = set(self.model_fields_set)
-        given.update(key for pair in (*_SAME_LENGTHS, ("unique_tokens", "epochs")) if given & set(pair) for key in pair)
+        given.update(
+            key
+            for pair in (*_SAME_LENGTHS, ("unique_tokens", "epochs"))
+            if given & set(pair)
+            for key in pair
+        )
         if self.phases or self.forked_from:
             given.update(_SCHEDULE_KEYS if self.phases else ("schedule", "phases"))
         if self.schedule:
@@ -122,10 +145,16 @@ class Settings(_Strict):
         return self.model_copy(update=update)
 
     def named_columns(self) -> dict[str, str]:
-        return self.columns | {role: key for role, key in (("step", self.step_key), ("tokens", self.tokens_key)) if key}
+        return self.columns | {
+            role: key for role, key in (("step", self.step_key), ("tokens", self.tokens_key)) if key
+        }
 
     def plan(self) -> Plan:
-        plan = {key: value for key in (*PLAN_ROLES, "first_step") if (value := getattr(self, key)) is not None}
+        plan = {
+            key: value
+            for key in (*PLAN_ROLES, "first_step")
+            if (value := getattr(self, key)) is not None
+        }
         if self.batch_tokens:
             plan["batch_ramp"] = [(stage.from_step, stage.tokens) for stage in self.batch_tokens]
             plan["batch_tokens"] = self.batch_tokens[-1].tokens
@@ -181,7 +210,9 @@ def read_ladder_file(path: Path) -> LadderFile:
     except ValidationError as problem:
         errors = sorted(problem.errors(), key=lambda error: error["type"] != "extra_forbidden")
         code = "unknown_key" if errors[0]["type"] == "extra_forbidden" else "bad_ladder_file"
-        raise InputError(without_credentials(f"{path}, {_explain(document, dict(errors[0]))}"), code=code) from None
+        raise InputError(
+            without_credentials(f"{path}, {_explain(document, dict(errors[0]))}"), code=code
+        ) from None
     names = [run.name for run in parsed.runs]
     if len(set(names)) < len(names):
         raise InputError(
@@ -195,7 +226,10 @@ def read_ladder_file(path: Path) -> LadderFile:
 
 def _refuse_unfilled(path: Path, document: dict[str, Any]) -> None:
     runs = document["runs"] if isinstance(document.get("runs"), list) else []
-    sections = [("the first lines", document), *((f"[{key}]", document.get(key)) for key in ("defaults", "hero"))]
+    sections = [
+        ("the first lines", document),
+        *((f"[{key}]", document.get(key)) for key in ("defaults", "hero")),
+    ]
     sections += [(f"run {run.get('name')!r}", run) for run in runs if isinstance(run, dict)]
     unfilled = [
         f"{key} in {label}"
@@ -212,15 +246,28 @@ def _refuse_unfilled(path: Path, document: dict[str, Any]) -> None:
 def _explain(document: dict[str, Any], error: dict[str, Any]) -> str:
     keys = [key for key in error["loc"] if isinstance(key, str)]
     place = f"key {'.'.join(keys)!r}"
-    if keys[0] == "runs" and len(error["loc"]) > 1 and isinstance(run := document["runs"][error["loc"][1]], dict):
-        place = f"run {run.get('name', error['loc'][1] + 1)!r}" + f", key {'.'.join(keys[1:])!r}" * (len(keys) > 1)
+    if (
+        keys[0] == "runs"
+        and len(error["loc"]) > 1
+        and isinstance(run := document["runs"][error["loc"][1]], dict)
+    ):
+        place = (
+            f"run {run.get('name', error['loc'][1] + 1)!r}"
+            + f", key {'.'.join(keys[1:])!r}" * (len(keys) > 1)
+        )
     elif keys == ["runs"]:
         return f"{place}: start each run with a line [[runs]], and give it a name."
     if error["type"] == "extra_forbidden":
-        sections: dict[str, type[BaseModel]] = {"runs": RunEntry, "hero": HeroEntry, "defaults": Settings}
+        sections: dict[str, type[BaseModel]] = {
+            "runs": RunEntry,
+            "hero": HeroEntry,
+            "defaults": Settings,
+        }
         section = LadderFile if len(keys) == 1 else Stage if len(keys) > 2 else sections[keys[0]]
         close = difflib.get_close_matches(keys[-1].lower(), section.model_fields, 1)
-        advice = f"Did you mean {close[0]!r}?" if close else f"Use: {', '.join(section.model_fields)}."
+        advice = (
+            f"Did you mean {close[0]!r}?" if close else f"Use: {', '.join(section.model_fields)}."
+        )
         return f"{place}: there is no such key here. {advice}"
     if error["type"] == "missing":
         return f"{place}: it is missing. Add it."

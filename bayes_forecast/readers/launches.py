@@ -15,7 +15,9 @@ type Curve = tuple[np.ndarray, np.ndarray]  # positions and losses
 
 _MOST_OVERLAP = 0.25  # of the whole span, between launches of one run
 _MOST_JUMP = 0.1  # in loss, from one launch to the next
-_MOST_RESUMED_JUMP = 0.25  # the same, where the steps alone show that the launch was resumed from something
+_MOST_RESUMED_JUMP = (
+    0.25  # the same, where the steps alone show that the launch was resumed from something
+)
 _MOST_REPEAT_GAP = 0.02  # in loss, between two attempts at one run
 
 
@@ -29,7 +31,9 @@ def oldest_first(segments: Sequence[Segment], metric: str) -> list[Segment]:
 
 def are_one_run(segments: Sequence[Segment], metric: str) -> bool:
     """Whether differently named segments take over from one another, in steps and in loss."""
-    curves = [curve for curve in (_curve([segment], metric) for segment in segments) if len(curve[0])]
+    curves = [
+        curve for curve in (_curve([segment], metric) for segment in segments) if len(curve[0])
+    ]
     curves.sort(key=lambda curve: curve[0][0])
     if _are_told_apart(segments) or max((len(x) for x, _ in curves), default=0) < 2:
         return False
@@ -52,15 +56,25 @@ def part_versions(segments: list[Segment], metrics: list[str], notes: list[Note]
     for version, parts in versions.items():
         steps, trained = steps_of(parts), [chain for chain in chains if len(steps_of(chain)) > 1]
         is_dated = "version_" not in version
-        if not is_dated and len(steps) < 2 and any(steps.max(initial=0) <= steps_of(chain)[-1] for chain in trained):
+        if (
+            not is_dated
+            and len(steps) < 2
+            and any(steps.max(initial=0) <= steps_of(chain)[-1] for chain in trained)
+        ):
             notes.append(
-                Note(f"Left out {version}, which logged one step only, as validate() does.", "evaluation_only")
+                Note(
+                    f"Left out {version}, which logged one step only, as validate() does.",
+                    "evaluation_only",
+                )
             )
             continue
         curve = _curve(parts, metrics[0])
         chain = _resumed(parts[0].table, steps, curve, trained, metrics[0])
         if not chain and is_dated:  # begun again from nothing, a run goes as it did before
-            chain = next((chain for chain in reversed(chains) if _repeats(_curve(chain, metrics[0]), curve)), [])
+            chain = next(
+                (chain for chain in reversed(chains) if _repeats(_curve(chain, metrics[0]), curve)),
+                [],
+            )
         if chain:
             chain += parts
         else:
@@ -68,8 +82,14 @@ def part_versions(segments: list[Segment], metrics: list[str], notes: list[Note]
     if len(chains) == 1:
         return chains[0]
     names = [f"{chain[0].name}/{chain[0].table.version}".strip("/") for chain in chains]
-    notes.append(Note(f"Took {listed(names, 12)} as different runs: none continues another.", "split_runs"))
-    return [replace(segment, name=name) for name, chain in zip(names, chains, strict=True) for segment in chain]
+    notes.append(
+        Note(f"Took {listed(names, 12)} as different runs: none continues another.", "split_runs")
+    )
+    return [
+        replace(segment, name=name)
+        for name, chain in zip(names, chains, strict=True)
+        for segment in chain
+    ]
 
 
 def in_order(orders: list[list[list[Segment]]], metric: str) -> list[list[Segment]]:
@@ -92,7 +112,9 @@ def in_order(orders: list[list[list[Segment]]], metric: str) -> list[list[Segmen
 
 def steps_of(segments: Sequence[Segment]) -> np.ndarray:
     """The distinct steps of any series."""
-    steps = np.unique(np.concatenate([segment.axes.get("step", np.empty(0)) for segment in segments]))
+    steps = np.unique(
+        np.concatenate([segment.axes.get("step", np.empty(0)) for segment in segments])
+    )
     return steps[~np.isnan(steps)]
 
 
@@ -103,22 +125,29 @@ def begin_apart(histories: Sequence[Sequence[Segment]], metric: str) -> bool:
 
 
 def _are_told_apart(segments: Sequence[Segment]) -> bool:
-    settings = {(key, value) for s in segments for key, value in s.extras.items() if value == value != ""}
+    settings = {
+        (key, value) for s in segments for key, value in s.extras.items() if value == value != ""
+    }
     return (
         any(s.plan or s.table.version or s.table.stands_alone for s in segments)
         or len({size_in_name(segment.name) for segment in segments} - {0}) > 1
-        or _conflict({(key, value) for key, value in settings if key == "recipe" or is_model_size(key)})
+        or _conflict(
+            {(key, value) for key, value in settings if key == "recipe" or is_model_size(key)}
+        )
     )
 
 
-def _resumed(table: Table, steps: np.ndarray, curve: Curve, chains: list[list[Segment]], metric: str) -> list[Segment]:
+def _resumed(
+    table: Table, steps: np.ndarray, curve: Curve, chains: list[list[Segment]], metric: str
+) -> list[Segment]:
     """The chain of launches whose steps and loss this one takes up best, if any."""
     if not len(steps) or (len(steps) > 1 and steps[0] < 1.5 * np.median(np.diff(steps))):
         return []
     jumps = [
         (_jump(_curve(chain, metric), curve), chain)
         for chain in reversed(chains)
-        if steps_of(chain)[0] < steps[0] and not _conflict(chain[-1].table.architecture | table.architecture)
+        if steps_of(chain)[0] < steps[0]
+        and not _conflict(chain[-1].table.architecture | table.architecture)
     ]
     jump, chain = min(jumps, key=lambda pair: pair[0], default=(np.inf, []))
     return chain if jump <= _MOST_RESUMED_JUMP else []
@@ -153,7 +182,9 @@ def _jump(earlier: Curve, later: Curve) -> float:
     middle = last // 2
     trend = 1.0
     if 0 < x[middle] < x[last]:
-        trend = min(loss[last] / loss[middle], 1) ** (np.log(next_x[0] / x[last]) / np.log(x[last] / x[middle]))
+        trend = min(loss[last] / loss[middle], 1) ** (
+            np.log(next_x[0] / x[last]) / np.log(x[last] / x[middle])
+        )
     return float(np.abs(next_loss[0] / np.array([*levels, trend * loss[last]]) - 1).min())
 
 

@@ -9,7 +9,14 @@ import pandas as pd
 
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.notes import Note, counted, listed
-from bayes_forecast.readers.cells import ROW, WITNESSED, Arrays, ColumnReader, holds_only_words, is_blank
+from bayes_forecast.readers.cells import (
+    ROW,
+    WITNESSED,
+    Arrays,
+    ColumnReader,
+    holds_only_words,
+    is_blank,
+)
 from bayes_forecast.readers.names import (
     AXES,
     LABELS,
@@ -25,7 +32,14 @@ from bayes_forecast.readers.names import (
     role_of,
 )
 from bayes_forecast.readers.plans import out_of_range, parse_schedule
-from bayes_forecast.readers.table import MAX_EXTRA_COLUMNS, MAX_RUNS, Segment, Table, check_run_count, witnesses
+from bayes_forecast.readers.table import (
+    MAX_EXTRA_COLUMNS,
+    MAX_RUNS,
+    Segment,
+    Table,
+    check_run_count,
+    witnesses,
+)
 from bayes_forecast.runs.columns import PLAN_TEXTS, Plan, checked_setting
 from bayes_forecast.runs.numbers import format_count
 
@@ -40,7 +54,9 @@ _PANEL_COLUMN = re.compile(r"(?P<run>.+) - (?P<metric>.+?)(?P<band>__MIN|__MAX)?
 _NOT_RUNS = re.compile(
     r"_.*|epoch|(wall)?time(stamp)?|date|index|unnamed\d+|.*(acc|accuracy|norm|mfu|throughput|reward|score)"
 )
-_REMARKS = re.compile(r"(note|remark|comment|description|url|link|path|user|owner|tag)s?|created(at)?|runtime")
+_REMARKS = re.compile(
+    r"(note|remark|comment|description|url|link|path|user|owner|tag)s?|created(at)?|runtime"
+)
 _EVALUATION = re.compile(r"e?val|test|dev")
 _LAUNCH_COLUMN = re.compile(r".*(rank|attempt|launch|restart|job|host|gpu|worker|epoch|version).*")
 
@@ -125,14 +141,20 @@ class LongLayout:
                 blanks=self._meaning_of_blanks(),
                 plan=self._plan(name, own, texts),
                 extras=extra,
-                reach=_reach(axes, own, measured, in_order=order != "table") if self.wanted.purpose == "live" else {},
+                reach=_reach(axes, own, measured, in_order=order != "table")
+                if self.wanted.purpose == "live"
+                else {},
             )
             segments.append(segment)
         return segments
 
     def _read(self, losses: list[int]) -> None:
         table, roles = self.table, self.roles
-        others = {} if table.is_log else {at: name for at, name in self.others.items() if at not in losses}
+        others = (
+            {}
+            if table.is_log
+            else {at: name for at, name in self.others.items() if at not in losses}
+        )
         seen = witnesses(others.values()) if self.wanted.purpose == "live" else []
         unread = {
             position: name
@@ -141,7 +163,9 @@ class LongLayout:
             and not re.fullmatch(r"epoch|index|unnamed\d+", fold(name))
         }
         self.unread = list(unread.values())
-        extras = [position for position, name in unread.items() if not _REMARKS.fullmatch(fold(name))]
+        extras = [
+            position for position, name in unread.items() if not _REMARKS.fullmatch(fold(name))
+        ]
         self.reader = ColumnReader(
             table,
             numbers=[position for role, position in roles.items() if role not in (*LABELS, "time")],
@@ -158,7 +182,9 @@ class LongLayout:
             codes = self._column("run")
             label = self._texts("run")[codes[-1]]
             if is_summary(label) and (codes == codes[-1]).sum() == 1:
-                self._note(f"Left out the last row of {table.origin}, labelled {label!r}.", "totals_row")
+                self._note(
+                    f"Left out the last row of {table.origin}, labelled {label!r}.", "totals_row"
+                )
                 self._keep(slice(-1))
         self._drop_unfinished_summaries()
 
@@ -175,7 +201,9 @@ class LongLayout:
         return list(self.reader.texts[self.roles[role]]) if role in self.roles else []
 
     def _varies(self, *roles: str) -> bool:
-        return any(pd.Series(self._column(role)).nunique() > 1 for role in roles if role in self.roles)
+        return any(
+            pd.Series(self._column(role)).nunique() > 1 for role in roles if role in self.roles
+        )
 
     def _metric_values(self, metrics: list[str]) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """Each metric's column, and the rows in which anything at all was measured."""
@@ -195,7 +223,9 @@ class LongLayout:
                 for code, name in enumerate(self._texts("metric"))
                 if name in metrics
             }
-        measured = np.full(len(self.arrays[ROW]), self.table.is_log) | (self.arrays.get(WITNESSED, 0) > 0)
+        measured = np.full(len(self.arrays[ROW]), self.table.is_log) | (
+            self.arrays.get(WITNESSED, 0) > 0
+        )
         for position in self.reader.losses:
             measured |= ~np.isnan(self.arrays[position])
         return values, measured
@@ -203,9 +233,16 @@ class LongLayout:
     def _drop_unfinished_summaries(self) -> None:
         """W&B's runs table gives a run's last loss, which is final only if the run finished."""
         states = [state.lower() for state in self._texts("state")]
-        if not _WANDB_STATES & set(states) or not self.wanted.losses or not self._one_row_each() or self._has_curves():
+        if (
+            not _WANDB_STATES & set(states)
+            or not self.wanted.losses
+            or not self._one_row_each()
+            or self._has_curves()
+        ):
             return
-        unfinished = np.array([state not in ("finished", "") for state in states])[self._column("state")]
+        unfinished = np.array([state not in ("finished", "") for state in states])[
+            self._column("state")
+        ]
         if unfinished.any():
             rows = listed(self.arrays[ROW][unfinished], 12)
             self._note(
@@ -217,7 +254,10 @@ class LongLayout:
 
     def _has_curves(self) -> bool:
         """Whether the columns can place a row part of the way through its run."""
-        return bool({"total_tokens", "total_steps"} & set(self.roles) and {"tokens", "step"} & set(self.roles))
+        return bool(
+            {"total_tokens", "total_steps"} & set(self.roles)
+            and {"tokens", "step"} & set(self.roles)
+        )
 
     def _one_row_each(self) -> bool:
         if {"runtime", "created"} <= set(map(fold, self.table.header)):
@@ -232,16 +272,25 @@ class LongLayout:
             self.roles.setdefault("tokens", self.roles.pop("total_tokens"))
         if self._varies("total_flops"):
             name = self.table.header[self.roles.pop("total_flops")]
-            self._note(f"Left out {name!r}, which counts up rather than give the planned compute.", "running_count")
+            self._note(
+                f"Left out {name!r}, which counts up rather than give the planned compute.",
+                "running_count",
+            )
 
     def _check_ranges(self) -> None:
         for role, position in self.roles.items():
-            problem = None if role in (*LABELS, "time") else out_of_range(role, self.arrays[position])
+            problem = (
+                None if role in (*LABELS, "time") else out_of_range(role, self.arrays[position])
+            )
             if problem:
-                raise self.reader.refusal(self.arrays[ROW][problem[0]], position, problem[1], "bad_value")
+                raise self.reader.refusal(
+                    self.arrays[ROW][problem[0]], position, problem[1], "bad_value"
+                )
         if "step" in self.roles and (split := self._column("step") % 1 > 0).any():
             cause = f"{self._column('step')[split][0]:g} is not a whole step. Write it without separators."
-            raise self.reader.refusal(self.arrays[ROW][split][0], self.roles["step"], cause, "bad_value")
+            raise self.reader.refusal(
+                self.arrays[ROW][split][0], self.roles["step"], cause, "bad_value"
+            )
 
     def _refuse_steps_by_epoch(self, runs: np.ndarray) -> None:
         """A step that falls as the epoch rises is no rollback, and the log does not say how long an epoch is."""
@@ -256,13 +305,22 @@ class LongLayout:
             read = ColumnReader(self.table, numbers=[position]).whole()
         except InputError:
             return
-        epochs = pd.Series(read[position]).groupby(read[ROW]).first().reindex(self.arrays[ROW]).ffill().to_numpy()
+        epochs = (
+            pd.Series(read[position])
+            .groupby(read[ROW])
+            .first()
+            .reindex(self.arrays[ROW])
+            .ffill()
+            .to_numpy()
+        )
         for index in back[epochs[back + 1] > epochs[back]][:1]:
             cause = (
                 f"the step falls from {steps[index]:,.0f} to {steps[index + 1]:,.0f} as the epoch rises, so it is "
                 "counted within each epoch. Give the steps since the start of the run."
             )
-            raise self.reader.refusal(self.arrays[ROW][index + 1], self.roles["step"], cause, "steps_by_epoch")
+            raise self.reader.refusal(
+                self.arrays[ROW][index + 1], self.roles["step"], cause, "steps_by_epoch"
+            )
 
     def _parse_texts(self, role: str) -> tuple[np.ndarray, list[object]]:
         """A plan's text column as indices, NaN for a blank, into its distinct values."""
@@ -276,7 +334,9 @@ class LongLayout:
             try:
                 value = parse_schedule(text) if role == "schedule" else checked_setting(role, text)
             except InputError as problem:
-                raise self.reader.refusal(rows[0], self.roles[role], str(problem), problem.code) from None
+                raise self.reader.refusal(
+                    rows[0], self.roles[role], str(problem), problem.code
+                ) from None
             indices.append(distinct.setdefault(value, len(distinct)))
         return np.array(indices, np.float32)[self._column(role)], list(distinct)
 
@@ -285,7 +345,9 @@ class LongLayout:
         renamed = [
             f"{table.header[position]!r} as {role}"
             for role, position in self.roles.items()
-            if role in (*AXES, *PLAN_ROLES) and role != "time" and fold(table.header[position]) != fold(role)
+            if role in (*AXES, *PLAN_ROLES)
+            and role != "time"
+            and fold(table.header[position]) != fold(role)
         ]
         if renamed:
             self._note(f"Read {', '.join(renamed)}.", "renamed_columns")
@@ -308,31 +370,45 @@ class LongLayout:
         keys = self._run_keys(named)
         codes = self._group(keys)
         splitters = []
-        for position in [self.roles[role] for role in ("seed", "lr") if role in self.roles] + self._extra_columns():
+        for position in [
+            self.roles[role] for role in ("seed", "lr") if role in self.roles
+        ] + self._extra_columns():
             if position != named and self._splits(position, codes):
                 splitters.append((position, codes, self._group([codes, self.arrays[position]])))
                 codes = splitters[-1][2]
         firsts = np.unique(codes, return_index=True)[1] if codes.any() else np.zeros(1, int)
         check_run_count(self.table.origin, len(firsts))
         if named is None:
-            names = [self._describe(row) if keys else "" if splitters else self.table.run for row in firsts]
+            names = [
+                self._describe(row) if keys else "" if splitters else self.table.run
+                for row in firsts
+            ]
         else:
             texts = list(self.reader.texts[named])
             names = [texts[self.arrays[named][row] or 1] for row in firsts]
             if len(set(names)) < len(names) and len(keys) > 1 and "state" not in self.roles:
-                names = [f"{name} {self._describe(row)}" for name, row in zip(names, firsts, strict=True)]
+                names = [
+                    f"{name} {self._describe(row)}" for name, row in zip(names, firsts, strict=True)
+                ]
         for position, before, after in splitters:
             title, texts = self.table.header[position], list(self.reader.texts.get(position, ()))
             parts = np.bincount(before[np.unique(after, return_index=True)[1]])
             is_seed = position == self.roles.get("seed")
             for index, row in enumerate(firsts):
-                text = texts[self.arrays[position][row]] if texts else f"{self.arrays[position][row]:g}"
+                text = (
+                    texts[self.arrays[position][row]]
+                    if texts
+                    else f"{self.arrays[position][row]:g}"
+                )
                 if text and (is_seed or parts[before[row]] > 1):
                     label = "seed" if is_seed else title
-                    names[index] += f" {label} {text}" if is_seed or text[0].isdigit() else f" ({text})"
+                    names[index] += (
+                        f" {label} {text}" if is_seed or text[0].isdigit() else f" ({text})"
+                    )
             if not is_seed:
                 self._note(
-                    f"Took rows of {self.table.origin} that differ in {title!r} as different runs.", "split_runs"
+                    f"Took rows of {self.table.origin} that differ in {title!r} as different runs.",
+                    "split_runs",
                 )
         seen: Counter[str] = Counter()
         for index, name in enumerate(map(str.strip, names)):
@@ -354,12 +430,21 @@ class LongLayout:
         if len(self._texts("run")) != 2 or self.wanted.purpose != "ladder":
             return self.roles["run"] if len(self._texts("run")) > 1 else None
         for position in self._extra_columns():
-            if role_of(self.table.header[position]) == "run" and len(self.reader.texts[position]) > 2:
+            if (
+                role_of(self.table.header[position]) == "run"
+                and len(self.reader.texts[position]) > 2
+            ):
                 return position
-        return None if self._varies("params", "total_params") or self._are_finals() else self.roles["run"]
+        return (
+            None
+            if self._varies("params", "total_params") or self._are_finals()
+            else self.roles["run"]
+        )
 
     def _are_finals(self) -> bool:
-        return self._varies("total_flops", "total_tokens") and not {"step", "tokens"} & set(self.roles)
+        return self._varies("total_flops", "total_tokens") and not {"step", "tokens"} & set(
+            self.roles
+        )
 
     def _run_keys(self, named: int | None) -> list[np.ndarray]:
         """The columns that tell runs apart: a name, or else the plans themselves."""
@@ -370,18 +455,36 @@ class LongLayout:
                 names = np.ones_like(names)
             elif not names.all():
                 cause = "it is blank. Name the run in every row."
-                raise self.reader.refusal(self.arrays[ROW][names.argmin()], named, cause, "blank_cell")
+                raise self.reader.refusal(
+                    self.arrays[ROW][names.argmin()], named, cause, "blank_cell"
+                )
             if "state" in self.roles and self._one_row_each():
                 return [names, self.arrays[ROW]]
             is_family = fold(self.table.header[named]) in ("model", "modelname", "experiment")
-            if is_family and "params" in self.roles and not _is_constant(self._column("params"), names):
-                self._note(f"{self.table.header[named]!r} in {origin} names families of runs.", "split_runs")
+            if (
+                is_family
+                and "params" in self.roles
+                and not _is_constant(self._column("params"), names)
+            ):
+                self._note(
+                    f"{self.table.header[named]!r} in {origin} names families of runs.",
+                    "split_runs",
+                )
                 return [names, *self._plan_keys()]
             return [names]
-        differ = (*_SIZES, "total_tokens", "unique_tokens", *["epochs"] * (self.wanted.purpose == "plan"))
+        differ = (
+            *_SIZES,
+            "total_tokens",
+            "unique_tokens",
+            *["epochs"] * (self.wanted.purpose == "plan"),
+        )
         if not set(_SIZES) & set(self.roles) or not self._varies(*differ):
             return []
-        rule = "rows with one plan are one run" if self._has_curves() else "each row is one finished run"
+        rule = (
+            "rows with one plan are one run"
+            if self._has_curves()
+            else "each row is one finished run"
+        )
         self._note(f"{origin} names no runs, so {rule}.", "unnamed_runs")
         return self._plan_keys()
 
@@ -418,18 +521,32 @@ class LongLayout:
             )
         return True
 
-    def _are_side_by_side(self, values: np.ndarray, runs: np.ndarray, *, anywhere: bool = False) -> bool:
+    def _are_side_by_side(
+        self, values: np.ndarray, runs: np.ndarray, *, anywhere: bool = False
+    ) -> bool:
         """Whether each value brings a curve of its own: from one first checkpoint, or over much the same ones."""
-        axis = next((self._column(role) for role in ("step", "tokens") if role in self.roles), np.zeros(len(runs)))
+        axis = next(
+            (self._column(role) for role in ("step", "tokens") if role in self.roles),
+            np.zeros(len(runs)),
+        )
         logged = np.any([~np.isnan(self.arrays[loss]) for loss in self.reader.losses], axis=0)
-        points = pd.DataFrame({"run": runs, "value": values, "at": axis})[logged | np.zeros(len(runs), bool)]
+        points = pd.DataFrame({"run": runs, "value": values, "at": axis})[
+            logged | np.zeros(len(runs), bool)
+        ]
         points = points.drop_duplicates()
         points["shared"] = points.duplicated(["run", "at"], keep=False)
-        curves = points.groupby(["run", "value"]).agg(start=("at", "min"), end=("at", "max"), shared=("shared", "mean"))
+        curves = points.groupby(["run", "value"]).agg(
+            start=("at", "min"), end=("at", "max"), shared=("shared", "mean")
+        )
         each = curves.groupby(level=0)
         low, high = each.min(), each.max()
-        overlap = (low["end"] - high["start"] >= (high["end"] - low["start"]) / 2) & (high["shared"] > 0.5)
-        return bool((each.size() > 1).any() and (anywhere or (overlap | ~(low["start"] < high["start"])).all()))
+        overlap = (low["end"] - high["start"] >= (high["end"] - low["start"]) / 2) & (
+            high["shared"] > 0.5
+        )
+        return bool(
+            (each.size() > 1).any()
+            and (anywhere or (overlap | ~(low["start"] < high["start"])).all())
+        )
 
     def _describe(self, row: int) -> str:
         parts = []
@@ -459,7 +576,9 @@ class LongLayout:
             self._note(text, "unused_columns")
         return extras
 
-    def _plan(self, name: str, rows: Rows, texts: dict[str, tuple[np.ndarray, list[object]]]) -> Plan:
+    def _plan(
+        self, name: str, rows: Rows, texts: dict[str, tuple[np.ndarray, list[object]]]
+    ) -> Plan:
         plan: Plan = {}
         for role in (role for role in PLAN_ROLES if role in self.roles):
             values = (texts[role][0] if role in texts else self._column(role))[rows]
@@ -468,15 +587,20 @@ class LongLayout:
                 continue
             other = known[(values[known] != values[known[0]]).argmax()]
             first, second = (
-                texts[role][1][int(value)] if role in texts else float(value) for value in values[[known[0], other]]
+                texts[role][1][int(value)] if role in texts else float(value)
+                for value in values[[known[0], other]]
             )
             if first == second:
                 plan[role] = first
-            elif role in ("sequence_length", "epochs") or (role == "batch_tokens" and "tokens" in self.roles):
+            elif role in ("sequence_length", "epochs") or (
+                role == "batch_tokens" and "tokens" in self.roles
+            ):
                 self._note(f"Left out {role} where it changes during a run.", "running_count")
             else:
                 numbers = self.arrays[ROW][rows]
-                cause = _two_values(role, name, first, second, f"{self.table.unit} {numbers[known[0]]}")
+                cause = _two_values(
+                    role, name, first, second, f"{self.table.unit} {numbers[known[0]]}"
+                )
                 raise self.reader.refusal(numbers[other], self.roles[role], cause, "two_values")
         return plan
 
@@ -486,7 +610,9 @@ class WideLayout:
 
     def __init__(self, table: Table, wanted: Wanted, roles: dict[str, int], *, panel: bool) -> None:
         self.table, self.wanted = table, wanted
-        self.axes: dict[str, int] = {role: roles[role] for role in ("step", "tokens", "time") if role in roles}
+        self.axes: dict[str, int] = {
+            role: roles[role] for role in ("step", "tokens", "time") if role in roles
+        }
         if not set(self.axes) - {"time"}:
             raise InputError(
                 f"{table.origin} is plotted against {table.header[0]!r}, which is neither steps nor tokens. Export it "
@@ -510,8 +636,14 @@ class WideLayout:
     def segments(self, metrics: list[str]) -> list[Segment]:
         table = self.table
         seen = witnesses(self.available or ()) if self.wanted.purpose == "live" else []
-        series = {key: position for key, position in self.series.items() if key[2] in (*metrics, *seen, "")}
-        if self.available is None and (top := next(iter(table.blocks(list(series.values()))), None)):
+        series = {
+            key: position
+            for key, position in self.series.items()
+            if key[2] in (*metrics, *seen, "")
+        }
+        if self.available is None and (
+            top := next(iter(table.blocks(list(series.values()))), None)
+        ):
             series = {key: at for key, at in series.items() if not holds_only_words(top.cells(at))}
         runs: dict[tuple[str, int], dict[str, int]] = {}
         for (run, occurrence, metric, band), position in series.items():
@@ -550,14 +682,26 @@ class WideLayout:
         if self.available is None:
             text = f"Read the columns of {table.origin} as runs: {listed((run for run, _ in runs), 12)}."
             table.notes.append(Note(text, "columns_as_runs"))
-        return [self._segment(run[0], runs[run], parts, metrics) for run, parts in pieces.items() if parts]
+        return [
+            self._segment(run[0], runs[run], parts, metrics)
+            for run, parts in pieces.items()
+            if parts
+        ]
 
-    def _segment(self, name: str, columns: dict[str, int], parts: list[Arrays], metrics: list[str]) -> Segment:
-        arrays = {position: np.concatenate([part[position] for part in parts]) for position in parts[0]}
+    def _segment(
+        self, name: str, columns: dict[str, int], parts: list[Arrays], metrics: list[str]
+    ) -> Segment:
+        arrays = {
+            position: np.concatenate([part[position] for part in parts]) for position in parts[0]
+        }
         axes = {role: arrays[position] for role, position in self.axes.items()}
         reach = _reach(axes, slice(None), np.ones(len(arrays[ROW]), bool), in_order=False)
-        values = {metric: arrays[position] for metric, position in columns.items() if metric in metrics}
-        return Segment(name, self.table, arrays[ROW], axes, values, "table", dated=False, reach=reach)
+        values = {
+            metric: arrays[position] for metric, position in columns.items() if metric in metrics
+        }
+        return Segment(
+            name, self.table, arrays[ROW], axes, values, "table", dated=False, reach=reach
+        )
 
 
 def _is_panel(table: Table, wanted: Wanted) -> bool:
@@ -565,14 +709,19 @@ def _is_panel(table: Table, wanted: Wanted) -> bool:
     matches = [match for match in map(_PANEL_COLUMN.fullmatch, series) if match]
     if not matches or len(matches) < len(series) - 1 or wanted.metric in series:
         return False
-    return any(match["band"] or is_loss(match["metric"]) or wanted.names(match["metric"]) for match in matches)
+    return any(
+        match["band"] or is_loss(match["metric"]) or wanted.names(match["metric"])
+        for match in matches
+    )
 
 
 def _run_columns(table: Table, roles: dict[str, int], *, panel: bool = False) -> dict[int, str]:
     return {
         position: name
         for position, name in enumerate(table.header)
-        if name and position not in roles.values() and (panel or not _NOT_RUNS.fullmatch(fold(name)))
+        if name
+        and position not in roles.values()
+        and (panel or not _NOT_RUNS.fullmatch(fold(name)))
     }
 
 
@@ -581,7 +730,10 @@ def _rows_by_code(codes: np.ndarray) -> list[Rows]:
         return [slice(None)]
     groups = np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[:-1])
     # A slice shares the column's memory.
-    return [slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] + 1 == len(rows) else rows for rows in groups]
+    return [
+        slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] + 1 == len(rows) else rows
+        for rows in groups
+    ]
 
 
 def _is_constant(values: np.ndarray, runs: np.ndarray) -> bool:
@@ -592,14 +744,22 @@ def _is_constant(values: np.ndarray, runs: np.ndarray) -> bool:
     return bool((some[runs] == values)[known].all())
 
 
-def _reach(axes: dict[str, np.ndarray], rows: Rows, measured: np.ndarray, *, in_order: bool) -> dict[str, float]:
+def _reach(
+    axes: dict[str, np.ndarray], rows: Rows, measured: np.ndarray, *, in_order: bool
+) -> dict[str, float]:
     places = {role: axes[role][rows][measured[rows]] for role in ("step", "tokens") if role in axes}
     known = {role: values[~np.isnan(values)] for role, values in places.items()}
-    return {role: float(values[-1] if in_order else values.max()) for role, values in known.items() if len(values)}
+    return {
+        role: float(values[-1] if in_order else values.max())
+        for role, values in known.items()
+        if len(values)
+    }
 
 
 def _two_values(role: str, name: str, first: object, second: object, first_place: str) -> str:
-    first, second = (f"{value:.15g}" if isinstance(value, float) else value for value in (first, second))
+    first, second = (
+        f"{value:.15g}" if isinstance(value, float) else value for value in (first, second)
+    )
     remedy = {
         "total_tokens": " If the column counts tokens so far, name it `tokens`.",
         "batch_tokens": " For a batch ramp, add a `tokens` column or use a ladder.toml.",

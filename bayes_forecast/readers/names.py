@@ -51,11 +51,15 @@ _OTHER_NAMES = dict.fromkeys((*PLAN_ROLES, "seed", "state", "value"), "") | {
     "epochs": "num_epochs n_epochs",
 }
 
-_UNIT = re.compile(r"(.+?)[\s_(\[]+(?:in[ _])?(k|m|b|t|thousand|million|billion|trillion)s?[)\]]?", re.I)
+_UNIT = re.compile(
+    r"(.+?)[\s_(\[]+(?:in[ _])?(k|m|b|t|thousand|million|billion|trillion)s?[)\]]?", re.I
+)
 _UNIT_SIZES = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 _LOSS = re.compile(r"loss|perplexity|cross.?entropy|(?<![a-z])(?:ppl|bpb|nll|xent|ce)(?![a-z])")
 _NOT_LOSS = re.compile(r"loss.?scale| vs samples$|__m(?:in|ax)$")
-_ACCURACY = re.compile(r"accuracy|exact.?match|pass.?(?:@|at).?\w|(?<![a-z])(?:acc|em|f1|err|error|top.?\d)(?![a-z])")
+_ACCURACY = re.compile(
+    r"accuracy|exact.?match|pass.?(?:@|at).?\w|(?<![a-z])(?:acc|em|f1|err|error|top.?\d)(?![a-z])"
+)
 _GAUGE = re.compile(r"norm|throughput|(?<![a-z])(?:mfu|tps)(?![a-z])")
 # Matched against folded names.
 _MODEL_SIZE = re.compile(
@@ -63,7 +67,9 @@ _MODEL_SIZE = re.compile(
     r".*(param|size|depth|width|layers|nlayer|dmodel|nembd|hidden).*"
 )
 # As in pythia-1.4b, gpt_1p3B or the active part of 30B-A3B; but not a count of tokens or a batch.
-_SIZE_IN_NAME = re.compile(r"(?<![\d.])(?<!bs)(?<!tok)(?<!tokens)(a?)(\d+(?:[.p]\d+)?)([mb])(?![a-z\d]|.?tok)", re.I)
+_SIZE_IN_NAME = re.compile(
+    r"(?<![\d.])(?<!bs)(?<!tok)(?<!tokens)(a?)(\d+(?:[.p]\d+)?)([mb])(?![a-z\d]|.?tok)", re.I
+)
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _INVISIBLE = str.maketrans("\u00a0\u202f", "  ", "\0\ufeff\u200b")
 _DEFUSED_FORMULA = re.compile(r"'+[=+\-@\t\r]")
@@ -87,7 +93,9 @@ def fold(name: str) -> str:
 
 
 _ROLES = {
-    fold(name): (role, rank) for role, names in _OTHER_NAMES.items() for rank, name in enumerate([role, *names.split()])
+    fold(name): (role, rank)
+    for role, names in _OTHER_NAMES.items()
+    for rank, name in enumerate([role, *names.split()])
 }
 
 
@@ -144,7 +152,10 @@ def is_summary(label: str) -> bool:
 
 def natural_order(text: object) -> list[str | int]:
     """A sort key that puts 9 before 10."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", str(text)))]
+    return [
+        int(part) if index % 2 else part
+        for index, part in enumerate(re.split(r"([0-9]+)", str(text)))
+    ]
 
 
 def how_to_name(role: str, theirs: str = "ITS_NAME") -> str:
@@ -171,7 +182,9 @@ class Wanted:
 
     metric: str | None = None  # a name or a glob
     many: bool = False  # whether `metric` may match several
-    scores: bool = False  # whether they are accuracies and the like, which an evaluation harness may hold
+    scores: bool = (
+        False  # whether they are accuracies and the like, which an evaluation harness may hold
+    )
     also: tuple[str, ...] = ()  # further names or globs
     expected: str | None = None  # breaks a tie when there is no `metric`
     purpose: Literal["ladder", "live", "plan", "events"] = "ladder"
@@ -188,11 +201,15 @@ class Wanted:
 
     def names(self, name: str) -> bool:
         """Whether this is a metric that the caller asked for."""
-        return any(_matches(name, asked) for asked in (self.metric or self.expected, *self.also) if asked)
+        return any(
+            _matches(name, asked) for asked in (self.metric or self.expected, *self.also) if asked
+        )
 
     def places(self, name: str) -> bool:
         """Whether this column says which run or checkpoint a row is."""
-        return role_of(name) is not None or any(fold(name) == fold(theirs) for _, theirs in self.columns)
+        return role_of(name) is not None or any(
+            fold(name) == fold(theirs) for _, theirs in self.columns
+        )
 
     def takes_extras(self, header: Sequence[str]) -> bool:
         """Whether a table's other columns may describe runs. Those of a history in a ladder.toml do not."""
@@ -202,12 +219,22 @@ class Wanted:
     def choose(self, origin: str, available: Sequence[str]) -> list[str]:
         """The metrics to read among those that a source has."""
         losses = [name for name in available if is_loss(name)]
-        exact = [name for name in available if name == (self.metric or self.expected) and not self.also]
+        exact = [
+            name for name in available if name == (self.metric or self.expected) and not self.also
+        ]
         found = exact or list(filter(self.names, available)) or ([] if self.metric else losses)
         if not found:
-            missing = f"no metric {listed(map(repr, [self.metric, *self.also]))}" if self.metric else "no `loss` column"
+            missing = (
+                f"no metric {listed(map(repr, [self.metric, *self.also]))}"
+                if self.metric
+                else "no `loss` column"
+            )
             others = listed(available if self.many else losses or available, 30)
-            advice = f"Choose among these with {option('metric', 'NAME')}: {others}." if others else "Add one."
+            advice = (
+                f"Choose among these with {option('metric', 'NAME')}: {others}."
+                if others
+                else "Add one."
+            )
             if available and not losses and any(map(is_accuracy, available)):
                 advice += " An accuracy is forecast by `bayes-forecast accuracy` (`bf.forecast_accuracy`)."
             raise NothingLoggedError(f"{origin} has {missing}. {advice}", code="no_metric")
@@ -222,17 +249,24 @@ class Wanted:
         """The position of the column that plays each role."""
         folded = [fold(split_unit(name)[0]) for name in header]
         told = {role: _position(origin, header, role, theirs) for role, theirs in self.columns}
-        known = sorted((*_ROLES[name], index) for index, name in enumerate(folded) if name in _ROLES)
+        known = sorted(
+            (*_ROLES[name], index) for index, name in enumerate(folded) if name in _ROLES
+        )
         roles: dict[str, int] = {}
         sizes = []
         for role, _, index in known:
             # On its own, a lower-case d is more often a width than a token count.
-            is_letter = len(folded[index]) == 1 and header[index].islower() and not {"n", "d"} <= set(folded)
+            is_letter = (
+                len(folded[index]) == 1
+                and header[index].islower()
+                and not {"n", "d"} <= set(folded)
+            )
             if is_letter or role in told or index in told.values():
                 continue
             if folded[roles.setdefault(role, index)] == folded[index] and roles[role] != index:
                 raise InputError(
-                    f"{origin} has two columns named {header[index]!r}. Remove or rename one.", code="duplicate_column"
+                    f"{origin} has two columns named {header[index]!r}. Remove or rename one.",
+                    code="duplicate_column",
                 )
             sizes += [index] * (role == "params")
         active = [index for index in sizes if is_active_count(header[index])]
@@ -247,13 +281,19 @@ def named_columns(columns: Mapping[str, str] | None) -> tuple[tuple[str, str], .
     """The user's names for columns, checked."""
     choices = ("run", "seed", "loss", "metric", *AXES, *PLAN_ROLES)
     if not isinstance(columns, Mapping | None):
-        raise InputError("Give columns as a dict, such as {'params': 'params_total'}.", code="bad_option")
+        raise InputError(
+            "Give columns as a dict, such as {'params': 'params_total'}.", code="bad_option"
+        )
     for role, theirs in (columns or {}).items():
         if role not in choices:
             advice = (
-                f"Did you mean {how_to_name(theirs, role)}?" if theirs in choices else f"Use: {listed(choices, 40)}."
+                f"Did you mean {how_to_name(theirs, role)}?"
+                if theirs in choices
+                else f"Use: {listed(choices, 40)}."
             )
-            raise InputError(f"{role!r} is not a column that is read. {advice}", code="unknown_column")
+            raise InputError(
+                f"{role!r} is not a column that is read. {advice}", code="unknown_column"
+            )
     return tuple((role, str(theirs)) for role, theirs in (columns or {}).items())
 
 
@@ -269,5 +309,7 @@ def _position(origin: str, header: Sequence[str], role: str, theirs: str) -> int
 
 def _matches(name: str, asked: str) -> bool:
     if name != asked and re.search(r"[*?\[]", asked):
-        return fnmatchcase(name.casefold(), asked.casefold()) and not _NOT_LOSS.search(name.casefold())
+        return fnmatchcase(name.casefold(), asked.casefold()) and not _NOT_LOSS.search(
+            name.casefold()
+        )
     return fold(name) == fold(asked)

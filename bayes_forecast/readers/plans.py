@@ -12,7 +12,15 @@ from bayes_forecast.notes import listed
 from bayes_forecast.readers.names import fold, is_active_count, role_of, split_unit
 from bayes_forecast.runs.columns import COLUMNS, PLAN_COLUMNS, SCHEDULES, Plan
 from bayes_forecast.runs.numbers import format_count, parse_number
-from bayes_forecast.runs.phases import Phase, cut, mix_changes, parse_phases, phases_of, phases_text, settled_phases
+from bayes_forecast.runs.phases import (
+    Phase,
+    cut,
+    mix_changes,
+    parse_phases,
+    phases_of,
+    phases_text,
+    settled_phases,
+)
 from bayes_forecast.runs.schedules import ASSUMED_FINAL_LR
 from bayes_forecast.runs.sizing import check_data, unique_tokens
 
@@ -25,10 +33,21 @@ _SCHEDULE_NAMES = {
     "unknown": "other",
 }
 _MAY_BE_ZERO = ("step", "tokens", "samples", "lr", "warmup_tokens", "warmup_steps")
-_CONFIGURED = ("params", "total_params", "total_tokens", "total_steps", "batch_tokens", "sequence_length")
+_CONFIGURED = (
+    "params",
+    "total_params",
+    "total_tokens",
+    "total_steps",
+    "batch_tokens",
+    "sequence_length",
+)
 _EXPERTS = re.compile(r"(moe)?(num|n)(local|routed|moe)?experts|moeexperts")
-_NOT_TRAINING = re.compile(r"(?<![a-z])(e?val|validat\w+|evaluat\w+|test|profil\w+|teacher)(?![a-z])", re.I)
-_LEAST = dict.fromkeys(("params", "total_params", "total_tokens"), 10_000)  # a smaller count lacks its unit
+_NOT_TRAINING = re.compile(
+    r"(?<![a-z])(e?val|validat\w+|evaluat\w+|test|profil\w+|teacher)(?![a-z])", re.I
+)
+_LEAST = dict.fromkeys(
+    ("params", "total_params", "total_tokens"), 10_000
+)  # a smaller count lacks its unit
 _LARGEST = 1e100  # products of two counts stay finite
 _MOST_EMBEDDING = 2.2e9  # two tables of 128,000 by 8,192
 _BLANK: Plan = {name: math.nan if column.numeric else "" for name, column in COLUMNS.items()}
@@ -37,7 +56,9 @@ _INHERITED = ("params", "total_params", "batch_tokens", "peak_lr")
 
 def parse_schedule(text: str) -> str:
     if fold(text) not in _SCHEDULE_NAMES:
-        raise InputError(f"{text[:60]!r} is not a schedule. Use one of {', '.join(SCHEDULES)}.", code="bad_value")
+        raise InputError(
+            f"{text[:60]!r} is not a schedule. Use one of {', '.join(SCHEDULES)}.", code="bad_value"
+        )
     return _SCHEDULE_NAMES[fold(text)]
 
 
@@ -63,20 +84,33 @@ def plan_in_config(config: Mapping[str, object]) -> Plan:
     numbers: list[tuple[str, float]] = []
     for path, value in sorted(config.items(), key=lambda item: "stop_after" not in item[0]):
         section, _, name = path.replace(".", "/").rpartition("/")
-        if len(name) > 2 and isinstance(value, str | int | float) and not _NOT_TRAINING.search(section):
+        if (
+            len(name) > 2
+            and isinstance(value, str | int | float)
+            and not _NOT_TRAINING.search(section)
+        ):
             with suppress(InputError):
                 numbers.append((name, parse_number(str(value)) * split_unit(name)[1]))
     numbers = [(name, number) for name, number in numbers if 0 < number < _LARGEST]
-    sparse = any(is_active_count(name) or (_EXPERTS.fullmatch(fold(name)) and number > 1) for name, number in numbers)
+    sparse = any(
+        is_active_count(name) or (_EXPERTS.fullmatch(fold(name)) and number > 1)
+        for name, number in numbers
+    )
     plan: Plan = {"sparse": True} if sparse else {}
     for name, number in numbers:
         role = "warmup_steps" if fold(name) == "warmupratio" and number < 1 else role_of(name)
-        if role == "params" and not is_active_count(name) and (sparse or fold(name) == "numparameters"):
+        if (
+            role == "params"
+            and not is_active_count(name)
+            and (sparse or fold(name) == "numparameters")
+        ):
             role = "total_params"
         if role in (*_CONFIGURED, "warmup_steps") and number >= _LEAST.get(role, 0):
             plan.setdefault(role, number)
     if plan.get("warmup_steps", 1) < 1 and "total_steps" in plan:
-        plan["warmup_steps"] = float(math.ceil(round(plan["warmup_steps"] * plan["total_steps"], 6)))
+        plan["warmup_steps"] = float(
+            math.ceil(round(plan["warmup_steps"] * plan["total_steps"], 6))
+        )
     return plan
 
 
@@ -154,7 +188,9 @@ def settle_plans(origin: str, plans: Mapping[str, Plan]) -> dict[str, Plan]:
             plan, place = _BLANK | plans[name], f"{origin}, run {name!r}"
             source = plan["forked_from"]
             if bool(source) != (plan["fork_tokens"] > 0):
-                raise InputError(f"{place}: a fork needs both forked_from and fork_tokens.", code="bad_fork")
+                raise InputError(
+                    f"{place}: a fork needs both forked_from and fork_tokens.", code="bad_fork"
+                )
             if source and (source not in plans or source in (*forks, name)):
                 raise InputError(
                     f"{place} is forked_from {source!r}, which is not an earlier run of this ladder. The runs are: "
@@ -169,10 +205,16 @@ def settle_plans(origin: str, plans: Mapping[str, Plan]) -> dict[str, Plan]:
             if not math.isnan(settled[name]["total_tokens"]):
                 check_data(place, settled[name])
             if any(change.effect for change in mix_changes(settled[name])):
-                raise InputError(f"{place}: a rung shows what its mix does. Give mix_effect for a hero.", "bad_plan")
+                raise InputError(
+                    f"{place}: a rung shows what its mix does. Give mix_effect for a hero.",
+                    "bad_plan",
+                )
         return settled[name]
 
-    return {name: {key: value for key, value in settle(name, ()).items() if value == value != ""} for name in plans}
+    return {
+        name: {key: value for key, value in settle(name, ()).items() if value == value != ""}
+        for name in plans
+    }
 
 
 def _forked(plan: Plan, parent: Plan) -> Plan:
@@ -185,7 +227,10 @@ def _forked(plan: Plan, parent: Plan) -> Plan:
             code="bad_fork",
         )
     if not parent["phases"] and parent["schedule"] not in ASSUMED_FINAL_LR:
-        raise InputError(f"give {plan['forked_from']!r} a schedule or phases, for the fork to start from.", "bad_fork")
+        raise InputError(
+            f"give {plan['forked_from']!r} a schedule or phases, for the fork to start from.",
+            "bad_fork",
+        )
     inherited = {name: parent[name] for name in _INHERITED if math.isnan(plan[name])}
     if math.isnan(plan["epochs"]) and math.isnan(plan["unique_tokens"]):
         inherited["unique_tokens"] = unique_tokens(parent, parent["total_tokens"])
@@ -193,7 +238,9 @@ def _forked(plan: Plan, parent: Plan) -> Plan:
         inherited["phase_start_tokens"] = parent["phase_start_tokens"]
     plan = {name: value for name, value in parent.items() if name not in COLUMNS} | plan | inherited
     shared = cut(phases_of(parent), start)
-    if plan["phases"].startswith(phases_text(shared)):  # settled before, as in a table that `import` wrote
+    if plan["phases"].startswith(
+        phases_text(shared)
+    ):  # settled before, as in a table that `import` wrote
         return settled_phases(plan)
     if plan["phases"]:
         own = parse_phases(plan["phases"], plan["batch_tokens"], total_tokens=total, after=shared)

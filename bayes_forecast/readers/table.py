@@ -42,16 +42,26 @@ class Table:
 
     origin: str
     header: list[str]
-    blocks: Callable[[list[int]], Iterable[Block]]  # reads the columns at these positions, and no others
+    blocks: Callable[
+        [list[int]], Iterable[Block]
+    ]  # reads the columns at these positions, and no others
     unit: str = "row"
     run: str = ""  # the run that it belongs to, if no column says so
     run_id: str = ""
     version: str = ""  # a launch's own folder, version_N or a date, which may or may not continue an earlier one
-    architecture: frozenset[tuple[str, str]] = frozenset()  # the sizes among the launch's hyperparameters
+    architecture: frozenset[tuple[str, str]] = (
+        frozenset()
+    )  # the sizes among the launch's hyperparameters
     stands_alone: bool = False  # never a launch of a run with another name
-    is_log: bool = False  # written by a trainer: always in write order, and a blank is just another series
-    stated: Plan = field(default_factory=dict)  # what a configuration beside the numbers says of the plan
-    purges: list[tuple[int, int]] = field(default_factory=list)  # a row, and the step from which it voids earlier ones
+    is_log: bool = (
+        False  # written by a trainer: always in write order, and a blank is just another series
+    )
+    stated: Plan = field(
+        default_factory=dict
+    )  # what a configuration beside the numbers says of the plan
+    purges: list[tuple[int, int]] = field(
+        default_factory=list
+    )  # a row, and the step from which it voids earlier ones
     notes: list[Note] = field(default_factory=list)  # complete once the blocks have been read
 
 
@@ -67,10 +77,14 @@ class Segment:
     # "log" is in write order, "table" in any order, and "either" is a lone run in a table.
     order: Literal["log", "table", "either"] = "log"
     dated: bool = True  # whether the source lists its segments oldest first
-    blanks: Literal["other series", "gaps", "checkpoints"] = "other series"  # what a blank loss stands for
+    blanks: Literal["other series", "gaps", "checkpoints"] = (
+        "other series"  # what a blank loss stands for
+    )
     plan: Plan = field(default_factory=dict)  # from columns
     extras: Plan = field(default_factory=dict)  # from the user's own columns
-    reach: dict[str, float] = field(default_factory=dict)  # the step and tokens of the last row with any series
+    reach: dict[str, float] = field(
+        default_factory=dict
+    )  # the step and tokens of the last row with any series
 
     def place(self, row: float) -> str:
         return f"{self.table.origin}, {self.table.unit} {int(row)}"
@@ -93,7 +107,11 @@ def is_selected(pattern: str, name: str, run_id: str = "") -> bool:
 def header_score(cells: Sequence[str], wanted: Wanted) -> tuple[int, int]:
     """How much a row looks like the column names: how many are known, then how many there are."""
     names = [name for name in map(tidy_text, cells) if name]
-    if len(names) == 1 and not wanted.places(names[0]) and fold(names[0]) not in map(fold, ("loss", *wanted.also)):
+    if (
+        len(names) == 1
+        and not wanted.places(names[0])
+        and fold(names[0]) not in map(fold, ("loss", *wanted.also))
+    ):
         return 0, 1  # a title
     known = {name for name in names if wanted.places(name) or is_loss(name) or wanted.names(name)}
     known = {name for name in known if any(map(str.isalpha, name))}
@@ -119,10 +137,14 @@ def batches_of(numbered: Iterable[tuple[int, Record]]) -> Iterator[Batch]:
 
 def witnesses(names: Iterable[str]) -> list[str]:
     """The series that best show how far a run has got: training losses come at every logged step."""
-    return sorted(filter(is_measured, names), key=lambda name: ("train" not in name.lower(), len(name)))[:MAX_WITNESSES]
+    return sorted(
+        filter(is_measured, names), key=lambda name: ("train" not in name.lower(), len(name))
+    )[:MAX_WITNESSES]
 
 
-def collect(origin: str, batches: Iterable[Batch], wanted: Wanted, *, unit: str, is_log: bool) -> Table:
+def collect(
+    origin: str, batches: Iterable[Batch], wanted: Wanted, *, unit: str, is_log: bool
+) -> Table:
     """Gather records whose keys are not known beforehand, keeping only those that can matter."""
     positions: dict[str, int] = {}
     kept: set[str] = set()
@@ -131,7 +153,9 @@ def collect(origin: str, batches: Iterable[Batch], wanted: Wanted, *, unit: str,
     named = False
     blocks = []
     for rows, records in batches:
-        keys = dict.fromkeys(records.column_names if isinstance(records, pa.Table) else chain.from_iterable(records))
+        keys = dict.fromkeys(
+            records.column_names if isinstance(records, pa.Table) else chain.from_iterable(records)
+        )
         for key in [key for key in keys if key not in positions]:
             positions[key] = len(positions)
             name = tidy_text(key)
@@ -141,7 +165,12 @@ def collect(origin: str, batches: Iterable[Batch], wanted: Wanted, *, unit: str,
             asked = wanted.names(name) or wanted.names(metric)
             named = named or asked
             # With no metric named, a second loss means that the user will be asked: one is enough to keep.
-            if asked or wanted.places(name) or fold(name) == "epoch" or (not wanted.metric and metric in losses[:1]):
+            if (
+                asked
+                or wanted.places(name)
+                or fold(name) == "epoch"
+                or (not wanted.metric and metric in losses[:1])
+            ):
                 kept.add(key)
             else:
                 others.append(key)
@@ -155,7 +184,9 @@ def collect(origin: str, batches: Iterable[Batch], wanted: Wanted, *, unit: str,
         present = [key for key in keys if may_be_runs or key in kept]
         columns = {positions[key]: _column(records, key) for key in present}
         blocks.append(Block(np.array(rows, np.int64), columns))
-    return Table(origin, [tidy_text(key) for key in positions], lambda _: blocks, unit, is_log=is_log)
+    return Table(
+        origin, [tidy_text(key) for key in positions], lambda _: blocks, unit, is_log=is_log
+    )
 
 
 def _column(records: Sequence[Record] | pa.Table, key: str) -> pa.Array:
@@ -164,22 +195,32 @@ def _column(records: Sequence[Record] | pa.Table, key: str) -> pa.Array:
     return to_cells([record.get(key) for record in records])
 
 
-def scalars_table(origin: str, scalars: pd.DataFrame, tags: list[str], wanted: Wanted, unit: str) -> Table:
+def scalars_table(
+    origin: str, scalars: pd.DataFrame, tags: list[str], wanted: Wanted, unit: str
+) -> Table:
     """A tracker's points, one a row in write order: `row`, `step`, `time`, `value` and `tag`, an index into `tags`."""
-    header = ["step", "time", *("" if fold(tag) in ("step", "time") else tidy_text(tag) for tag in tags)]
+    header = [
+        "step",
+        "time",
+        *("" if fold(tag) in ("step", "time") else tidy_text(tag) for tag in tags),
+    ]
     if wanted.step_key in tags and len(scalars):
         # The trainer's step is a series of its own: pair each point with the one logged along with it.
         is_key = scalars["tag"] == tags.index(wanted.step_key)
         steps = scalars[is_key].sort_values("time", kind="stable")[["step", "time", "value"]]
         points = scalars.reset_index(drop=True).sort_values("time", kind="stable")[["step", "time"]]
         paired = pd.merge_asof(points, steps, on="time", by="step", direction="nearest")
-        scalars = scalars.assign(step=paired["value"].set_axis(points.index).sort_index().to_numpy())
+        scalars = scalars.assign(
+            step=paired["value"].set_axis(points.index).sort_index().to_numpy()
+        )
         header[0], header[2 + tags.index(wanted.step_key)] = wanted.step_key, ""
 
     def blocks(positions: list[int]) -> Iterator[Block]:
         values, tag = scalars["value"].to_numpy(float), scalars["tag"].to_numpy()
         columns = {
-            at: pa.array(values, mask=tag != at - 2) if at > 1 else pa.array(scalars[("step", "time")[at]].to_numpy())
+            at: pa.array(values, mask=tag != at - 2)
+            if at > 1
+            else pa.array(scalars[("step", "time")[at]].to_numpy())
             for at in positions
         }
         yield Block(scalars["row"].to_numpy(), columns)
@@ -212,5 +253,6 @@ def check_run_count(origin: str, count: int) -> None:
 
 def too_deep(place: str) -> InputError:
     return InputError(
-        f"{place} is nested past the limit of {MAX_DEPTH} levels. Save it as flat records.", code="nested_too_deep"
+        f"{place} is nested past the limit of {MAX_DEPTH} levels. Save it as flat records.",
+        code="nested_too_deep",
     )

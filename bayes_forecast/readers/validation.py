@@ -12,7 +12,14 @@ from bayes_forecast.errors import InputError, option
 from bayes_forecast.notes import Note, counted, listed
 from bayes_forecast.readers.assembly import Assembly, load
 from bayes_forecast.readers.cells import LOGGED_NAN
-from bayes_forecast.readers.cleaning import Run, Tally, clean, convert_perplexity, unit_notes, usable_for_fitting
+from bayes_forecast.readers.cleaning import (
+    Run,
+    Tally,
+    clean,
+    convert_perplexity,
+    unit_notes,
+    usable_for_fitting,
+)
 from bayes_forecast.readers.names import Wanted, how_to_name, is_accuracy
 from bayes_forecast.readers.plans import (
     check_plan,
@@ -31,7 +38,9 @@ from bayes_forecast.runs.runset import CHECKPOINT_NUMBERS, Ladder, LiveLog, RunS
 if TYPE_CHECKING:
     from bayes_forecast.readers.ladder_file import HeroEntry
 
-_HOW_TO_ADD = "Add it to the table, or to a ladder.toml, which `bayes-forecast init` drafts from logs."
+_HOW_TO_ADD = (
+    "Add it to the table, or to a ladder.toml, which `bayes-forecast init` drafts from logs."
+)
 
 
 def build_ladder(assembly: Assembly, metric: str) -> tuple[Ladder, InputError | None]:
@@ -43,12 +52,19 @@ def build_ladder(assembly: Assembly, metric: str) -> tuple[Ladder, InputError | 
         finite = points["loss"][np.isfinite(points["loss"])]
         rises += [finite[-1] > finite[0]] if len(finite) > 2 else []
         curves[run] = (
-            points[np.isfinite(points["loss"])] if is_accuracy(metric) else usable_for_fitting(run, points, tally)
+            points[np.isfinite(points["loss"])]
+            if is_accuracy(metric)
+            else usable_for_fitting(run, points, tally)
         )
     empty = [run.name for run, points in curves.items() if not len(points)]
     if len(empty) == len(curves):
-        raise InputError(" ".join([f"{origin} has no usable value of {metric!r}.", *tally.notes()]), "no_usable_loss")
-    curves = {run: curves[run] for run in sorted(curves, key=lambda run: run.name) if len(curves[run])}
+        raise InputError(
+            " ".join([f"{origin} has no usable value of {metric!r}.", *tally.notes()]),
+            "no_usable_loss",
+        )
+    curves = {
+        run: curves[run] for run in sorted(curves, key=lambda run: run.name) if len(curves[run])
+    }
     plans = _settle(origin, curves, tally)
     for run, points in curves.items():
         _check_run(origin, run, plans[run.name], points, notes)
@@ -57,10 +73,15 @@ def build_ladder(assembly: Assembly, metric: str) -> tuple[Ladder, InputError | 
         text = f"Left out {counted(len(empty), 'run')} without a usable loss: {listed(empty, 12)}."
         notes.append(Note(text, "silent_runs"))
     _take_peak_rates(curves, plans, notes)
-    columns = {name: np.concatenate([points[name] for points in curves.values()]) for name in CHECKPOINT_NUMBERS}
+    columns = {
+        name: np.concatenate([points[name] for points in curves.values()])
+        for name in CHECKPOINT_NUMBERS
+    }
     notes += unit_notes(metric, columns["loss"], converted=assembly.perplexity)
     codes = np.repeat(np.arange(len(curves)), [len(points) for points in curves.values()])
-    rows = pd.DataFrame({"run": pd.Categorical.from_codes(codes, list(plans)), **columns}, copy=False)
+    rows = pd.DataFrame(
+        {"run": pd.Categorical.from_codes(codes, list(plans)), **columns}, copy=False
+    )
     table = _plan_table(plans, {run.name: run.extras for run in curves})
     ladder = Ladder(*complete_columns(table, rows), metric, tuple(dict.fromkeys(notes)))
     if is_accuracy(metric):
@@ -81,7 +102,10 @@ def build_scores(assembly: Assembly, *, live: bool) -> tuple[pd.DataFrame, list[
     tally, pieces = Tally(), []
     for metric in assembly.metrics:
         curves = {run: clean(run, metric, tally, is_loss=False) for run in assembly.runs}
-        curves = {run: tally.drop("nan_loss", run, points, np.isinf(points["loss"])) for run, points in curves.items()}
+        curves = {
+            run: tally.drop("nan_loss", run, points, np.isinf(points["loss"]))
+            for run, points in curves.items()
+        }
         curves = {run: points for run, points in curves.items() if len(points)}
         if not live:
             _settle_lengths(curves, tally)
@@ -90,7 +114,11 @@ def build_scores(assembly: Assembly, *, live: bool) -> tuple[pd.DataFrame, list[
             pieces.append(pd.DataFrame({"metric": metric, "run": run.name, **values}))
     notes = [*assembly.notes, *(note for note in tally.notes() if note.code != "blank_loss")]
     empty = pd.DataFrame(columns=["metric", "run", "tokens", "step", "value"], dtype=float)
-    table = pd.concat(pieces, ignore_index=True) if pieces else empty.astype({"metric": str, "run": str})
+    table = (
+        pd.concat(pieces, ignore_index=True)
+        if pieces
+        else empty.astype({"metric": str, "run": str})
+    )
     return table, list(dict.fromkeys(notes))
 
 
@@ -98,7 +126,12 @@ def build_live(assembly: Assembly, metric: str) -> LiveLog:
     tally, plans, reach, pieces = Tally(), {}, {}, []
     for run in assembly.runs:
         points = _clean(assembly, run, metric, tally, live=True)
-        if not run.plan and len(points) and np.isnan(points["step"]).all() and np.isnan(points["tokens"]).all():
+        if (
+            not run.plan
+            and len(points)
+            and np.isnan(points["step"]).all()
+            and np.isnan(points["tokens"]).all()
+        ):
             raise InputError(
                 f"{assembly.origin} has no `step` or `tokens` column to say when {metric!r} was logged."
                 + _unread(assembly, "step"),
@@ -107,25 +140,41 @@ def build_live(assembly: Assembly, metric: str) -> LiveLog:
         # Trainers log 0 for a window in which no loss was finite.
         tally.count("zero_as_nan", run, points[points["loss"] == 0])
         logged = ~np.isnan(points["loss"])
-        loss = np.where((points["loss"] == LOGGED_NAN) | (points["loss"] == 0), np.nan, points["loss"])
-        columns = {"step": points["step"], "tokens": points["tokens"], "loss": loss, "logged": logged}
-        pieces.append(pd.DataFrame({"run": run.name, **columns, "time": points["time"]}, index=points["row"]))
+        loss = np.where(
+            (points["loss"] == LOGGED_NAN) | (points["loss"] == 0), np.nan, points["loss"]
+        )
+        columns = {
+            "step": points["step"],
+            "tokens": points["tokens"],
+            "loss": loss,
+            "logged": logged,
+        }
+        pieces.append(
+            pd.DataFrame({"run": run.name, **columns, "time": points["time"]}, index=points["row"])
+        )
         reach[run.name] = _reach(run, points[logged])
         if run.trust_steps or any(segment.plan for segment in run.segments):
             plans[run.name] = in_tokens(run.plan)
             check_plan(f"{assembly.origin}, {run.label}", plans[run.name])
     rows = pd.concat(pieces)
     segments = [segment for run in assembly.runs for segment in run.segments]
-    is_one_table = all(segment.table is segments[0].table and segment.blanks == "checkpoints" for segment in segments)
+    is_one_table = all(
+        segment.table is segments[0].table and segment.blanks == "checkpoints"
+        for segment in segments
+    )
     # A forecast has one row for each of the table's, so their order stands unless it is all history.
-    is_in_order = not rows["logged"].all() or all(piece.index.is_monotonic_increasing for piece in pieces)
+    is_in_order = not rows["logged"].all() or all(
+        piece.index.is_monotonic_increasing for piece in pieces
+    )
     if is_one_table and len(segments) == len(assembly.runs) and is_in_order:
         rows = rows.sort_index(kind="stable")
     losses = rows["loss"].to_numpy()
     notes = [*assembly.notes, *tally.notes()]
     notes += unit_notes(metric, losses[np.isfinite(losses)], converted=assembly.perplexity)
     table = complete_columns(_plan_table(plans), rows[:0])[0] if plans else None
-    reached = pd.DataFrame(list(reach.values()), pd.Index(list(reach), name="run"), ["step", "tokens"])
+    reached = pd.DataFrame(
+        list(reach.values()), pd.Index(list(reach), name="run"), ["step", "tokens"]
+    )
     return LiveLog(rows.reset_index(drop=True), metric, tuple(dict.fromkeys(notes)), table, reached)
 
 
@@ -136,7 +185,9 @@ def plan_in_table(source: Source, folder: Path | None = None) -> RunSet:
         name = segment.name or "hero"
         plan = plans[name] = _hero_plan(f"{log.origin}, run {name!r}", segment.plan)
         extras[name] = segment.extras
-        rows = pd.DataFrame(segment.axes, index=segment.rows).reindex(columns=["step", "tokens", "lr"])
+        rows = pd.DataFrame(segment.axes, index=segment.rows).reindex(
+            columns=["step", "tokens", "lr"]
+        )
         for column in ("tokens", "step"):
             zeros = rows.index[(rows[column] == 0) & ~(rows["tokens"] > 0)]
             if len(zeros):
@@ -152,7 +203,9 @@ def plan_in_table(source: Source, folder: Path | None = None) -> RunSet:
         if past.any():
             raise past_the_end(segment.place(rows.index[past][0]), name, tokens[past][0], planned)
         pieces.append(rows.assign(run=name, tokens=np.minimum(tokens, planned)))
-    tables = complete_columns(_plan_table(plans, extras), pd.concat(pieces).sort_index(kind="stable"))
+    tables = complete_columns(
+        _plan_table(plans, extras), pd.concat(pieces).sort_index(kind="stable")
+    )
     return RunSet(*tables, reading_notes=tuple(log.notes))
 
 
@@ -170,7 +223,9 @@ def plan_in_entry(path: Path, hero: HeroEntry) -> RunSet | None:
     return RunSet(*complete_columns(table, pd.DataFrame({"run": [hero.name]})))
 
 
-def _clean(assembly: Assembly, run: Run, metric: str, tally: Tally, *, live: bool = False) -> np.ndarray:
+def _clean(
+    assembly: Assembly, run: Run, metric: str, tally: Tally, *, live: bool = False
+) -> np.ndarray:
     try:
         points = clean(run, metric, tally, live=live)
     except InputError as problem:
@@ -194,9 +249,15 @@ def _unread(assembly: Assembly, role: str) -> str:
 def _reach(run: Run, points: np.ndarray) -> tuple[float, float]:
     """The step and tokens of the run's last row with any series, or of its last point if that is further."""
     last = run.segments[-1].reach if run.segments else {}
-    step, tokens = (np.fmax.reduce([last.get(axis, np.nan), *points[axis][-1:]]) for axis in ("step", "tokens"))
+    step, tokens = (
+        np.fmax.reduce([last.get(axis, np.nan), *points[axis][-1:]]) for axis in ("step", "tokens")
+    )
     known = points[~np.isnan(points["step"] + points["tokens"])]
-    if len(known) and step > known["step"][-1] and (tokens <= known["tokens"][-1] or run.trust_steps):
+    if (
+        len(known)
+        and step > known["step"][-1]
+        and (tokens <= known["tokens"][-1] or run.trust_steps)
+    ):
         tokens = tokens_between(np.array([step]), known["step"], known["tokens"], run.plan)[0]
     return float(step), float(tokens)
 
@@ -210,7 +271,9 @@ def _hero_plan(place: str, given: Plan) -> Plan:
     plan = in_tokens(given)
     for length in ("total", "warmup"):
         if f"{length}_steps" in plan and f"{length}_tokens" not in plan:
-            message = f"{place} has {length}_steps but no batch_tokens. Add it, or give {length}_tokens."
+            message = (
+                f"{place} has {length}_steps but no batch_tokens. Add it, or give {length}_tokens."
+            )
             raise InputError(message, code="missing_column")
     check_plan(place, plan)
     return plan
@@ -221,25 +284,36 @@ def _settle(origin: str, curves: dict[Run, np.ndarray], tally: Tally) -> dict[st
     plans = _settle_lengths(curves, tally)
     plans = settle_plans(origin, plans)
     for run, points in curves.items():
-        if np.isnan(points["step"]).all() and np.isnan(points["tokens"]).all():  # its phases may give its length
+        if (
+            np.isnan(points["step"]).all() and np.isnan(points["tokens"]).all()
+        ):  # its phases may give its length
             points["tokens"] = plans[run.name].get("total_tokens", np.nan)
         is_shared = points["tokens"] <= plans[run.name].get("fork_tokens", 0)
         if is_shared.all():
-            raise InputError(f"{origin}, {run.label} has no loss after its fork_tokens.", code="bad_fork")
+            raise InputError(
+                f"{origin}, {run.label} has no loss after its fork_tokens.", code="bad_fork"
+            )
         curves[run] = tally.drop("before_fork", run, points, is_shared)
     return plans
 
 
 def _settle_lengths(curves: dict[Run, np.ndarray], tally: Tally) -> dict[str, Plan]:
     finals_only = all(len(points) == 1 for points in curves.values())
-    return {run.name: in_tokens(_settle_length(run, points, finals_only, tally)) for run, points in curves.items()}
+    return {
+        run.name: in_tokens(_settle_length(run, points, finals_only, tally))
+        for run, points in curves.items()
+    }
 
 
 def _settle_length(run: Run, points: np.ndarray, finals_only: bool, tally: Tally) -> Plan:
     """The run's plan in tokens. Fills in the points' tokens where the plan implies them."""
     plan = in_tokens(run.plan)
     steps, tokens = points["step"], points["tokens"]
-    if np.isnan(tokens).all() and {"total_tokens", "total_steps"} <= set(plan) and not np.isnan(steps).any():
+    if (
+        np.isnan(tokens).all()
+        and {"total_tokens", "total_steps"} <= set(plan)
+        and not np.isnan(steps).any()
+    ):
         plan = in_tokens(plan | {"batch_tokens": plan["total_tokens"] / plan["total_steps"]})
         tokens[:] = tokens_at(steps, plan)
         tally.count("equal_steps", run, points)
@@ -257,16 +331,25 @@ def _settle_length(run: Run, points: np.ndarray, finals_only: bool, tally: Tally
     return plan
 
 
-def _take_peak_rates(curves: dict[Run, np.ndarray], plans: dict[str, Plan], notes: list[Note]) -> None:
+def _take_peak_rates(
+    curves: dict[Run, np.ndarray], plans: dict[str, Plan], notes: list[Note]
+) -> None:
     """An `lr` that never changes within a run is a setting, not the logged rate."""
-    rates = {run.name: np.unique(points["lr"][~np.isnan(points["lr"])]) for run, points in curves.items()}
+    rates = {
+        run.name: np.unique(points["lr"][~np.isnan(points["lr"])]) for run, points in curves.items()
+    }
     if max(map(len, rates.values())) != 1:
         return
     for run, points in curves.items():
         points["lr"] = np.nan
         if rates[run.name].any():
             plans[run.name].setdefault("peak_lr", float(rates[run.name][0]))
-    notes.append(Note("Took `lr` as the peak learning rate, since it never changes within a run.", "constant_lr"))
+    notes.append(
+        Note(
+            "Took `lr` as the peak learning rate, since it never changes within a run.",
+            "constant_lr",
+        )
+    )
 
 
 def _check_run(origin: str, run: Run, plan: Plan, points: np.ndarray, notes: list[Note]) -> None:
@@ -301,7 +384,9 @@ def _check_run(origin: str, run: Run, plan: Plan, points: np.ndarray, notes: lis
             notes.append(Note(text, "small_counts"))
 
 
-def _missing(assembly: Assembly, curves: dict[Run, np.ndarray], plans: dict[str, Plan]) -> InputError | None:
+def _missing(
+    assembly: Assembly, curves: dict[Run, np.ndarray], plans: dict[str, Plan]
+) -> InputError | None:
     for run, points in curves.items():
         plan = plans[run.name]
         is_final = len(points) == 1 and "total_flops" in plan and np.isnan(points[0]["step"])
@@ -312,12 +397,20 @@ def _missing(assembly: Assembly, curves: dict[Run, np.ndarray], plans: dict[str,
         elif np.isnan(points["tokens"]).any() and not np.isnan(points["step"]).all():
             role, meaning = "batch_tokens", " to turn its steps into tokens"
         elif "total_tokens" not in plan and not (is_final and np.isnan(points[0]["tokens"])):
-            role, meaning = "total_tokens", ", its planned length, which its last step does not tell"
+            role, meaning = (
+                "total_tokens",
+                ", its planned length, which its last step does not tell",
+            )
         else:
             continue
         place = run.place(points[0]) if run.segments[0].plan else assembly.origin
-        advice = _unread(assembly, role) or f" Name its column with {how_to_name(role)}." * ("total_params" in meaning)
-        return InputError(f"{place}: {run.label} has no `{role}`{meaning}. {_HOW_TO_ADD}{advice}", "missing_column")
+        advice = _unread(assembly, role) or f" Name its column with {how_to_name(role)}." * (
+            "total_params" in meaning
+        )
+        return InputError(
+            f"{place}: {run.label} has no `{role}`{meaning}. {_HOW_TO_ADD}{advice}",
+            "missing_column",
+        )
     return None
 
 

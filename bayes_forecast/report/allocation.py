@@ -8,7 +8,12 @@ from bayes_forecast.decisions.decision import chance_text, times_text
 from bayes_forecast.intervals import Row, loss_text, records
 from bayes_forecast.report.blocks import Answer, Block, Heading, Paragraph, Table
 from bayes_forecast.report.charts import BLUE, ORANGE, Chart, Dots, Line, Rule, Tip, interval_layers
-from bayes_forecast.report.decision import decision_blocks, decision_figure, file_names, write_decision
+from bayes_forecast.report.decision import (
+    decision_blocks,
+    decision_figure,
+    file_names,
+    write_decision,
+)
 from bayes_forecast.report.figures import Sheet
 from bayes_forecast.runs.numbers import format_count
 
@@ -38,12 +43,21 @@ def figure(result: Allocation) -> Sheet:
 
 
 def write(result: Allocation, folder: Path, command: str | None) -> None:
-    write_decision(result, result.table, summary(result), _title(result), [folder / name for name in FILES], command)
+    write_decision(
+        result,
+        result.table,
+        summary(result),
+        _title(result),
+        [folder / name for name in FILES],
+        command,
+    )
 
 
 def _title(result: Allocation) -> str:
     size = result.best.loc["params"].map(format_count)
-    about = f", with {format_count(result.served_tokens)} tokens served" * bool(result.served_tokens)
+    about = f", with {format_count(result.served_tokens)} tokens served" * bool(
+        result.served_tokens
+    )
     about += " by the priors" * result.rests_on_priors
     interval = f"90% interval {size['lower_90']} to {size['upper_90']}"
     return f"Best size for {format_count(result.total_flops)} FLOPs{about}: {size['median']}, {interval}"
@@ -54,7 +68,9 @@ def _lost(row: Row) -> str:
 
 
 def _factor(row: Row) -> str:
-    median, low, high = (times_text(row[f"compute_factor{end}"]) for end in ("", "_lower_90", "_upper_90"))
+    median, low, high = (
+        times_text(row[f"compute_factor{end}"]) for end in ("", "_lower_90", "_upper_90")
+    )
     return f"{median} ({low} to {high})"
 
 
@@ -98,9 +114,14 @@ def _charts(result: Allocation) -> list[Chart]:
     sizes, chance = table["params"], 100 * table["probability_within"]
     hero = [Rule(size, ORANGE, "the hero's size") for size in sizes[table["planned"]]]
     texts = [
-        f"{format_count(row['params'])} parameters\ngives up {_lost(row)}\n{_factor(row)} the compute" for row in rows
+        f"{format_count(row['params'])} parameters\ngives up {_lost(row)}\n{_factor(row)} the compute"
+        for row in rows
     ]
-    axis: dict[str, Any] = {"x_label": "parameters, at the same compute", "log_x": True, "x_text": format_count}
+    axis: dict[str, Any] = {
+        "x_label": "parameters, at the same compute",
+        "log_x": True,
+        "x_text": format_count,
+    }
     return [
         Chart(
             "The price of another size",

@@ -11,7 +11,19 @@ from bayes_forecast.evaluation.scores import EARLIEST_SCORED, FIGURES
 from bayes_forecast.intervals import Row, loss_text, records
 from bayes_forecast.notes import counted
 from bayes_forecast.report.blocks import Answer, Block, Code, Heading, Paragraph, Table, section
-from bayes_forecast.report.charts import GREY, INK, PALETTE, Band, Chart, Dots, Layer, Level, Line, Tip, interval_layers
+from bayes_forecast.report.charts import (
+    GREY,
+    INK,
+    PALETTE,
+    Band,
+    Chart,
+    Dots,
+    Layer,
+    Level,
+    Line,
+    Tip,
+    interval_layers,
+)
 from bayes_forecast.report.common import alerts, small_print, span
 from bayes_forecast.report.figures import Sheet, save_figure
 from bayes_forecast.report.page import write_page
@@ -19,7 +31,13 @@ from bayes_forecast.report.text import write_csv
 from bayes_forecast.runs.numbers import format_count
 
 FILES = ("backtest.csv", "checkpoints.csv", "calibration.csv", "calibration.png", "report.html")
-FORMATS = dict(zip(FIGURES, ("{:.2f}", "{:+.2f}", "{:.2f}", "{:.0f}", "{:.0f}", "{:.1f}", "{:.0f}"), strict=True))
+FORMATS = dict(
+    zip(
+        FIGURES,
+        ("{:.2f}", "{:+.2f}", "{:.2f}", "{:.0f}", "{:.0f}", "{:.1f}", "{:.0f}"),
+        strict=True,
+    )
+)
 READING = (
     "Errors, scores and widths are in percent of the loss, or in points of accuracy, and lower is better. A positive "
     "signed_error means that the forecast was too high. in_X is the percent of outcomes inside the X% interval."
@@ -38,7 +56,9 @@ def summary(result: Backtest) -> list[Block]:
     if len(own := result.table[result.table["model"] == first]) > 1:
         blocks += [Heading(f"Each case under {first}"), figures_table(own, ["case"])]
     reasons = result.skipped.groupby(["model", "reason"], sort=False)["case"].agg(", ".join)
-    blocks += section("Not forecast", [f"{model} on {cases}: {why}" for (model, why), cases in reasons.items()])
+    blocks += section(
+        "Not forecast", [f"{model} on {cases}: {why}" for (model, why), cases in reasons.items()]
+    )
     return [*blocks, *small_print(result)]
 
 
@@ -48,17 +68,32 @@ def figure(result: Backtest) -> Sheet:
         f"with {100 * result.seen:g}% of each hero seen" if result.seen else "before launch"
     )
     caption = f"Intervals are pointwise. Coverage is the mean over families ({row['families']}). bayes-forecast."
-    return Sheet(charts_of(result), title, " ".join([*result.warnings, caption]), findings=result.findings)
+    return Sheet(
+        charts_of(result), title, " ".join([*result.warnings, caption]), findings=result.findings
+    )
 
 
 def write(result: Backtest, folder: Path, command: str | None) -> None:
-    for name, table in zip(FILES, (result.table, result.checkpoints, result.calibration), strict=False):
+    for name, table in zip(
+        FILES, (result.table, result.checkpoints, result.calibration), strict=False
+    ):
         write_csv(table, folder / name)
     save_figure(figure(result), folder / "calibration.png")
-    blocks = [*summary(result), Heading("Each family"), figures_table(result.families, ["family", "model"])]
+    blocks = [
+        *summary(result),
+        Heading("Each family"),
+        figures_table(result.families, ["family", "model"]),
+    ]
     blocks += [Heading("Each hero against its forecast")]
-    blocks += [_case_chart(rows, _colours(result)) for _, rows in result.checkpoints.groupby("case", sort=False)]
-    blocks += [Heading("How to reproduce it"), *([Code(command)] if command else []), Paragraph(f"Seed {result.seed}.")]
+    blocks += [
+        _case_chart(rows, _colours(result))
+        for _, rows in result.checkpoints.groupby("case", sort=False)
+    ]
+    blocks += [
+        Heading("How to reproduce it"),
+        *([Code(command)] if command else []),
+        Paragraph(f"Seed {result.seed}."),
+    ]
     write_page("Backtest", blocks, folder / "report.html")
 
 
@@ -70,7 +105,9 @@ def figures_table(table: pd.DataFrame, names: list[str]) -> Table:
             *(str(row[name]) for name in names),
             *("" if row[at] is None else FORMATS[at].format(row[at]) for at in figures),
         ]
-        for row in records(table.sort_values("family", kind="stable") if "family" in names else table)
+        for row in records(
+            table.sort_values("family", kind="stable") if "family" in names else table
+        )
     ]
     return Table([*names, *figures], rows, sum(name not in ("cases", "families") for name in names))
 
@@ -81,12 +118,28 @@ def _colours(result: Backtest) -> dict[str, str]:
 
 def charts_of(result: Backtest) -> list[Chart]:
     colours, tips = _colours(result), []
-    layers: list[Layer] = [Line([0, 100], [0, 100], GREY, 1.3, dashed=True, label="perfect calibration")]
+    layers: list[Layer] = [
+        Line([0, 100], [0, 100], GREY, 1.3, dashed=True, label="perfect calibration")
+    ]
     for (model, measure), own in result.calibration.groupby(["model", "measure"], sort=False):
-        x, y, label = own["interval"], own["coverage"], model if measure == "loss" else f"{model}, {measure}"
-        layers += [Line(x, y, colours[model], dashed=measure != "loss", label=label), Dots(x, y, colours[model], 4)]
-        tips += [Tip(a, b, f"{label}\nthe {a}% interval held {b:.0f}%") for a, b in zip(x, y, strict=True)]
-    labels = ("Calibration: below the diagonal is overconfident", "credible interval (%)", "outcomes inside (%)")
+        x, y, label = (
+            own["interval"],
+            own["coverage"],
+            model if measure == "loss" else f"{model}, {measure}",
+        )
+        layers += [
+            Line(x, y, colours[model], dashed=measure != "loss", label=label),
+            Dots(x, y, colours[model], 4),
+        ]
+        tips += [
+            Tip(a, b, f"{label}\nthe {a}% interval held {b:.0f}%")
+            for a, b in zip(x, y, strict=True)
+        ]
+    labels = (
+        "Calibration: below the diagonal is overconfident",
+        "credible interval (%)",
+        "outcomes inside (%)",
+    )
     calibration = Chart(*labels, layers, tips, y_range=(-3, 103))
     losses = result.checkpoints[result.checkpoints["measure"] == "loss"]
     return [calibration] if losses.empty else [calibration, _misses(losses, colours)]
@@ -95,17 +148,28 @@ def charts_of(result: Backtest) -> list[Chart]:
 def _misses(rows: pd.DataFrame, colours: dict[str, str]) -> Chart:
     model = rows["model"].iloc[0]
     last = rows[rows["model"] == model].sort_values("progress").groupby(["case", "run"]).tail(1)
-    x, inside = last["times_largest_rung"], last["outcome"].between(last["lower_90"], last["upper_90"])
-    low, high, miss = (100 * (last[name] / last["median"] - 1) for name in ("lower_90", "upper_90", "outcome"))
+    x, inside = (
+        last["times_largest_rung"],
+        last["outcome"].between(last["lower_90"], last["upper_90"]),
+    )
+    low, high, miss = (
+        100 * (last[name] / last["median"] - 1) for name in ("lower_90", "upper_90", "outcome")
+    )
     layers: list[Layer] = [
-        Line([at, at], ends, colours[model], 0.6, label="90% interval") for at, *ends in zip(x, low, high, strict=True)
+        Line([at, at], ends, colours[model], 0.6, label="90% interval")
+        for at, *ends in zip(x, low, high, strict=True)
     ]
     layers.append(Level(0, GREY, "median"))
-    for chosen, colour, label in ((inside, INK, "outcome inside"), (~inside, PALETTE[4], "outcome outside")):
+    for chosen, colour, label in (
+        (inside, INK, "outcome inside"),
+        (~inside, PALETTE[4], "outcome outside"),
+    ):
         layers += [Dots(x[chosen], miss[chosen], colour, 5, label)] if chosen.any() else []
     tips = list(map(Tip, x, miss, map(_tip, records(last))))
     labels = ("hero's compute over its largest rung's", "loss above the median (%)")
-    return Chart(f"Each hero's last loss under {model}", *labels, layers, tips, True, "{:g}x".format)
+    return Chart(
+        f"Each hero's last loss under {model}", *labels, layers, tips, True, "{:g}x".format
+    )
 
 
 def _tip(row: Row) -> str:
@@ -141,5 +205,7 @@ def _case_chart(rows: pd.DataFrame, colours: dict[str, str]) -> Chart:
     layers.append(Dots(own["x"], own["outcome"], INK, 3 if is_curve else 6, "outcome"))
     tips = list(map(Tip, own["x"], own["outcome"], map(_tip, records(own))))
     # The range is the first model's, so that one wild baseline does not squash it.
-    frame = Chart("", "", "", [Band(own["x"], own["lower_90"], own["upper_90"]), layers[-1]]).limits()[1]
+    frame = Chart(
+        "", "", "", [Band(own["x"], own["lower_90"], own["upper_90"]), layers[-1]]
+    ).limits()[1]
     return Chart(case, y_label=measure, layers=layers, tips=tips, y_range=frame, **axis)

@@ -32,14 +32,24 @@ def summary(result: Calibration) -> list[Block]:
 
 def figure(result: Calibration) -> Sheet:
     families = len(result.left_out.families)
-    caption = f"Intervals are pointwise. Coverage is the mean over families ({families}). bayes-forecast."
+    caption = (
+        f"Intervals are pointwise. Coverage is the mean over families ({families}). bayes-forecast."
+    )
     title = "Each family, forecast with constants learnt without it"
-    return Sheet(charts_of(result.left_out), title, " ".join([*result.warnings, caption]), findings=result.findings)
+    return Sheet(
+        charts_of(result.left_out),
+        title,
+        " ".join([*result.warnings, caption]),
+        findings=result.findings,
+    )
 
 
 def check_folder(folder: Path, overwrite: bool) -> None:
     if folder.suffix == ".toml":
-        raise InputError(f"{folder} would be a folder. For the variant file alone, write to_toml().", "not_a_folder")
+        raise InputError(
+            f"{folder} would be a folder. For the variant file alone, write to_toml().",
+            "not_a_folder",
+        )
     refuse_existing([] if overwrite else [folder / name for name in FILES])
 
 

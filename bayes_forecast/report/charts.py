@@ -103,7 +103,9 @@ class Chart:
 
     def limits(self) -> tuple[tuple[float, float], tuple[float, float]]:
         """The x and y ranges that show every layer."""
-        x = np.concatenate([np.ravel(layer.x) for layer in self.layers if not isinstance(layer, Level)]).astype(float)
+        x = np.concatenate(
+            [np.ravel(layer.x) for layer in self.layers if not isinstance(layer, Level)]
+        ).astype(float)
         y = [
             np.ravel(getattr(layer, name))
             for layer in self.layers
@@ -122,19 +124,28 @@ class Chart:
     def text_above(self, rule: Rule) -> bool:
         """Whether its text belongs at the top. The legend is often there, so only if it does not fit under the data."""
         drawn = [layer for layer in self.layers if isinstance(layer, Line | Dots)]
-        across, up = (np.concatenate([[], *(np.ravel(getattr(layer, name)) for layer in drawn)]) for name in "xy")
+        across, up = (
+            np.concatenate([[], *(np.ravel(getattr(layer, name)) for layer in drawn)])
+            for name in "xy"
+        )
         (low, high), needed = self.limits()[1], min(LETTER * (len(rule.text) + 3), 0.5)
-        return bool(len(across) and up[np.abs(across - rule.x).argmin()] < low + needed * (high - low))
+        return bool(
+            len(across) and up[np.abs(across - rule.x).argmin()] < low + needed * (high - low)
+        )
 
     def frozen(self) -> Chart:
         """Without functions or tables, so that a process which has not loaded pandas can draw it."""
 
         def bare(layer: Layer) -> Layer:
             columns = {name: value for name, value in vars(layer).items() if np.ndim(value)}
-            return replace(layer, **{name: np.asarray(value, dtype=float) for name, value in columns.items()})  # type: ignore[arg-type]
+            return replace(
+                layer, **{name: np.asarray(value, dtype=float) for name, value in columns.items()}
+            )  # type: ignore[arg-type]
 
         labels = dict(self.x_ticks(*self.limits()[0]))
-        return replace(self, layers=list(map(bare, self.layers)), tips=(), x_text=labels.__getitem__)
+        return replace(
+            self, layers=list(map(bare, self.layers)), tips=(), x_text=labels.__getitem__
+        )
 
     def legend(self) -> list[Layer]:
         """The first layer under each label."""
@@ -165,7 +176,9 @@ def interval_layers(
     return [
         Band(x, table["lower_90"], table["upper_90"], colour, 0.18, label and "90% interval", bars),
         Band(x, table["lower_50"], table["upper_50"], colour, 0.32, label and "50% interval", bars),
-        Dots(x, table["median"], colour, 6, label) if bars else Line(x, table["median"], colour, label=label),
+        Dots(x, table["median"], colour, 6, label)
+        if bars
+        else Line(x, table["median"], colour, label=label),
     ]
 
 

@@ -8,7 +8,16 @@ import pandas as pd
 from bayes_forecast.fitting import Fit
 from bayes_forecast.intervals import Row, loss_text, records
 from bayes_forecast.notes import Finding, is_prominent, problems
-from bayes_forecast.report.blocks import Alert, Block, Code, Heading, Paragraph, Problem, Table, section
+from bayes_forecast.report.blocks import (
+    Alert,
+    Block,
+    Code,
+    Heading,
+    Paragraph,
+    Problem,
+    Table,
+    section,
+)
 from bayes_forecast.report.charts import Tip
 from bayes_forecast.results import Result, cautions
 from bayes_forecast.runs.numbers import format_count
@@ -17,7 +26,9 @@ MARKS = {"ok": "", "note": "Note: ", "problem": "Problem: "}
 
 
 def span(row: Row, width: str = "90", prefix: str = "") -> str:
-    return f"{loss_text(row[f'{prefix}lower_{width}'])} to {loss_text(row[f'{prefix}upper_{width}'])}"
+    return (
+        f"{loss_text(row[f'{prefix}lower_{width}'])} to {loss_text(row[f'{prefix}upper_{width}'])}"
+    )
 
 
 def interval_widths(table: pd.DataFrame) -> list[str]:
@@ -27,7 +38,9 @@ def interval_widths(table: pd.DataFrame) -> list[str]:
 def checkpoint_table(table: pd.DataFrame, rows_per_run: int | None = None) -> Table:
     """A table with the columns of `forecast.csv`, whole or at a few shares of each run."""
     if rows_per_run:
-        table = pd.concat(_spread(rows, rows_per_run) for _, rows in table.groupby("run", sort=False))
+        table = pd.concat(
+            _spread(rows, rows_per_run) for _, rows in table.groupby("run", sort=False)
+        )
     formats: dict[str, Callable[..., str]] = {"run": str} if table["run"].nunique() > 1 else {}
     formats |= {
         "progress": "{:.1%}".format,
@@ -37,14 +50,21 @@ def checkpoint_table(table: pd.DataFrame, rows_per_run: int | None = None) -> Ta
         "median": loss_text,
     }
     formats = {name: text for name, text in formats.items() if name in table}
-    widths, cooled = interval_widths(table), ["if cooled down now (90%)"] * ("cooled_median" in table)
+    widths, cooled = (
+        interval_widths(table),
+        ["if cooled down now (90%)"] * ("cooled_median" in table),
+    )
     cells = [
         ["" if row[name] is None else text(row[name]) for name, text in formats.items()]
         + [span(row, width) for width in widths]
         + [f"{loss_text(row['cooled_median'])} ({span(row, '90', 'cooled_')})" for _ in cooled]
         for row in records(table)
     ]
-    return Table([*formats, *(f"{width}% interval" for width in widths), *cooled], cells, int("run" in formats))
+    return Table(
+        [*formats, *(f"{width}% interval" for width in widths), *cooled],
+        cells,
+        int("run" in formats),
+    )
 
 
 def checkpoint_tips(x: Iterable[float], table: pd.DataFrame) -> list[Tip]:
@@ -62,7 +82,10 @@ def token_ticks(table: pd.DataFrame) -> Callable[[float], str]:
     if "date" not in table or table["tokens"].nunique() < 2:
         return format_count
     rows = table.drop_duplicates("tokens").sort_values("tokens")
-    tokens, minutes = rows["tokens"].to_numpy(), np.array(rows["date"].tolist(), "datetime64[m]").astype(float)
+    tokens, minutes = (
+        rows["tokens"].to_numpy(),
+        np.array(rows["date"].tolist(), "datetime64[m]").astype(float),
+    )
 
     def text(x: float) -> str:
         left = np.clip(np.searchsorted(tokens, x) - 1, 0, len(tokens) - 2)
@@ -88,12 +111,17 @@ def alerts(result: Result) -> list[Block]:
 def small_print(result: Result) -> list[Block]:
     """The `assumptions` of a result, and the `findings` that are not among its `alerts`."""
     rest = [each for each in result.findings if each.level != "problem" and not is_prominent(each)]
-    return [*section("Checks", list(map(finding_text, rest))), *section("What was assumed", result.assumptions)]
+    return [
+        *section("Checks", list(map(finding_text, rest))),
+        *section("What was assumed", result.assumptions),
+    ]
 
 
 def reproduction(fit: Fit, command: str | None) -> list[Block]:
     versions = ", ".join(f"{name} {number}" for name, number in fit.versions.items())
-    about = Paragraph(f"Model {fit.model}, seed {fit.seed}, fitted {fit.date[:10]} with {versions}.")
+    about = Paragraph(
+        f"Model {fit.model}, seed {fit.seed}, fitted {fit.date[:10]} with {versions}."
+    )
     return [Heading("How to reproduce it"), *([Code(command)] if command else []), about]
 
 

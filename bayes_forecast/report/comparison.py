@@ -46,7 +46,9 @@ def summary(comparison: Comparison) -> list[Block]:
         Heading("What each variant forecasts"),
         _hero_chart(comparison),
         _forecasts(comparison.final),
-        *section("Not compared", [f"{name}: {reason}" for name, reason in comparison.skipped.items()]),
+        *section(
+            "Not compared", [f"{name}: {reason}" for name, reason in comparison.skipped.items()]
+        ),
         *small_print(comparison),
     ]
 
@@ -58,7 +60,9 @@ def figure(comparison: Comparison) -> Sheet:
 
 
 def write(comparison: Comparison, folder: Path, command: str | None) -> None:
-    for name, table in zip(FILES, (comparison.table, comparison.held_out, comparison.final), strict=False):
+    for name, table in zip(
+        FILES, (comparison.table, comparison.held_out, comparison.final), strict=False
+    ):
         write_csv(table, folder / name)
     write_groups(fit_groups(comparison.fit), folder / "fit.nc")
     save_figure(figure(comparison), folder / "comparison.png")
@@ -105,7 +109,10 @@ def _held_out_charts(comparison: Comparison) -> list[Chart]:
         return []
     rows = comparison._checkpoints
     folds = dict.fromkeys([rows["fold"].min(), rows["fold"].max()])
-    return [*(_fold_chart(comparison, rows[rows["fold"] == fold]) for fold in folds), _score_chart(comparison)]
+    return [
+        *(_fold_chart(comparison, rows[rows["fold"] == fold]) for fold in folds),
+        _score_chart(comparison),
+    ]
 
 
 def _fold_chart(comparison: Comparison, rows: pd.DataFrame) -> Chart:
@@ -113,17 +120,31 @@ def _fold_chart(comparison: Comparison, rows: pd.DataFrame) -> Chart:
     largest = rows.loc[rows["times_largest_rung"].idxmax()]
     curve = rows[rows["run"] == largest["run"]]
     if is_curve := curve["model"].duplicated().any():
-        title, x_label, rows = f"Held-out rung {largest['run']}", "tokens", curve.assign(x=curve["tokens"])
+        title, x_label, rows = (
+            f"Held-out rung {largest['run']}",
+            "tokens",
+            curve.assign(x=curve["tokens"]),
+        )
     else:
         rows = rows.groupby(["model", "run"]).tail(1)
         title, x_label = "Held-out rungs", "compute (FLOPs)"
         rows = rows.assign(x=rows["run"].map(comparison.fit.ladder.flops))
     models, colours = list(comparison.table["model"]), _colours(comparison)
-    by_model = {name: rows[rows["model"] == name].sort_values("x", kind="stable") for name in models}
+    by_model = {
+        name: rows[rows["model"] == name].sort_values("x", kind="stable") for name in models
+    }
     best = by_model[models[0]]
     x, outcome, is_line = best["x"], best["outcome"], is_curve and len(best) > 1
     layers: list[Layer] = [
-        Band(x, best["lower_90"], best["upper_90"], colours[models[0]], 0.18, f"90% under {models[0]}", not is_line)
+        Band(
+            x,
+            best["lower_90"],
+            best["upper_90"],
+            colours[models[0]],
+            0.18,
+            f"90% under {models[0]}",
+            not is_line,
+        )
     ]
     frame = _frame(best[["lower_90", "upper_90", "outcome"]], rows["median"])
     for name, own in by_model.items():
@@ -135,18 +156,28 @@ def _fold_chart(comparison: Comparison, rows: pd.DataFrame) -> Chart:
         )
     layers.append(Dots(x, outcome, INK, 6, "measured"))
     tips = [
-        Tip(row["x"], row["outcome"], f"{row['run']}: {loss_text(row['outcome'])}\n90%: {span(row)}")
+        Tip(
+            row["x"], row["outcome"], f"{row['run']}: {loss_text(row['outcome'])}\n90%: {span(row)}"
+        )
         for row in records(best)
     ]
     title += f", {largest['times_largest_rung']:.3g}x beyond the fit"
-    return Chart(title, x_label, comparison.fit.metric, layers, tips, not is_curve, format_count, frame)
+    return Chart(
+        title, x_label, comparison.fit.metric, layers, tips, not is_curve, format_count, frame
+    )
 
 
 def _score_chart(comparison: Comparison) -> Chart:
     layers: list[Layer] = []
     tips, colours = [], _colours(comparison)
     by_scale = comparison.held_out.groupby(["model", "scale"])["crps"].mean()
-    frame = 0, 1.1 * by_scale[by_scale <= FARTHEST_SHOWN * by_scale[comparison.table["model"].iloc[0]].max()].max()
+    frame = (
+        0,
+        1.1
+        * by_scale[
+            by_scale <= FARTHEST_SHOWN * by_scale[comparison.table["model"].iloc[0]].max()
+        ].max(),
+    )
     for name in comparison.table["model"]:
         scores, colour = by_scale[name], colours[name]
         layers += [
@@ -154,7 +185,11 @@ def _score_chart(comparison: Comparison) -> Chart:
             Dots(scores.index, scores, colour, 6),
         ]
         tips += [Tip(scale, score, f"{name}\nCRPS {score:.2f}%") for scale, score in scores.items()]
-    labels = ("Score on held-out rungs (lower is better)", "their compute (FLOPs)", "CRPS (% of the loss)")
+    labels = (
+        "Score on held-out rungs (lower is better)",
+        "their compute (FLOPs)",
+        "CRPS (% of the loss)",
+    )
     return Chart(*labels, layers, tips, True, format_count, frame)
 
 
@@ -167,19 +202,45 @@ def _hero_chart(comparison: Comparison) -> Chart:
     for place, row in enumerate(rows, start=1):
         colour, label = colours[row["model"]], _label(row["model"], [row["median"]], frame)
         for width, opacity in (("90", 0.25), ("50", 0.45)):
-            layers.append(Band([place], [row[f"lower_{width}"]], [row[f"upper_{width}"]], colour, opacity, bars=True))
-        layers.append(Dots([place], [row["median"]], colour, 7, "" if label == row["model"] else label))
-        tips.append(Tip(place, row["median"], f"{row['model']}\nmedian {loss_text(row['median'])}\n90%: {span(row)}"))
-    title, y_label = f"{rows[0]['run']}: median, 50% and 90% intervals", f"final {comparison.fit.metric}"
+            layers.append(
+                Band(
+                    [place],
+                    [row[f"lower_{width}"]],
+                    [row[f"upper_{width}"]],
+                    colour,
+                    opacity,
+                    bars=True,
+                )
+            )
+        layers.append(
+            Dots([place], [row["median"]], colour, 7, "" if label == row["model"] else label)
+        )
+        tips.append(
+            Tip(
+                place,
+                row["median"],
+                f"{row['model']}\nmedian {loss_text(row['median'])}\n90%: {span(row)}",
+            )
+        )
+    title, y_label = (
+        f"{rows[0]['run']}: median, 50% and 90% intervals",
+        f"final {comparison.fit.metric}",
+    )
     return Chart(title, "", y_label, layers, tips, y_range=frame, x_names=list(final["model"]))
 
 
 def _frame(core: ArrayLike, others: ArrayLike) -> tuple[float, float]:
     """A range for the `core` values and the others that are near, so that one wild variant cannot squash it."""
     low, high, rest = np.ravel(core).min(), np.ravel(core).max(), np.ravel(others)
-    shown = np.r_[low, high, rest[np.abs(rest - (low + high) / 2) <= FARTHEST_SHOWN * (high - low) / 2]]
+    shown = np.r_[
+        low, high, rest[np.abs(rest - (low + high) / 2) <= FARTHEST_SHOWN * (high - low) / 2]
+    ]
     return float(shown.min() - 0.04 * np.ptp(shown)), float(shown.max() + 0.04 * np.ptp(shown))
 
 
 def _label(name: str, values: ArrayLike, frame: tuple[float, float]) -> str:
-    return name if np.array_equal(np.clip(np.ravel(values), *frame), np.ravel(values)) else f"{name} (off the scale)"
+    return (
+        name
+        if np.array_equal(np.clip(np.ravel(values), *frame), np.ravel(values))
+        else f"{name} (off the scale)"
+    )

@@ -19,7 +19,9 @@ def file_names(stem: str) -> tuple[str, str, str]:
     return f"{stem}.csv", f"{stem}.png", f"{stem}.html"
 
 
-def decision_blocks(result: Decision, answer: Sequence[Block], details: Sequence[Block]) -> list[Block]:
+def decision_blocks(
+    result: Decision, answer: Sequence[Block], details: Sequence[Block]
+) -> list[Block]:
     return [
         *answer,
         *alerts(result),

@@ -30,8 +30,16 @@ def summary(demo: Demo) -> list[Block]:
     blocks += [Heading("What if it had"), Table(["", "final median", "90% interval"], cells, 1)]
     blocks += [Bullets([note for each in demo.what_ifs.values() for note in each.warnings])]
     chance = demo.target.final["probability"].item()
-    blocks += [Paragraph(f"As planned, it ends at {demo.target.loss:g} or less with probability {chance:.0%}.")]
-    blocks += [Heading("What the hero then did"), Paragraph(_remark(demo)), *small_print(demo.forecast)]
+    blocks += [
+        Paragraph(
+            f"As planned, it ends at {demo.target.loss:g} or less with probability {chance:.0%}."
+        )
+    ]
+    blocks += [
+        Heading("What the hero then did"),
+        Paragraph(_remark(demo)),
+        *small_print(demo.forecast),
+    ]
     blocks += [Heading("Tracking it: the final loss, as forecast after the hero's evaluation at")]
     last = records(demo.voyage.history)[-1]
     check = (
@@ -66,8 +74,16 @@ def _charts(demo: Demo) -> list[Chart]:
     seen, published = past_the_start(demo.outcome), demo.published
     flops = seen["progress"] * demo.forecast.hero.flops.iloc[0]
     label = f"Marin's own forecast, ending at {loss_text(published['predicted_loss'].iloc[-1])}"
-    marin = Line(published["tokens"], published["predicted_loss"], ORANGE, 1.6, dashed=True, label=label)
-    measured = Dots(seen["tokens"], seen["loss"], INK, 3.5, f"measured, ending at {loss_text(seen['loss'].iloc[-1])}")
+    marin = Line(
+        published["tokens"], published["predicted_loss"], ORANGE, 1.6, dashed=True, label=label
+    )
+    measured = Dots(
+        seen["tokens"],
+        seen["loss"],
+        INK,
+        3.5,
+        f"measured, ending at {loss_text(seen['loss'].iloc[-1])}",
+    )
     return [
         replace(ladder, layers=[*ladder.layers, Dots(flops, seen["loss"], INK, 2.5, "measured")]),
         replace(hero, layers=[*hero.layers, marin, measured]),

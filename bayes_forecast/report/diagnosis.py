@@ -14,7 +14,16 @@ from bayes_forecast.diagnostics.diagnosis import Diagnosis
 from bayes_forecast.fitting import Fit
 from bayes_forecast.intervals import final_sentence, loss_text, records
 from bayes_forecast.notes import listed
-from bayes_forecast.report.blocks import Alert, Answer, Block, Bullets, Heading, Paragraph, Table, section
+from bayes_forecast.report.blocks import (
+    Alert,
+    Answer,
+    Block,
+    Bullets,
+    Heading,
+    Paragraph,
+    Table,
+    section,
+)
 from bayes_forecast.report.charts import (
     BLUE,
     PALETTE,
@@ -35,7 +44,15 @@ from bayes_forecast.report.page import write_page
 from bayes_forecast.report.text import write_csv
 
 # None shares a name with a forecast's files, so both fit in one folder.
-FILES = ("diagnosis.html", "diagnosis.png", "ranks.png", "energy.png", "parameters.csv", "rungs.csv", "residuals.csv")
+FILES = (
+    "diagnosis.html",
+    "diagnosis.png",
+    "ranks.png",
+    "energy.png",
+    "parameters.csv",
+    "rungs.csv",
+    "residuals.csv",
+)
 READING = (
     "Look for a run that parts from the others. A pattern that all runs share is no fault: a model with correlated "
     "errors learns it, and carries it to the hero."
@@ -50,7 +67,10 @@ def summary(diagnosis: Diagnosis) -> list[Block]:
 
 def figure(diagnosis: Diagnosis) -> Sheet:
     charts = [*fit_charts(diagnosis), *exponent_charts(diagnosis), *sensitivity_charts(diagnosis)]
-    caption, columns = f"Model: {diagnosis.fit.model}, bayes-forecast.", {5: 3, 6: 3, 7: 4}.get(len(charts), 2)
+    caption, columns = (
+        f"Model: {diagnosis.fit.model}, bayes-forecast.",
+        {5: 3, 6: 3, 7: 4}.get(len(charts), 2),
+    )
     return Sheet(charts, diagnosis.verdict, caption, columns, findings=diagnosis.findings)
 
 
@@ -71,9 +91,17 @@ def _blocks(diagnosis: Diagnosis, *, illustrated: bool) -> list[Block]:
 
     others = {each.topic for each in diagnosis.fit.remarks}
     blocks: list[Block] = [Answer(diagnosis.verdict), *problem_alerts(diagnosis.findings)]
-    blocks += [*map(Alert, diagnosis.warnings), Heading("Did the sampler work?"), said("sampler", *others)]
-    has_plots = illustrated and "energy" in diagnosis.fit.members[0].sample_stats
-    blocks += [Paragraph("The rank and energy plots are in ranks.png and energy.png.")] if has_plots else []
+    blocks += [
+        *map(Alert, diagnosis.warnings),
+        Heading("Did the sampler work?"),
+        said("sampler", *others),
+    ]
+    has_plots = illustrated and "energy" in diagnosis.fit.main.sample_stats
+    blocks += (
+        [Paragraph("The rank and energy plots are in ranks.png and energy.png.")]
+        if has_plots
+        else []
+    )
     blocks += [
         Heading("Does the model fit the ladder?"),
         said("counts", "held_out", "fit", "rungs", "spikes", "columns"),
@@ -81,15 +109,21 @@ def _blocks(diagnosis: Diagnosis, *, illustrated: bool) -> list[Block]:
     blocks += [*fit_charts(diagnosis), Paragraph(READING)] if illustrated else []
     blocks += [Heading("What did the ladder inform?"), said("identification", "priors")]
     blocks += exponent_charts(diagnosis) if illustrated else []
-    blocks += [_parameter_table(diagnosis, everything=illustrated), Heading("What does the forecast hang on?")]
-    blocks += [Paragraph(final_sentence(records(diagnosis.final)[0], diagnosis.fit.metric)), said("sensitivity")]
+    blocks += [
+        _parameter_table(diagnosis, everything=illustrated),
+        Heading("What does the forecast hang on?"),
+    ]
+    blocks += [
+        Paragraph(final_sentence(records(diagnosis.final)[0], diagnosis.fit.metric)),
+        said("sensitivity"),
+    ]
     blocks += sensitivity_charts(diagnosis) if illustrated else []
     return [*blocks, *section("What was assumed", diagnosis.assumptions)]
 
 
 def _parameter_table(diagnosis: Diagnosis, *, everything: bool) -> Table:
     """The terminal has room for the heaviest variant alone."""
-    table, members = diagnosis.parameters, diagnosis.fit.members
+    table, members = diagnosis.parameters, diagnosis.fit.components
     table = table if everything else table[table["model"] == members[0].name]
     names = ["model", "parameter"] if members[1:] else ["parameter"]
     rows = [
@@ -103,7 +137,9 @@ def _parameter_table(diagnosis: Diagnosis, *, everything: bool) -> Table:
         ]
         for row in table.to_dict("records")
     ]
-    return Table([*names, "prior (90%)", "posterior (90%)", "informed", "R-hat", "ESS"], rows, len(names))
+    return Table(
+        [*names, "prior (90%)", "posterior (90%)", "informed", "R-hat", "ESS"], rows, len(names)
+    )
 
 
 def fit_charts(diagnosis: Diagnosis) -> list[Chart]:
@@ -116,25 +152,43 @@ def exponent_charts(diagnosis: Diagnosis) -> list[Chart]:
     """Prior against posterior for each exponent of the heaviest variant."""
     from arviz_stats.base import array_stats
 
-    member = diagnosis.fit.members[0]
+    member = diagnosis.fit.main
     prior = member.model.prior.draw(100_000, np.random.default_rng(0))
     layers: list[Layer] = []
     for name, colour in zip(free_exponents(member), cycle(PALETTE)):
-        values, density, _ = array_stats.kde(prior[name][prior[name] < np.quantile(prior[name], 0.999)], grid_len=100)
+        values, density, _ = array_stats.kde(
+            prior[name][prior[name] < np.quantile(prior[name], 0.999)], grid_len=100
+        )
         grid, fitted, _ = array_stats.kde(member.samples[name].ravel(), grid_len=100)
-        layers += [Line(values, density, colour, 1.3, True, f"{name}, prior"), Line(grid, fitted, colour, label=name)]
-    return [Chart("Exponents: prior against posterior", "exponent", "density", layers)] if layers else []
+        layers += [
+            Line(values, density, colour, 1.3, True, f"{name}, prior"),
+            Line(grid, fitted, colour, label=name),
+        ]
+    return (
+        [Chart("Exponents: prior against posterior", "exponent", "density", layers)]
+        if layers
+        else []
+    )
 
 
 def sensitivity_charts(diagnosis: Diagnosis) -> list[Chart]:
     axes = [
         ("Final loss against the floor", "floor", "floor", diagnosis.by_floor),
-        ("Final loss against the priors' strength", "strength", "power of the priors", diagnosis.by_prior_strength),
+        (
+            "Final loss against the priors' strength",
+            "strength",
+            "power of the priors",
+            diagnosis.by_prior_strength,
+        ),
     ]
     charts = []
     for title, column, label, table in axes:
         tips = [
-            Tip(row[column], row["median"], f"{column} {row[column]:.4g}\n{loss_text(row['median'])} ({span(row)})")
+            Tip(
+                row[column],
+                row["median"],
+                f"{column} {row[column]:.4g}\n{loss_text(row['median'])} ({span(row)})",
+            )
             for row in records(table)
         ]
         if tips[1:]:
@@ -143,7 +197,9 @@ def sensitivity_charts(diagnosis: Diagnosis) -> list[Chart]:
     return charts
 
 
-def run_bands(table: pd.DataFrame, flops: pd.Series, colour: str, label: str) -> tuple[list[Layer], list[Tip]]:
+def run_bands(
+    table: pd.DataFrame, flops: pd.Series, colour: str, label: str
+) -> tuple[list[Layer], list[Tip]]:
     """Each run's 90% interval against the compute spent, under the losses that were measured."""
     table = table.assign(x=flops[table["run"]].to_numpy() * table["progress"]).sort_values("x")
     runs = [run for _, run in table.groupby("run", sort=False)]
@@ -151,7 +207,15 @@ def run_bands(table: pd.DataFrame, flops: pd.Series, colour: str, label: str) ->
         runs = [table.groupby("run").tail(1)]
     opacity = 0.25 if len(runs) <= 8 else 0.1
     layers: list[Layer] = [
-        Band(run["x"], run["lower_90"], run["upper_90"], colour, opacity, label, bars=run["run"].is_unique)
+        Band(
+            run["x"],
+            run["lower_90"],
+            run["upper_90"],
+            colour,
+            opacity,
+            label,
+            bars=run["run"].is_unique,
+        )
         for run in runs
     ]
     shown = pd.concat(runs)
@@ -162,7 +226,9 @@ def _replication_chart(diagnosis: Diagnosis) -> Chart:
     ladder = diagnosis.fit.ladder
     layers, tips = run_bands(diagnosis.residuals, ladder.flops, BLUE, "90% of simulated ladders")
     title = "The ladder against the fit's simulations"
-    return Chart(title, "compute spent (FLOPs)", ladder.metric, layers, tips, log_x=True, x_text=flops_text)
+    return Chart(
+        title, "compute spent (FLOPs)", ladder.metric, layers, tips, log_x=True, x_text=flops_text
+    )
 
 
 def _rung_chart(diagnosis: Diagnosis) -> Chart:
@@ -172,7 +238,11 @@ def _rung_chart(diagnosis: Diagnosis) -> Chart:
     named = f"off trend: {listed(off.sort_values('sigmas', key=np.abs, ascending=False)['run'], 2)}"
     layers += [Dots(off["x"], off["residual"], RED, 8, named)] if len(off) else []
     tips = [
-        Tip(row["x"], row["residual"], f"{row['run']}\n{row['residual']:+.2f}%, {row['sigmas']:+.1f} sigma")
+        Tip(
+            row["x"],
+            row["residual"],
+            f"{row['run']}\n{row['residual']:+.2f}%, {row['sigmas']:+.1f} sigma",
+        )
         for row in records(rungs)
     ]
     reach = 1.15 * max(rungs["residual"].abs().max(), 2.0)  # a healthy ladder should look flat
@@ -186,9 +256,21 @@ def _residual_chart(diagnosis: Diagnosis) -> Chart:
     layers: list[Layer] = [Level(0)]
     for (name, run), colour in zip(table.groupby("run", sort=False), cycle(PALETTE)):
         colour, label = (colour, name) if few else (RED, "off trend") if name in off else (BLUE, "")
-        layers.append(Line(run["progress"], run["residual"], colour, 1.6 if label else 0.7, label=label))
-    tips = [Tip(row["progress"], row["residual"], f"{_place(row)}\n{row['residual']:+.2f}%") for row in records(table)]
-    return Chart("Residuals along the run", "share of the run", "above the law (%)", layers, tips, x_text=SHARE_TEXT)
+        layers.append(
+            Line(run["progress"], run["residual"], colour, 1.6 if label else 0.7, label=label)
+        )
+    tips = [
+        Tip(row["progress"], row["residual"], f"{_place(row)}\n{row['residual']:+.2f}%")
+        for row in records(table)
+    ]
+    return Chart(
+        "Residuals along the run",
+        "share of the run",
+        "above the law (%)",
+        layers,
+        tips,
+        x_text=SHARE_TEXT,
+    )
 
 
 def _place(row: dict) -> str:
@@ -197,7 +279,10 @@ def _place(row: dict) -> str:
 
 def _held_out_chart(diagnosis: Diagnosis) -> Chart:
     table, ladder = diagnosis.held_out, diagnosis.fit.ladder
-    ends, title = table.groupby("run", sort=False).tail(1), "The largest scale, forecast from the smaller rungs"
+    ends, title = (
+        table.groupby("run", sort=False).tail(1),
+        "The largest scale, forecast from the smaller rungs",
+    )
     ends = ends.sort_values("sigmas", key=np.abs, ascending=False)
     layers: list[Layer] = []
     if len(ends) == len(table):
@@ -209,16 +294,31 @@ def _held_out_chart(diagnosis: Diagnosis) -> Chart:
         return Chart(title, label, ladder.metric, layers, _tips(shown), x_names=names)
     shown = table[table["run"].isin(ends["run"][:MOST_HELD_OUT])].assign(x=table["progress"])
     for (name, run), colour in zip(shown.groupby("run", sort=False), PALETTE, strict=False):
-        layers.append(Band(run["x"], run["lower_90"], run["upper_90"], colour, 0.18, "90% interval of the forecast"))
+        layers.append(
+            Band(
+                run["x"],
+                run["lower_90"],
+                run["upper_90"],
+                colour,
+                0.18,
+                "90% interval of the forecast",
+            )
+        )
         layers.append(Line(run["x"], run["median"], colour, 1.3, label="forecast"))
         layers.append(Dots(run["x"], run["loss"], colour, 5, f"{name}, measured"))
     cut = f" (the worst {MOST_HELD_OUT} of {len(ends)} runs)" * (len(ends) > MOST_HELD_OUT)
-    return Chart(title, f"share of the run{cut}", ladder.metric, layers, _tips(shown), x_text=SHARE_TEXT)
+    return Chart(
+        title, f"share of the run{cut}", ladder.metric, layers, _tips(shown), x_text=SHARE_TEXT
+    )
 
 
 def _tips(table: pd.DataFrame) -> list[Tip]:
     return [
-        Tip(row["x"], row["loss"], f"{_place(row)}\nmeasured {loss_text(row['loss'])}\n90%: {span(row)}")
+        Tip(
+            row["x"],
+            row["loss"],
+            f"{_place(row)}\nmeasured {loss_text(row['loss'])}\n90%: {span(row)}",
+        )
         for row in records(table)
     ]
 
@@ -231,19 +331,35 @@ def _write_sampler_plots(fit: Fit, folder: Path) -> None:
 
     from bayes_forecast.report.drawing import plain, png
 
-    member = next((member for member in fit.members if member.health.problems), fit.members[0])
+    member = next((member for member in fit.components if member.health.problems), fit.main)
     tree = xr.DataTree.from_dict(sampler_groups(member))
     height = 2.4 * -(-len(tree["posterior"].data_vars) // 4) + 0.5
     plots: list[tuple[str, Callable, float, str]] = [
-        ("ranks.png", arviz_plots.plot_rank, height, "chains that agree stay near zero, with no dots")
+        (
+            "ranks.png",
+            arviz_plots.plot_rank,
+            height,
+            "chains that agree stay near zero, with no dots",
+        )
     ]
     plots *= member.shape[0] > 1
     if "energy" in member.sample_stats:
-        plots.append(("energy.png", arviz_plots.plot_energy, 4.0, "the two curves should be alike, and BFMI over 0.3"))
+        plots.append(
+            (
+                "energy.png",
+                arviz_plots.plot_energy,
+                4.0,
+                "the two curves should be alike, and BFMI over 0.3",
+            )
+        )
     for name, draw, height, reading in plots:
         with pyplot.ioff(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", category=FutureWarning, module="arviz_plots")
-            drawn = draw(tree, backend="matplotlib", figure_kwargs={"figsize": (12, height), "layout": "constrained"})
+            drawn = draw(
+                tree,
+                backend="matplotlib",
+                figure_kwargs={"figsize": (12, height), "layout": "constrained"},
+            )
         figure = drawn.viz["figure"].item()
         try:
             figure.suptitle(plain(f"Sampler of {member.name}: {reading}"))

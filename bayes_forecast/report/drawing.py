@@ -11,7 +11,18 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from bayes_forecast.notes import problems
-from bayes_forecast.report.charts import INK, RED, Band, Chart, Dots, Layer, Level, Line, Rule, ticks
+from bayes_forecast.report.charts import (
+    INK,
+    RED,
+    Band,
+    Chart,
+    Dots,
+    Layer,
+    Level,
+    Line,
+    Rule,
+    ticks,
+)
 from bayes_forecast.report.figures import Sheet
 from bayes_forecast.report.text import printable, short_label
 
@@ -35,17 +46,30 @@ class NotebookFigure(Figure):
 
 def render(sheet: Sheet) -> Figure:
     """The margins are fixed: a layout engine would draw it all twice."""
-    charts, title, caption, columns, findings = sheet.charts, sheet.title, sheet.caption, sheet.columns, sheet.findings
+    charts, title, caption, columns, findings = (
+        sheet.charts,
+        sheet.title,
+        sheet.caption,
+        sheet.columns,
+        sheet.findings,
+    )
     columns = min(columns, len(charts))
     rows, width = -(-len(charts) // columns), max(PANEL_WIDTH * columns, 8.5)
     found = [f"Problem: {finding.text}" for finding in problems(findings)]
-    found[MOST_PROBLEMS:] = [f"The report has {len(found) - MOST_PROBLEMS} more."] * (len(found) > MOST_PROBLEMS)
+    found[MOST_PROBLEMS:] = [f"The report has {len(found) - MOST_PROBLEMS} more."] * (
+        len(found) > MOST_PROBLEMS
+    )
     banner = [line for text in found for line in textwrap.wrap(plain(text, 500), int(width * 10.5))]
-    title, caption = textwrap.fill(plain(title), int(width * 9)), textwrap.fill(plain(caption, 900), int(width * 14))
+    title, caption = (
+        textwrap.fill(plain(title), int(width * 9)),
+        textwrap.fill(plain(caption, 900), int(width * 14)),
+    )
     above = 0.18 + LINE_HEIGHT * len(banner)
     top = above + 0.52 + LINE_HEIGHT * (title.count("\n") + 1)
     legend = max(map(_legend_below, charts))
-    bottom = 0.75 + legend + 0.16 * len(caption.splitlines()) + 0.3 * any(map(_has_tall_ticks, charts))
+    bottom = (
+        0.75 + legend + 0.16 * len(caption.splitlines()) + 0.3 * any(map(_has_tall_ticks, charts))
+    )
     height = rows * PANEL_HEIGHT + (rows - 1) * legend - 1.0 + top + bottom
     figure = NotebookFigure(figsize=(width, height), dpi=130, facecolor="white")
     margins = {
@@ -54,10 +78,20 @@ def render(sheet: Sheet) -> Figure:
         "top": 1 - top / height,
         "bottom": bottom / height,
     }
-    grid = figure.add_gridspec(rows, columns, wspace=0.2, hspace=0.3 + legend / (PANEL_HEIGHT - 1.0), **margins)
+    grid = figure.add_gridspec(
+        rows, columns, wspace=0.2, hspace=0.3 + legend / (PANEL_HEIGHT - 1.0), **margins
+    )
     for index, chart in enumerate(charts):
         draw_chart(figure.add_subplot(grid[index]), chart)
-    figure.text(0.2 / width, 1 - 0.15 / height, "\n".join(banner), va="top", size=11, weight="bold", color=RED)
+    figure.text(
+        0.2 / width,
+        1 - 0.15 / height,
+        "\n".join(banner),
+        va="top",
+        size=11,
+        weight="bold",
+        color=RED,
+    )
     figure.text(0.2 / width, 1 - above / height, title, va="top", size=13, weight="bold", color=INK)
     figure.text(0.2 / width, 0.12 / height, caption, va="bottom", size=8.5, color=MUTED)
     return figure
@@ -81,7 +115,13 @@ def draw_chart(axes: Axes, chart: Chart) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     if shown := chart.legend():
         labels = [plain(layer.label, 44) for layer in shown]
-        legend = partial(axes.legend, [handles[id(layer)] for layer in shown], labels, fontsize=9, edgecolor="none")
+        legend = partial(
+            axes.legend,
+            [handles[id(layer)] for layer in shown],
+            labels,
+            fontsize=9,
+            edgecolor="none",
+        )
         if _legend_below(chart):
             gap = 5.4 if _has_tall_ticks(chart) else 4.2
             legend(loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=gap, ncols=2)
@@ -99,7 +139,11 @@ def png(figure: Figure) -> bytes:
 
 def warm_up() -> None:
     """Load the fonts and the backend."""
-    layers: list[Layer] = [Band([1, 2], [0, 1], [2, 3]), Line([1, 2], [1, 2], label="a"), Rule(1, text="b")]
+    layers: list[Layer] = [
+        Band([1, 2], [0, 1], [2, 3]),
+        Line([1, 2], [1, 2], label="a"),
+        Rule(1, text="b"),
+    ]
     png(render(Sheet([Chart("c", "d", "e", layers)], "f", "g")))
 
 
@@ -109,28 +153,59 @@ def _has_tall_ticks(chart: Chart) -> bool:
 
 def _legend_below(chart: Chart) -> float:
     """The inches that the legend takes under the axis. It goes there if it could cover the text of a rule."""
-    crowded = any(isinstance(layer, Rule) and layer.text and chart.text_above(layer) for layer in chart.layers)
+    crowded = any(
+        isinstance(layer, Rule) and layer.text and chart.text_above(layer) for layer in chart.layers
+    )
     return crowded * 0.2 * -(-len(chart.legend()) // 2)
 
 
 def _draw_layer(axes: Axes, layer: Layer, chart: Chart) -> Artist:
     if isinstance(layer, Level):
         place = axes.get_yaxis_transform()
-        axes.text(0.99, layer.y, plain(layer.text, 40), transform=place, ha="right", va="bottom", size=8, color=MUTED)
+        axes.text(
+            0.99,
+            layer.y,
+            plain(layer.text, 40),
+            transform=place,
+            ha="right",
+            va="bottom",
+            size=8,
+            color=MUTED,
+        )
         return axes.axhline(layer.y, color=layer.colour, linewidth=1.2, linestyle="--")
     x = np.asarray(layer.x, dtype=float)
     if isinstance(layer, Band):
         if layer.bars or x.size == 1:
             if x.size <= MOST_AVOIDED:  # a legend keeps clear of lines, and not of these bars
-                axes.plot([x.ravel(), x.ravel()], [np.ravel(layer.low), np.ravel(layer.high)], alpha=0)
-            return axes.vlines(x, layer.low, layer.high, color=layer.colour, alpha=layer.opacity, linewidth=10)
-        return axes.fill_between(x, layer.low, layer.high, color=layer.colour, alpha=layer.opacity, linewidth=0)
+                axes.plot(
+                    [x.ravel(), x.ravel()], [np.ravel(layer.low), np.ravel(layer.high)], alpha=0
+                )
+            return axes.vlines(
+                x, layer.low, layer.high, color=layer.colour, alpha=layer.opacity, linewidth=10
+            )
+        return axes.fill_between(
+            x, layer.low, layer.high, color=layer.colour, alpha=layer.opacity, linewidth=0
+        )
     if isinstance(layer, Line):
-        return axes.plot(x, layer.y, "--" if layer.dashed else "-", color=layer.colour, linewidth=layer.width)[0]
+        return axes.plot(
+            x, layer.y, "--" if layer.dashed else "-", color=layer.colour, linewidth=layer.width
+        )[0]
     if isinstance(layer, Dots):
-        return axes.plot(x, layer.y, "o", color=layer.colour, markersize=layer.size, markeredgewidth=0)[0]
+        return axes.plot(
+            x, layer.y, "o", color=layer.colour, markersize=layer.size, markeredgewidth=0
+        )[0]
     if layer.text:
         height, side = (0.98, "top") if chart.text_above(layer) else (0.02, "bottom")
         text, place = plain(layer.text, 40), axes.get_xaxis_transform()
-        axes.text(layer.x, height, text, transform=place, rotation=90, ha="right", va=side, size=7.5, color=MUTED)
+        axes.text(
+            layer.x,
+            height,
+            text,
+            transform=place,
+            rotation=90,
+            ha="right",
+            va=side,
+            size=7.5,
+            color=MUTED,
+        )
     return axes.axvline(layer.x, color=layer.colour, linewidth=1.2, linestyle=":")

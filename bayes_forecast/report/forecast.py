@@ -10,7 +10,18 @@ from bayes_forecast.files import sha256
 from bayes_forecast.forecasting import Forecast, plan_text
 from bayes_forecast.intervals import Row, final_sentence, loss_text, records
 from bayes_forecast.report.blocks import Answer, Block, Code, Heading, Paragraph, Table
-from bayes_forecast.report.charts import GREEN, GREY, PALETTE, PURPLE, Chart, Layer, Line, Rule, Tip, interval_layers
+from bayes_forecast.report.charts import (
+    GREEN,
+    GREY,
+    PALETTE,
+    PURPLE,
+    Chart,
+    Layer,
+    Line,
+    Rule,
+    Tip,
+    interval_layers,
+)
 from bayes_forecast.report.common import (
     alerts,
     checkpoint_table,
@@ -37,7 +48,11 @@ COOLED = "if cooled down now"
 
 def summary(forecast: Forecast) -> list[Block]:
     along = len(forecast.table) > len(forecast.final) and len(forecast.final) <= 3
-    return [*answer(forecast), *([checkpoint_table(shown(forecast), 8)] if along else []), *small_print(forecast)]
+    return [
+        *answer(forecast),
+        *([checkpoint_table(shown(forecast), 8)] if along else []),
+        *small_print(forecast),
+    ]
 
 
 def figure(forecast: Forecast) -> Sheet:
@@ -56,11 +71,22 @@ def write_forecast(
     write_groups(fit_groups(forecast.fit), folder / "fit.nc")
     table, law = checkpoint_table(shown(forecast), MOST_ROWS), forecast.fit.law
     some = (
-        "At each checkpoint" if len(table.rows) == len(forecast.table) else "At some checkpoints; forecast.csv has all"
+        "At each checkpoint"
+        if len(table.rows) == len(forecast.table)
+        else "At some checkpoints; forecast.csv has all"
     )
-    blocks = [*answer(forecast), *([Paragraph(remark)] if remark else []), *charts, Heading(some), table]
+    blocks = [
+        *answer(forecast),
+        *([Paragraph(remark)] if remark else []),
+        *charts,
+        Heading(some),
+        table,
+    ]
     blocks += [*small_print(forecast), Heading("The fitted law"), Code(repr(law))]
-    blocks += [*reproduction(forecast.fit, command), Code(f"SHA-256 of fit.nc: {sha256(folder / 'fit.nc')}")]
+    blocks += [
+        *reproduction(forecast.fit, command),
+        Code(f"SHA-256 of fit.nc: {sha256(folder / 'fit.nc')}"),
+    ]
     write_page(f"Forecast of {forecast.fit.metric}", blocks, folder / "report.html")
 
 
@@ -69,30 +95,58 @@ def forecast_figure(forecast: Forecast, charts: Sequence[Chart], remark: str = "
     others = f", the largest of {len(forecast.final)} runs" if len(forecast.final) > 1 else ""
     title = f"{row['run']} ({plan_text(plan)}){others}: final {short_label(forecast.fit.metric)} "
     title += f"{loss_text(row['median'])}, 90% interval {span(row)}"
-    caption = [*cautions(forecast)[:2], _reach(forecast), f"Model: {forecast.fit.model}, bayes-forecast.", remark]
+    caption = [
+        *cautions(forecast)[:2],
+        _reach(forecast),
+        f"Model: {forecast.fit.model}, bayes-forecast.",
+        remark,
+    ]
     return Sheet(charts, title, " ".join(caption), findings=forecast.findings)
 
 
 def answer(forecast: Forecast) -> list[Block]:
     (largest, plan), widths = _largest(forecast), interval_widths(forecast.final)
     blocks: list[Block] = [Answer(final_sentence(largest, forecast.fit.metric, plan_text(plan)))]
-    said = [_reach(forecast), *([f"It ends on {largest['date'][:10]}."] if largest.get("date") else [])]
+    said = [
+        _reach(forecast),
+        *([f"It ends on {largest['date'][:10]}."] if largest.get("date") else []),
+    ]
     if len(forecast.final) == 1:
-        said[:0] = [f"The {width}% interval is {span(largest, width)}." for width in widths if width != "90"]
+        said[:0] = [
+            f"The {width}% interval is {span(largest, width)}." for width in widths if width != "90"
+        ]
     else:
         cells = [
-            [row["run"], plan_text(plan), loss_text(row["median"]), *(span(row, width) for width in widths)]
+            [
+                row["run"],
+                plan_text(plan),
+                loss_text(row["median"]),
+                *(span(row, width) for width in widths),
+            ]
             for row, plan in zip(records(forecast.final), records(forecast.hero.plans), strict=True)
         ]
-        blocks.append(Table(["run", "plan", "final median", *(f"{width}% interval" for width in widths)], cells, 2))
+        blocks.append(
+            Table(
+                ["run", "plan", "final median", *(f"{width}% interval" for width in widths)],
+                cells,
+                2,
+            )
+        )
     return [*blocks, Paragraph(" ".join(said)), *alerts(forecast)]
 
 
 def forecast_charts(forecast: Forecast) -> list[Chart]:
     table, hero = forecast.table, forecast.hero
-    layers, tips = hero_layers(table.assign(x=hero.flops[table["run"]].to_numpy() * table["progress"]))
+    layers, tips = hero_layers(
+        table.assign(x=hero.flops[table["run"]].to_numpy() * table["progress"])
+    )
     charts = [
-        ladder_chart(forecast.fit.ladder, "From the ladder to the hero", [law_line(forecast.fit, hero), *layers], tips)
+        ladder_chart(
+            forecast.fit.ladder,
+            "From the ladder to the hero",
+            [law_line(forecast.fit, hero), *layers],
+            tips,
+        )
     ]
     if not (hero.has_curves and len(table) > len(forecast.final)):
         return charts
@@ -101,10 +155,19 @@ def forecast_charts(forecast: Forecast) -> list[Chart]:
         layers += phase_rules(hero.plans.iloc[0])
         if "cooled_median" in shown(forecast):
             run = past_the_start(table.sort_values("tokens"))
-            layers.append(Line(run["tokens"], run["cooled_median"], GREEN, 1.4, dashed=True, label=COOLED))
+            layers.append(
+                Line(run["tokens"], run["cooled_median"], GREEN, 1.4, dashed=True, label=COOLED)
+            )
     return [
         *charts,
-        Chart("Along the hero run", "tokens", forecast.fit.metric, layers, tips, x_text=token_ticks(table)),
+        Chart(
+            "Along the hero run",
+            "tokens",
+            forecast.fit.metric,
+            layers,
+            tips,
+            x_text=token_ticks(table),
+        ),
     ]
 
 
@@ -123,13 +186,17 @@ def hero_layers(table: pd.DataFrame) -> tuple[list[Layer], list[Tip]]:
 def phase_rules(plan: PlanView) -> list[Layer]:
     """Where each phase and each change of the data mix begins, in tokens."""
     mixes = {change.start: change.name for change in mix_changes(plan)}
-    rules: list[Layer] = [Rule(start, PURPLE, "change of data mix", name) for start, name in mixes.items()]
+    rules: list[Layer] = [
+        Rule(start, PURPLE, "change of data mix", name) for start, name in mixes.items()
+    ]
     if plan["phases"]:
         phases = phases_of(plan)
         starts = zip((phase.until for phase in phases), phases[1:], strict=False)
         late = EARLIEST_SHOWN * plan["total_tokens"]
         rules += [
-            Rule(at, GREY, "start of a phase", phase.kind) for at, phase in starts if at > late and at not in mixes
+            Rule(at, GREY, "start of a phase", phase.kind)
+            for at, phase in starts
+            if at > late and at not in mixes
         ]
     return rules
 

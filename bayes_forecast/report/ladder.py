@@ -19,21 +19,38 @@ from bayes_forecast.threads import single_threaded
 
 EARLIEST_SHOWN = 0.045  # the steep start of a run would flatten the rest
 MOST_POINTS, MOST_CURVES, MOST_NAMED = 100, 60, 6
-SHADES = ("#f2b134", "#e8743b", "#c4417a", "#8a2a9e", "#3b1f8f")  # from the smallest rungs to the largest
+SHADES = (
+    "#f2b134",
+    "#e8743b",
+    "#c4417a",
+    "#8a2a9e",
+    "#3b1f8f",
+)  # from the smallest rungs to the largest
 FINISHED = 0.95
 LAW_POINTS, LAW_DRAWS = 40, 200
 
 
 def summary(fit: Fit) -> list[Block]:
     law = fit.law
-    rows = [[row["parameter"], loss_text(row["median"]), span(row)] for row in records(law.table.reset_index())]
+    rows = [
+        [row["parameter"], loss_text(row["median"]), span(row)]
+        for row in records(law.table.reset_index())
+    ]
     table = Table(["", "median", "90% interval"], rows, 1)
-    return [*problem_alerts(fit.problems), Answer(_title(fit)), Code(law.formula), table, Paragraph(law.legend)]
+    return [
+        *problem_alerts(fit.problems),
+        Answer(_title(fit)),
+        Code(law.formula),
+        table,
+        Paragraph(law.legend),
+    ]
 
 
 def figure(source: Ladder | Fit) -> Sheet:
     if isinstance(source, Ladder):
-        return Sheet([ladder_chart(source, "Each rung's loss")], f"A ladder of {len(source.plans):,} rungs")
+        return Sheet(
+            [ladder_chart(source, "Each rung's loss")], f"A ladder of {len(source.plans):,} rungs"
+        )
     chart = ladder_chart(source.ladder, "The rungs and the law", [law_line(source)])
     return Sheet([chart], _title(source), source.law.formula, findings=source.problems)
 
@@ -46,13 +63,20 @@ def past_the_start(run: pd.DataFrame) -> pd.DataFrame:
     return run[run["progress"] >= EARLIEST_SHOWN * run["progress"].max()]
 
 
-def ladder_chart(ladder: Ladder, title: str, more: list[Layer] | None = None, tips: list[Tip] | None = None) -> Chart:
+def ladder_chart(
+    ladder: Ladder, title: str, more: list[Layer] | None = None, tips: list[Tip] | None = None
+) -> Chart:
     """Loss against compute. Its height goes to where runs end, and their steep starts leave it at the top."""
     layers, rung_tips = rung_layers(ladder)
     ends = _ends(ladder)["loss"]
     shown = [np.ravel(getattr(layer, "low", getattr(layer, "y", []))) for layer in more or ()]
     low = min(ends.min(), *(values.min(initial=np.inf) for values in shown), np.inf)
-    high = max([ends.quantile(0.95) if len(ends) > MOST_CURVES else ends.max(), *(v.min() for v in shown if v.size)])
+    high = max(
+        [
+            ends.quantile(0.95) if len(ends) > MOST_CURVES else ends.max(),
+            *(v.min() for v in shown if v.size),
+        ]
+    )
     height = (high - low) or 0.1 * high
     return Chart(
         title,
@@ -82,13 +106,21 @@ def rung_layers(ladder: Ladder) -> tuple[list[Layer], list[Tip]]:
         run = run.iloc[np.unique(np.linspace(len(run) - 1, 0, MOST_POINTS).astype(int))]
         progress, loss = run["progress"].to_numpy(), run["loss"].to_numpy()
         x = flops[name] * progress
-        layers.append(Line(x, loss, ends.at[name, "colour"], 1.2 if len(ends) <= MOST_NAMED else 0.7))
+        layers.append(
+            Line(x, loss, ends.at[name, "colour"], 1.2 if len(ends) <= MOST_NAMED else 0.7)
+        )
         tips += [
             Tip(x[i], loss[i], f"{name} at {progress[i]:.0%}\n{loss_text(loss[i])}")
             for i in range(len(x) - 2, -1, -max(1, len(x) // 10))
         ]
-    for (label, colour), alike in ends.sort_values("order").groupby(["label", "colour"], sort=False):
-        layers.append(Dots(alike["flops"], alike["loss"], colour, 6 if len(ends) <= MOST_CURVES else 3.5, label))
+    for (label, colour), alike in ends.sort_values("order").groupby(
+        ["label", "colour"], sort=False
+    ):
+        layers.append(
+            Dots(
+                alike["flops"], alike["loss"], colour, 6 if len(ends) <= MOST_CURVES else 3.5, label
+            )
+        )
     return layers, tips
 
 
@@ -115,12 +147,20 @@ def law_line(fit: Fit, hero: RunSet | None = None) -> Line:
     with single_threaded():
         for member, weight in fit.weighted:
             # Columns that a user's law reads are those of the largest of these rungs.
-            plan = {key: ladder.plans.iloc[best[-1]][key] for key in member.model.law.reads if key in ladder.plans}
+            plan = {
+                key: ladder.plans.iloc[best[-1]][key]
+                for key in member.model.law.reads
+                if key in ladder.plans
+            }
             scaling = member.model.data.scaling
-            points = run_points(scaling, "", size, np.exp(x) / size, rate, np.ones(LAW_POINTS), plan or None)
+            points = run_points(
+                scaling, "", size, np.exp(x) / size, rate, np.ones(LAW_POINTS), plan or None
+            )
             parts.append(member.predict(points, max(round(weight * LAW_DRAWS), 1)).mean)
     median = np.exp(summarise(np.concatenate(parts))["median"])
-    return Line(6 * np.exp(x), median, INK, 1.1, dashed=True, label="fitted law, for a finished run")
+    return Line(
+        6 * np.exp(x), median, INK, 1.1, dashed=True, label="fitted law, for a finished run"
+    )
 
 
 def _title(fit: Fit) -> str:
@@ -129,7 +169,9 @@ def _title(fit: Fit) -> str:
 
 def _ends(ladder: Ladder) -> pd.DataFrame:
     last = np.r_[np.diff(ladder.run_index) != 0, True]
-    ends = pd.DataFrame({"loss": ladder.checkpoints["loss"].to_numpy()[last], "progress": ladder.progress[last]})
+    ends = pd.DataFrame(
+        {"loss": ladder.checkpoints["loss"].to_numpy()[last], "progress": ladder.progress[last]}
+    )
     ends.index = ladder.plans.index[ladder.run_index[last]]
     return ends.assign(flops=ladder.flops * ends["progress"]).reindex(ladder.plans.index)
 
@@ -139,12 +181,19 @@ def _colours(ladder: Ladder) -> dict[str, pd.Series]:
     if len(plans) <= MOST_NAMED:
         colours = dict(zip(flops.sort_values().index, cycle(PALETTE[1:])))
         ends = _ends(ladder)["progress"].items()
-        labels = pd.Series({name: name if at >= FINISHED else f"{name}, to {at:.0%}" for name, at in ends})
+        labels = pd.Series(
+            {name: name if at >= FINISHED else f"{name}, to {at:.0%}" for name, at in ends}
+        )
         return {"label": labels, "colour": pd.Series(colours), "order": flops}
-    size, unit = (plans["params"], "parameters") if plans["params"].notna().all() else (flops, "FLOPs")
+    size, unit = (
+        (plans["params"], "parameters") if plans["params"].notna().all() else (flops, "FLOPs")
+    )
     rank = size.rank(method="dense") - 1
     shade = (rank * min(len(SHADES) / (rank.max() + 1), 1)).astype(int)
     low, high = (size.groupby(shade).transform(end).map(format_count) for end in ("min", "max"))
     labels = low.where(low == high, low + " to " + high) + f" {unit}"
-    shades = {each: SHADES[round((len(SHADES) - 1) * each / max(shade.max(), 1))] for each in shade.unique()}
+    shades = {
+        each: SHADES[round((len(SHADES) - 1) * each / max(shade.max(), 1))]
+        for each in shade.unique()
+    }
     return {"label": labels, "colour": shade.map(shades), "order": shade}

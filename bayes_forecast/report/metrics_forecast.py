@@ -32,7 +32,10 @@ def summary(result: MetricsForecast) -> list[Block]:
 
 def figure(result: MetricsForecast) -> Sheet:
     return grid_figure(
-        _charts(result, MOST_IN_FIGURE), len(result.forecasts) + 1, _headline(result)[0], result.findings
+        _charts(result, MOST_IN_FIGURE),
+        len(result.forecasts) + 1,
+        _headline(result)[0],
+        result.findings,
     )
 
 
@@ -41,7 +44,8 @@ def write(result: MetricsForecast, folder: Path, command: str | None) -> None:
     write_groups(saved_groups(result.fit), folder / "fit.nc")
     charts, count = _charts(result, MOST_IN_REPORT), len(result.forecasts) + 1
     save_figure(
-        grid_figure(charts[:MOST_IN_FIGURE], count, _headline(result)[0], result.findings), folder / "forecast.png"
+        grid_figure(charts[:MOST_IN_FIGURE], count, _headline(result)[0], result.findings),
+        folder / "forecast.png",
     )
     blocks = [*_answer(result), final_table(result.final), *charts, *small_print(result)]
     blocks += reproduction(next(iter(result.fit.fits.values())), command)
@@ -50,18 +54,29 @@ def write(result: MetricsForecast, folder: Path, command: str | None) -> None:
 
 
 def final_table(final: pd.DataFrame) -> Table:
-    names, widths = ["run", "metric"] if final["run"].nunique() > 1 else ["metric"], interval_widths(final)
+    names, widths = (
+        ["run", "metric"] if final["run"].nunique() > 1 else ["metric"],
+        interval_widths(final),
+    )
     rows = [row for _, run in final.groupby("run", sort=False) for row in records(run)]
     cells = [
-        [*(row[name] for name in names), loss_text(row["median"]), *(span(row, width) for width in widths)]
+        [
+            *(row[name] for name in names),
+            loss_text(row["median"]),
+            *(span(row, width) for width in widths),
+        ]
         for row in rows
     ]
-    return Table([*names, "final median", *(f"{width}% interval" for width in widths)], cells, len(names))
+    return Table(
+        [*names, "final median", *(f"{width}% interval" for width in widths)], cells, len(names)
+    )
 
 
 def grid_figure(charts: list[Chart], count: int, title: str, findings: Iterable[Finding]) -> Sheet:
     more = [f"{count - len(charts)} more are in forecast.csv."] if count > len(charts) else []
-    return Sheet(charts, title, " ".join(more), 2 if len(charts) in (2, 4) else 3, findings=findings)
+    return Sheet(
+        charts, title, " ".join(more), 2 if len(charts) in (2, 4) else 3, findings=findings
+    )
 
 
 def _headline(result: MetricsForecast) -> list[str]:
@@ -78,13 +93,26 @@ def _charts(result: MetricsForecast, most: int) -> list[Chart]:
     charts: list[Chart] = []
     by_tokens = "tokens" in result.table and result.table["tokens"].notna().all()
     for metric in [MEAN, *result.forecasts][:most]:
-        table = result.table[result.table["metric"] == metric].sort_values("progress", kind="stable")
+        table = result.table[result.table["metric"] == metric].sort_values(
+            "progress", kind="stable"
+        )
         runs = table.groupby("run")
-        table = table[runs.cumcount(ascending=False) % (runs["run"].transform("size") // MOST_POINTS + 1) == 0]
+        table = table[
+            runs.cumcount(ascending=False) % (runs["run"].transform("size") // MOST_POINTS + 1) == 0
+        ]
         x = table["tokens"] if by_tokens else flops[table["run"]].to_numpy()
         layers, tips = hero_layers(table.assign(x=x))
-        layers = [replace(layer, label="") for layer in layers] if charts else layers  # one legend serves all
-        wide = table["run"].nunique() > 1 and x.max() > 30 * table.assign(x=x).groupby("run")["x"].max().min()
+        layers = (
+            [replace(layer, label="") for layer in layers] if charts else layers
+        )  # one legend serves all
+        wide = (
+            table["run"].nunique() > 1
+            and x.max() > 30 * table.assign(x=x).groupby("run")["x"].max().min()
+        )
         x_label = "tokens" if by_tokens else "compute (FLOPs)"
-        charts.append(Chart(short_label(metric), x_label, "loss", layers, tips, log_x=wide, x_text=format_count))
+        charts.append(
+            Chart(
+                short_label(metric), x_label, "loss", layers, tips, log_x=wide, x_text=format_count
+            )
+        )
     return charts

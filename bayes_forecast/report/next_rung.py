@@ -9,9 +9,25 @@ from bayes_forecast.decisions.decision import run_text
 from bayes_forecast.decisions.next_rung import NextRung
 from bayes_forecast.intervals import Row, loss_text, records
 from bayes_forecast.report.blocks import Answer, Block, Paragraph, Table
-from bayes_forecast.report.charts import GREY, PALETTE, Band, Chart, Dots, Layer, Level, Line, Rule, Tip
+from bayes_forecast.report.charts import (
+    GREY,
+    PALETTE,
+    Band,
+    Chart,
+    Dots,
+    Layer,
+    Level,
+    Line,
+    Rule,
+    Tip,
+)
 from bayes_forecast.report.common import span
-from bayes_forecast.report.decision import decision_blocks, decision_figure, file_names, write_decision
+from bayes_forecast.report.decision import (
+    decision_blocks,
+    decision_figure,
+    file_names,
+    write_decision,
+)
 from bayes_forecast.report.figures import Sheet
 from bayes_forecast.runs.numbers import format_count
 
@@ -54,7 +70,14 @@ def figure(result: NextRung) -> Sheet:
 
 
 def write(result: NextRung, folder: Path, command: str | None) -> None:
-    write_decision(result, result.table, summary(result), _title(result), [folder / name for name in FILES], command)
+    write_decision(
+        result,
+        result.table,
+        summary(result),
+        _title(result),
+        [folder / name for name in FILES],
+        command,
+    )
 
 
 def _title(result: NextRung) -> str:
@@ -73,7 +96,11 @@ def _chart(result: NextRung) -> Chart:
     layers: list[Layer] = [Level(0, GREY, "no narrowing")]
     for (_, runs), colour in zip(table.groupby(split), cycle(PALETTE)):
         flops, ratio = runs["total_flops"], ratios[runs.index].median()
-        label = "candidates" if np.isnan(ratio) else f"about {format_count(float(f'{ratio:.2g}'))} tokens a parameter"
+        label = (
+            "candidates"
+            if np.isnan(ratio)
+            else f"about {format_count(float(f'{ratio:.2g}'))} tokens a parameter"
+        )
         layers += [
             Band(flops, 100 * runs["lower_90"], 100 * runs["upper_90"], colour, bars=True),
             Line(flops, 100 * runs["narrowing"], colour, 1.3),
@@ -81,8 +108,15 @@ def _chart(result: NextRung) -> Chart:
         ]
     layers.append(Rule(result._fit.ladder.flops.max(), label="largest rung"))
     tips = [
-        Tip(row["total_flops"], 100 * row["narrowing"], f"{run_text(row)}\n{row['narrowing']:.1%} ({_outcomes(row)})")
+        Tip(
+            row["total_flops"],
+            100 * row["narrowing"],
+            f"{run_text(row)}\n{row['narrowing']:.1%} ({_outcomes(row)})",
+        )
         for row in records(table)
     ]
-    title, y_label = "Expected narrowing, and 90% of outcomes", "narrowing of the hero's interval (%)"
+    title, y_label = (
+        "Expected narrowing, and 90% of outcomes",
+        "narrowing of the hero's interval (%)",
+    )
     return Chart(title, "cost of the candidate (FLOPs)", y_label, layers, tips, True, format_count)

@@ -29,7 +29,9 @@ if TYPE_CHECKING:
 def presenter(kind: object) -> ModuleType:
     """Of a result, or of its class."""
     if not (name := getattr(kind, "_presenter", None)):
-        raise InputError(f"A {type(kind).__name__} cannot be plotted or saved. Give a result.", "not_a_result")
+        raise InputError(
+            f"A {type(kind).__name__} cannot be plotted or saved. Give a result.", "not_a_result"
+        )
     return import_module(f"{__package__}.{name}")
 
 
@@ -76,7 +78,9 @@ def html(result: Plottable) -> str:
     return fragment(presenter(result).summary(result))
 
 
-def save(result: Result | Fit | MetricsFit, path: str | Path, *, overwrite: bool = False) -> list[Path]:
+def save(
+    result: Result | Fit | MetricsFit, path: str | Path, *, overwrite: bool = False
+) -> list[Path]:
     """Write the files that the result's command writes.
 
     Parameters
@@ -111,7 +115,9 @@ def check_folder(kind: object, folder: Path, overwrite: bool) -> None:
     """Refuse a folder in which a result of this kind would replace something. Call it before slow work."""
     module = presenter(kind)
     if not hasattr(module, "write"):
-        raise InputError("A ladder has no files of its own. Write its to_table() instead.", "not_a_result")
+        raise InputError(
+            "A ladder has no files of its own. Write its to_table() instead.", "not_a_result"
+        )
     if os.path.isfile(folder):  # noqa: PTH113 (pathlib raises on an overlong path)
         raise InputError(f"{folder} is a file. Give {option('out')} a folder.", "not_a_folder")
     if hasattr(module, "check_folder"):
@@ -120,12 +126,16 @@ def check_folder(kind: object, folder: Path, overwrite: bool) -> None:
         refuse_existing([folder / name for name in module.FILES])
 
 
-def write_result(result: object, folder: Path, overwrite: bool, command: str | None = None) -> list[Path]:
+def write_result(
+    result: object, folder: Path, overwrite: bool, command: str | None = None
+) -> list[Path]:
     check_folder(result, folder, overwrite)
     with staged_folder(folder) as stage:
         check_folder(result, folder, overwrite)  # again, now that no rival can write
         with figures_saved():
             presenter(result).write(result, stage, command)
-            if command:  # its summary is printed next, and this would otherwise only wait for the figure
+            if (
+                command
+            ):  # its summary is printed next, and this would otherwise only wait for the figure
                 import_module(f"{__package__}.terminal")
         return [folder / path.name for path in sorted(stage.iterdir())]

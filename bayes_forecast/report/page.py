@@ -41,12 +41,19 @@ class Placement:
 
     def tips(self) -> list[tuple[float, float, str]]:
         tips = self.chart.tips[:: len(self.chart.tips) // MOST_TIPS + 1]
-        places = zip(self.across([tip.x for tip in tips]), self.down([tip.y for tip in tips]), tips, strict=True)
+        places = zip(
+            self.across([tip.x for tip in tips]),
+            self.down([tip.y for tip in tips]),
+            tips,
+            strict=True,
+        )
         return [(float(left), float(top), tip.text) for left, top, tip in places if 0 <= top <= 100]
 
 
 def write_page(title: str, blocks: Sequence[Block], path: Path) -> None:
-    path.write_text(_render("report.html", title, blocks), encoding="utf-8", errors="backslashreplace")
+    path.write_text(
+        _render("report.html", title, blocks), encoding="utf-8", errors="backslashreplace"
+    )
 
 
 def fragment(blocks: Sequence[Block]) -> str:
@@ -63,5 +70,8 @@ def _render(template: str, title: str, blocks: Sequence[Block]) -> str:
         lstrip_blocks=True,
     )
     return templates.get_template(template).render(
-        title=title, blocks=problems_first(blocks), place=Placement, kind=lambda part: type(part).__name__
+        title=title,
+        blocks=problems_first(blocks),
+        place=Placement,
+        kind=lambda part: type(part).__name__,
     )

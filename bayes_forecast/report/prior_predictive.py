@@ -44,16 +44,42 @@ def figure(prior: PriorPredictive) -> Sheet:
     hero = prior.table[~is_rung & (prior.table["run"] == name)].sort_values("progress")
     hero = hero[hero["progress"] >= EARLIEST_SHOWN]
     layers, _ = run_bands(prior.table[is_rung], prior.ladder.flops, GREY, "rungs, 90% interval")
-    layers += interval_layers(prior.hero.flops[name] * hero["progress"], hero, label=f"{name} (median)")
-    charts = [Chart("From the ladder to the hero", "compute spent (FLOPs)", metric, layers, (), True, flops_text)]
+    layers += interval_layers(
+        prior.hero.flops[name] * hero["progress"], hero, label=f"{name} (median)"
+    )
+    charts = [
+        Chart(
+            "From the ladder to the hero",
+            "compute spent (FLOPs)",
+            metric,
+            layers,
+            (),
+            True,
+            flops_text,
+        )
+    ]
     if len(hero) > 1:
         curves = prior.draws["loss"].values[:CURVES_SHOWN, hero.index]
-        drawn: list[Layer] = [Line(hero["progress"], curve, BLUE, 0.8, label="one draw") for curve in curves]
+        drawn: list[Layer] = [
+            Line(hero["progress"], curve, BLUE, 0.8, label="one draw") for curve in curves
+        ]
         drawn.append(Dots(hero["progress"], hero["median"], size=3, label="median"))
-        charts.append(Chart("Hero curves drawn from the priors", "share of the run", metric, drawn, x_text=SHARE_TEXT))
+        charts.append(
+            Chart(
+                "Hero curves drawn from the priors",
+                "share of the run",
+                metric,
+                drawn,
+                x_text=SHARE_TEXT,
+            )
+        )
     final = records(prior.final[prior.final["run"] == name])[0]
-    title = f"Before any fit, {name} ends at {loss_text(final['median'])}, 90% interval {span(final)}"
-    return Sheet(charts, title, f"Model: {prior.variant.name}, bayes-forecast.", findings=prior.findings)
+    title = (
+        f"Before any fit, {name} ends at {loss_text(final['median'])}, 90% interval {span(final)}"
+    )
+    return Sheet(
+        charts, title, f"Model: {prior.variant.name}, bayes-forecast.", findings=prior.findings
+    )
 
 
 def write(prior: PriorPredictive, folder: Path, command: str | None) -> None:

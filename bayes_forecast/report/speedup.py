@@ -7,9 +7,25 @@ from bayes_forecast.decisions.decision import chance_text, times_text
 from bayes_forecast.decisions.speedup import Speedup
 from bayes_forecast.intervals import Row, loss_text, records
 from bayes_forecast.report.blocks import Answer, Block, Paragraph, Table
-from bayes_forecast.report.charts import GREY, PALETTE, Band, Chart, Dots, Layer, Level, Line, Rule, Tip
+from bayes_forecast.report.charts import (
+    GREY,
+    PALETTE,
+    Band,
+    Chart,
+    Dots,
+    Layer,
+    Level,
+    Line,
+    Rule,
+    Tip,
+)
 from bayes_forecast.report.common import span
-from bayes_forecast.report.decision import decision_blocks, decision_figure, file_names, write_decision
+from bayes_forecast.report.decision import (
+    decision_blocks,
+    decision_figure,
+    file_names,
+    write_decision,
+)
 from bayes_forecast.report.figures import Sheet
 from bayes_forecast.report.text import write_csv
 from bayes_forecast.runs.numbers import format_count
@@ -24,7 +40,16 @@ MEANING = "A speedup is the compute that the baseline needs to match a recipe's 
 
 
 def summary(result: Speedup) -> list[Block]:
-    header = ["scale", "recipe", "baseline", "FLOPs", "speedup", "50% interval", "90% interval", "better"]
+    header = [
+        "scale",
+        "recipe",
+        "baseline",
+        "FLOPs",
+        "speedup",
+        "50% interval",
+        "90% interval",
+        "better",
+    ]
     rows = [
         [
             *(row[name] for name in header[:3]),
@@ -36,12 +61,16 @@ def summary(result: Speedup) -> list[Block]:
         ]
         for row in records(result.table)
     ]
-    details: list[Block] = [_ladder_chart(result)] if len(result.ladders) <= len(PALETTE) + 1 else []
+    details: list[Block] = (
+        [_ladder_chart(result)] if len(result.ladders) <= len(PALETTE) + 1 else []
+    )
     if len(result.ladders) > 2:
         details += [_ranking_chart(result), _ranking(result), Paragraph(TIES)]
     if len(result.ladders) <= MOST_PAIRED:
         details += [_speedup_chart(result), Table(header, rows, 3)]
-    return decision_blocks(result, list(map(Answer, result._headline())), [*details, Paragraph(MEANING)])
+    return decision_blocks(
+        result, list(map(Answer, result._headline())), [*details, Paragraph(MEANING)]
+    )
 
 
 def figure(result: Speedup) -> Sheet:
@@ -50,7 +79,12 @@ def figure(result: Speedup) -> Sheet:
 
 def write(result: Speedup, folder: Path, command: str | None) -> None:
     write_decision(
-        result, result.table, summary(result), _title(result), [folder / name for name in FILES[:3]], command
+        result,
+        result.table,
+        summary(result),
+        _title(result),
+        [folder / name for name in FILES[:3]],
+        command,
     )
     write_csv(result.ranking, folder / FILES[3])
 
@@ -66,9 +100,12 @@ def _title(result: Speedup) -> str:
 def _ranking(result: Speedup) -> Table:
     baseline, ranks = next(iter(result.ladders)), result.ranking["rank"].value_counts()
     at_scale = result.table[
-        (result.table["scale"] == result.table["scale"].iloc[-1]) & (result.table["baseline"] == baseline)
+        (result.table["scale"] == result.table["scale"].iloc[-1])
+        & (result.table["baseline"] == baseline)
     ]
-    speedups = {row["recipe"]: f"{times_text(row['median'])} ({_span(row)})" for row in records(at_scale)}
+    speedups = {
+        row["recipe"]: f"{times_text(row['median'])} ({_span(row)})" for row in records(at_scale)
+    }
     rows = [
         [
             f"{row['rank']}{' (tie)' * int(ranks[row['rank']] > 1)}",
@@ -80,7 +117,18 @@ def _ranking(result: Speedup) -> Table:
         ]
         for row in records(result.ranking)
     ]
-    return Table(["rank", "recipe", "final median", "90% interval", "best", f"speedup over {baseline} (90%)"], rows, 2)
+    return Table(
+        [
+            "rank",
+            "recipe",
+            "final median",
+            "90% interval",
+            "best",
+            f"speedup over {baseline} (90%)",
+        ],
+        rows,
+        2,
+    )
 
 
 def _ranking_chart(result: Speedup) -> Chart:
@@ -97,7 +145,9 @@ def _ranking_chart(result: Speedup) -> Chart:
         for row in records(ranking)
     ]
     labels = ("Being the best recipe", "", "probability (%)")
-    return Chart(*labels, layers, list(map(Tip, places, chance, texts)), x_names=list(ranking["recipe"]))
+    return Chart(
+        *labels, layers, list(map(Tip, places, chance, texts)), x_names=list(ranking["recipe"])
+    )
 
 
 def _span(row: Row, width: int = 90) -> str:
@@ -121,7 +171,15 @@ def _ladder_chart(result: Speedup) -> Chart:
             Tip(x, row.loss, f"{name}: {run} at {row.share:.0%}\n{loss_text(row.loss)}")
             for x, (run, row) in zip(flops, last.iterrows(), strict=True)
         ]
-    return Chart("Each rung's last loss", "compute spent (FLOPs)", result.metric, layers, tips, True, format_count)
+    return Chart(
+        "Each rung's last loss",
+        "compute spent (FLOPs)",
+        result.metric,
+        layers,
+        tips,
+        True,
+        format_count,
+    )
 
 
 def _speedup_chart(result: Speedup) -> Chart:
@@ -130,12 +188,20 @@ def _speedup_chart(result: Speedup) -> Chart:
     largest = max(ladder.flops.max() for ladder in result.ladders.values())
     layers: list[Layer] = [Level(1, GREY, "no speedup")]
     for name, curve in curves.groupby("recipe", sort=False):
-        layers.append(Band(curve["total_flops"], curve["lower_90"], curve["upper_90"], colours[name], 0.14))
+        layers.append(
+            Band(curve["total_flops"], curve["lower_90"], curve["upper_90"], colours[name], 0.14)
+        )
         layers.append(Line(curve["total_flops"], curve["median"], colours[name], label=name))
     layers.append(Rule(largest, label="largest rung"))
     tips = [
-        Tip(row["total_flops"], row["median"], f"{row['recipe']}: {times_text(row['median'])}\n90%: {_span(row)}")
+        Tip(
+            row["total_flops"],
+            row["median"],
+            f"{row['recipe']}: {times_text(row['median'])}\n90%: {_span(row)}",
+        )
         for row in records(curves)
     ]
     title = "Median and 90% interval, for runs like the rungs"
-    return Chart(title, "compute (FLOPs)", f"speedup over {baseline}", layers, tips, True, format_count)
+    return Chart(
+        title, "compute (FLOPs)", f"speedup over {baseline}", layers, tips, True, format_count
+    )

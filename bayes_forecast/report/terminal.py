@@ -8,7 +8,17 @@ from rich.console import Console, RenderableType
 from rich.table import Table as Grid
 from rich.text import Text
 
-from bayes_forecast.report.blocks import Alert, Answer, Block, Bullets, Code, Heading, Problem, Table, problems_first
+from bayes_forecast.report.blocks import (
+    Alert,
+    Answer,
+    Block,
+    Bullets,
+    Code,
+    Heading,
+    Problem,
+    Table,
+    problems_first,
+)
 from bayes_forecast.report.charts import Chart
 from bayes_forecast.report.text import printable
 

@@ -70,8 +70,17 @@ def check_folder(folder: Path, overwrite: bool) -> None:
 def summary(tracking: Tracking) -> list[Block]:
     ahead = _ahead(tracking)
     ahead = ahead.drop(columns=ahead.filter(like="cooled_").columns)
-    along = [checkpoint_table(ahead, 5)] if len(ahead) > len(tracking.final) and len(tracking.final) <= 3 else []
-    return [*answer(tracking), *along, *_details(tracking, MOST_IN_TERMINAL), *small_print(tracking)]
+    along = (
+        [checkpoint_table(ahead, 5)]
+        if len(ahead) > len(tracking.final) and len(tracking.final) <= 3
+        else []
+    )
+    return [
+        *answer(tracking),
+        *along,
+        *_details(tracking, MOST_IN_TERMINAL),
+        *small_print(tracking),
+    ]
 
 
 def figure(tracking: Tracking, charts: list[Chart] | None = None) -> Sheet:
@@ -80,15 +89,23 @@ def figure(tracking: Tracking, charts: list[Chart] | None = None) -> Sheet:
     title = f"{final['run']} ({hero_text(tracking, final['run'])})"
     if len(tracking.final) > 1:
         title = f"{tracking.fit.metric} of {len(tracking.final)} runs: {tracking.status}"
-    elif standing["standing"] == "failed" or any(note.code == "run_failed" for note in tracking.warnings):
+    elif standing["standing"] == "failed" or any(
+        note.code == "run_failed" for note in tracking.warnings
+    ):
         title = f"{raised.pop(0)} {title}" if raised else f"{title} has failed"
     else:
-        title += f": {'open alarm' if raised else 'ended ' * standing['ended'] + standing['standing']}"
+        title += (
+            f": {'open alarm' if raised else 'ended ' * standing['ended'] + standing['standing']}"
+        )
         if not standing["ended"]:
             title += f". Final {short_label(tracking.fit.metric)} {loss_text(final['median'])}"
-            title += f", 90% interval {span(final)}" + (f", on {final['date'][:10]}" if final.get("date") else "")
+            title += f", 90% interval {span(final)}" + (
+                f", on {final['date'][:10]}" if final.get("date") else ""
+            )
     caption = " ".join([*raised[:2], *said, *cautions(tracking)[:1]])
-    return Sheet((charts or tracking_charts(tracking))[:6], title, caption, findings=tracking.findings)
+    return Sheet(
+        (charts or tracking_charts(tracking))[:6], title, caption, findings=tracking.findings
+    )
 
 
 def write(tracking: Tracking, folder: Path, command: str | None) -> None:
@@ -113,7 +130,11 @@ def answer(tracking: Tracking) -> list[Block]:
                 f"Without the declared changes of measurement, the final {tracking.fit.metric} is "
                 f"{loss_text(real['median'])} ({span(real)})."
             )
-        first, *others = [*raised, " ".join([*said, *_verdict(standing)])] if raised else [*said, *_verdict(standing)]
+        first, *others = (
+            [*raised, " ".join([*said, *_verdict(standing)])]
+            if raised
+            else [*said, *_verdict(standing)]
+        )
         blocks += [Answer(first), *map(Alert, others[:-1] if raised else [])]
         paragraphs = [others[-1:] if raised else others, end, _cooldown(tracking, standing)]
         blocks += [Paragraph(" ".join(part)) for part in paragraphs if part]
@@ -124,7 +145,9 @@ def _cooldown(tracking: Tracking, standing: Row) -> list[str]:
     if standing["ended"] or standing["standing"] not in ("ahead", "on track", "behind"):
         return []
     cooled = cooled_now(tracking, standing["run"])
-    if not cooled or cooled["cooled_median"] > (1 - WORTH_COOLING) * (standing["loss"] + standing["offset"]):
+    if not cooled or cooled["cooled_median"] > (1 - WORTH_COOLING) * (
+        standing["loss"] + standing["offset"]
+    ):
         return []
     where = f"{loss_text(cooled['cooled_median'])} ({span(cooled, '90', 'cooled_')})"
     return [f"If it were cooled down now, over a tenth more tokens, it would end at {where}."]
@@ -144,8 +167,15 @@ def alarm_blocks(alarms: pd.DataFrame, most: int) -> list[Block]:
         ]
         for row in records(alarms.tail(most))
     ]
-    title = "Alarms" if len(alarms) <= most else f"The latest {most} of {len(alarms):,} alarms (--json has all)"
-    return [Heading(title), Table([*names, "kind", "status", "began at", "size"], cells, len(names) + 2)]
+    title = (
+        "Alarms"
+        if len(alarms) <= most
+        else f"The latest {most} of {len(alarms):,} alarms (--json has all)"
+    )
+    return [
+        Heading(title),
+        Table([*names, "kind", "status", "began at", "size"], cells, len(names) + 2),
+    ]
 
 
 def size_text(size: float | None) -> str:
@@ -156,7 +186,9 @@ def _verdict(standing: Row) -> list[str]:
     said = []
     if (factor := standing["compute_factor"]) is not None and abs(factor - 1) > 0.005:
         change = (
-            f"{factor:.1f} times the" if factor >= 2 else f"{abs(factor - 1):.0%} {'more' if factor > 1 else 'less'}"
+            f"{factor:.1f} times the"
+            if factor >= 2
+            else f"{abs(factor - 1):.0%} {'more' if factor > 1 else 'less'}"
         )
         said.append(f"That gap is equivalent to training with {change} compute.")
     if standing["error"] is not None:
@@ -171,11 +203,21 @@ def _verdict(standing: Row) -> list[str]:
 
 def _details(tracking: Tracking, most: int) -> list[Block]:
     blocks = alarm_blocks(tracking.alarms, most)
-    events = tracking.events if most > MOST_IN_TERMINAL else tracking.events[tracking.events["kind"] != "note"]
+    events = (
+        tracking.events
+        if most > MOST_IN_TERMINAL
+        else tracking.events[tracking.events["kind"] != "note"]
+    )
     if len(events):
         names = ["run"] * (len(tracking.final) > 1) + ["event", "kind"]
-        cells = [[*(row[name] for name in names), f"{row['step']:,}", _event_size(row)] for row in records(events)]
-        blocks += [Heading("Declared events"), Table([*names, "step", "size (90% interval)"], cells, len(names))]
+        cells = [
+            [*(row[name] for name in names), f"{row['step']:,}", _event_size(row)]
+            for row in records(events)
+        ]
+        blocks += [
+            Heading("Declared events"),
+            Table([*names, "step", "size (90% interval)"], cells, len(names)),
+        ]
     if len(tracking.history) > 1 and len(tracking.final) <= 3:
         blocks += [
             Heading("How the forecast of the end has moved"),
@@ -188,7 +230,9 @@ def _event_size(event: Row) -> str:
     if event["status"] != "estimated":
         return "" if event["status"] == "noted" else event["status"]
     text = f"{event['median']:+.3f} ({event['lower_90']:+.3f} to {event['upper_90']:+.3f})"
-    text += f", over {event['onset_evaluations']} evaluations" if event["onset_evaluations"] > 1 else ""
+    text += (
+        f", over {event['onset_evaluations']} evaluations" if event["onset_evaluations"] > 1 else ""
+    )
     return f"{text}, together with {event['together_with']}" if event["together_with"] else text
 
 
@@ -207,31 +251,49 @@ def tracking_charts(tracking: Tracking) -> list[Chart]:
 
 
 def run_chart(tracking: Tracking, run: str) -> Chart:
-    seen, issued, end = _of(tracking.evaluations, run), _issued(tracking, run), _of(tracking.final, run)
+    seen, issued, end = (
+        _of(tracking.evaluations, run),
+        _issued(tracking, run),
+        _of(tracking.final, run),
+    )
     reached, total = seen["tokens"].to_numpy().max(initial=0), end["tokens"].iloc[0]
     left = min(EARLIEST_SHOWN * total, reached / 2 or np.inf)
-    seen, issued = seen[np.isfinite(seen["loss"]) & (seen["tokens"] >= left)], issued[issued["tokens"] >= left]
+    seen, issued = (
+        seen[np.isfinite(seen["loss"]) & (seen["tokens"] >= left)],
+        issued[issued["tokens"] >= left],
+    )
     ahead = _of(tracking.outlook, run)
     ahead = ahead[ahead["tokens"] >= left]
 
-    layers: list[Layer] = [Band(issued["tokens"], issued["lower_90"], issued["upper_90"], GREY, 0.2, "as issued, 90%")]
-    layers.append(Line(issued["tokens"], issued["median"], GREY, 1.3, dashed=True, label="as issued, median"))
+    layers: list[Layer] = [
+        Band(issued["tokens"], issued["lower_90"], issued["upper_90"], GREY, 0.2, "as issued, 90%")
+    ]
+    layers.append(
+        Line(issued["tokens"], issued["median"], GREY, 1.3, dashed=True, label="as issued, median")
+    )
     tips = []
     if not _of(tracking.standing, run)["ended"].iloc[0]:
         layers += interval_layers(ahead["tokens"], ahead, BLUE, "updated median")
         tips += checkpoint_tips(ahead["tokens"], ahead)
     if len(dots := _thinned(seen)):
-        layers.append(Dots(dots["tokens"], dots["loss"], INK, 3.5 if len(dots) < 150 else 2.2, "logged"))
+        layers.append(
+            Dots(dots["tokens"], dots["loss"], INK, 3.5 if len(dots) < 150 else 2.2, "logged")
+        )
         tips += [
-            Tip(row["tokens"], row["loss"], f"{place_text(row)}\n{loss_text(row['loss'])}") for row in records(dots)
+            Tip(row["tokens"], row["loss"], f"{place_text(row)}\n{loss_text(row['loss'])}")
+            for row in records(dots)
         ]
 
     # A diverged run would flatten everything else, so the range follows the forecasts and the usual evaluations.
-    bands = np.concatenate([part[["lower_90", "upper_90"]].to_numpy(float).ravel() for part in (issued, ahead)])
+    bands = np.concatenate(
+        [part[["lower_90", "upper_90"]].to_numpy(float).ravel() for part in (issued, ahead)]
+    )
     values = np.r_[bands, dots["loss"][dots["loss"] < 1.15 * bands.max()]]
     margin = 0.04 * np.ptp(values)
     low, high = values.min() - margin, values.max() + margin
-    rules, rule_tips = _rules(tracking, run, high - margin, left, max(total, issued["tokens"].max()))
+    rules, rule_tips = _rules(
+        tracking, run, high - margin, left, max(total, issued["tokens"].max())
+    )
     return Chart(
         run if len(tracking.final) > 1 else "The log against the forecast",
         "tokens",
@@ -248,7 +310,11 @@ def history_chart(tracking: Tracking, run: str) -> Chart:
     layers = interval_layers(history["tokens"], history, BLUE, "median")
     plan = tracking._updates[run].run.plan
     if not plan.change and np.isclose(issued["tokens"].iloc[0], plan.total, rtol=0.01):
-        layers += [Band([0], issued["lower_90"], issued["upper_90"], GREY, 0.35, "as issued, 90%", bars=True)]
+        layers += [
+            Band(
+                [0], issued["lower_90"], issued["upper_90"], GREY, 0.35, "as issued, 90%", bars=True
+            )
+        ]
         layers += [Dots([0], issued["median"], GREY, label="as issued, median")]
     tips = [
         Tip(
@@ -259,8 +325,17 @@ def history_chart(tracking: Tracking, run: str) -> Chart:
         for row in records(history)
     ]
     label = f"final {tracking.fit.metric}"
-    label += ", without measurement offsets" if (tracking.events["kind"] == "measurement").any() else ""
-    return Chart("How the forecast of the end has moved", "tokens seen", label, layers, tips, x_text=format_count)
+    label += (
+        ", without measurement offsets" if (tracking.events["kind"] == "measurement").any() else ""
+    )
+    return Chart(
+        "How the forecast of the end has moved",
+        "tokens seen",
+        label,
+        layers,
+        tips,
+        x_text=format_count,
+    )
 
 
 def _ticks(tracking: Tracking, run: str) -> Callable[[float], str]:
@@ -268,11 +343,20 @@ def _ticks(tracking: Tracking, run: str) -> Callable[[float], str]:
     return token_ticks(known.dropna(axis=1))
 
 
-def _rules(tracking: Tracking, run: str, height: float, left: float, right: float) -> tuple[list[Layer], list[Tip]]:
+def _rules(
+    tracking: Tracking, run: str, height: float, left: float, right: float
+) -> tuple[list[Layer], list[Tip]]:
     """Where several are close together, the first in this order has its text on the plot; the tips have all."""
-    events, alarms, plan = _of(tracking.events, run), _of(tracking.alarms, run), tracking._updates[run].run.plan
+    events, alarms, plan = (
+        _of(tracking.events, run),
+        _of(tracking.alarms, run),
+        tracking._updates[run].run.plan,
+    )
     marks = [
-        (Rule(row["tokens"], RED, "alarm", f"{row['kind']}, {row['status']}"), f"{place_text(row)}\n{row['metric']}: ")
+        (
+            Rule(row["tokens"], RED, "alarm", f"{row['kind']}, {row['status']}"),
+            f"{place_text(row)}\n{row['metric']}: ",
+        )
         for row in records(alarms.tail(MOST_RULES))[::-1]
     ]
     marks += [
@@ -282,26 +366,43 @@ def _rules(tracking: Tracking, run: str, height: float, left: float, right: floa
     starts = {tokens: ", ".join(filter(None, names)) for tokens, *names in plan.phase_starts}
     if plan.change:
         marks.append(
-            (Rule(plan.change.tokens, ORANGE, "change of plan", starts.pop(plan.change.tokens, "new plan")), "")
+            (
+                Rule(
+                    plan.change.tokens,
+                    ORANGE,
+                    "change of plan",
+                    starts.pop(plan.change.tokens, "new plan"),
+                ),
+                "",
+            )
         )
-    marks += [(Rule(tokens, GREEN, "start of a phase", text), "") for tokens, text in starts.items()]
+    marks += [
+        (Rule(tokens, GREEN, "start of a phase", text), "") for tokens, text in starts.items()
+    ]
     marks = [(rule, where) for rule, where in marks if rule.x >= left]
     rules: list[Rule] = []
     for rule, _ in marks:
-        is_crowded = any(other.text and abs(other.x - rule.x) < LABEL_ROOM * (right - left) for other in rules)
+        is_crowded = any(
+            other.text and abs(other.x - rule.x) < LABEL_ROOM * (right - left) for other in rules
+        )
         rules.append(replace(rule, text="" if is_crowded else _shortened(rule.text)))
     return [*rules], [Tip(rule.x, height, where + rule.text) for rule, where in marks]
 
 
 def _shortened(text: str) -> str:
-    return text if len(text) <= LABEL_LENGTH else "".join(textwrap.wrap(text, LABEL_LENGTH - 1)[:1]) + "…"
+    return (
+        text
+        if len(text) <= LABEL_LENGTH
+        else "".join(textwrap.wrap(text, LABEL_LENGTH - 1)[:1]) + "…"
+    )
 
 
 def _issued(tracking: Tracking, run: str) -> pd.DataFrame:
     issued = tracking.fit.issued
     assert issued
     columns = {
-        name: issued.quantiles[np.abs(ISSUED_LEVELS - level).argmin()] for name, level in interval_levels().items()
+        name: issued.quantiles[np.abs(ISSUED_LEVELS - level).argmin()]
+        for name, level in interval_levels().items()
     }
     return _of(issued.hero.checkpoints.assign(**columns), run).sort_values("tokens")
 

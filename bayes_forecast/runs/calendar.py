@@ -34,9 +34,16 @@ class Calendar:
         seconds: ArrayLike = (),
     ) -> Self | None:
         """From the options, and from a log's tokens and timestamps if it has any. None if nothing gives dates."""
-        pace = None if tokens_per_day is None else as_number(option("tokens_per_day").rstrip("="), tokens_per_day)
+        pace = (
+            None
+            if tokens_per_day is None
+            else as_number(option("tokens_per_day").rstrip("="), tokens_per_day)
+        )
         if pace is not None and not 0 < pace < np.inf:
-            raise InputError(f"The pace is {pace:g}. Give {option('tokens_per_day')} a positive number.", "bad_value")
+            raise InputError(
+                f"The pace is {pace:g}. Give {option('tokens_per_day')} a positive number.",
+                "bad_value",
+            )
         known = np.c_[tokens, seconds]
         known = known[np.isfinite(known).all(axis=1)]
         if start_date is not None:
@@ -50,13 +57,12 @@ class Calendar:
         half = min(int(np.searchsorted(places, places[-1:].sum() / 2)), len(places) - 2)
         if half >= 0 and times[-1] > times[half]:
             pace = float(DAY * (places[-1] - places[half]) / (times[-1] - times[half]))
-            text = (
-                f"Dates assume the pace of the log's later half, stoppages included: {format_count(pace)} tokens a day."
-            )
+            text = f"Dates assume the pace of the log's later half, stoppages included: {format_count(pace)} tokens a day."
             return cls(places, times, pace, Note(text, "dates_from_log"))
         if pace or start_date is not None:
             raise InputError(
-                f"Dates need {option('start_date' if pace else 'tokens_per_day')} too.", "incomplete_dates"
+                f"Dates need {option('start_date' if pace else 'tokens_per_day')} too.",
+                "incomplete_dates",
             )
         return None
 
@@ -67,7 +73,9 @@ class Calendar:
     def dates(self, tokens: ArrayLike) -> np.ndarray:
         """As text, in UTC and to the minute: "2026-03-01 14:05". The first ten characters are the day."""
         seconds = self.seconds_at(np.atleast_1d(np.asarray(tokens, dtype=float)))
-        if self.note.code == "dates_from_log":  # nobody asked for these, so a standstill must not be an error
+        if (
+            self.note.code == "dates_from_log"
+        ):  # nobody asked for these, so a standstill must not be an error
             seconds = np.clip(seconds, 0, LAST_DATE)
         if (np.abs(seconds) > LAST_DATE).any():
             raise InputError(
@@ -80,7 +88,9 @@ class Calendar:
 
 def _texts(seconds: np.ndarray) -> np.ndarray:
     minutes = np.round(seconds / 60).astype("datetime64[m]")
-    return np.array([text.replace("T", " ") for text in np.datetime_as_string(minutes).tolist()], dtype=object)
+    return np.array(
+        [text.replace("T", " ") for text in np.datetime_as_string(minutes).tolist()], dtype=object
+    )
 
 
 def _seconds(day: date | str) -> float:
@@ -88,6 +98,7 @@ def _seconds(day: date | str) -> float:
         moment = datetime.fromisoformat(str(day).strip())
     except ValueError:
         raise InputError(
-            f"{option('start_date', str(day))} is not a date. Write it like 2026-03-01.", "bad_value"
+            f"{option('start_date', str(day))} is not a date. Write it like 2026-03-01.",
+            "bad_value",
         ) from None
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()

@@ -39,17 +39,34 @@ COLUMNS = {
         Column("total_flops", "count", "planned compute, counted as the ladder counts it"),
         Column("batch_tokens", "count", "tokens in a step"),
         Column("warmup_tokens", "count", "length of the warm-up", may_be_zero=True),
-        Column("final_lr_fraction", "share", "the last learning rate over the peak", may_be_zero=True),
+        Column(
+            "final_lr_fraction", "share", "the last learning rate over the peak", may_be_zero=True
+        ),
         Column("decay_fraction", "share", "the share of a wsd run spent decaying"),
         Column("schedule", "schedule", "shape of the learning rate"),
         Column("peak_lr", "number", "the peak learning rate"),
         Column("unique_tokens", "count", "size of the data set, if the run repeats it"),
-        Column("epochs", "number", "passes over the data in the whole run, in place of unique tokens"),
+        Column(
+            "epochs", "number", "passes over the data in the whole run, in place of unique tokens"
+        ),
         Column("phase_start_tokens", "count", "where the run changes its data mix"),
-        Column("mix_effect", "range", "90% range for what that change does to the final loss, such as -3%..0%"),
-        Column("phases", "phases", "the schedule in full, such as 'warmup until=1%; stable until=80%; decay lr=0'"),
+        Column(
+            "mix_effect",
+            "range",
+            "90% range for what that change does to the final loss, such as -3%..0%",
+        ),
+        Column(
+            "phases",
+            "phases",
+            "the schedule in full, such as 'warmup until=1%; stable until=80%; decay lr=0'",
+        ),
         Column("forked_from", "text", "the rung from whose checkpoint this one starts", hero=False),
-        Column("fork_tokens", "count", "tokens that the other rung had seen at that checkpoint", hero=False),
+        Column(
+            "fork_tokens",
+            "count",
+            "tokens that the other rung had seen at that checkpoint",
+            hero=False,
+        ),
     )
 }
 PLAN_COLUMNS = tuple(COLUMNS)
@@ -61,10 +78,14 @@ _RANGE = re.compile(r"(?P<low>[^%]+?)\s*%?\s*(?:\.\.|to)\s*(?P<high>[^%]+?)\s*%"
 def checked_setting(name: str, value: object) -> float | str:
     """A plan column's value as given by a flag or a keyword. Phases are checked once the run's length is known."""
     if name not in COLUMNS:
-        raise InputError(f"A plan has no {name!r}. It has: {', '.join(PLAN_COLUMNS)}.", code="unknown_column")
+        raise InputError(
+            f"A plan has no {name!r}. It has: {', '.join(PLAN_COLUMNS)}.", code="unknown_column"
+        )
     column, label = COLUMNS[name], option(name).rstrip("=")
     if column.kind == "schedule" and value not in SCHEDULES:
-        raise InputError(f"{label} is {value!r}. Use one of {', '.join(SCHEDULES)}.", code="bad_value")
+        raise InputError(
+            f"{label} is {value!r}. Use one of {', '.join(SCHEDULES)}.", code="bad_value"
+        )
     if column.kind == "range":
         return range_text(parse_range(value))
     if column.kind == "phases":
@@ -77,7 +98,9 @@ def checked_setting(name: str, value: object) -> float | str:
     if column.kind == "share" and not 0 <= number <= 1:
         raise InputError(f"{label} is {number:g}. Give a share from 0 to 1.", code="bad_value")
     if not (0 < number < math.inf or (number == 0 and column.may_be_zero)):
-        raise InputError(f"{label} is {number:g}. Give a positive, finite number.", code="bad_value")
+        raise InputError(
+            f"{label} is {number:g}. Give a positive, finite number.", code="bad_value"
+        )
     return number
 
 
@@ -100,7 +123,10 @@ def parse_range(value: object) -> tuple[float, float]:
         )
     low, high = sorted(parse_number(match[end]) / 100 for end in ("low", "high"))
     if low <= -1:
-        raise InputError(f"{text[:60]!r} would take the loss to 0 or below. Give a smaller change.", code="bad_value")
+        raise InputError(
+            f"{text[:60]!r} would take the loss to 0 or below. Give a smaller change.",
+            code="bad_value",
+        )
     return low, high
 
 

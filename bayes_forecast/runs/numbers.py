@@ -33,7 +33,8 @@ def parse_number(text: str) -> float:
         if math.isfinite(value):
             return value
     raise InputError(
-        f"{text[:60]!r} is not a finite number. Write it like 23B, 18T, 1,200,000 or 2.7e24.", code="bad_number"
+        f"{text[:60]!r} is not a finite number. Write it like 23B, 18T, 1,200,000 or 2.7e24.",
+        code="bad_number",
     )
 
 

@@ -14,7 +14,14 @@ import numpy as np
 from bayes_forecast.errors import InputError
 from bayes_forecast.runs.columns import Plan, PlanView, parse_range, range_text
 from bayes_forecast.runs.numbers import format_count, parse_number
-from bayes_forecast.runs.schedules import GRID, RECENT_MEMORY, LearningRate, named_rate, named_settings, warmup_share
+from bayes_forecast.runs.schedules import (
+    GRID,
+    RECENT_MEMORY,
+    LearningRate,
+    named_rate,
+    named_settings,
+    warmup_share,
+)
 
 # The rate that each kind ends at unless it says otherwise; None holds the rate where it stands.
 KINDS = {"warmup": 1.0, "stable": None, "decay": 0.0, "rewarm": 1.0, "extension": None}
@@ -71,8 +78,12 @@ def as_text(phases: object) -> str:
     """Phases given as text, or as a list of tables, as text. Ends may still be in steps or percent."""
     if isinstance(phases, str):
         return phases.strip()
-    if not isinstance(phases, list | tuple) or not all(isinstance(entry, Mapping) for entry in phases):
-        raise _bad("Give phases as text, or as a list with a table for each, such as {'kind': 'decay', 'lr': 0}.")
+    if not isinstance(phases, list | tuple) or not all(
+        isinstance(entry, Mapping) for entry in phases
+    ):
+        raise _bad(
+            "Give phases as text, or as a list with a table for each, such as {'kind': 'decay', 'lr': 0}."
+        )
 
     def word(key: str, value: object) -> str:
         text = "..".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
@@ -80,7 +91,10 @@ def as_text(phases: object) -> str:
 
     return "; ".join(
         " ".join(
-            [shlex.quote(str(entry.get("kind", ""))), *(word(*item) for item in entry.items() if item[0] != "kind")]
+            [
+                shlex.quote(str(entry.get("kind", ""))),
+                *(word(*item) for item in entry.items() if item[0] != "kind"),
+            ]
         )
         for entry in phases
     )
@@ -104,12 +118,17 @@ def parse_phases(
     for number, (kind, entry) in enumerate(entries, start=1):
         try:
             if not entry.keys() & set(ENDS) and number < len(entries):
-                raise _bad("it has no end. Give until (tokens seen), tokens (its length), until_step or steps.")
+                raise _bad(
+                    "it has no end. Give until (tokens seen), tokens (its length), until_step or steps."
+                )
             phase = _phase(kind, entry, start, rate, batch_tokens, total_tokens)
         except InputError as problem:
             raise _bad(f"Phase {number} ({kind}): {problem}") from None
         parsed.append(phase)
-        start, rate = phase.until, float(phase.rate(np.array(phase.until), start, 1.0 if rate is None else rate))
+        start, rate = (
+            phase.until,
+            float(phase.rate(np.array(phase.until), start, 1.0 if rate is None else rate)),
+        )
     return tuple(parsed)
 
 
@@ -132,7 +151,9 @@ def stated_phases(plan: PlanView) -> tuple[Phase, ...]:
     """The phases in the plan's `phases`; none if it has a named schedule."""
     if not plan.get("phases"):
         return ()
-    return parse_phases(plan["phases"], plan.get("batch_tokens", math.nan), 0.0, plan.get("total_tokens", math.nan))
+    return parse_phases(
+        plan["phases"], plan.get("batch_tokens", math.nan), 0.0, plan.get("total_tokens", math.nan)
+    )
 
 
 def phases_of(plan: PlanView, rate: LearningRate | None = None) -> tuple[Phase, ...]:
@@ -149,22 +170,36 @@ def phases_of(plan: PlanView, rate: LearningRate | None = None) -> tuple[Phase, 
     warmup = Phase("warmup", warmup_share(plan) * total, 1.0)
     if schedule == "constant":
         return (warmup, Phase("stable", total, 1.0))
-    stable = [Phase("stable", (1 - decay) * total, 1.0)] * (schedule == "wsd" and (1 - decay) * total > warmup.until)
-    return (warmup, *stable, Phase("decay", total, final, "cosine" if schedule == "cosine" else "linear"))
+    stable = [Phase("stable", (1 - decay) * total, 1.0)] * (
+        schedule == "wsd" and (1 - decay) * total > warmup.until
+    )
+    return (
+        warmup,
+        *stable,
+        Phase("decay", total, final, "cosine" if schedule == "cosine" else "linear"),
+    )
 
 
 def cut(phases: Sequence[Phase], tokens: float) -> tuple[Phase, ...]:
     """The phases up to `tokens`. The one under way stops there, at the rate that it had reached."""
-    kept = [phase for phase, (start, _) in zip(phases, _starts(phases), strict=False) if start < tokens]
+    kept = [
+        phase for phase, (start, _) in zip(phases, _starts(phases), strict=False) if start < tokens
+    ]
     if kept and tokens < kept[-1].until:
         last = kept[-1]
-        kept[-1] = replace(last, until=tokens, horizon=None if KINDS[last.kind] is None else last.horizon or last.until)
+        kept[-1] = replace(
+            last,
+            until=tokens,
+            horizon=None if KINDS[last.kind] is None else last.horizon or last.until,
+        )
     return tuple(kept)
 
 
 def stretched(phases: Iterable[Phase], factor: float) -> tuple[Phase, ...]:
     """The same phases at the same shares of a run that is `factor` times as long."""
-    return tuple(replace(p, until=p.until * factor, horizon=p.horizon and p.horizon * factor) for p in phases)
+    return tuple(
+        replace(p, until=p.until * factor, horizon=p.horizon and p.horizon * factor) for p in phases
+    )
 
 
 def with_phases(plan: PlanView, phases: Sequence[Phase]) -> Plan:
@@ -254,19 +289,27 @@ def _entries(text: str) -> list[tuple[str, dict[str, str]]]:
     for number, (kind, *settings) in enumerate(filter(None, lines), start=1):
         name = kind.lower().replace("-", "").replace("_", "").replace("cooldown", "decay")
         if name not in KINDS:
-            raise _bad(f"Phase {number} is of the kind {kind[:40]!r}. Use one of {', '.join(KINDS)}.")
+            raise _bad(
+                f"Phase {number} is of the kind {kind[:40]!r}. Use one of {', '.join(KINDS)}."
+            )
         entry = dict(setting.partition("=")[::2] for setting in settings)
         if wrong := [key for key, value in entry.items() if key not in KEYS or not value]:
-            raise _bad(f"Phase {number} ({name}) has {wrong[0][:40]!r}. Give key=value, with any of {', '.join(KEYS)}.")
+            raise _bad(
+                f"Phase {number} ({name}) has {wrong[0][:40]!r}. Give key=value, with any of {', '.join(KEYS)}."
+            )
         if len(entry) < len(settings):
-            raise _bad(f"Phase {number} ({name}) gives a key twice. Put a semicolon between phases.")
+            raise _bad(
+                f"Phase {number} ({name}) gives a key twice. Put a semicolon between phases."
+            )
         entries.append((name, entry))
     if not entries:
         raise _bad("The list of phases is empty. Give at least one, or leave it out.")
     return entries
 
 
-def _phase(kind: str, entry: dict[str, str], start: float, rate: float | None, batch: float, total: float) -> Phase:
+def _phase(
+    kind: str, entry: dict[str, str], start: float, rate: float | None, batch: float, total: float
+) -> Phase:
     def tokens(key: str) -> float:
         text = entry.get(key, "100%")
         if text.endswith("%"):
@@ -283,24 +326,33 @@ def _phase(kind: str, entry: dict[str, str], start: float, rate: float | None, b
         raise _bad(f"it has both {end} and {others[0]}. Give one.")
     until = tokens(end) + (start if end in ("tokens", "steps") else 0)
     if until <= start:
-        raise _bad(f"it ends at {format_count(until)} tokens, which is not after its start at {format_count(start)}.")
+        raise _bad(
+            f"it ends at {format_count(until)} tokens, which is not after its start at {format_count(start)}."
+        )
     usual = KINDS[kind]
     lr = parse_number(entry["lr"]) if "lr" in entry else rate if usual is None else usual
     if lr is None:
         raise _bad("give its lr, as a share of the peak.")
     # Nobody jumps to such a share, so it is the rate itself.
-    is_absolute = usual is None and 0 < lr < LEAST_HELD and not math.isclose(lr, rate or 0, rel_tol=1e-3)
+    is_absolute = (
+        usual is None and 0 < lr < LEAST_HELD and not math.isclose(lr, rate or 0, rel_tol=1e-3)
+    )
     if not 0 <= lr <= 10 or is_absolute or (not start and usual != 0 and lr < 0.05):
         raise _bad(f"lr is {lr:g}. Give it as a share of the peak, so that 1 is the peak.")
     if usual is None and (idle := entry.keys() & {"shape", "horizon"}):
         raise _bad(f"its rate is constant, so it has no {idle.pop()}. Use a decay or a rewarm.")
-    shape, horizon = entry.get("shape", "linear").lower(), tokens("horizon") if "horizon" in entry else None
+    shape, horizon = (
+        entry.get("shape", "linear").lower(),
+        tokens("horizon") if "horizon" in entry else None,
+    )
     if shape not in SHAPES:
         raise _bad(f"its shape is {shape[:40]!r}. Use one of {', '.join(SHAPES)}.")
     if shape == "exponential" and not (lr and rate != 0):
         raise _bad("an exponential cannot start or end at 0. Give a positive lr, or another shape.")
     if horizon is not None and horizon < until:
-        raise _bad("its horizon, where it would have reached lr, lies before its end. Correct it or leave it out.")
+        raise _bad(
+            "its horizon, where it would have reached lr, lies before its end. Correct it or leave it out."
+        )
     if "mix_effect" in entry and "mix" not in entry:
         raise _bad("it has a mix_effect but no mix. Name the mix that it turns to.")
     effect = parse_range(entry["mix_effect"]) if "mix_effect" in entry else None

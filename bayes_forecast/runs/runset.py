@@ -37,21 +37,29 @@ class RunSet:
     plans: pd.DataFrame
     checkpoints: pd.DataFrame
     given_rates: Mapping[str, LearningRate] = field(default_factory=dict, kw_only=True)
-    reading_notes: tuple[Note, ...] = field(default=(), kw_only=True)  # of a plan file; a ladder has `notes`
+    reading_notes: tuple[Note, ...] = field(
+        default=(), kw_only=True
+    )  # of a plan file; a ladder has `notes`
 
     @classmethod
     def from_table(cls, table: pd.DataFrame) -> Self:
         """Split a clean table that has one row per checkpoint. Nothing is validated here."""
-        by_run = table.drop(columns=list(CHECKPOINT_NUMBERS), errors="ignore").groupby("run", sort=False, observed=True)
+        by_run = table.drop(columns=list(CHECKPOINT_NUMBERS), errors="ignore").groupby(
+            "run", sort=False, observed=True
+        )
         plans = by_run.first()
-        plans = plans[[name for name in plans if name in PLAN_COLUMNS or by_run[name].nunique().max() == 1]]
+        plans = plans[
+            [name for name in plans if name in PLAN_COLUMNS or by_run[name].nunique().max() == 1]
+        ]
         return cls(*complete_columns(plans, table))
 
     def to_table(self) -> pd.DataFrame:
         """One row per checkpoint, without the columns that nothing fills."""
         plans = self.plans.mask(self.plans == "")
         rows = self.checkpoints.dropna(axis=1, how="all")
-        table = plans.dropna(axis=1, how="all").iloc[self.run_index].rename_axis("run").reset_index()
+        table = (
+            plans.dropna(axis=1, how="all").iloc[self.run_index].rename_axis("run").reset_index()
+        )
         return pd.concat([table, rows.drop(columns="run").reset_index(drop=True)], axis=1)
 
     @property
@@ -68,7 +76,10 @@ class RunSet:
     @property
     def progress(self) -> np.ndarray:
         """Each checkpoint's share of its run."""
-        share = self.checkpoints["tokens"].to_numpy() / self.plans["total_tokens"].to_numpy()[self.run_index]
+        share = (
+            self.checkpoints["tokens"].to_numpy()
+            / self.plans["total_tokens"].to_numpy()[self.run_index]
+        )
         return np.where(np.isnan(share), 1.0, share)
 
     @property
@@ -79,7 +90,9 @@ class RunSet:
     @property
     def flops(self) -> pd.Series:
         """Each run's planned compute: its own count, or else 6 x params x tokens."""
-        return self.plans["total_flops"].fillna(6.0 * self.plans["params"] * self.plans["total_tokens"])
+        return self.plans["total_flops"].fillna(
+            6.0 * self.plans["params"] * self.plans["total_tokens"]
+        )
 
     @cached_property
     def logged_rates(self) -> dict[str, LearningRate]:
@@ -89,7 +102,9 @@ class RunSet:
         progress, lr, owner, rates = self.progress[known], lr[known], self.run_index[known], {}
         for index in np.unique(owner):
             if is_logged(own := lr[owner == index]):
-                rates[self.plans.index[index]] = logged_rate(self.plans.iloc[index], progress[owner == index], own)
+                rates[self.plans.index[index]] = logged_rate(
+                    self.plans.iloc[index], progress[owner == index], own
+                )
         rates |= {name: rate for name, rate in self.given_rates.items() if name in self.plans.index}
         phased = self.plans[self.plans["phases"] != ""].to_dict("index")
         return rates | {name: rate_of(plan) for name, plan in phased.items()}
@@ -104,13 +119,19 @@ class RunSet:
 
         They are a change of data mix, a re-warm and a second pass over the data. Such a rise is no spike.
         """
-        stages, progress, owner = np.zeros(len(self.checkpoints), dtype=int), self.progress, self.run_index
+        stages, progress, owner = (
+            np.zeros(len(self.checkpoints), dtype=int),
+            self.progress,
+            self.run_index,
+        )
         for index, (name, plan) in enumerate(self.plans.to_dict("index").items()):
             total = plan["total_tokens"]
             starts = [change.start / total for change in mix_changes(plan)]
             starts += [1.01 * plan["unique_tokens"] / total, 1.01 / plan["epochs"]]
             if plan["phases"]:
-                starts += list(GRID[:-1][np.diff(np.diff(self.rate(name).decay) > 0, prepend=0) > 0])
+                starts += list(
+                    GRID[:-1][np.diff(np.diff(self.rate(name).decay) > 0, prepend=0) > 0]
+                )
             stages[owner == index] = (progress[owner == index, None] > starts).sum(axis=1)
         return stages
 
@@ -119,7 +140,9 @@ class RunSet:
         wanted = list(names)
         self._require(wanted)
         plans = self.plans[self.plans.index.isin(wanted)]
-        plans, rows = complete_columns(plans, self.checkpoints[self.checkpoints["run"].isin(wanted)])
+        plans, rows = complete_columns(
+            plans, self.checkpoints[self.checkpoints["run"].isin(wanted)]
+        )
         return replace(self, plans=plans, checkpoints=rows)
 
     def without(self, names: Iterable[str]) -> Self:
@@ -131,23 +154,34 @@ class RunSet:
     def _require(self, names: list[str]) -> None:
         if unknown := [name for name in names if name not in self.plans.index]:
             known = listed(self.plans.index, 20)
-            raise InputError(f"No run is named {unknown[0]!r}. The runs are: {known}.", code="unknown_run")
+            raise InputError(
+                f"No run is named {unknown[0]!r}. The runs are: {known}.", code="unknown_run"
+            )
 
     def to_dataset(self) -> xr.Dataset:
         """The runs over the dimensions `run` and `checkpoint`."""
         import xarray as xr
 
         # The user's columns go by number, since netCDF allows only some names.
-        keys = {name: name for name in PLAN_COLUMNS} | {name: f"extra_{i}" for i, name in enumerate(self.extra_columns)}
-        variables: dict[str, tuple] = {key: ("run", self.plans[name].to_numpy()) for name, key in keys.items()}
+        keys = {name: name for name in PLAN_COLUMNS} | {
+            name: f"extra_{i}" for i, name in enumerate(self.extra_columns)
+        }
+        variables: dict[str, tuple] = {
+            key: ("run", self.plans[name].to_numpy()) for name, key in keys.items()
+        }
         variables["run_index"] = ("checkpoint", self.run_index.astype(np.int32))
         for name in CHECKPOINT_NUMBERS:
             if self.checkpoints[name].notna().any():
                 variables[name] = ("checkpoint", self.checkpoints[name].to_numpy(float))
-        if given := [index for index, name in enumerate(self.plans.index) if name in self.given_rates]:
+        if given := [
+            index for index, name in enumerate(self.plans.index) if name in self.given_rates
+        ]:
             rates = [self.given_rates[name] for name in self.plans.index[given]]
             variables["rate_run_index"] = ("rate", np.array(given))
-            variables["rate_curves"] = (("rate", "curve", "grid"), np.array([(r.decay, r.applied) for r in rates]))
+            variables["rate_curves"] = (
+                ("rate", "curve", "grid"),
+                np.array([(r.decay, r.applied) for r in rates]),
+            )
         attrs = {"extra_columns": json.dumps(self.extra_columns)}
         return xr.Dataset(variables, coords={"run": self.plans.index.to_numpy(object)}, attrs=attrs)
 
@@ -155,13 +189,20 @@ class RunSet:
     def from_dataset(cls, dataset: xr.Dataset) -> Self:
         names = [str(name) for name in dataset["run"].values]
         keys = {name: name for name in PLAN_COLUMNS if name in dataset}  # an older file has fewer
-        keys |= {name: f"extra_{i}" for i, name in enumerate(json.loads(dataset.attrs.get("extra_columns", "[]")))}
+        keys |= {
+            name: f"extra_{i}"
+            for i, name in enumerate(json.loads(dataset.attrs.get("extra_columns", "[]")))
+        }
         plans = pd.DataFrame({name: dataset[key].values for name, key in keys.items()}, index=names)
-        rows = pd.DataFrame({name: dataset[name].values for name in CHECKPOINT_NUMBERS if name in dataset})
+        rows = pd.DataFrame(
+            {name: dataset[name].values for name in CHECKPOINT_NUMBERS if name in dataset}
+        )
         rows["run"] = pd.Categorical.from_codes(dataset["run_index"].values, names)
         rates = {}
         if "rate_curves" in dataset:
-            pairs = zip(dataset["rate_run_index"].values, dataset["rate_curves"].values, strict=True)
+            pairs = zip(
+                dataset["rate_run_index"].values, dataset["rate_curves"].values, strict=True
+            )
             rates = {names[index]: LearningRate(*curves) for index, curves in pairs}
         return cls(*complete_columns(plans, rows), given_rates=rates)
 
@@ -195,21 +236,29 @@ class Ladder(RunSet, Plottable):
     hero: RunSet | None = None
 
     def __repr__(self) -> str:
-        size = f"{counted(len(self.plans), 'rung')} and {counted(len(self.checkpoints), 'checkpoint')}"
+        size = (
+            f"{counted(len(self.plans), 'rung')} and {counted(len(self.checkpoints), 'checkpoint')}"
+        )
         return f"<Ladder of {self.metric!r}: {size}, {self.flops.min():.2g} to {self.flops.max():.2g} FLOPs>"
 
 
-def complete_columns(plans: pd.DataFrame, checkpoints: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+def complete_columns(
+    plans: pd.DataFrame, checkpoints: pd.DataFrame
+) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Give a pair of tables the columns and types that a `RunSet` holds. Other columns of `plans` stay."""
     extra = [name for name in plans if name not in (*PLAN_COLUMNS, *CHECKPOINT_NUMBERS, "run")]
     columns = {}
     for name in (*PLAN_COLUMNS, *extra):
         if name not in plans:
             columns[name] = np.full(len(plans), "" if name in PLAN_TEXTS else np.nan)
-        elif name in PLAN_NUMBERS or (name in extra and pd.api.types.is_numeric_dtype(plans[name].infer_objects())):
+        elif name in PLAN_NUMBERS or (
+            name in extra and pd.api.types.is_numeric_dtype(plans[name].infer_objects())
+        ):
             columns[str(name)] = plans[name].to_numpy(float, na_value=np.nan)
         else:
-            columns[str(name)] = np.array(["" if pd.isna(value) else str(value) for value in plans[name]], dtype=str)
+            columns[str(name)] = np.array(
+                ["" if pd.isna(value) else str(value) for value in plans[name]], dtype=str
+            )
     full = pd.DataFrame(columns, index=pd.Index([str(name) for name in plans.index], name="run"))
     rows = checkpoints.reindex(columns=CHECKPOINT_NUMBERS).astype(float).reset_index(drop=True)
     runs = pd.Categorical(checkpoints["run"]).rename_categories(str).set_categories(full.index)

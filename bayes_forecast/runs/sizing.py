@@ -11,7 +11,9 @@ from bayes_forecast.runs.numbers import format_count
 from bayes_forecast.runs.runset import RunSet
 
 USUAL_TOKENS_PER_PARAM = 20.0
-SAME_SPARSITY = 1.5  # one recipe's ratio of total to active parameters drifts by less than this with size
+SAME_SPARSITY = (
+    1.5  # one recipe's ratio of total to active parameters drifts by less than this with size
+)
 
 # "params": size is the parameter count. "flops": size is the ladder's own compute over 6 x tokens.
 # "compute": nothing but compute is known.
@@ -22,7 +24,9 @@ def sizing_of(ladder: RunSet) -> Sizing:
     plans = ladder.plans
     if (plans["params"].isna() & plans["total_tokens"].isna()).any():
         return "compute"
-    return "flops" if plans["total_flops"].notna().all() or plans["params"].isna().any() else "params"
+    return (
+        "flops" if plans["total_flops"].notna().all() or plans["params"].isna().any() else "params"
+    )
 
 
 def size_and_length(runs: RunSet, sizing: Sizing) -> tuple[np.ndarray, np.ndarray]:
@@ -32,7 +36,9 @@ def size_and_length(runs: RunSet, sizing: Sizing) -> tuple[np.ndarray, np.ndarra
         size = np.sqrt(flops.to_numpy() / (6 * USUAL_TOKENS_PER_PARAM))
         return size, USUAL_TOKENS_PER_PARAM * size
     length = plans["total_tokens"].fillna(flops / (6 * plans["params"])).to_numpy()
-    return (plans["params"].to_numpy() if sizing == "params" else flops.to_numpy() / (6 * length)), length
+    return (
+        plans["params"].to_numpy() if sizing == "params" else flops.to_numpy() / (6 * length)
+    ), length
 
 
 def flops_ratio(ladder: RunSet, params: float) -> float:
@@ -52,7 +58,9 @@ def flops_ratio(ladder: RunSet, params: float) -> float:
 
 def log_sparsity(plans: pd.DataFrame) -> np.ndarray:
     """Each run's log of total over active parameters. A run that gives no total is dense."""
-    return np.maximum(np.log(plans["total_params"].fillna(plans["params"]) / plans["params"]).to_numpy(), 0)
+    return np.maximum(
+        np.log(plans["total_params"].fillna(plans["params"]) / plans["params"]).to_numpy(), 0
+    )
 
 
 def varies(log_sparsities: np.ndarray) -> bool:
@@ -70,7 +78,14 @@ def check_data(place: str, plan: PlanView) -> None:
     """Refuse statements about a run's data and experts that are each possible, but not together."""
     total, unique, epochs, start, active, everything = (
         plan.get(name, np.nan)
-        for name in ("total_tokens", "unique_tokens", "epochs", "phase_start_tokens", "params", "total_params")
+        for name in (
+            "total_tokens",
+            "unique_tokens",
+            "epochs",
+            "phase_start_tokens",
+            "params",
+            "total_params",
+        )
     )
     if abs(np.log(max(total / unique, 1) / max(epochs, 1))) > 0.05:
         cause = f"{epochs:g} epochs of {format_count(unique)} unique_tokens are not its {format_count(total)} tokens"

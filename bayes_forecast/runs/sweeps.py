@@ -9,7 +9,15 @@ from bayes_forecast.errors import option
 from bayes_forecast.notes import Finding, Note, counted
 from bayes_forecast.runs.runset import Ladder, RunSet
 
-SAME_RUN = ("params", "total_params", "total_tokens", "unique_tokens", "epochs", "phase_start_tokens", "decay_fraction")
+SAME_RUN = (
+    "params",
+    "total_params",
+    "total_tokens",
+    "unique_tokens",
+    "epochs",
+    "phase_start_tokens",
+    "decay_fraction",
+)
 SAME_TEXT = ("schedule", "phases", "recipe")
 ROUNDING = 0.02  # a length rounds to a whole batch
 FEWEST_SETTINGS = 3  # two may be an accident of hardware
@@ -24,7 +32,9 @@ def sweep_finding(ladder: RunSet) -> Finding | None:
         return None
     by_group = swept.groupby("group")
     varied = [
-        what for name, what in (("lr", "learning rate"), ("batch", "batch size")) if by_group[name].nunique().max() > 1
+        what
+        for name, what in (("lr", "learning rate"), ("batch", "batch size"))
+        if by_group[name].nunique().max() > 1
     ]
     gap = (by_group["loss"].median() / by_group["loss"].min()).median() - 1
     return Finding(
@@ -44,11 +54,16 @@ def keep_best(ladder: Ladder) -> Ladder:
     alike = runs.groupby("group")["setting"].transform("nunique") == 1
     unstated = runs["lr"].isna() & alike
     runs["setting"] = runs["setting"].mask(unstated, -1 - np.arange(len(runs)))
-    finished = runs[runs["progress"] >= FINISHED * runs.groupby("group")["progress"].transform("max")]
+    finished = runs[
+        runs["progress"] >= FINISHED * runs.groupby("group")["progress"].transform("max")
+    ]
     best = finished.groupby(["group", "setting"])["loss"].mean().groupby("group").idxmin()
     kept = finished.index[pd.MultiIndex.from_frame(finished[["group", "setting"]]).isin(list(best))]
     if len(kept) == len(runs):
-        note = Note("No two runs of one size and length differ in their settings, so all are kept.", "no_sweep")
+        note = Note(
+            "No two runs of one size and length differ in their settings, so all are kept.",
+            "no_sweep",
+        )
     else:
         note = Note(
             f"Kept the best of each size and length: {len(kept):,} of {len(runs):,} runs. The forecast is for a hero "
@@ -66,8 +81,13 @@ def _runs(ladder: RunSet) -> pd.DataFrame:
     keys = [_alike(plans[name]) for name in SAME_RUN] + [_alike(plans["total_flops"].mask(sized))]
     keys += [plans[name] for name in SAME_TEXT if name in plans]
     runs = by_run[["loss", "progress"]].last().set_axis(plans.index)
-    logged = pd.Series(by_run["lr"].max().to_numpy(), plans.index).where(by_run["lr"].count().to_numpy() > 1)
-    runs["lr"], runs["batch"] = _alike(plans["peak_lr"].fillna(logged), 0.1), _alike(plans["batch_tokens"])
+    logged = pd.Series(by_run["lr"].max().to_numpy(), plans.index).where(
+        by_run["lr"].count().to_numpy() > 1
+    )
+    runs["lr"], runs["batch"] = (
+        _alike(plans["peak_lr"].fillna(logged), 0.1),
+        _alike(plans["batch_tokens"]),
+    )
     runs["group"] = plans.groupby(keys, dropna=False).ngroup()
     runs["setting"] = runs.groupby(["lr", "batch"], dropna=False).ngroup()
     return runs

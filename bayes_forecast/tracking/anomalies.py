@@ -24,14 +24,20 @@ SHIFT_ODDS, DRIFT_ODDS, JUMP_ODDS = 3.0, 30.0, 100.0
 RECOVERY_ODDS = 15.0
 # Most runs bend less than the error model allows, and a change stands out more against a stiffer course.
 FLEXIBILITIES = np.array([1.0, 0.3])
-SHIFT_SIZE, DRIFT_SIZE = 0.015, 0.1  # prior standard deviations in log loss; a drift's is over a whole run
+SHIFT_SIZE, DRIFT_SIZE = (
+    0.015,
+    0.1,
+)  # prior standard deviations in log loss; a drift's is over a whole run
 SHIFT_WINDOW, DRIFT_STRIDE = 12, 3  # which beginnings are tried: the latest few, and every third
 LASTING = 3  # readings before a jump is called a shift
 LONGEST_SPIKE = 20
 BACK_ON_COURSE = 2.5  # standard deviations
 HINDSIGHT = 4  # further readings that tell a shift from a drift
 LONG_GAP = 10  # times the usual one; what comes after it says little about what came before
-NEGLIGIBLE, HOPELESS = 1e-3, 1e-7  # weights of a size of noise: for one reading, and for the rest of the search
+NEGLIGIBLE, HOPELESS = (
+    1e-3,
+    1e-7,
+)  # weights of a size of noise: for one reading, and for the rest of the search
 
 
 @dataclass(frozen=True)
@@ -45,14 +51,26 @@ class Episode:
     size: float = np.nan  # in log loss
 
 
-def plain_episodes(tokens: np.ndarray, loss: np.ndarray, breaks: np.ndarray, longest: int) -> list[Episode]:
+def plain_episodes(
+    tokens: np.ndarray, loss: np.ndarray, breaks: np.ndarray, longest: int
+) -> list[Episode]:
     """NaN, rises and divergence, by position among all the evaluations. `breaks` are declared events' tokens."""
     finite = np.flatnonzero(np.isfinite(loss))
-    log_loss, last_break = np.log(loss[finite]), np.searchsorted(tokens[finite], breaks[breaks <= tokens[-1:].sum()])
+    log_loss, last_break = (
+        np.log(loss[finite]),
+        np.searchsorted(tokens[finite], breaks[breaks <= tokens[-1:].sum()]),
+    )
     diverged = _divergence(log_loss, int(last_break.max(initial=0)))
-    found = [rise for rise in _rises(log_loss, longest) if not diverged or rise.start < diverged.start]
+    found = [
+        rise for rise in _rises(log_loss, longest) if not diverged or rise.start < diverged.start
+    ]
     return _failures(loss) + [
-        replace(one, start=finite[one.start], noticed=finite[one.noticed], end=one.end and finite[one.end])
+        replace(
+            one,
+            start=finite[one.start],
+            noticed=finite[one.noticed],
+            end=one.end and finite[one.end],
+        )
         for one in [*found, *([diverged] if diverged else [])]
     ]
 
@@ -60,7 +78,10 @@ def plain_episodes(tokens: np.ndarray, loss: np.ndarray, breaks: np.ndarray, lon
 def _failures(loss: np.ndarray) -> list[Episode]:
     """Each stretch of evaluations that are NaN or infinite."""
     edges = np.flatnonzero(np.diff(np.r_[False, ~np.isfinite(loss), False]))
-    return [Episode("nan", start, start, end if end < len(loss) else None) for start, end in edges.reshape(-1, 2)]
+    return [
+        Episode("nan", start, start, end if end < len(loss) else None)
+        for start, end in edges.reshape(-1, 2)
+    ]
 
 
 def _rises(log_loss: np.ndarray, longest: int) -> list[Episode]:
@@ -73,7 +94,9 @@ def _rises(log_loss: np.ndarray, longest: int) -> list[Episode]:
         if start >= clear:
             end = _first_below(log_loss, start, baseline[start] + margin[start] / 2)
             stop = len(log_loss) if end is None else end
-            found.append(Episode("spike", start, start, end, log_loss[start:stop].max() - baseline[start]))
+            found.append(
+                Episode("spike", start, start, end, log_loss[start:stop].max() - baseline[start])
+            )
             clear = stop if stop - start <= longest else start + BASELINE_ROWS
     return found
 
@@ -83,7 +106,9 @@ def _divergence(log_loss: np.ndarray, since: int) -> Episode | None:
     values = log_loss[since:]
     if len(values) < 3:
         return None
-    best = np.minimum.accumulate(pd.Series(values).rolling(BASELINE_ROWS, min_periods=1).median().to_numpy())
+    best = np.minimum.accumulate(
+        pd.Series(values).rolling(BASELINE_ROWS, min_periods=1).median().to_numpy()
+    )
     margin = np.minimum.accumulate(_margin(log_loss)[since:][::-1])[::-1].clip(max=DIVERGED)
     above = values - best
     start = np.flatnonzero(above <= margin)[-1] + 1
@@ -97,7 +122,9 @@ def _divergence(log_loss: np.ndarray, since: int) -> Episode | None:
 def _margin(log_loss: np.ndarray) -> np.ndarray:
     """How far noise alone could lift each evaluation, judged from those before it."""
     bends = pd.Series(log_loss).diff().diff().abs()
-    noise = 1.48 / np.sqrt(6) * bends.rolling(NOISE_ROWS, min_periods=BASELINE_ROWS).median().shift()
+    noise = (
+        1.48 / np.sqrt(6) * bends.rolling(NOISE_ROWS, min_periods=BASELINE_ROWS).median().shift()
+    )
     return np.maximum(SPIKE_SIGMAS * noise, SMALLEST_RISE).fillna(DIVERGED).to_numpy()
 
 
@@ -119,7 +146,9 @@ class Odds:
     weights: np.ndarray  # by candidate for the noise, after each reading
 
 
-def find_changes(noise: NoiseGrid, residuals: np.ndarray, grouped: bool = False, ended: bool = False) -> list[Episode]:
+def find_changes(
+    noise: NoiseGrid, residuals: np.ndarray, grouped: bool = False, ended: bool = False
+) -> list[Episode]:
     """The episodes in order, by position among the readings. A drift's size is its slope over a whole run.
 
     Each one is allowed for before the search goes on. With `grouped` readings, a shift blurs two of them. Once
@@ -142,13 +171,19 @@ def find_changes(noise: NoiseGrid, residuals: np.ndarray, grouped: bool = False,
         odds = _odds(view, residuals[rows], first, candidates)
         if not (change := _first_change(view, odds, residuals[rows], first, grouped, ended)):
             break
-        candidates = np.flatnonzero(odds.weights[:, max(change.start - 1, 0) :].max(axis=1) > HOPELESS)
+        candidates = np.flatnonzero(
+            odds.weights[:, max(change.start - 1, 0) :].max(axis=1) > HOPELESS
+        )
         end = None if change.end is None else int(rows[change.end])
-        change = replace(change, start=int(rows[change.start]), noticed=int(rows[change.noticed]), end=end)
+        change = replace(
+            change, start=int(rows[change.start]), noticed=int(rows[change.noticed]), end=end
+        )
         found.append(change)
         kept[left_out(change, grouped)] = False
         if change.kind != "spike":
-            column = prior_size(change) * signature(change.kind, noise.share, noise.share[origin(change)])
+            column = prior_size(change) * signature(
+                change.kind, noise.share, noise.share[origin(change)]
+            )
             shared += np.outer(column, column)
         earliest = change.start + 1
     return found
@@ -158,7 +193,11 @@ def left_out(change: Episode, grouped: bool) -> slice:
     """The readings that say nothing about the run's course."""
     if change.kind == "spike":
         return slice(change.start, change.end)
-    return slice(change.start - 1, change.start + 1) if grouped and change.kind == "shift" else slice(0)
+    return (
+        slice(change.start - 1, change.start + 1)
+        if grouped and change.kind == "shift"
+        else slice(0)
+    )
 
 
 def origin(change: Episode) -> int:
@@ -180,15 +219,24 @@ def _first_change(
 ) -> Episode | None:
     count = len(residuals)
     drifted = _total(odds.drift, LASTING) > np.log(DRIFT_ODDS)
-    raised = drifted | (_total(odds.shift, LASTING) > np.log(SHIFT_ODDS)) | (_total(odds.shift, 1) > np.log(JUMP_ODDS))
+    raised = (
+        drifted
+        | (_total(odds.shift, LASTING) > np.log(SHIFT_ODDS))
+        | (_total(odds.shift, 1) > np.log(JUMP_ODDS))
+    )
     if not raised.any():
         return None
     noticed = int(raised.argmax())
     gaps = np.diff(noise.share)
-    later = noticed + int(np.cumprod(gaps[noticed : noticed + HINDSIGHT] < LONG_GAP * np.median(gaps)).sum())
+    later = noticed + int(
+        np.cumprod(gaps[noticed : noticed + HINDSIGHT] < LONG_GAP * np.median(gaps)).sum()
+    )
     shifts, drifts = odds.shift[later, : noticed + 1], odds.drift[later, :noticed]
     start, drift_start = int(odds.shift[noticed].argmax()), int(odds.drift[noticed].argmax())
-    is_gradual = odds.drift[noticed, drift_start] > odds.shift[noticed, start] and noticed - drift_start >= LASTING - 1
+    is_gradual = (
+        odds.drift[noticed, drift_start] > odds.shift[noticed, start]
+        and noticed - drift_start >= LASTING - 1
+    )
     if not (drifted[noticed] and is_gradual):
         off, covariance = _off_course(noise, odds, residuals, start)
         end = _recovery(off[:LONGEST_SPIKE], covariance, noticed - start + 1)
@@ -203,22 +251,36 @@ def _first_change(
         off = _off_course(noise, odds, residuals, start)[0]
         size = np.median(off[:LASTING])
         if start < LASTING and size < 0 and earliest == 1:
-            return Episode("spike", 0, noticed, start, -size)  # the first readings had no course to stand out from
+            return Episode(
+                "spike", 0, noticed, start, -size
+            )  # the first readings had no course to stand out from
         return Episode("shift", start, max(noticed, min(start + LASTING, count) - 1), size=size)
     start = int(drifts.argmax())
     off = _off_course(noise, odds, residuals, start)[0]
-    return Episode("drift", start, noticed, size=off[later - start] / (noise.share[later] - noise.share[start - 1]))
+    return Episode(
+        "drift",
+        start,
+        noticed,
+        size=off[later - start] / (noise.share[later] - noise.share[start - 1]),
+    )
 
 
 def _total(odds: np.ndarray, readings: int) -> np.ndarray:
     """After each reading, the log odds of any change that has lasted for so many readings."""
-    return np.logaddexp.reduce(np.where(np.tri(len(odds), k=1 - readings, dtype=bool), odds, -np.inf), axis=1)
+    return np.logaddexp.reduce(
+        np.where(np.tri(len(odds), k=1 - readings, dtype=bool), odds, -np.inf), axis=1
+    )
 
 
 def _odds(noise: NoiseGrid, residuals: np.ndarray, earliest: int, candidates: np.ndarray) -> Odds:
     share, count = noise.share, len(residuals)
-    factors, fits = {k: noise.root(k) for k in candidates.tolist()}, np.full((len(noise.grid), count), -np.inf)
-    fits[candidates] = np.cumsum([log_densities(factor, residuals) for factor in factors.values()], axis=1)
+    factors, fits = (
+        {k: noise.root(k) for k in candidates.tolist()},
+        np.full((len(noise.grid), count), -np.inf),
+    )
+    fits[candidates] = np.cumsum(
+        [log_densities(factor, residuals) for factor in factors.values()], axis=1
+    )
     fits += noise.log_prior[:, None]
     weights = normalised(fits)
     log_weights = fits - fits.max(axis=0) + np.log(weights.max(axis=0))
@@ -230,7 +292,10 @@ def _odds(noise: NoiseGrid, residuals: np.ndarray, earliest: int, candidates: np
     signatures, begun = np.hstack([steps, ramps]), np.r_[starts, drift_starts]
     order = np.argsort(begun, kind="stable")
     signatures = signatures[:, order]
-    highest, summed = np.full(signatures.shape, -1e300), np.zeros(signatures.shape)  # a quicker running logaddexp
+    highest, summed = (
+        np.full(signatures.shape, -1e300),
+        np.zeros(signatures.shape),
+    )  # a quicker running logaddexp
     for k, factor in factors.items():
         # A candidate counts only for the changes that begin while it is still in the running.
         if len(alive := np.flatnonzero(weights[k, earliest - 1 :] > NEGLIGIBLE)):
@@ -240,7 +305,10 @@ def _odds(noise: NoiseGrid, residuals: np.ndarray, earliest: int, candidates: np
             white = whiten(head, signatures[:rows, tried])
             fit = np.cumsum(white * whiten(head, residuals[:rows])[:, None], axis=0)
             precision = 1 + np.cumsum(white**2, axis=0)
-            gain, before = log_weights[k, :rows, None] + fit**2 / precision / 2, highest[:rows, tried]
+            gain, before = (
+                log_weights[k, :rows, None] + fit**2 / precision / 2,
+                highest[:rows, tried],
+            )
             top = np.maximum(before, gain)
             summed[:rows, tried] *= np.exp(np.maximum(before - top, -50))
             summed[:rows, tried] += np.exp(np.maximum(gain - top, -50)) / np.sqrt(precision)
@@ -251,13 +319,17 @@ def _odds(noise: NoiseGrid, residuals: np.ndarray, earliest: int, candidates: np
     stretch = np.log(np.maximum(np.diff(share, prepend=0), 1e-12))
     shift, drift = np.full((2, count, count), -np.inf)
     shift[:, starts] = evidence[:, : len(starts)] + stretch[starts]
-    drift[:, drift_starts] = evidence[:, len(starts) :] + stretch[drift_starts] + np.log(DRIFT_STRIDE)
+    drift[:, drift_starts] = (
+        evidence[:, len(starts) :] + stretch[drift_starts] + np.log(DRIFT_STRIDE)
+    )
     age = np.arange(count)[:, None] - np.arange(count)
     shift[(age < 0) | (age >= SHIFT_WINDOW + HINDSIGHT)], drift[age < 0] = -np.inf, -np.inf
     return Odds(shift, drift, weights)
 
 
-def _off_course(noise: NoiseGrid, odds: Odds, residuals: np.ndarray, start: int) -> tuple[np.ndarray, np.ndarray]:
+def _off_course(
+    noise: NoiseGrid, odds: Odds, residuals: np.ndarray, start: int
+) -> tuple[np.ndarray, np.ndarray]:
     """How far the readings from `start` on are from what those before it foretold, and that forecast's covariance."""
     factor = noise.root(int(odds.weights[:, start - 1].argmax()))
     rest = factor[start:, start:]
@@ -269,7 +341,9 @@ def _recovery(off: np.ndarray, covariance: np.ndarray, first: int) -> int | None
     covariance = covariance[: len(off), : len(off)]
     spread = np.sqrt(np.diag(covariance))
     on_course = -0.5 * (off / spread) ** 2 - np.log(spread)
-    shifted = log_densities(np.linalg.cholesky(covariance + max(np.abs(off).max(), SHIFT_SIZE) ** 2), off)
+    shifted = log_densities(
+        np.linalg.cholesky(covariance + max(np.abs(off).max(), SHIFT_SIZE) ** 2), off
+    )
     for row in range(first, len(off)):
         is_back = abs(off[row]) < min(BACK_ON_COURSE * spread[row], np.abs(off[:row]).max() / 2)
         if is_back and on_course[row] - shifted[row] > (0 if row == 1 else np.log(RECOVERY_ODDS)):

@@ -79,7 +79,9 @@ class MetricsTracking(Result):
         return not problems(self.findings)
 
     def _headline(self) -> list[str]:
-        raised = map(alarm_sentence, records(self.alarms[self.alarms["status"] == "open"].tail(MOST_SAID)))
+        raised = map(
+            alarm_sentence, records(self.alarms[self.alarms["status"] == "open"].tail(MOST_SAID))
+        )
         return [moved_sentence(self), *raised, *mean_sentences(self.final, self.fit.pattern)]
 
     def _answer(self) -> dict[str, object]:
@@ -137,26 +139,44 @@ def track_metrics(
     is_pattern = any(fnmatchcase(name.casefold(), fit.pattern.casefold()) for name in fit.fits)
     logs = read_lives(live, metric=fit.pattern, perplexity=perplexity) if is_pattern else {}
     watched = read_live(live, metric=watch) if watch else None
-    options |= {"events": None if events is None else read_events(events), "intervals": as_intervals(intervals)}
+    options |= {
+        "events": None if events is None else read_events(events),
+        "intervals": as_intervals(intervals),
+    }
     trackings: dict[str, Tracking] = {}
     failures = dict(fit.failures)
     for name, one in fit.fits.items():
         try:
             log = logs.get(name) or read_live(live, metric=name, perplexity=perplexity)
-            trackings[name] = track(one, log, same_metric=True, watch=None if trackings else watched, **options)
+            trackings[name] = track(
+                one, log, same_metric=True, watch=None if trackings else watched, **options
+            )
         except InputError as problem:
             failures[name] = Note(str(problem), problem.code)
-    require_any(trackings, {name: failures[name] for name in fit.fits if name in failures}, "tracked")
+    require_any(
+        trackings, {name: failures[name] for name in fit.fits if name in failures}, "tracked"
+    )
 
     def each(attribute: str) -> dict:
         return {name: getattr(one, attribute) for name, one in trackings.items()}
 
     correlated = correlation({name: fit.fits[name] for name in trackings})
     standing, declared = stacked(each("standing")), stacked(each("events"))
-    alarms = pd.concat(each("alarms").values()).sort_values("tokens", kind="stable", ignore_index=True)
-    unfitted = [name for name in logs if name not in fit.fits and name not in failures and name != watch]
-    notes = [Note(f"Only in the log, and so not tracked: {listed(unfitted)}.", "not_tracked")] if unfitted else []
-    means = {name: with_mean(each(name), correlated, one.seed) for name in ("table", "final", "final_without_offsets")}
+    alarms = pd.concat(each("alarms").values()).sort_values(
+        "tokens", kind="stable", ignore_index=True
+    )
+    unfitted = [
+        name for name in logs if name not in fit.fits and name not in failures and name != watch
+    ]
+    notes = (
+        [Note(f"Only in the log, and so not tracked: {listed(unfitted)}.", "not_tracked")]
+        if unfitted
+        else []
+    )
+    means = {
+        name: with_mean(each(name), correlated, one.seed)
+        for name in ("table", "final", "final_without_offsets")
+    }
     return MetricsTracking(
         fit=fit,
         trackings=trackings,
@@ -165,7 +185,11 @@ def track_metrics(
         standing=standing,
         alarms=alarms,
         events=declared,
-        moved=_moved(standing, alarms[alarms["metric"].isin(trackings) & (alarms["kind"] != "stale")], declared),
+        moved=_moved(
+            standing,
+            alarms[alarms["metric"].isin(trackings) & (alarms["kind"] != "stale")],
+            declared,
+        ),
         findings=merged_findings(each("findings"), failures),
         warnings=merged_notes(each("warnings")),
         assumptions=(mean_remark(correlated), *notes, *merged_notes(each("assumptions"))),
@@ -175,17 +199,31 @@ def track_metrics(
 def moved_sentence(tracking: MetricsTracking) -> str:
     count, moved = len(tracking.trackings), tracking.moved
     if moved.empty and tracking.status in ("alarm", "failed", "stale"):
-        return "An alarm is open." if tracking.status == "alarm" else f"The run is marked {tracking.status}."
+        return (
+            "An alarm is open."
+            if tracking.status == "alarm"
+            else f"The run is marked {tracking.status}."
+        )
     if moved.empty:
         too_early = (tracking.standing["standing"] == TOO_EARLY).all()
-        return f"All {count} metrics are {TOO_EARLY}." if too_early else f"None of the {count} metrics has moved."
-    ways = [f"{way}: {listed(list(rows['metric'].unique()), 12)}" for way, rows in moved.groupby("direction")]
+        return (
+            f"All {count} metrics are {TOO_EARLY}."
+            if too_early
+            else f"None of the {count} metrics has moved."
+        )
+    ways = [
+        f"{way}: {listed(list(rows['metric'].unique()), 12)}"
+        for way, rows in moved.groupby("direction")
+    ]
     return f"{moved['metric'].nunique()} of {count} metrics moved ({'; '.join(ways)})."
 
 
 def _moved(standing: pd.DataFrame, alarms: pd.DataFrame, events: pd.DataFrame) -> pd.DataFrame:
     """Alarms that are open or explained, declared events whose size is clearly not 0, and standings off track."""
-    rows = [row | {"reason": row["kind"]} for row in records(alarms[alarms["status"].isin(["open", "explained"])])]
+    rows = [
+        row | {"reason": row["kind"]}
+        for row in records(alarms[alarms["status"].isin(["open", "explained"])])
+    ]
     rows += [
         row | {"reason": "event", "size": row["median"]}
         for row in records(events[events["status"] == "estimated"])
@@ -195,4 +233,7 @@ def _moved(standing: pd.DataFrame, alarms: pd.DataFrame, events: pd.DataFrame) -
         row | {"reason": row["standing"], "size": row["difference"]}
         for row in records(standing[standing["standing"].isin(["ahead", "behind"])])
     ]
-    return frame([row | {"direction": "down" if (row["size"] or 0) < 0 else "up"} for row in rows], MOVED_COLUMNS)
+    return frame(
+        [row | {"direction": "down" if (row["size"] or 0) < 0 else "up"} for row in rows],
+        MOVED_COLUMNS,
+    )

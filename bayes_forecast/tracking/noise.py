@@ -38,13 +38,18 @@ def group_size(count: int, most: int) -> int:
     return 1 << int(np.ceil(np.log2(max(count / most, 1))))
 
 
-def readings_of(tokens: np.ndarray, log_loss: np.ndarray, rows: np.ndarray, size: int, breaks: np.ndarray) -> Readings:
+def readings_of(
+    tokens: np.ndarray, log_loss: np.ndarray, rows: np.ndarray, size: int, breaks: np.ndarray
+) -> Readings:
     """Average the evaluations at `rows` in groups of `size`, none of which spans a break (in tokens)."""
     if size == 1 or not len(rows):
         return Readings(tokens[rows], log_loss[rows], list(rows[:, None]), 1, 0.0)
     cuts = np.union1d(np.arange(size, len(rows), size), np.searchsorted(tokens[rows], breaks))
     members = [group for group in np.split(rows, cuts.astype(int)) if len(group)]
-    places, levels = (np.array([values[group].mean() for group in members]) for values in (np.log(tokens), log_loss))
+    places, levels = (
+        np.array([values[group].mean() for group in members])
+        for values in (np.log(tokens), log_loss)
+    )
     around = log_loss[rows] - np.interp(np.log(tokens[rows]), places, levels)
     return Readings(np.exp(places), levels, members, size, 1.48 * float(np.median(np.abs(around))))
 

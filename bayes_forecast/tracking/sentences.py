@@ -31,9 +31,13 @@ NO_CURVES = Note(
 
 def run_notes(fit: Fit, updated: Updated, standing: Row) -> tuple[list[Note], list[Note]]:
     """A run's warnings and its assumptions."""
-    run, warnings, assumptions = updated.run, list(_warnings(updated, standing)), list(_assumptions(updated))
+    run, warnings, assumptions = (
+        updated.run,
+        list(_warnings(updated, standing)),
+        list(_assumptions(updated)),
+    )
     if run.plan.change:
-        learnt, unlearnt = plan_notes(fit.members[0], fit.ladder, run.plan.at_checkpoints(run.knots[-1:]))
+        learnt, unlearnt = plan_notes(fit.main, fit.ladder, run.plan.at_checkpoints(run.knots[-1:]))
         return [*warnings, *unlearnt], [*assumptions, *learnt]
     return warnings, assumptions
 
@@ -58,24 +62,42 @@ def _warnings(updated: Updated, standing: Row) -> Iterator[Note]:
     for term in updated.run.terms:
         if term.declared and updated.run.is_under_way(term):
             name = updated.run.live.events["event"].iloc[term.source]
-            yield Note(f"The event {name!r} may still be taking effect, which widens the interval.", "event_under_way")
+            yield Note(
+                f"The event {name!r} may still be taking effect, which widens the interval.",
+                "event_under_way",
+            )
 
 
 def _assumptions(updated: Updated) -> Iterator[Note]:
     run, live = updated.run, updated.run.live
-    used, kinds = sum(len(run.readings.members[index]) for index in run.used), {term.kind for term in run.terms}
+    used, kinds = (
+        sum(len(run.readings.members[index]) for index in run.used),
+        {term.kind for term in run.terms},
+    )
     if used < len(live.evaluations):
         text = f"The update uses {used:,} of {counted(len(live.evaluations), 'evaluation')}."
-        yield Note(f"{text} The others are too early for the model, or belong to an alarm.", "evaluations_left_out")
+        yield Note(
+            f"{text} The others are too early for the model, or belong to an alarm.",
+            "evaluations_left_out",
+        )
     if run.readings.group_size > 1:
-        yield Note(f"Evaluations are averaged in groups of {run.readings.group_size:,}.", "evaluations_averaged")
+        yield Note(
+            f"Evaluations are averaged in groups of {run.readings.group_size:,}.",
+            "evaluations_averaged",
+        )
     if used:
         noise, slow = np.median(updated.noise), np.exp(run.weights @ np.log(run.candidates[:, 1]))
-        yield Note(f"The log shows independent noise of {noise:.2%} and autocorrelated noise of {slow:.2%}.", "noise")
+        yield Note(
+            f"The log shows independent noise of {noise:.2%} and autocorrelated noise of {slow:.2%}.",
+            "noise",
+        )
     if "shift" in kinds:
         yield Note("A shift that no event explains is taken to be real and to last.", "shift_lasts")
     if "drift" in kinds:
-        yield Note("A drift is taken to go on for a while, at anything from none to all of its rate.", "drift_goes_on")
+        yield Note(
+            "A drift is taken to go on for a while, at anything from none to all of its rate.",
+            "drift_goes_on",
+        )
     for kind in sorted(kinds & {"training", "measurement"}):
         text = f"Until evaluations show its size, a {kind} event is taken to move the loss by about"
         yield Note(f"{text} {EVENT_SIZES[kind]:.0%} either way.", "event_prior")
@@ -95,14 +117,20 @@ def _assumptions(updated: Updated) -> Iterator[Note]:
 def run_sentences(tracking: Tracking, run: str) -> tuple[list[str], list[str], list[str]]:
     """A run's open alarms, the gravest first; its standing; and its end, unless that has come."""
     metric, index = tracking.fit.metric, list(tracking._updates).index(run)
-    standing, final = (records(table[index : index + 1])[0] for table in (tracking.standing, tracking.final))
+    standing, final = (
+        records(table[index : index + 1])[0] for table in (tracking.standing, tracking.final)
+    )
     raised = records(tracking.open_alarms[tracking.open_alarms["run"] == run])
     raised = sorted(raised, key=lambda row: (row["kind"] not in FAILURES, -row["tokens"]))
     end = final_sentence(final, metric, hero_text(tracking, run))
     end += f" The end is due on {final['date'][:10]}." if final.get("date") else ""
     said = list(map(alarm_sentence, raised[:MOST_SAID]))
     said += [f"{counted(len(raised) - MOST_SAID, 'more alarm')} open."] * (len(raised) > MOST_SAID)
-    return said, [standing_sentence(standing, metric, bool(raised))], [] if standing["ended"] else [end]
+    return (
+        said,
+        [standing_sentence(standing, metric, bool(raised))],
+        [] if standing["ended"] else [end],
+    )
 
 
 def hero_text(tracking: Tracking, run: str) -> str:
@@ -111,7 +139,11 @@ def hero_text(tracking: Tracking, run: str) -> str:
 
 
 def place_text(row: Row) -> str:
-    return f"{format_count(row['tokens'])} tokens" if row.get("step") is None else f"step {row['step']:,.0f}"
+    return (
+        f"{format_count(row['tokens'])} tokens"
+        if row.get("step") is None
+        else f"step {row['step']:,.0f}"
+    )
 
 
 def standing_sentence(row: Row, metric: str, alarmed: bool) -> str:

@@ -22,7 +22,14 @@ from bayes_forecast.runs.runset import LiveLog
 from bayes_forecast.threads import single_threaded
 from bayes_forecast.tracking import alarms
 from bayes_forecast.tracking.alarms import WORST_FIRST
-from bayes_forecast.tracking.alignment import LiveRun, LiveSource, Options, align, alignment_notes, open_log
+from bayes_forecast.tracking.alignment import (
+    LiveRun,
+    LiveSource,
+    Options,
+    align,
+    alignment_notes,
+    open_log,
+)
 from bayes_forecast.tracking.prior_curve import CHANGE_ERROR, FEW_DRAWS, PriorCurve
 from bayes_forecast.tracking.run_plan import RATES
 from bayes_forecast.tracking.sentences import NO_CURVES, run_notes, run_sentences
@@ -92,7 +99,11 @@ class Tracking(Result):
     @property
     def status(self) -> str:
         """The worst standing among the runs, or "alarm" while one is open."""
-        return "alarm" if len(self.open_alarms) else min(self.standing["standing"], key=WORST_FIRST.index)
+        return (
+            "alarm"
+            if len(self.open_alarms)
+            else min(self.standing["standing"], key=WORST_FIRST.index)
+        )
 
     @property
     def reliable(self) -> bool:
@@ -192,12 +203,20 @@ def track(
     changes |= {"final_lr_fraction": final_lr_fraction, "decay_fraction": decay_fraction}
     changes = {name: value for name, value in changes.items() if value is not None}
     declared = None if events is None else read_events(events)
-    options = Options(declared, since, batch_tokens, hero, replan_from, changes, tokens_per_day, start_date)
+    options = Options(
+        declared, since, batch_tokens, hero, replan_from, changes, tokens_per_day, start_date
+    )
     runs, rng = align(fit, issued, log, watched, options), np.random.default_rng(fit.seed)
     with single_threaded():
         updates, findings = _updated(fit, runs, refit, rng)
-        raised = [alarms.alarm_rows(one, log.metric, watched.metric if watched else None) for one in updates]
-        standings = [alarms.standing_row(fit, issued, *own, log.metric) for own in zip(updates, raised, strict=True)]
+        raised = [
+            alarms.alarm_rows(one, log.metric, watched.metric if watched else None)
+            for one in updates
+        ]
+        standings = [
+            alarms.standing_row(fit, issued, *own, log.metric)
+            for own in zip(updates, raised, strict=True)
+        ]
         table, draws = _checkpoints(fit, updates, widths, rng)
         said = [run_notes(fit, *own) for own in zip(updates, standings, strict=True)]
     final, final_without_offsets, history = _finals(updates, widths, rng)
@@ -210,11 +229,17 @@ def track(
         "history": history,
         "outlook": pd.concat([_outlook(one, rng) for one in updates], ignore_index=True),
         "alarms": frame(in_order, alarms.ALARM_COLUMNS),
-        "events": frame([row for one in updates for row in alarms.event_rows(one)], alarms.EVENT_COLUMNS),
+        "events": frame(
+            [row for one in updates for row in alarms.event_rows(one)], alarms.EVENT_COLUMNS
+        ),
         "evaluations": pd.concat([run.evaluations for run in runs], ignore_index=True),
     }
-    warnings = [] if fit.members[0].model.data.scaling.has_curves else [NO_CURVES]
-    assumptions = [*log.notes, *(watched.notes if watched else ()), *alignment_notes(fit, log, runs, options)]
+    warnings = [] if fit.main.model.data.scaling.has_curves else [NO_CURVES]
+    assumptions = [
+        *log.notes,
+        *(watched.notes if watched else ()),
+        *alignment_notes(fit, log, runs, options),
+    ]
     for name, (warned, assumed) in zip((run.plan.name for run in runs), said, strict=True):
         warnings += [note if len(runs) == 1 else note.of(name) for note in warned]
         assumptions += [note if len(runs) == 1 else note.of(name) for note in assumed]
@@ -222,7 +247,11 @@ def track(
         fit=fit,
         draws=draws.assign_attrs(metric=fit.metric),
         **{name: _dated(one, runs) for name, one in tables.items()},
-        findings=(*(one for run in runs for one in run.findings), *findings, *quick_findings(fit, issued.hero)),
+        findings=(
+            *(one for run in runs for one in run.findings),
+            *findings,
+            *quick_findings(fit, issued.hero),
+        ),
         warnings=tuple(warnings),
         assumptions=tuple(dict.fromkeys(assumptions)),
         _updates={one.run.plan.name: one for one in updates},
@@ -251,26 +280,46 @@ def _updated(
     if not refit:
         worst = max(examined, key=lambda one: abs(one.extra_fall))
         way = f"{abs(worst.extra_fall):.1f} standard deviations {'more' if worst.extra_fall > 0 else 'less'}"
-        text = f"Since its first usable evaluation, {worst.plan.name} has fallen {way} than forecast"
+        text = (
+            f"Since its first usable evaluation, {worst.plan.name} has fallen {way} than forecast"
+        )
         if abs(worst.extra_fall) < WILDEST_FALL:
-            return quick, [Finding("update", "ok", f"{text}, so the ladder's curve can be used.", code="update_ok")]
+            return quick, [
+                Finding(
+                    "update", "ok", f"{text}, so the ladder's curve can be used.", code="update_ok"
+                )
+            ]
         remedy = f"Check its schedule, and that the evaluation is the ladder's; then add {option('refit', True)}."
         text += ", so the ladder's curve may not describe the rest of it either."
         return quick, [Finding("update", "problem", text, remedy, code="surprising_log")]
     sampled, plans, knots = [], [one.plan for one in examined], [one.knots for one in examined]
     for index in np.flatnonzero(weights.sum(axis=1) > 1e-6):
-        sampled.append(resample(fit.members[index], curves[index], weights[index], seen, fit.seed))
-        curves[index] = replace(PriorCurve.of(sampled[-1], curves[index].weight, plans, knots), refitted=True)
+        sampled.append(
+            resample(fit.components[index], curves[index], weights[index], seen, fit.seed)
+        )
+        curves[index] = replace(
+            PriorCurve.of(sampled[-1], curves[index].weight, plans, knots), refitted=True
+        )
     # The new draws have seen the whole log, so they cannot say what was known earlier.
     pairs = zip(update(curves, weights, seen, rng), quick, strict=True)
-    updates = [replace(new, history=np.hstack([old.history[:, :-1], new.history[:, -1:]])) for new, old in pairs]
-    done = Finding("update", "ok", "The parameters were sampled again, with the log among the data.", code="refitted")
-    return updates, [done, *problems(sampler_findings(replace(fit, members=tuple(sampled))))]
+    updates = [
+        replace(new, history=np.hstack([old.history[:, :-1], new.history[:, -1:]]))
+        for new, old in pairs
+    ]
+    done = Finding(
+        "update",
+        "ok",
+        "The parameters were sampled again, with the log among the data.",
+        code="refitted",
+    )
+    return updates, [done, *problems(sampler_findings(replace(fit, components=tuple(sampled))))]
 
 
 def frame(rows: list[Row], columns: Sequence[str]) -> pd.DataFrame:
     table = pd.DataFrame(rows, columns=list(columns))
-    return table.assign(**{name: _whole(table[name]) for name in columns if name.endswith(("step", "evaluations"))})
+    return table.assign(
+        **{name: _whole(table[name]) for name in columns if name.endswith(("step", "evaluations"))}
+    )
 
 
 def _checkpoints(
@@ -289,11 +338,18 @@ def _checkpoints(
         # The past can have a hundred thousand rows, so there the quantiles are interpolated instead of the draws.
         past = knots[: np.searchsorted(knots, tokens[~ahead].max(initial=0)) + 1]
         at_knots = summarise(updated.measured(updated.curve(past), rng), intervals)
-        columns = {name: np.interp(np.log(tokens), np.log(past), values) for name, values in at_knots.items()}
+        columns = {
+            name: np.interp(np.log(tokens), np.log(past), values)
+            for name, values in at_knots.items()
+        }
         for name, values in summarise(losses[-1], intervals).items():
             columns[name][ahead] = values
         columns |= _cooled(fit, updated, tokens, columns) | {"ahead": ahead}
-        parts.append(_places(live, tokens, live.checkpoints["step"], columns).set_axis(live.checkpoints.index))
+        parts.append(
+            _places(live, tokens, live.checkpoints["step"], columns).set_axis(
+                live.checkpoints.index
+            )
+        )
     table = pd.concat(parts)
     order = np.argsort(table.index[table["ahead"]], kind="stable")
     table = table.sort_index(kind="stable", ignore_index=True)
@@ -302,21 +358,34 @@ def _checkpoints(
     return table, _dataset(to_come, np.hstack(curves)[:, order], np.hstack(losses)[:, order])
 
 
-def _cooled(fit: Fit, updated: Updated, tokens: np.ndarray, loss: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def _cooled(
+    fit: Fit, updated: Updated, tokens: np.ndarray, loss: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
     """Where a cooldown from each place would end: the `loss` there, less the gain that the fit expects."""
     plan, knots = updated.run.plan, updated.run.knots
-    if not all(set(RATES) & set(member.model.law.reads) for member in fit.members):
+    if not all(set(RATES) & set(member.model.law.reads) for member in fit.components):
         return {}
     runs, gains = plan.at_checkpoints(knots), []
     for member, weight in fit.weighted:
         count, points = max(round(weight * FEW_DRAWS), 1), member.points(runs)
         # As after a change of plan, the ladder's correction for this run's own schedule goes on applying.
         cooled = replace(cooled_points(member.model.data.scaling, runs), outline=points.outline)
-        gains.append(np.subtract(*np.hsplit(member.predict(Points.join([cooled, points]), count).mean, 2)))
-    gain, spread = (np.interp(tokens, knots, summary(np.vstack(gains), axis=0)) for summary in (np.median, np.std))
+        gains.append(
+            np.subtract(*np.hsplit(member.predict(Points.join([cooled, points]), count).mean, 2))
+        )
+    gain, spread = (
+        np.interp(tokens, knots, summary(np.vstack(gains), axis=0))
+        for summary in (np.median, np.std)
+    )
     reach, middle = Z_90 * np.hypot(spread, CHANGE_ERROR * gain), loss["median"] * np.exp(gain)
-    down, up = (np.hypot(np.log(loss[name] / loss["median"]), reach) for name in ("lower_90", "upper_90"))
-    ends = {"cooled_median": middle, "cooled_lower_90": middle * np.exp(-down), "cooled_upper_90": middle * np.exp(up)}
+    down, up = (
+        np.hypot(np.log(loss[name] / loss["median"]), reach) for name in ("lower_90", "upper_90")
+    )
+    ends = {
+        "cooled_median": middle,
+        "cooled_lower_90": middle * np.exp(-down),
+        "cooled_upper_90": middle * np.exp(up),
+    }
     return {name: updated.loss(np.log(values)) for name, values in ends.items()}
 
 
@@ -337,7 +406,9 @@ def _finals(
         run, noise = updated.run, updated.noise * rng.standard_normal(updated.noise.shape)
         for rows, offsets in ((measured, True), (real, False)):
             end = updated.loss(updated.curve(np.array([run.plan.total]), offsets=offsets) + noise)
-            rows.append({"run": run.plan.name, "tokens": run.plan.total} | summarise(end[:, 0], intervals))
+            rows.append(
+                {"run": run.plan.name, "tokens": run.plan.total} | summarise(end[:, 0], intervals)
+            )
         latest = run.live.evaluations.iloc[[run.readings.members[index][-1] for index in run.used]]
         columns = summarise(updated.loss(updated.history + noise), intervals)
         history.append(_places(run.live, latest["tokens"].to_numpy(), latest["step"], columns))
@@ -350,16 +421,23 @@ def _outlook(updated: Updated, rng: np.random.Generator) -> pd.DataFrame:
     events = np.array([term.tokens for term in updated.run.terms if term.tokens > tokens[0]])
     tokens = np.unique(np.r_[tokens, events, events * (1 - 1e-9)])
     # One draw of noise for all places keeps the edges of a plotted band smooth.
-    loss = updated.loss(updated.curve(tokens) + updated.noise * rng.standard_normal(updated.noise.shape))
+    loss = updated.loss(
+        updated.curve(tokens) + updated.noise * rng.standard_normal(updated.noise.shape)
+    )
     return _places(updated.run.live, tokens, None, summarise(loss))
 
 
 def _places(
-    live: LiveRun, tokens: np.ndarray, steps: pd.Series | None = None, columns: Mapping[str, np.ndarray] | None = None
+    live: LiveRun,
+    tokens: np.ndarray,
+    steps: pd.Series | None = None,
+    columns: Mapping[str, np.ndarray] | None = None,
 ) -> pd.DataFrame:
     steps = pd.Series(live.step_map.steps_at(tokens)) if steps is None else steps
     places = {"tokens": tokens, "progress": tokens / live.plan.total, "step": _whole(steps).array}
-    return pd.DataFrame({"run": pd.array([live.plan.name] * len(tokens), dtype="str"), **places, **(columns or {})})
+    return pd.DataFrame(
+        {"run": pd.array([live.plan.name] * len(tokens), dtype="str"), **places, **(columns or {})}
+    )
 
 
 def _dataset(places: pd.DataFrame, curve: np.ndarray, loss: np.ndarray) -> xr.Dataset:
@@ -374,7 +452,10 @@ def _dated(table: pd.DataFrame, runs: list[LiveRun]) -> pd.DataFrame:
         return table
     dates, tokens = np.full(len(table), None), table["tokens"].to_numpy(float)
     for run in runs:
-        if run.calendar and (own := (table["run"] == run.plan.name).to_numpy() & np.isfinite(tokens)).any():
+        if (
+            run.calendar
+            and (own := (table["run"] == run.plan.name).to_numpy() & np.isfinite(tokens)).any()
+        ):
             dates[own] = run.calendar.dates(tokens[own])
     return table.assign(date=dates)
 

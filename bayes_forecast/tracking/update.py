@@ -35,7 +35,10 @@ from bayes_forecast.tracking.noise import (
 from bayes_forecast.tracking.prior_curve import MEAN_DRAWS, PriorCurve, pooled
 from bayes_forecast.tracking.run_plan import ENDED, RunPlan
 
-SETTINGS, DRAWS_EACH = 100, 40  # a setting is a variant, a component of its mixture, and each run's noise
+SETTINGS, DRAWS_EACH = (
+    100,
+    40,
+)  # a setting is a variant, a component of its mixture, and each run's noise
 DRAWS = SETTINGS * DRAWS_EACH
 READINGS_IN_ALL, FEWEST_READINGS, MOST_READINGS = 600, 8, 200  # the work grows with their cube
 PLACES_AHEAD = 25
@@ -45,7 +48,10 @@ ANY_LEVEL = 1.0
 # planned is in the prior curve already, but for how it sets in.
 EVENT_SIZES = {"training": 0.01, "measurement": 0.02, "planned": 0.003}
 SIZE_FACTORS = np.array([1.0, 3.0, 10.0])  # an event may be larger, with odds in inverse proportion
-LONGEST_ONSET, SUDDEN = 30, 0.5  # in readings; and the prior probability that a training event acts at once
+LONGEST_ONSET, SUDDEN = (
+    30,
+    0.5,
+)  # in readings; and the prior probability that a training event acts at once
 ONSET_POWERS = (1.0, 3.0)  # evenly, or mostly at first
 DRIFT_GOES_ON = 3.0  # at most, in multiples of how long it has lasted
 
@@ -98,14 +104,19 @@ class Examined:
     def is_under_way(self, term: Term) -> bool:
         """Whether no reading has shown yet that the term has stopped growing."""
         after = self.tokens[self.tokens >= term.tokens + term.onset]
-        return term.kind == "drift" or (term.kind == "training" and term.power == 1 and len(after) == 1)
+        return term.kind == "drift" or (
+            term.kind == "training" and term.power == 1 and len(after) == 1
+        )
 
     def effect(self, term: Term, tokens: np.ndarray, persistence: np.ndarray) -> np.ndarray:
         """At a size of 1. Nothing says how long a term that is under way goes on, so each draw has its own time."""
         if not self.is_under_way(term):
             return term.effect(self.plan, tokens)
         now = self.tokens[-1]
-        so_far, lasted = term.effect(self.plan, np.minimum(tokens, now)), max(now - term.tokens, 1.0)
+        so_far, lasted = (
+            term.effect(self.plan, np.minimum(tokens, now)),
+            max(now - term.tokens, 1.0),
+        )
         further = np.maximum(tokens - now, 0) / lasted
         if term.kind == "drift":
             return so_far * (1 + persistence * np.minimum(further, DRIFT_GOES_ON))
@@ -146,7 +157,9 @@ class Updated:
 
 def first_judged(fit: Fit, plan: RunPlan) -> float:
     """In tokens: past the warm-up, and no earlier in the run than some rung's first checkpoint."""
-    share = max(warmup_share(plan.issued) * (1 + 1e-6), min(fit.ladder.progress.min(), ENDED) * (1 - 1e-6))
+    share = max(
+        warmup_share(plan.issued) * (1 + 1e-6), min(fit.ladder.progress.min(), ENDED) * (1 - 1e-6)
+    )
     return share * plan.issued["total_tokens"]
 
 
@@ -160,8 +173,13 @@ def examine(fit: Fit, runs: list[LiveRun]) -> tuple[list[PriorCurve], list[Exami
     most = int(np.clip(READINGS_IN_ALL // len(runs), FEWEST_READINGS, MOST_READINGS))
     screened = [_screen(fit, run, most) for run in runs]
     knots = [_knots(run, readings, most) for run, (readings, _) in zip(runs, screened, strict=True)]
-    columns = np.split(np.arange(sum(map(len, knots))), np.cumsum([len(tokens) for tokens in knots])[:-1])
-    curves = [PriorCurve.of(member, weight, [run.plan for run in runs], knots) for member, weight in fit.weighted]
+    columns = np.split(
+        np.arange(sum(map(len, knots))), np.cumsum([len(tokens) for tokens in knots])[:-1]
+    )
+    curves = [
+        PriorCurve.of(member, weight, [run.plan for run in runs], knots)
+        for member, weight in fit.weighted
+    ]
     parts = zip(runs, screened, knots, columns, strict=True)
     return curves, [_examined(run, *found, curves, *places) for run, found, *places in parts]
 
@@ -176,10 +194,16 @@ def _screen(fit: Fit, run: LiveRun, most: int) -> tuple[Readings, list[Episode]]
     for one in anomalies.plain_episodes(tokens, loss, run.breaks, size):
         stop = one.end or len(tokens)
         # The model judges the other rises better: it knows where the run was heading.
-        if one.kind != "spike" or tokens[stop - 1] < first or (size > 1 and stop - one.start <= size):
+        if (
+            one.kind != "spike"
+            or tokens[stop - 1] < first
+            or (size > 1 and stop - one.start <= size)
+        ):
             episodes.append(one)
             usable[one.start : stop] = False
-    return readings_of(tokens, np.log(np.where(usable, loss, 1.0)), np.flatnonzero(usable), size, run.breaks), episodes
+    return readings_of(
+        tokens, np.log(np.where(usable, loss, 1.0)), np.flatnonzero(usable), size, run.breaks
+    ), episodes
 
 
 def _knots(run: LiveRun, readings: Readings, most: int) -> np.ndarray:
@@ -211,7 +235,9 @@ def _examined(
             (shared + own)[np.ix_(kept, kept)],
         )
         fixed = ANY_LEVEL**2 + added @ added.T
-        return NoiseGrid(fixed, scaled, plan.share(tokens[kept]), readings.noise_shares[kept], usual, factors)
+        return NoiseGrid(
+            fixed, scaled, plan.share(tokens[kept]), readings.noise_shares[kept], usual, factors
+        )
 
     terms = _event_terms(run, tokens, residuals)
     for index, term in enumerate(terms):
@@ -219,7 +245,9 @@ def _examined(
             others = grid([*terms[:index], *terms[index + 1 :]], np.ones(1))
             terms[index] = _with_onset(term, plan, tokens, residuals, others)
     ended, episodes = bool((tokens >= ENDED * plan.total).any()), list(episodes)
-    for change in anomalies.find_changes(grid(terms, anomalies.FLEXIBILITIES), residuals, grouped, ended):
+    for change in anomalies.find_changes(
+        grid(terms, anomalies.FLEXIBILITIES), residuals, grouped, ended
+    ):
         kept[anomalies.left_out(change, grouped)] = False
         episode = _among_evaluations(change, readings, run.evaluations["loss"].to_numpy())
         if change.kind != "spike":
@@ -232,9 +260,15 @@ def _examined(
     weights = final.weights(residuals[kept])
     used, extra_fall = np.flatnonzero(kept), 0.0
     if len(used) > 1:  # only what was declared excuses a fall
-        root = grid([term for term in terms if term.declared], np.ones(1)).root(int(weights.argmax()))
-        extra_fall = float((residuals[used[0]] - residuals[used[-1]]) / np.linalg.norm(root[0] - root[-1]))
-    return Examined(run, readings, knots, columns, used, episodes, terms, final.grid[:, :2], weights, extra_fall)
+        root = grid([term for term in terms if term.declared], np.ones(1)).root(
+            int(weights.argmax())
+        )
+        extra_fall = float(
+            (residuals[used[0]] - residuals[used[-1]]) / np.linalg.norm(root[0] - root[-1])
+        )
+    return Examined(
+        run, readings, knots, columns, used, episodes, terms, final.grid[:, :2], weights, extra_fall
+    )
 
 
 def _event_terms(run: LiveRun, tokens: np.ndarray, residuals: np.ndarray) -> list[Term]:
@@ -248,10 +282,18 @@ def _event_terms(run: LiveRun, tokens: np.ndarray, residuals: np.ndarray) -> lis
     return terms
 
 
-def _with_onset(term: Term, plan: RunPlan, tokens: np.ndarray, residuals: np.ndarray, noise: NoiseGrid) -> Term:
+def _with_onset(
+    term: Term, plan: RunPlan, tokens: np.ndarray, residuals: np.ndarray, noise: NoiseGrid
+) -> Term:
     """The event with its most probable onset: at once, or until one of the readings that follow."""
     lengths = tokens[tokens > term.tokens][:LONGEST_ONSET] - term.tokens
-    shapes = [term, *(replace(term, onset=length, power=power) for length, power in product(lengths, ONSET_POWERS))]
+    shapes = [
+        term,
+        *(
+            replace(term, onset=length, power=power)
+            for length, power in product(lengths, ONSET_POWERS)
+        ),
+    ]
     gradual = np.repeat(1 / np.arange(1, len(lengths) + 1), len(ONSET_POWERS))
     log_prior = np.log(np.r_[SUDDEN, (1 - SUDDEN) * gradual / gradual.sum()])
     effects, sizes = design(shapes, plan, tokens), term.prior_size * SIZE_FACTORS[:, None]
@@ -259,9 +301,14 @@ def _with_onset(term: Term, plan: RunPlan, tokens: np.ndarray, residuals: np.nda
     for candidate in range(0, len(noise.grid), 2):
         factor = noise.root(candidate)
         white = whiten(factor, effects)
-        precision, pull = 1 + sizes**2 * (white**2).sum(axis=0), sizes * (whiten(factor, residuals) @ white)
+        precision, pull = (
+            1 + sizes**2 * (white**2).sum(axis=0),
+            sizes * (whiten(factor, residuals) @ white),
+        )
         without = noise.log_prior[candidate] + log_densities(factor, residuals).sum()
-        evidence.append(without + (pull**2 / precision - np.log(precision)) / 2 - np.log(SIZE_FACTORS[:, None]))
+        evidence.append(
+            without + (pull**2 / precision - np.log(precision)) / 2 - np.log(SIZE_FACTORS[:, None])
+        )
         estimates.append(sizes * pull / precision)
     by_shape = np.reshape(evidence, (-1, len(shapes)))
     best = int((np.logaddexp.reduce(by_shape) + log_prior).argmax())
@@ -272,10 +319,14 @@ def _with_onset(term: Term, plan: RunPlan, tokens: np.ndarray, residuals: np.nda
 def _among_evaluations(change: Episode, readings: Readings, loss: np.ndarray) -> Episode:
     members = readings.members
     start = members[change.start][0]
-    if change.kind == "shift" and readings.group_size > 1:  # where in the groups the step most likely lies
+    if (
+        change.kind == "shift" and readings.group_size > 1
+    ):  # where in the groups the step most likely lies
         around = np.concatenate(members[change.start - 1 : change.start + 2])
         values, before = np.log(loss[around]), np.arange(1, len(around))
-        start = around[1 + (np.cumsum(values - values.mean())[:-1] ** 2 / before / before[::-1]).argmax()]
+        start = around[
+            1 + (np.cumsum(values - values.mean())[:-1] ** 2 / before / before[::-1]).argmax()
+        ]
     end = None if change.end is None else members[change.end][0]
     return replace(change, start=start, noticed=members[change.noticed][-1], end=end)
 
@@ -285,10 +336,16 @@ class Observations:
 
     def __init__(self, runs: list[Examined]) -> None:
         self.runs = runs
-        order = np.argsort(np.concatenate([run.plan.share(run.tokens) for run in runs]), kind="stable")
-        self.rows = np.concatenate([run.columns[np.searchsorted(run.knots, run.tokens)] for run in runs])[order]
+        order = np.argsort(
+            np.concatenate([run.plan.share(run.tokens) for run in runs]), kind="stable"
+        )
+        self.rows = np.concatenate(
+            [run.columns[np.searchsorted(run.knots, run.tokens)] for run in runs]
+        )[order]
         self.log_loss = np.concatenate([run.readings.log_loss[run.used] for run in runs])[order]
-        self.noise_shares = np.concatenate([run.readings.noise_shares[run.used] for run in runs])[order]
+        self.noise_shares = np.concatenate([run.readings.noise_shares[run.used] for run in runs])[
+            order
+        ]
         self.design = block_diag(*(design(run.terms, run.plan, run.tokens) for run in runs))[order]
         self.prior_sizes = np.array([term.prior_size for run in runs for term in run.terms])
         self.owner = np.repeat(np.arange(len(runs)), [len(run.knots) for run in runs])
@@ -300,7 +357,9 @@ class Observations:
 
     def noise(self, candidates: list[int] | np.ndarray) -> np.ndarray:
         """The independent and the autocorrelated noise, a row each, at every knot."""
-        return np.array([run.candidates[k] for run, k in zip(self.runs, candidates, strict=True)])[self.owner].T
+        return np.array([run.candidates[k] for run, k in zip(self.runs, candidates, strict=True)])[
+            self.owner
+        ].T
 
     def own_cross(self, curve: PriorCurve, noise: np.ndarray) -> np.ndarray:
         """The covariance of the runs' own terms, between the readings and all knots."""
@@ -309,18 +368,27 @@ class Observations:
     def covariance(self, cross: np.ndarray, noise: np.ndarray) -> np.ndarray:
         """Among the readings: that of the curve, with the terms and the independent noise."""
         added = self.design * self.prior_sizes
-        return cross[:, self.rows] + added @ added.T + np.diag(noise[0, self.rows] ** 2 * self.noise_shares)
+        return (
+            cross[:, self.rows]
+            + added @ added.T
+            + np.diag(noise[0, self.rows] ** 2 * self.noise_shares)
+        )
 
 
 def weigh(curves: list[PriorCurve], seen: Observations) -> np.ndarray:
     """The posterior by variant and component."""
     fits = np.full((len(curves), len(curves[0].levels)), -np.inf)
     for index, curve in enumerate(curves):
-        own, residuals = seen.own_cross(curve, seen.likeliest), seen.log_loss - curve.mean[seen.rows]
+        own, residuals = (
+            seen.own_cross(curve, seen.likeliest),
+            seen.log_loss - curve.mean[seen.rows],
+        )
         priors = curve.weight * curve.level_shares(bool(len(seen.rows)))
         for level in np.flatnonzero(priors).tolist():
             covariance = seen.covariance(curve.shared(level)[seen.rows] + own, seen.likeliest)
-            fits[index, level] = np.log(priors[level]) + log_densities(cholesky(covariance), residuals).sum()
+            fits[index, level] = (
+                np.log(priors[level]) + log_densities(cholesky(covariance), residuals).sum()
+            )
     return normalised(fits.ravel()).reshape(fits.shape)
 
 
@@ -329,19 +397,28 @@ def update(
 ) -> list[Updated]:
     runs, knots = seen.runs, len(seen.owner)
     variants, levels = np.unravel_index(_picks(weights.ravel(), rng), weights.shape)
-    noises = [seen.noise(picked) for picked in np.transpose([_picks(run.weights, rng) for run in runs])]
+    noises = [
+        seen.noise(picked) for picked in np.transpose([_picks(run.weights, rng) for run in runs])
+    ]
     noise, slow = np.repeat(noises, DRAWS_EACH, axis=0).transpose(1, 0, 2)
 
     drawn, shared = slow * gaussian_draws(seen.correlation, DRAWS, rng), {}
     for variant, level in sorted(set(zip(variants, levels, strict=True))):
-        curve, mine = curves[variant], np.repeat((variants == variant) & (levels == level), DRAWS_EACH)
+        curve, mine = (
+            curves[variant],
+            np.repeat((variants == variant) & (levels == level), DRAWS_EACH),
+        )
         around = curve.discrepancy + curve.beyond_ladder(level) + curve.own + 1e-12 * np.eye(knots)
         means = curve.means[np.resize(rng.permutation(MEAN_DRAWS), mine.sum())]
         drawn[mine] += means + gaussian_draws(around, int(mine.sum()), rng)
         shared[variant, level] = curve.shared(level)[seen.rows]
     sizes = seen.prior_sizes * rng.standard_normal((DRAWS, len(seen.prior_sizes)))
     distance = seen.log_loss - drawn[:, seen.rows] - sizes @ seen.design.T
-    distance -= noise[:, seen.rows] * np.sqrt(seen.noise_shares) * rng.standard_normal(distance.shape, dtype=np.float32)
+    distance -= (
+        noise[:, seen.rows]
+        * np.sqrt(seen.noise_shares)
+        * rng.standard_normal(distance.shape, dtype=np.float32)
+    )
 
     before = np.hstack([drawn, sizes])
     after, news = before.copy(), np.empty_like(distance)
@@ -349,7 +426,9 @@ def update(
     gains = np.empty((SETTINGS, len(seen.rows), len(followed)))
     for index, picked in enumerate(noises):
         block = slice(index * DRAWS_EACH, (index + 1) * DRAWS_EACH)
-        cross = shared[variants[index], levels[index]] + seen.own_cross(curves[variants[index]], picked)
+        cross = shared[variants[index], levels[index]] + seen.own_cross(
+            curves[variants[index]], picked
+        )
         root = cholesky(seen.covariance(cross, picked))
         gain = whiten(root, np.hstack([cross, seen.design * seen.prior_sizes**2]))
         news[block], gains[index] = whiten(root, distance[block].T).T, gain[:, followed]
@@ -357,32 +436,52 @@ def update(
 
     def path(column: int, readings: np.ndarray) -> np.ndarray:
         steps = news.reshape(SETTINGS, DRAWS_EACH, len(seen.rows)) * gains[:, None, :, column]
-        return before[:, [followed[column]]] + np.cumsum(steps, axis=2).reshape(news.shape)[:, readings]
+        return (
+            before[:, [followed[column]]]
+            + np.cumsum(steps, axis=2).reshape(news.shape)[:, readings]
+        )
 
     updated, first_term, model = [], len(runs), curves[0].model
     for index, run in enumerate(runs):
-        readings, persistence = np.flatnonzero(seen.owner[seen.rows] == index), rng.random((DRAWS, 1))
+        readings, persistence = (
+            np.flatnonzero(seen.owner[seen.rows] == index),
+            rng.random((DRAWS, 1)),
+        )
         history = path(index, readings)
         for number, term in enumerate(run.terms):
             if term.kind != "measurement":
                 known = term.kind == "training" or run.tokens >= term.tokens
-                history += known * path(first_term + number, readings) * run.effect(term, run.knots[-1:], persistence)
+                history += (
+                    known
+                    * path(first_term + number, readings)
+                    * run.effect(term, run.knots[-1:], persistence)
+                )
         own_sizes = after[:, followed[first_term : first_term + len(run.terms)]]
         one_evaluation = np.hypot(noise[:, run.columns[:1]], run.readings.noise_within)
-        updated.append(Updated(run, after[:, run.columns], own_sizes, one_evaluation, persistence, history, model))
+        updated.append(
+            Updated(
+                run, after[:, run.columns], own_sizes, one_evaluation, persistence, history, model
+            )
+        )
         first_term += len(run.terms)
     return updated
 
 
-def resample(member: Posterior, curve: PriorCurve, weights: np.ndarray, seen: Observations, seed: int) -> Posterior:
+def resample(
+    member: Posterior, curve: PriorCurve, weights: np.ndarray, seen: Observations, seed: int
+) -> Posterior:
     """Sample a variant again with the readings among its data, and the heroes' own errors held at their likeliest."""
     from bayes_forecast.inference.sampling import sample_posterior
 
     model, data = member.model, member.model.data
-    beyond = sum(weight * curve.beyond_ladder(level) for level, weight in enumerate(weights / weights.sum()))
+    beyond = sum(
+        weight * curve.beyond_ladder(level) for level, weight in enumerate(weights / weights.sum())
+    )
     cross = (beyond + curve.planned)[seen.rows] + seen.own_cross(curve, seen.likeliest)
     # The sampler multiplies every row's own covariance by its scale, which the heroes' has had already.
-    heroes = seen.covariance(cross, seen.likeliest) / np.mean(model.errors.scales(member.draws()).own ** 2)
+    heroes = seen.covariance(cross, seen.likeliest) / np.mean(
+        model.errors.scales(member.draws()).own ** 2
+    )
     added = np.zeros(len(seen.rows))
     joint = replace(
         data,
@@ -391,10 +490,17 @@ def resample(member: Posterior, curve: PriorCurve, weights: np.ndarray, seen: Ob
         excess=np.r_[data.excess, added],
         rows=np.r_[data.rows, added.astype(int) - 1],
     )
-    errors = replace(model.errors, data=joint, given_own=block_diag(model.errors.own_covariance, heroes))
-    return replace(sample_posterior(LadderModel(model.variant, joint).with_errors(errors), seed=seed), model=model)
+    errors = replace(
+        model.errors, data=joint, given_own=block_diag(model.errors.own_covariance, heroes)
+    )
+    return replace(
+        sample_posterior(LadderModel(model.variant, joint).with_errors(errors), seed=seed),
+        model=model,
+    )
 
 
 def _picks(weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """`SETTINGS` indices in proportion to the weights, in random order."""
-    return rng.permutation(np.searchsorted(np.cumsum(weights), (np.arange(SETTINGS) + 0.5) / SETTINGS))
+    return rng.permutation(
+        np.searchsorted(np.cumsum(weights), (np.arange(SETTINGS) + 0.5) / SETTINGS)
+    )

@@ -30,7 +30,12 @@ def test_the_intervals_hold_the_truth_and_are_ordered_shares(result):
     final = result.final.set_index("task")
     for task in ("acc_hellaswag", "acc_piqa"):
         truth = true_score(task, true_loss(*HERO.values()))
-        assert final.at[task, "lower_90"] < truth < final.at[task, "upper_90"] < final.at[task, "lower_90"] + 0.2
+        assert (
+            final.at[task, "lower_90"]
+            < truth
+            < final.at[task, "upper_90"]
+            < final.at[task, "lower_90"] + 0.2
+        )
     assert result.table.groupby("task").size().to_dict() == dict.fromkeys([*TASKS, "mean"], 5)
     assert (np.diff(result.table[QUANTILES].assign(top=1.0), prepend=0.0) >= 0).all()
     assert not problems(result)
@@ -50,7 +55,9 @@ def test_a_nearer_hero_has_narrower_intervals(result):
 
 def test_the_mean_is_weighted_and_keeps_the_tasks_correlation(loss_fit, table):
     tasks = pd.DataFrame({"task": ["acc_hellaswag", "acc_piqa"], "weight": [1, 3]})
-    draws = bf.forecast_accuracy(loss_fit, scores=table, tasks=tasks, **END).draws.isel(checkpoint=-1)
+    draws = bf.forecast_accuracy(loss_fit, scores=table, tasks=tasks, **END).draws.isel(
+        checkpoint=-1
+    )
     parts = draws["accuracy"].values * [0.25, 0.75]
     assert draws["mean"].values == pytest.approx(parts.sum(axis=1), abs=1e-6)
     assert draws["mean"].var() > 1.15 * parts.var(axis=0).sum()
@@ -58,13 +65,19 @@ def test_the_mean_is_weighted_and_keeps_the_tasks_correlation(loss_fit, table):
 
 def test_few_questions_widen_the_interval(loss_fit, table):
     few = np.random.default_rng(0).binomial(100, true_score("acc_hellaswag", table["loss"])) / 100
-    tasks = pd.DataFrame({"task": ["acc_hellaswag", "acc_few"], "chance": 0.25, "questions": [10042, 100]})
-    found = widths(bf.forecast_accuracy(loss_fit, scores=table.assign(acc_few=few), tasks=tasks, **END))
+    tasks = pd.DataFrame(
+        {"task": ["acc_hellaswag", "acc_few"], "chance": 0.25, "questions": [10042, 100]}
+    )
+    found = widths(
+        bf.forecast_accuracy(loss_fit, scores=table.assign(acc_few=few), tasks=tasks, **END)
+    )
     assert found["acc_few"] > 1.3 * found["acc_hellaswag"]
 
 
 def test_a_route_is_weighed_by_its_backtest(loss_fit, table):
-    junk = table["run"].map(dict(zip(table["run"].unique(), [1, 1.3, 0.8, 1.1, 0.9, 1.2, 1, 1.25], strict=True)))
+    junk = table["run"].map(
+        dict(zip(table["run"].unique(), [1, 1.3, 0.8, 1.1, 0.9, 1.2, 1, 1.25], strict=True))
+    )
     weights = []
     for own in (table["loss"] / 3, junk):
         scores = table.assign(loss_hellaswag=own)
@@ -88,7 +101,10 @@ def test_probabilities_are_those_of_the_intervals(result):
         ({"at_least": 150}, "bad_score"),
         ({"floor": 1.5}, "needs_new_fit"),
         ({"task": "acc_piqa"}, "needs_new_fit"),
-        ({"live": pd.DataFrame({"run": ["a", "b"], "tokens": 1e11, "acc_piqa": 0.8})}, "unknown_run"),
+        (
+            {"live": pd.DataFrame({"run": ["a", "b"], "tokens": 1e11, "acc_piqa": 0.8})},
+            "unknown_run",
+        ),
         ({"live": pd.DataFrame({"tokens": [9e11], "acc_piqa": [0.8]})}, "past_the_end"),
         ({"live": pd.DataFrame({"tokens": [1e11], "loss": [2.1]})}, "unknown_metric"),
     ],
@@ -110,7 +126,9 @@ def test_too_many_checkpoints_are_refused_before_any_work(result, monkeypatch):
 def live():
     """A hero at 60%, two points better on PIQA than the ladder's curve, and past the emergence of MMLU."""
     log = with_scores(simulated_ladder([HERO["params"]], [50], checkpoints=10))[:6]
-    return log.assign(acc_piqa=log["acc_piqa"] + 0.02, acc_mmlu=np.linspace(0.3, 0.45, 6))[["tokens", "loss", *TASKS]]
+    return log.assign(acc_piqa=log["acc_piqa"] + 0.02, acc_mmlu=np.linspace(0.3, 0.45, 6))[
+        ["tokens", "loss", *TASKS]
+    ]
 
 
 @pytest.mark.parametrize("without", [[], ["loss"]])
@@ -122,30 +140,42 @@ def test_live_scores_move_and_narrow_the_forecast(result, live, without):
     assert not updated.tasks["at_chance"].any()
     measured = updated.table.query("task == 'acc_piqa' and tokens == 3e11")[QUANTILES].to_numpy()
     assert measured == pytest.approx(live["acc_piqa"].iloc[-1])
-    assert ("no_live_loss" in {note["code"] for note in updated.to_dict()["notes"]}) == bool(without)
+    assert ("no_live_loss" in {note["code"] for note in updated.to_dict()["notes"]}) == bool(
+        without
+    )
     assert "live_loss_off" not in problems(updated)
 
 
 def test_a_live_loss_in_another_unit_is_a_problem(result, live):
     with pytest.warns(bf.ForecastWarning):
-        assert "live_loss_off" in problems(bf.forecast_accuracy(result, live=live.assign(loss=np.exp(live["loss"]))))
+        assert "live_loss_off" in problems(
+            bf.forecast_accuracy(result, live=live.assign(loss=np.exp(live["loss"])))
+        )
 
 
 def test_a_falling_score_and_a_failed_backtest_are_problems(loss_fit, table):
     falling = table.assign(acc_mine=1 - table["acc_hellaswag"])
-    assert "score_falls" in problems(bf.forecast_accuracy(loss_fit, scores=falling, task="acc_mine", **END))
+    assert "score_falls" in problems(
+        bf.forecast_accuracy(loss_fit, scores=falling, task="acc_mine", **END)
+    )
     leaked = table.assign(acc_piqa=table["acc_piqa"] + 0.1 * (table["run"] == "1350M-80x"))
-    assert "score_backtest" in problems(bf.forecast_accuracy(loss_fit, scores=leaked, task="acc_piqa", **END))
+    assert "score_backtest" in problems(
+        bf.forecast_accuracy(loss_fit, scores=leaked, task="acc_piqa", **END)
+    )
 
 
 def test_too_few_effective_draws_are_a_problem(loss_fit, table, monkeypatch):
     monkeypatch.setattr(sampling, "MOST_BATCHES", 1)
-    assert "link_sampler" in problems(bf.forecast_accuracy(loss_fit, scores=table, task="acc_hellaswag", **END))
+    assert "link_sampler" in problems(
+        bf.forecast_accuracy(loss_fit, scores=table, task="acc_hellaswag", **END)
+    )
 
 
 def test_three_rungs_of_compute_alone_are_enough():
     table = scored_ladder(sizes=(1e8, 3e8, 9e8), ratios=(20,), checkpoints=1)
-    table = table.assign(total_flops=6 * table["params"] * table["tokens"])[["run", "total_flops", "loss", "acc_piqa"]]
+    table = table.assign(total_flops=6 * table["params"] * table["tokens"])[
+        ["run", "total_flops", "loss", "acc_piqa"]
+    ]
     fit = laplace_fit(bf.load_model("default"), bf.read_ladder(table, metric="loss"))
     found = bf.forecast_accuracy(fit, scores=table, total_flops=6 * 20 * 3e9**2)
     (row,) = found.final.itertuples()
@@ -168,14 +198,20 @@ def test_the_command_saves_what_it_prints_and_goes_on_from_it(cli, table, tmp_pa
     plan.to_csv(tmp_path / "plan.csv", index=False)
     words = ["--column", "params=weights", "--task", "*piqa*"]
     words += ["--at-least", "70", "--hero", tmp_path / "plan.csv", "--interval", 99]
-    status, out, _ = cli("accuracy", tmp_path / "ladder.csv", *words, "--out", tmp_path / "out", "--json")
+    status, out, _ = cli(
+        "accuracy", tmp_path / "ladder.csv", *words, "--out", tmp_path / "out", "--json"
+    )
     assert status == 0
     printed, written = json.loads(out), pd.read_csv(tmp_path / "out" / "accuracy.csv")
     assert list(written["run"]) == ["b", "a", "b"] and set(written["task"]) == {"'=acc <b>piqa</b>"}
-    assert list(written["upper_99"]) == pytest.approx([row["upper_99"] for row in printed["checkpoints"]])
+    assert list(written["upper_99"]) == pytest.approx(
+        [row["upper_99"] for row in printed["checkpoints"]]
+    )
     assert "<b>piqa" not in (tmp_path / "out" / "report.html").read_text()
     again = json.loads(cli("accuracy", tmp_path / "out", "--json")[1])
-    assert again["files"] == [] and all(again[key] == printed[key] for key in again if key != "files")
+    assert again["files"] == [] and all(
+        again[key] == printed[key] for key in again if key != "files"
+    )
 
 
 def test_a_case_is_scored_without_its_outcomes(table, tmp_path):
@@ -192,6 +228,8 @@ def test_a_case_is_scored_without_its_outcomes(table, tmp_path):
 
 def test_a_file_of_format_1_gives_what_it_gave():
     saved = bf.load(GOLDEN / "accuracy.nc")
-    pd.testing.assert_frame_equal(saved.table, pd.read_csv(GOLDEN / "accuracy.csv"), check_dtype=False)
+    pd.testing.assert_frame_equal(
+        saved.table, pd.read_csv(GOLDEN / "accuracy.csv"), check_dtype=False
+    )
     longer = bf.forecast_accuracy(saved, total_tokens="2T", every_tokens="2T")
     assert (longer.final["median"] > saved.final["median"]).all()

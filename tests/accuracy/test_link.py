@@ -24,7 +24,10 @@ def test_the_pymc_model_has_the_density_that_is_sampled():
     density = build_model(links).compile_logp(mode="FAST_COMPILE")
     rng, gaps = np.random.default_rng(DEFAULT_SEED), []
     for _ in range(4):
-        own, common = rng.standard_normal((2, len(PRIORS))), rng.standard_normal(len(PRIORS)) * (SHARED > 0)
+        own, common = (
+            rng.standard_normal((2, len(PRIORS))),
+            rng.standard_normal(len(PRIORS)) * (SHARED > 0),
+        )
         point = {f"{name}_own": own[:, i] for i, name in enumerate(PRIORS)}
         point |= {f"{name}_common": common[i] for i, name in enumerate(PRIORS) if SHARED[i]}
         z = np.sqrt(1 - SHARED) * own + np.sqrt(SHARED) * common
@@ -34,7 +37,10 @@ def test_the_pymc_model_has_the_density_that_is_sampled():
 
 
 def test_the_sampler_agrees_with_weighted_draws_from_the_pooled_prior():
-    links, rng = [link_of(rows=2), link_of("b", rows=8, wobble=0.03)], np.random.default_rng(DEFAULT_SEED)
+    links, rng = (
+        [link_of(rows=2), link_of("b", rows=8, wobble=0.03)],
+        np.random.default_rng(DEFAULT_SEED),
+    )
     common = np.sqrt(SHARED) * rng.standard_normal((500_000, len(PRIORS)))
     prior = common + np.sqrt(1 - SHARED) * rng.standard_normal((2, *common.shape))
     weights = softmax(sum(link.log_likelihood(z) for link, z in zip(links, prior, strict=True)))
@@ -46,20 +52,39 @@ def test_the_sampler_agrees_with_weighted_draws_from_the_pooled_prior():
     assert (np.abs(z.mean(axis=1) - mean) < tolerance * sd).all()
     assert z.std(axis=1) == pytest.approx(sd, rel=tolerance)
     alone = sample_links(links[:1], 4000, rng).z
-    assert z[0, :, 3].mean() > alone[0, :, 3].mean() + 0.25  # the irregular task has raised the other's discrepancy
+    assert (
+        z[0, :, 3].mean() > alone[0, :, 3].mean() + 0.25
+    )  # the irregular task has raised the other's discrepancy
 
 
 def test_draws_are_those_of_gaussian_conditioning():
     link, count, rng = link_of(), 20_000, np.random.default_rng(DEFAULT_SEED)
-    z, position, run = np.full((count, len(PRIORS)), 0.4), np.array([link.position[5], 3.0]), np.array([2, 9])
+    z, position, run = (
+        np.full((count, len(PRIORS)), 0.4),
+        np.array([link.position[5], 3.0]),
+        np.array([2, 9]),
+    )
     shocks = rng.standard_normal((count, shock_count(run)))
     draws = link.predict(z, np.tile(position, (count, 1)), run, shocks, rng)
 
     p = {name: value[0, 0] for name, value in parameters(z).items()}
-    everywhere, runs, seen = np.r_[link.position, position], np.r_[link.run, run], slice(len(link.position))
-    sd, ticks = link.noise_sd(np.r_[link.trend, draws.mean(axis=0)], everywhere), link.clock(everywhere)
-    noise = np.outer(sd, sd) * (RUN_SHARE * np.equal.outer(runs, runs) + (1 - RUN_SHARE) * np.eye(len(sd)))
-    prior = link.floor_sd**2 + p["discrepancy"] ** 2 * np.minimum.outer(ticks, ticks) + p["noise"] ** 2 * noise
+    everywhere, runs, seen = (
+        np.r_[link.position, position],
+        np.r_[link.run, run],
+        slice(len(link.position)),
+    )
+    sd, ticks = (
+        link.noise_sd(np.r_[link.trend, draws.mean(axis=0)], everywhere),
+        link.clock(everywhere),
+    )
+    noise = np.outer(sd, sd) * (
+        RUN_SHARE * np.equal.outer(runs, runs) + (1 - RUN_SHARE) * np.eye(len(sd))
+    )
+    prior = (
+        link.floor_sd**2
+        + p["discrepancy"] ** 2 * np.minimum.outer(ticks, ticks)
+        + p["noise"] ** 2 * noise
+    )
     gain = np.linalg.solve(prior[seen, seen], prior[seen, -2:]).T
     mean = link.sigmoid(p, position) + gain @ (link.accuracy - link.sigmoid(p, link.position))
     spread = np.sqrt(np.diag(prior[-2:, -2:] - gain @ prior[seen, -2:]))
@@ -70,5 +95,7 @@ def test_draws_are_those_of_gaussian_conditioning():
 
 def test_intervals_cover_ladders_simulated_from_the_model(loss_fit):
     hero = resolve_hero(loss_fit.ladder, None, plan=HERO, every_tokens=HERO["total_tokens"])[0]
-    inside = coverage_of_simulations(loss_fit, hero, ladders=16, tasks=3, seed=DEFAULT_SEED, draws=300)[:, :-1]
+    inside = coverage_of_simulations(
+        loss_fit, hero, ladders=16, tasks=3, seed=DEFAULT_SEED, draws=300
+    )[:, :-1]
     assert inside.mean() > 0.7  # a coarse guard; the benchmark draws 200 ladders

@@ -40,14 +40,23 @@ def test_benchmarks_are_recognised_by_name(name, known):
 
 
 def test_what_is_not_given_is_inferred_and_said(read, table):
-    mine = table.assign(acc_mine=table["acc_piqa"], acc_rounded=table["acc_mmlu"].round(3), grad_accum=8)
+    mine = table.assign(
+        acc_mine=table["acc_piqa"], acc_rounded=table["acc_mmlu"].round(3), grad_accum=8
+    )
     tasks, _, codes = read(mine.assign(acc_piqa=table["acc_piqa"].round(3), acc_mine_stderr=0.01))
     assert set(tasks) == {*TASKS, "acc_mine", "acc_rounded"}
-    told = {name: (t.chance, t.chance_from, t.questions, t.questions_from) for name, t in tasks.items()}
+    told = {
+        name: (t.chance, t.chance_from, t.questions, t.questions_from) for name, t in tasks.items()
+    }
     assert told["acc_mine"] == (0.5, "inferred", 1838, "inferred")
     assert told["acc_rounded"] == (0.25, "inferred", 1000, "assumed")
     assert told["acc_piqa"] == (0.5, "name", 1838, "name")
-    assert {"chance_inferred", "chance_recognised", "questions_inferred", "questions_assumed"} <= codes
+    assert {
+        "chance_inferred",
+        "chance_recognised",
+        "questions_inferred",
+        "questions_assumed",
+    } <= codes
 
 
 def test_a_table_of_tasks_is_read_as_typed(read, table, tmp_path):
@@ -61,9 +70,13 @@ def test_a_table_of_tasks_is_read_as_typed(read, table, tmp_path):
 
 
 def test_a_tasks_own_loss_is_found_beside_it(read, table):
-    logged = table.assign(**{"eval/piqa/acc_norm": table["acc_piqa"], "eval/piqa/bpb": table["loss"] / 3})
+    logged = table.assign(
+        **{"eval/piqa/acc_norm": table["acc_piqa"], "eval/piqa/bpb": table["loss"] / 3}
+    )
     tasks = read(logged, "eval/*/acc_norm")[0]
-    assert {name: task.loss for name, task in tasks.items()} == {"eval/piqa/acc_norm": "eval/piqa/bpb"}
+    assert {name: task.loss for name, task in tasks.items()} == {
+        "eval/piqa/acc_norm": "eval/piqa/bpb"
+    }
 
 
 def test_percentages_give_what_shares_give(read, table):
@@ -84,7 +97,9 @@ def test_percentages_give_what_shares_give(read, table):
 def test_an_error_rate_is_turned_into_an_accuracy(read, table):
     tasks, scores, codes = read(table.assign(piqa_error=1 - table["acc_piqa"]), "piqa_error")
     assert tasks["1 minus piqa_error"].chance == 0.5
-    assert scores["value"].to_numpy() == pytest.approx(read(table, "acc_piqa")[1]["value"].to_numpy())
+    assert scores["value"].to_numpy() == pytest.approx(
+        read(table, "acc_piqa")[1]["value"].to_numpy()
+    )
     assert "error_rate" in codes
 
 
@@ -94,7 +109,11 @@ def test_an_error_rate_is_turned_into_an_accuracy(read, table):
         (lambda t: t.assign(acc_piqa=t["acc_piqa"] * 1000), [], "bad_score"),
         (lambda t: t, ["acc_nothing"], "unknown_metric"),
         (lambda t: t.assign(loss_web=t["loss"]), ["loss_web"], "loss_as_task"),
-        (lambda t: t.assign(acc_piqa=t["acc_piqa"].where(t["run"] == "50M-20x")), [], "too_few_runs"),
+        (
+            lambda t: t.assign(acc_piqa=t["acc_piqa"].where(t["run"] == "50M-20x")),
+            [],
+            "too_few_runs",
+        ),
         (lambda t: t.assign(run="x" + t["run"]), [], "unknown_run"),
         (lambda t: t.assign(mean=0.5), ["mean"], "bad_tasks"),
         (lambda t: t.drop(columns=list(TASKS)), [], "unknown_metric"),
@@ -108,7 +127,14 @@ def test_bad_scores_are_refused(read, table, change, patterns, code):
 
 @pytest.mark.parametrize(
     "columns",
-    [{"chance": 1}, {"chance": "half"}, {"questions": 2.5}, {"weight": -1}, {"weight": 0}, {"chanse": 0.5}],
+    [
+        {"chance": 1},
+        {"chance": "half"},
+        {"questions": 2.5},
+        {"weight": -1},
+        {"weight": 0},
+        {"chanse": 0.5},
+    ],
 )
 def test_bad_tasks_are_refused(read, table, columns):
     with pytest.raises(bf.InputError) as caught:
@@ -122,21 +148,33 @@ def test_scoring_more_often_adds_no_rows(read):
         table = scored_ladder(checkpoints=checkpoints)
         ladder = bf.read_ladder(table, metric="loss")
         rows = thinned(read(table, "acc_piqa", ladder=ladder)[1], ladder)
-        assert rows.groupby("run")["tokens"].max().to_dict() == ladder.plans["total_tokens"].to_dict()
+        assert (
+            rows.groupby("run")["tokens"].max().to_dict() == ladder.plans["total_tokens"].to_dict()
+        )
         counts.append(len(rows))
     assert counts[0] == counts[1]
 
 
 def write_results(path, model_args, **scores):
-    results = {task: {"alias": task, "acc,none": score, "acc_stderr,none": 0.01} for task, score in scores.items()}
+    results = {
+        task: {"alias": task, "acc,none": score, "acc_stderr,none": 0.01}
+        for task, score in scores.items()
+    }
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps({"results": results, "config": {"model": "hf", "model_args": model_args}}, indent=2))
+    path.write_text(
+        json.dumps(
+            {"results": results, "config": {"model": "hf", "model_args": model_args}}, indent=2
+        )
+    )
 
 
 def test_the_harnesss_results_give_what_a_table_gives(read, table, tmp_path):
     for row in table.itertuples():
         step = round(row.tokens / 1e6)
-        places = [f"pretrained=lab/{row.run},revision=step{step}", {"pretrained": f"/out/{row.run}/checkpoint-{step}"}]
+        places = [
+            f"pretrained=lab/{row.run},revision=step{step}",
+            {"pretrained": f"/out/{row.run}/checkpoint-{step}"},
+        ]
         for place, task in zip(places, ("piqa", "mmlu"), strict=True):
             path = tmp_path / task / str(row.Index) / "results_2025-03-01T10-00-00.123456.json"
             write_results(path, place, **{task: getattr(row, f"acc_{task}")})
@@ -149,7 +187,9 @@ def test_the_harnesss_results_give_what_a_table_gives(read, table, tmp_path):
 
 def test_the_harnesss_latest_score_of_a_checkpoint_stands(tmp_path):
     for day, score in ((2, 0.7), (1, 0.6)):
-        write_results(tmp_path / "a" / "step_10" / f"results_2025-03-0{day}T10-00-00.json", "", piqa=score)
+        write_results(
+            tmp_path / "a" / "step_10" / f"results_2025-03-0{day}T10-00-00.json", "", piqa=score
+        )
     scores, notes = read_scores(tmp_path, ["piqa/acc"])
     assert scores[["run", "step", "value"]].to_numpy().tolist() == [["a", 10, 0.7]]
     assert "duplicates" in {note.code for note in notes}
@@ -167,7 +207,13 @@ def test_a_trainers_logs_give_what_a_table_gives(read, table, tmp_path):
         for row in run.itertuples():
             step = round(row.tokens / 1e5)
             lines += [{"step": step - 1, "eval/ppl": np.exp(row.loss)}]
-            lines += [{"step": step, "eval/piqa/acc_norm": 100 * row.acc_piqa, "eval/piqa/acc_norm_stderr": 1.0}]
+            lines += [
+                {
+                    "step": step,
+                    "eval/piqa/acc_norm": 100 * row.acc_piqa,
+                    "eval/piqa/acc_norm_stderr": 1.0,
+                }
+            ]
         (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, lines)) + "\n")
         plan = f"params = {row.params}\ntotal_tokens = {row.total_tokens}\nbatch_tokens = 100000"
         entries.append(f'[[runs]]\nname = "{name}"\nsource = "{name}.jsonl"\n{plan}')

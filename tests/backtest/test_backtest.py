@@ -17,7 +17,11 @@ POOLED, PER_PROGRESS = "least squares, pooled", "least squares, per progress"
 
 @pytest.fixture
 def quick(monkeypatch):
-    monkeypatch.setattr(backtesting, "fit_variant", lambda variant, ladder, seed, _: laplace_fit(variant, ladder, seed))
+    monkeypatch.setattr(
+        backtesting,
+        "fit_variant",
+        lambda variant, ladder, seed, _: laplace_fit(variant, ladder, seed),
+    )
 
 
 def write_case(folder, times=1.0, hero_name="big", **design):
@@ -35,7 +39,11 @@ def codes(notes):
 
 
 def test_the_figures_are_those_worked_out_by_hand():
-    bands = dict(zip(QUANTILES, np.array([[2.1], [2.05], [2.2], [1.9], [2.4]]).repeat(2, axis=1), strict=True))
+    bands = dict(
+        zip(
+            QUANTILES, np.array([[2.1], [2.05], [2.2], [1.9], [2.4]]).repeat(2, axis=1), strict=True
+        )
+    )
     late, early = score_checkpoints(bands, [2.0, 2.0], [0.1, 0.09]).to_dict("records")
     pinball = (0.05 * 0.1 + 0.75 * 0.05 + 0.5 * 0.1 + 0.25 * 0.2 + 0.05 * 0.4) / 5
     expected = [5, 5, 100 * pinball, 0, 100, 25, np.nan]
@@ -45,16 +53,27 @@ def test_the_figures_are_those_worked_out_by_hand():
 
 
 def test_each_run_case_and_family_counts_once():
-    rows = [("a", "a-1", "x", 0), ("a", "a-1", "x", 2), ("a", "a-1", "y", 5), ("a", "a-2", "x", 7), ("b", "b", "x", 1)]
+    rows = [
+        ("a", "a-1", "x", 0),
+        ("a", "a-1", "x", 2),
+        ("a", "a-1", "y", 5),
+        ("a", "a-2", "x", 7),
+        ("b", "b", "x", 1),
+    ]
     scores = pd.DataFrame(rows, columns=["family", "case", "run", "error"])
-    assert average(scores, ["family", "case", "run"])["error"].item() == (((1 + 5) / 2 + 7) / 2 + 1) / 2
+    assert (
+        average(scores, ["family", "case", "run"])["error"].item()
+        == (((1 + 5) / 2 + 7) / 2 + 1) / 2
+    )
 
 
 def test_a_backtest_scores_what_forecast_gives(marin_forecast):
     result = bf.backtest(MARIN)
     assert np.allclose(result.checkpoints[QUANTILES], marin_forecast.table[QUANTILES], rtol=0.01)
     late = marin_forecast.table["progress"] >= 0.1
-    error = (100 * (marin_forecast.table["median"] / pd.read_csv(MARIN / "hero.csv")["loss"] - 1))[late]
+    error = (100 * (marin_forecast.table["median"] / pd.read_csv(MARIN / "hero.csv")["loss"] - 1))[
+        late
+    ]
     assert result.overall[["error", "signed_error"]].iloc[0].tolist() == pytest.approx(
         [error.abs().mean(), error.mean()], abs=0.01
     )
@@ -67,7 +86,9 @@ def test_a_heros_outcome_never_reaches_its_forecast(quick, seen):
     table = simulated_ladder(sizes=(5e7, 1.5e8, 4.5e8, 5e9), checkpoints=10)
     hidden = (table["params"] == 5e9) & (table["tokens"] > 1.01 * seen * table["total_tokens"])
     other = table.assign(loss=table["loss"].mask(hidden, 0.8 * table["loss"]))
-    first, second = (bf.backtest(each, hero_flops="1e21", seen=seen).checkpoints for each in (table, other))
+    first, second = (
+        bf.backtest(each, hero_flops="1e21", seen=seen).checkpoints for each in (table, other)
+    )
     assert len(first) == hidden.sum()
     assert first[QUANTILES].equals(second[QUANTILES])
     assert np.allclose(second["outcome"], 0.8 * first["outcome"])
@@ -84,14 +105,22 @@ def test_nor_does_it_from_a_folder(quick, tmp_path):
 def test_what_is_seen_narrows_the_rest(quick, tmp_path):
     write_case(tmp_path / "curves", checkpoints=10), write_case(tmp_path / "finals")
     before, after = bf.backtest(tmp_path / "curves"), bf.backtest(tmp_path, seen=0.5)
-    assert after.table["case"].tolist() == ["curves"] and "cases_left_out" in codes(after.assumptions)
+    assert after.table["case"].tolist() == ["curves"] and "cases_left_out" in codes(
+        after.assumptions
+    )
     assert after.checkpoints["progress"].min() == pytest.approx(0.6)
     assert after.overall["width_90"].item() < 0.8 * before.overall["width_90"].item()
 
 
 def test_a_fork_does_not_score_rows_that_its_parent_has_shown():
-    rows = {"run": ["long", "long", "fork", "fork"], "tokens": [2e9, 9e9, 2e9, 3e9], "loss": [3.0, 2.5, 3.0, 2.8]}
-    runs = bf.Ladder.from_table(pd.DataFrame(rows).assign(params=1e9, total_tokens=[9e9, 9e9, 3e9, 3e9]))
+    rows = {
+        "run": ["long", "long", "fork", "fork"],
+        "tokens": [2e9, 9e9, 2e9, 3e9],
+        "loss": [3.0, 2.5, 3.0, 2.8],
+    }
+    runs = bf.Ladder.from_table(
+        pd.DataFrame(rows).assign(params=1e9, total_tokens=[9e9, 9e9, 3e9, 3e9])
+    )
     assert Case.of("forks", runs, runs).unseen(0.3).tolist() == [False, True, False, True]
 
 
@@ -110,12 +139,20 @@ def test_intervals_that_keep_missing_are_a_problem(quick, tmp_path):
 
 
 def test_accuracies_are_scored_in_points_and_apart_from_losses(quick, tmp_path, monkeypatch):
-    write_case(tmp_path / "losses"), (write_case(tmp_path / "tasks") / "tasks.csv").write_text("task\narc\n")
-    row = dict(zip(QUANTILES, [0.5, 0.48, 0.52, 0.4, 0.6], strict=True)) | {"truth": 0.45, "progress": 1.0}
+    (
+        write_case(tmp_path / "losses"),
+        (write_case(tmp_path / "tasks") / "tasks.csv").write_text("task\narc\n"),
+    )
+    row = dict(zip(QUANTILES, [0.5, 0.48, 0.52, 0.4, 0.6], strict=True)) | {
+        "truth": 0.45,
+        "progress": 1.0,
+    }
     rows = pd.DataFrame([row | {"task": "arc", "run": "big", "sampler_ok": True}])
     monkeypatch.setattr(backtesting, "score_accuracy_case", lambda folder, **_: rows)
     overall = bf.backtest(tmp_path).overall.set_index("measure")
-    assert overall.loc["accuracy", ["error", "width_90", "cases"]].tolist() == pytest.approx([5, 20, 1])
+    assert overall.loc["accuracy", ["error", "width_90", "cases"]].tolist() == pytest.approx(
+        [5, 20, 1]
+    )
     assert overall.at["loss", "cases"] == 1
 
 
@@ -137,7 +174,9 @@ def test_the_command_reports_every_case_and_what_a_variant_could_not_do(quick, c
         ("annealing", 1, 1),
     ]
     assert [(row["model"], row["case"]) for row in answer["skipped"]] == [("annealing", "a-finals")]
-    assert [note["code"] for note in answer["notes"] if note["kind"] == "warning"] == ["cases_skipped"]
+    assert [note["code"] for note in answer["notes"] if note["kind"] == "warning"] == [
+        "cases_skipped"
+    ]
     assert list(pd.read_csv(tmp_path / "out" / "backtest.csv")) == [
         *("model", "measure", "family", "case", *FIGURES, "sampler_ok")
     ]

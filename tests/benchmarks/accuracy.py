@@ -50,14 +50,20 @@ CHOICES = {
 def chain_of(ladder, plan, given, draws):
     fit = laplace_fit(bf.load_model("default"), bf.read_ladder(ladder, metric="loss"))
     tasks, scores, _ = ladder_scores([ladder], fit.ladder, given)
-    return routes.Chain(fit, tasks, scores, resolve_hero(fit.ladder, None, plan)[0], scores[:0], draws)
+    return routes.Chain(
+        fit, tasks, scores, resolve_hero(fit.ladder, None, plan)[0], scores[:0], draws
+    )
 
 
 def read_cases(folder, draws):
     for case in sorted(path.parent for path in folder.glob("*/tasks.csv")):
         hero = pd.read_csv(case / "hero.csv")
         plan = hero.filter(regex="^(?!loss|acc_)")
-        yield case.name, chain_of(case / "ladder.csv", plan, read_tasks(case / "tasks.csv"), draws), hero
+        yield (
+            case.name,
+            chain_of(case / "ladder.csv", plan, read_tasks(case / "tasks.csv"), draws),
+            hero,
+        )
 
 
 def scored(name, chain, hero, draws, mean=False, after=0.0):
@@ -66,36 +72,54 @@ def scored(name, chain, hero, draws, mean=False, after=0.0):
     if mean:
         draws, truth = draws.mean(axis=1, keepdims=True), truth.mean(axis=0, keepdims=True)
     return pd.concat(
-        score_checkpoints(pd.DataFrame(summarise(draws[:, i])), truth[i], progress, relative=False).assign(
-            family=name.split("-")[0], case=name, task=i, run=hero["run"]
-        )
+        score_checkpoints(
+            pd.DataFrame(summarise(draws[:, i])), truth[i], progress, relative=False
+        ).assign(family=name.split("-")[0], case=name, task=i, run=hero["run"])
         for i in range(len(truth))
     )
 
 
 def by_family(scores):
     return (
-        average(pd.concat(scores), ["case", "task", "run"], keep=["family"]).reset_index().set_index("family")[FIGURES]
+        average(pd.concat(scores), ["case", "task", "run"], keep=["family"])
+        .reset_index()
+        .set_index("family")[FIGURES]
     )
 
 
 def show(title, table):
-    print(f"\n{title}\n{pd.concat([table, table.mean().to_frame('mean').T]).round(2).to_string()}", flush=True)
+    print(
+        f"\n{title}\n{pd.concat([table, table.mean().to_frame('mean').T]).round(2).to_string()}",
+        flush=True,
+    )
 
 
 def each_route(folder):
     found, sides = {}, []
     for name, chain, hero in read_cases(folder, 1000):
         posteriors, weights = chain.sample(), (tried := backtest_rungs(chain)).weights
-        print(f"{name}: its own largest rungs are off by {100 * tried.error:.1f}, with {tried.inside:.0%} inside")
+        print(
+            f"{name}: its own largest rungs are off by {100 * tried.error:.1f}, with {tried.inside:.0%} inside"
+        )
         for task in (task for task in chain.tasks if task.loss):
             low, high = np.exp(np.quantile(chain._log_losses[task.loss], [0.05, 0.95], axis=0))
-            sides.append(np.select([hero[task.loss] < low, hero[task.loss] > high], ["below", "above"], "inside"))
-        mixtures = {route: {other: float(other == route) + 1e-9 for other in weights} for route in chain.links}
-        for title, shares in (mixtures | {"even": dict.fromkeys(weights, 1.0), "weighted": weights}).items():
+            sides.append(
+                np.select(
+                    [hero[task.loss] < low, hero[task.loss] > high], ["below", "above"], "inside"
+                )
+            )
+        mixtures = {
+            route: {other: float(other == route) + 1e-9 for other in weights}
+            for route in chain.links
+        }
+        for title, shares in (
+            mixtures | {"even": dict.fromkeys(weights, 1.0), "weighted": weights}
+        ).items():
             draws = chain.predict(posteriors, shares).draws
             found.setdefault(title, []).append(scored(name, chain, hero, draws))
-        found.setdefault("the mean of tasks", []).append(scored(name, chain, hero, draws, mean=True))
+        found.setdefault("the mean of tasks", []).append(
+            scored(name, chain, hero, draws, mean=True)
+        )
         if (seen := chain.hero.progress <= 0.3).any():
             live = live_scores(hero[seen], chain.hero, chain.tasks, "loss", perplexity=False).table
             for title, each in {
@@ -106,7 +130,10 @@ def each_route(folder):
                 found.setdefault(title, []).append(scored(name, chain, hero, draws, after=0.3))
     for title, scores in found.items():
         show(title, by_family(scores))
-    print("\nthe tasks' own losses, against their 90% intervals:", dict(Counter(np.concatenate(sides).tolist())))
+    print(
+        "\nthe tasks' own losses, against their 90% intervals:",
+        dict(Counter(np.concatenate(sides).tolist())),
+    )
 
 
 def left_out(folder):
@@ -126,21 +153,31 @@ def left_out(folder):
 
     today = run([])
     show("today's constants", today)
-    tried = {name: [run([change])["score"] for change in changes] for name, changes in CHOICES.items()}
+    tried = {
+        name: [run([change])["score"] for change in changes] for name, changes in CHOICES.items()
+    }
     results = []
     for family in today.index:
         # Today's value is no candidate, since it has seen this family.
-        best = {name: np.argmin([score.drop(family).mean() for score in scores]) for name, scores in tried.items()}
+        best = {
+            name: np.argmin([score.drop(family).mean() for score in scores])
+            for name, scores in tried.items()
+        }
         results.append(run([CHOICES[name][index] for name, index in best.items()], family))
     show("chosen on the other families", pd.concat(results))
 
 
 def simulated():
     chain = chain_of(
-        scored_ladder(), pd.DataFrame({"params": [7e9], "total_tokens": [1e12], "tokens": [1e12]}), {}, 500
+        scored_ladder(),
+        pd.DataFrame({"params": [7e9], "total_tokens": [1e12], "tokens": [1e12]}),
+        {},
+        500,
     )
     inside = coverage_of_simulations(chain.fit, chain.hero, ladders=200, tasks=3, seed=0)
-    print(f"inside the 90% interval: {inside[:, :-1].mean():.1%} of scores, {inside[:, -1].mean():.1%} of their means")
+    print(
+        f"inside the 90% interval: {inside[:, :-1].mean():.1%} of scores, {inside[:, -1].mean():.1%} of their means"
+    )
 
 
 def nuts():
@@ -148,7 +185,12 @@ def nuts():
 
     from bayes_forecast.accuracy.pymc_model import build_model
 
-    chain = chain_of(scored_ladder(checkpoints=3), pd.DataFrame({"params": [7e9], "total_tokens": [1e12]}), {}, 4000)
+    chain = chain_of(
+        scored_ladder(checkpoints=3),
+        pd.DataFrame({"params": [7e9], "total_tokens": [1e12]}),
+        {},
+        4000,
+    )
     links = [made[0] for made in chain.links["loss"].values()][:2]
     quick = sample_links(links, 4000, np.random.default_rng(0), 2000).z
     posterior = pm.sample(
@@ -163,7 +205,9 @@ def nuts():
 
 def main():
     jobs = {"routes": each_route, "left-out": left_out, "simulated": simulated, "nuts": nuts}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("job", choices=jobs)
     parser.add_argument("cases", type=Path, nargs="*")
     args = parser.parse_args()

@@ -19,7 +19,13 @@ from tests.ladders import MARIN
 from tests.track.simulation import TOTAL, live_log, scaled
 
 EVALUATIONS, WITHIN = 130, 5
-WANDERS = [(0.001, 0.5), (0.001, 0.9), (0.0015, 0.8), (0.002, 0.9), (0.003, 0.97)]  # size, and correlation
+WANDERS = [
+    (0.001, 0.5),
+    (0.001, 0.9),
+    (0.0015, 0.8),
+    (0.002, 0.9),
+    (0.003, 0.97),
+]  # size, and correlation
 SHOWN = ["run", "kind", "status", "step", "noticed_step", "size"]
 
 
@@ -40,7 +46,11 @@ def simulated(fit, runs):
         log = live_log(forecast, seed, wander=wander, correlation=correlation)
         start = np.random.default_rng([seed, 1]).integers(20, EVALUATIONS - WITHIN)
         shifted = scaled(log, 1.01 if seed % 2 else 0.99, start)[: start + WITHIN]
-        found = [one.kind for one in episodes(forecast.fit, shifted) if one.noticed >= start and one.end is None]
+        found = [
+            one.kind
+            for one in episodes(forecast.fit, shifted)
+            if one.noticed >= start and one.end is None
+        ]
         rows.append(
             {
                 "wander": f"{wander:.2%}, correlated {correlation}",
@@ -50,8 +60,14 @@ def simulated(fit, runs):
             }
         )
     table = pd.DataFrame(rows).set_index("wander")
-    print(f"Percent of {runs} runs of {EVALUATIONS} evaluations with 0.15% noise; the shifts are 1%")
-    print((100 * pd.concat([table.groupby("wander").mean(), table.mean().to_frame("all").T])).round(1).to_string())
+    print(
+        f"Percent of {runs} runs of {EVALUATIONS} evaluations with 0.15% noise; the shifts are 1%"
+    )
+    print(
+        (100 * pd.concat([table.groupby("wander").mean(), table.mean().to_frame("all").T]))
+        .round(1)
+        .to_string()
+    )
 
 
 def real(folder):
@@ -61,7 +77,9 @@ def real(folder):
             continue
         tracking = bf.track(bf.forecast(bf.fit(case / "ladder.csv"), hero).fit, hero)
         alarms = tracking.alarms.assign(
-            share=lambda a, hero=hero: a["tokens"] / a["run"].map(hero.groupby("run")["total_tokens"].first())
+            share=lambda a, hero=hero: (
+                a["tokens"] / a["run"].map(hero.groupby("run")["total_tokens"].first())
+            )
         )
         print(f"\n{case.name}: {len(alarms)} alarms in {hero['run'].nunique()} runs")
         if len(alarms):
@@ -70,13 +88,26 @@ def real(folder):
 
 def marin(fit, folder):
     fit = bf.forecast(fit, MARIN / "hero.csv").fit
-    log, events = pd.read_csv(folder / "extra/marin535b_as_logged.csv"), folder / "extra/marin535b_events.csv"
+    log, events = (
+        pd.read_csv(folder / "extra/marin535b_as_logged.csv"),
+        folder / "extra/marin535b_events.csv",
+    )
     for until in (200_000, 270_000, np.inf):
         for declared in (None, events):
             tracking = bf.track(fit, log[log["step"] <= until], events=declared)
-            print(f"\nMarin as logged, up to step {until:,}, {'with' if declared else 'without'} events")
-            print(tracking.alarms[SHOWN].to_string(index=False) if len(tracking.alarms) else "no alarms")
-    print(tracking.events.dropna(subset="median")[["step", "kind", "median", "lower_90", "upper_90"]].to_string())
+            print(
+                f"\nMarin as logged, up to step {until:,}, {'with' if declared else 'without'} events"
+            )
+            print(
+                tracking.alarms[SHOWN].to_string(index=False)
+                if len(tracking.alarms)
+                else "no alarms"
+            )
+    print(
+        tracking.events.dropna(subset="median")[
+            ["step", "kind", "median", "lower_90", "upper_90"]
+        ].to_string()
+    )
 
 
 def main():

@@ -12,7 +12,10 @@ from tests.calibration import coverage, is_uniform, simulated_ranks
 
 def main():
     ranks = simulated_ranks(int(sys.argv[1]) if len(sys.argv) > 1 else 300, unfrozen=True)
-    figures = {"in_90": coverage(ranks), "uniform at 99%": ranks.apply(is_uniform, probability=0.99)}
+    figures = {
+        "in_90": coverage(ranks),
+        "uniform at 99%": ranks.apply(is_uniform, probability=0.99),
+    }
     print(f"{len(ranks)} ladders\n{pd.DataFrame(figures).round(1).to_string()}")
 
 

@@ -23,7 +23,11 @@ from bayes_forecast.notes import problems
 def corruptions(table, rng):
     """By kind and name, the table with one fault put in."""
     plans = table.groupby("run", sort=False).last()
-    compute = plans["total_flops"] if "total_flops" in plans else 6.0 * plans["params"] * plans["total_tokens"]
+    compute = (
+        plans["total_flops"]
+        if "total_flops" in plans
+        else 6.0 * plans["params"] * plans["total_tokens"]
+    )
     levels = plans["loss"][compute.sort_values(kind="stable").index]
     runs, turns = levels.index, (-1.0) ** np.arange(len(plans))
     some = {"largest": runs[-1:], "middle": runs[[len(runs) // 2]], "smallest": runs[:1]}
@@ -35,22 +39,39 @@ def corruptions(table, rng):
         factors = np.where(source["run"].isin(which), factor, 1.0)
         return source.assign(**{name: source[name] * factors for name in columns if name in source})
 
-    yield "flat", "flat", at_levels(np.exp(np.log(levels).mean() + 0.002 * rng.standard_normal(len(runs))))
+    yield (
+        "flat",
+        "flat",
+        at_levels(np.exp(np.log(levels).mean() + 0.002 * rng.standard_normal(len(runs)))),
+    )
     yield "reversed", "reversed", at_levels(levels.to_numpy()[::-1])
     for turn in (1, 2):
         yield "shuffled", f"shuffled {turn}", at_levels(rng.permutation(levels))
     for size in (0.03, -0.1):
         yield "zigzag", f"zigzag {size:+}", at_levels(levels.to_numpy() * (1 + size * turns))
-    for where, factors in (("largest", (0.5, 0.9, 0.95, 1.05, 1.1, 8)), ("middle", (0.5, 2)), ("smallest", (0.125,))):
+    for where, factors in (
+        ("largest", (0.5, 0.9, 0.95, 1.05, 1.1, 8)),
+        ("middle", (0.5, 2)),
+        ("smallest", (0.125,)),
+    ):
         for factor in factors:
             yield "rung scaled", f"{where} loss x{factor}", scaled(["loss"], some[where], factor)
     some |= {"larger half": runs[len(runs) // 2 :], "all": runs}
     if "total_tokens" in table:
-        for where, factor in (("largest", 8), ("largest", 1 / 8), ("larger half", 4), ("all", 1 / 2048)):
+        for where, factor in (
+            ("largest", 8),
+            ("largest", 1 / 8),
+            ("larger half", 4),
+            ("all", 1 / 2048),
+        ):
             yield "tokens", f"{where} tokens x{factor:.3g}", scaled(TOKENS, some[where], factor)
     counted = table.assign(total_flops=table["run"].map(compute))
     for where, factor in (("largest", 3), ("larger half", 1 / 3), ("all", 1e-3)):
-        yield "FLOPs", f"{where} FLOPs x{factor:.3g}", scaled(["total_flops"], some[where], factor, counted)
+        yield (
+            "FLOPs",
+            f"{where} FLOPs x{factor:.3g}",
+            scaled(["total_flops"], some[where], factor, counted),
+        )
 
 
 TOKENS = ["tokens", "total_tokens", "warmup_tokens"]
@@ -73,16 +94,28 @@ def main():
     parser.add_argument("--csv", type=Path)
     args = parser.parse_args()
     rows = []
-    for case in sorted(path for path in args.cases.iterdir() if path.name.startswith(tuple(args.only))):
+    for case in sorted(
+        path for path in args.cases.iterdir() if path.name.startswith(tuple(args.only))
+    ):
         table, finished = pd.read_csv(case / "ladder.csv"), pd.read_csv(case / "hero.csv")
         plan = finished.drop(columns="loss").groupby("run", sort=False).tail(1)
         fit, hero, (low, median, high) = outcome(table, plan, args.sample)
         findings = quick_findings(fit, hero)
         codes = [each.code for each in findings if each.level != "ok"]
-        rows.append({"case": case.name, "kind": "clean", "caught": bool(problems(findings)), "codes": " ".join(codes)})
+        rows.append(
+            {
+                "case": case.name,
+                "kind": "clean",
+                "caught": bool(problems(findings)),
+                "codes": " ".join(codes),
+            }
+        )
         for own in (each.values for each in findings if each.code == "priors_overrule"):
             truth = finished["loss"][finished["run"] == own["run"]].iloc[-1]
-            rows[-1] |= {"error": 100 * abs(median / truth - 1), "own_error": 100 * abs(own["median"] / truth - 1)}
+            rows[-1] |= {
+                "error": 100 * abs(median / truth - 1),
+                "own_error": 100 * abs(own["median"] / truth - 1),
+            }
         for finding in problems(findings):
             print(f"{case.name}: {finding.code}: {finding.text}")
         rng = np.random.default_rng([args.seed, *case.name.encode()])
@@ -90,7 +123,9 @@ def main():
             try:
                 fit, hero, (_, moved, _) = outcome(corrupted, plan, args.sample)
                 shift = abs(moved - median) / ((high - low) / 2)
-                codes = [each.code for each in problems(quick_findings(fit, hero))] if shift > 1 else []
+                codes = (
+                    [each.code for each in problems(quick_findings(fit, hero))] if shift > 1 else []
+                )
             except bf.InputError as error:
                 shift, codes = np.inf, [f"refused:{error.code}"]
             found = {"shift": shift, "caught": bool(codes), "codes": " ".join(codes)}
@@ -103,16 +138,24 @@ def main():
 
 def report(table):
     clean = table[table["kind"] == "clean"]
-    print(f"\n{clean['caught'].sum()} of {len(clean)} real ladders get a problem. Problems and notes by code:")
+    print(
+        f"\n{clean['caught'].sum()} of {len(clean)} real ladders get a problem. Problems and notes by code:"
+    )
     print(clean["codes"].str.split().explode().value_counts().to_string())
     if "own_error" in clean:
         errors = clean[["error", "own_error"]].dropna()
         closer = (errors["error"] < errors["own_error"]).sum()
-        print(f"Of {len(errors)} overruled ladders, the forecast was closer in {closer}. Mean error in percent:")
+        print(
+            f"Of {len(errors)} overruled ladders, the forecast was closer in {closer}. Mean error in percent:"
+        )
         print(errors.mean().round(1).to_string())
     if "shift" in table:
         moved = table[table["shift"] > 1]
-        print("\nMissed:", moved[~moved["caught"]][["case", "name", "shift"]].round(1).to_string(index=False), sep="\n")
+        print(
+            "\nMissed:",
+            moved[~moved["caught"]][["case", "name", "shift"]].round(1).to_string(index=False),
+            sep="\n",
+        )
         counts = moved.groupby("kind")["caught"].agg(moved="size", caught="sum")
         print(counts.assign(tried=table.groupby("kind").size()).to_string())
         print(f"Caught {moved['caught'].sum()} of {len(moved)}: {moved['caught'].mean():.1%}")

@@ -21,10 +21,18 @@ FIGURES = ["error", "score", "in_50", "in_90", "width_90", "early_in_90"]
 
 
 def timed_forecast(work, metric):
-    command = [Path(sys.executable).with_name("bayes-forecast"), "forecast", work / "ladder.csv", "--metric", metric]
+    command = [
+        Path(sys.executable).with_name("bayes-forecast"),
+        "forecast",
+        work / "ladder.csv",
+        "--metric",
+        metric,
+    ]
     start = time.perf_counter()
     subprocess.run(
-        [*command, "--hero", work / "plan.csv", "--out", work / "out", "--overwrite"], check=True, capture_output=True
+        [*command, "--hero", work / "plan.csv", "--out", work / "out", "--overwrite"],
+        check=True,
+        capture_output=True,
     )
     return time.perf_counter() - start
 
@@ -36,13 +44,17 @@ def main():
     summarise = runpy.run_path(str(folder / "score.py"))["summarise"]
     runs = pd.read_csv(folder / "extra/olmo_domains.csv")
     domains = [name for name in runs if name.startswith("loss_")]
-    heroes = runs[runs["params"] > LARGEST_RUNG].assign(mean=lambda rows: rows[domains].mean(axis=1))
+    heroes = runs[runs["params"] > LARGEST_RUNG].assign(
+        mean=lambda rows: rows[domains].mean(axis=1)
+    )
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch)
         runs[runs["params"] <= LARGEST_RUNG].to_csv(work / "ladder.csv", index=False)
         heroes.drop(columns=[*domains, "mean"]).to_csv(work / "plan.csv", index=False)
         timed_forecast(work, domains[0])  # may have to compile
-        turns = [(timed_forecast(work, domains[0]), timed_forecast(work, "loss_*")) for _ in range(TURNS)]
+        turns = [
+            (timed_forecast(work, domains[0]), timed_forecast(work, "loss_*")) for _ in range(TURNS)
+        ]
         one, every = map(median, zip(*turns, strict=True))
         table = pd.read_csv(work / "out/forecast.csv")
 
@@ -53,11 +65,15 @@ def main():
         for size in ("3B", "7B", "13B"):
             own = heroes["run"].str.contains(rf"\b{size}").to_numpy()
             part = [row for row, kept in zip(truth, own, strict=True) if kept]
-            figures[metric][f"in_90 {size}"] = summarise(part, rows[own].to_dict("records"), 0.0)["in_90"]
+            figures[metric][f"in_90 {size}"] = summarise(part, rows[own].to_dict("records"), 0.0)[
+                "in_90"
+            ]
     result = pd.DataFrame.from_dict(figures, orient="index")
     result.loc["average of domains"] = result.loc[domains].mean()
     print(result[[*FIGURES, *result.filter(like="in_90 ")]].round(2).to_string())
-    print(f"One domain takes {one:.1f} s and {len(domains)} take {every:.1f} s, or {every / one:.2f} times as long.")
+    print(
+        f"One domain takes {one:.1f} s and {len(domains)} take {every:.1f} s, or {every / one:.2f} times as long."
+    )
 
 
 if __name__ == "__main__":

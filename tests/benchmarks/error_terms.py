@@ -17,13 +17,17 @@ from tests.ladders import MARIN
 
 def main():
     fit, rng = bf.fit(MARIN / "ladder.csv"), np.random.default_rng(1)
-    member, plans = fit.members[0], fit.ladder.plans
+    member, plans = fit.main, fit.ladder.plans
     sizes = np.geomspace(plans["params"].min(), 2.3e10, 120)
     ratio = (plans["total_tokens"] / plans["params"]).median()
-    plan = pd.DataFrame({"run": map(str, range(len(sizes))), "params": sizes, "total_tokens": ratio * sizes})
+    plan = pd.DataFrame(
+        {"run": map(str, range(len(sizes))), "params": sizes, "total_tokens": ratio * sizes}
+    )
     runs = resolve_hero(fit.ladder, None, plan.assign(tokens=plan["total_tokens"]))[0]
     across, compute = member.predict(member.points(runs)), runs.flops.to_numpy()
-    hero = resolve_hero(fit.ladder, None, plan={"params": 2.3e10, "total_tokens": 1.8e13}, every_tokens=1.5e11)[0]
+    hero = resolve_hero(
+        fit.ladder, None, plan={"params": 2.3e10, "total_tokens": 1.8e13}, every_tokens=1.5e11
+    )[0]
     along = member.predict(member.points(hero)[hero.progress > 0.05])
     share, surprise = 100 * along.points.progress, np.median(across.scales.unseen)
     noise = np.diag(np.mean(along.scales.own**2) * along.noise_variance)
@@ -34,7 +38,9 @@ def main():
         "The hero's own offset and noise": (share, along.typical_covariances().own + noise),
     }
     figure = Figure((10, 5.6), layout="constrained")
-    for axes, (title, (x, covariance)) in zip(figure.subplots(2, 2).flat, panels.items(), strict=True):
+    for axes, (title, (x, covariance)) in zip(
+        figure.subplots(2, 2).flat, panels.items(), strict=True
+    ):
         band = 164.5 * np.sqrt(np.diag(covariance))
         axes.fill_between(x, -band, band, color="#dbe7f5", label="90% interval")
         draws = 100 * gaussian_draws(covariance + 1e-13 * np.eye(len(x)), 5, rng)

@@ -30,7 +30,11 @@ VAGUE = {
     "sparsity_gain": (0.1, 1.5),
     "sparsity_fade": (0.005, 0.5),
 }
-STEP_TOKENS, SECOND_STAGE, PEAK = 524_288, 8000, 30  # of the Multi-Power runs; their names give rates in 1e-5
+STEP_TOKENS, SECOND_STAGE, PEAK = (
+    524_288,
+    8000,
+    30,
+)  # of the Multi-Power runs; their names give rates in 1e-5
 TUNED = {"params": 1_073_741_824, "total_tokens": 56.9e9}
 TUNED_LOSS = 2.121
 
@@ -38,13 +42,16 @@ TUNED_LOSS = 2.121
 def figures(forecast, truth):
     """In percent: over each run's checkpoints past its first tenth, and then over the runs."""
     table = forecast.table
-    scores = score_checkpoints(table, truth, table["progress"])[["error", "score", "in_90", "width_90"]]
+    scores = score_checkpoints(table, truth, table["progress"])[
+        ["error", "score", "in_90", "width_90"]
+    ]
     return scores.groupby(table["run"]).mean().mean()
 
 
 def cases(folder, fit):
     scores = {
-        case.name: figures(bf.forecast(fit(case.ladder), case.hero), case.outcomes) for case in read_cases(folder)
+        case.name: figures(bf.forecast(fit(case.ladder), case.hero), case.outcomes)
+        for case in read_cases(folder)
     }
     table = pd.DataFrame(scores).T
     table.loc[folder.name] = table.mean()
@@ -64,7 +71,8 @@ def schedules(path, fit):
     later = heroes["tokens"] > SECOND_STAGE * STEP_TOKENS
     parts = {"two-stage": later | True, "second stage alone": later}
     scores = {
-        name: figures(bf.forecast(fitted, plan[rows]), heroes["loss"][rows].to_numpy()) for name, rows in parts.items()
+        name: figures(bf.forecast(fitted, plan[rows]), heroes["loss"][rows].to_numpy())
+        for name, rows in parts.items()
     }
     return pd.DataFrame(scores).T
 
@@ -75,7 +83,12 @@ def sweep(path, fit):
         name: bf.forecast(fit(runs), **TUNED).final.iloc[0]
         for name, runs in {"all": ladder, "best": keep_best(ladder)}.items()
     }
-    return pd.DataFrame(ends).T[["median", "lower_90", "upper_90"]].astype(float).assign(outcome=TUNED_LOSS)
+    return (
+        pd.DataFrame(ends)
+        .T[["median", "lower_90", "upper_90"]]
+        .astype(float)
+        .assign(outcome=TUNED_LOSS)
+    )
 
 
 def main():

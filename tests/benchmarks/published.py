@@ -31,14 +31,18 @@ def chinchilla_law(path):
 
     def residuals(p):
         floor, alpha, beta, a, b = p
-        law = floor + np.exp(a) * runs["params"] ** -alpha + np.exp(b) * runs["total_tokens"] ** -beta
+        law = (
+            floor + np.exp(a) * runs["params"] ** -alpha + np.exp(b) * runs["total_tokens"] ** -beta
+        )
         return np.log(law / runs["loss"])
 
     names = ["floor", "alpha", "beta"]
     posterior = bf.fit(path, model="textbook").posterior
     fits = {
         "textbook": [float(posterior[name].median()) for name in names],
-        "least squares on log loss": least_squares(residuals, [1.7, 0.3, 0.3, 6, 6], xtol=1e-12).x[:3],
+        "least squares on log loss": least_squares(residuals, [1.7, 0.3, 0.3, 6, 6], xtol=1e-12).x[
+            :3
+        ],
         "Epoch's Huber fit, as published": [1.817, 0.348, 0.366],
     }
     print(pd.DataFrame(fits, names).T.round(3))
@@ -49,7 +53,9 @@ def best_size(path):
         best = bf.allocate(bf.fit(path, model=model), total_flops=CHINCHILLA_FLOPS).best
         median, low, high = best.loc["exponent", ["median", "lower_90", "upper_90"]]
         verdict = "met" if low <= EPOCH_EXPONENT <= high and high - low < WIDEST else "missed"
-        print(f"{model}: the best size grows as compute to the {median:.3f} [{low:.3f}, {high:.3f}]: {verdict}")
+        print(
+            f"{model}: the best size grows as compute to the {median:.3f} [{low:.3f}, {high:.3f}]: {verdict}"
+        )
 
 
 def main():

@@ -33,8 +33,17 @@ def simulate(points):
     steps = np.arange(1, points + 1)
     for index, params in enumerate(np.geomspace(5e7, 2e9, RUNS).round()):
         loss = 1.7 + 400 * params**-0.34 + 410 * (steps * BATCH_TOKENS) ** -0.28
-        plan = {"params": params, "total_tokens": points * BATCH_TOKENS, "batch_tokens": BATCH_TOKENS}
-        yield f"run{index}", plan | {"schedule": "cosine"}, steps, loss * random.normal(1, 0.002, points)
+        plan = {
+            "params": params,
+            "total_tokens": points * BATCH_TOKENS,
+            "batch_tokens": BATCH_TOKENS,
+        }
+        yield (
+            f"run{index}",
+            plan | {"schedule": "cosine"},
+            steps,
+            loss * random.normal(1, 0.002, points),
+        )
 
 
 def write_table(folder, points, write):
@@ -57,12 +66,16 @@ def write_logs(folder, points, encode):
 
 
 def as_json_lines(curve):
-    return "".join(f'{{"step": {step}, "loss": {loss}, "grad_norm": 0.5}}\n' for step, loss in curve).encode()
+    return "".join(
+        f'{{"step": {step}, "loss": {loss}, "grad_norm": 0.5}}\n' for step, loss in curve
+    ).encode()
 
 
 def as_console(curve):
     start = "[rank0]:[titan] 2026-03-01 10:00:00,123 - root - INFO - "
-    return "".join(f"{start}step: {step}  loss: {loss:.5f}  tps: 1,204\n" for step, loss in curve).encode()
+    return "".join(
+        f"{start}step: {step}  loss: {loss:.5f}  tps: 1,204\n" for step, loss in curve
+    ).encode()
 
 
 def as_events(curve):
@@ -96,21 +109,31 @@ def measure(path):
     ladder = read_ladder(path)
     kept = len(reduce_ladder(ladder).kept)
     wall, processor = time.perf_counter() - wall, time.process_time() - processor
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
-    print(f"{len(ladder.checkpoints):>9,} points to {kept}  {wall:5.1f} s  {processor:5.1f} s CPU  {peak:.2f} GiB")
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+        2**30 if sys.platform == "darwin" else 2**20
+    )
+    print(
+        f"{len(ladder.checkpoints):>9,} points to {kept}  {wall:5.1f} s  {processor:5.1f} s CPU  {peak:.2f} GiB"
+    )
 
 
 def read_exports(folder):
     for path in sorted(folder.iterdir()):
         ladders = read_runs(path, metric="*loss")
         first = next(iter(ladders.values()))
-        print(f"{path.name}: {len(ladders)} metrics, {len(first.plans)} runs, {len(first.checkpoints)} points")
+        print(
+            f"{path.name}: {len(ladders)} metrics, {len(first.plans)} runs, {len(first.checkpoints)} points"
+        )
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--formats", default=",".join(FORMATS))
-    parser.add_argument("--points", type=int, default=100_000, help="in each run; a tenth is timed too")
+    parser.add_argument(
+        "--points", type=int, default=100_000, help="in each run; a tenth is timed too"
+    )
     parser.add_argument("--raw", type=Path, help="a folder of real exports to read")
     parser.add_argument("--write", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--measure", type=Path, help=argparse.SUPPRESS)

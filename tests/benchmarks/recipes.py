@@ -20,26 +20,51 @@ def optimizers(folder):
     """One fit of the ladder; then each pair of heroes of one size and length is ordered by its draws."""
     result = bf.speedup(folder / "extra" / "optimizers_ladder.csv")
     fit, pairs, inside = result._fit, [], []
-    for (params, tokens), heroes in pd.read_csv(folder / "extra" / "optimizers_hero.csv").groupby(["params", "tokens"]):
-        families = heroes_of(fit.ladder, result.ladders, None, {"params": params, "total_tokens": tokens})[0]
-        trends, measured = (pd.DataFrame(draws, columns=list(families)) for draws in final_losses(fit, families))
+    for (params, tokens), heroes in pd.read_csv(folder / "extra" / "optimizers_hero.csv").groupby(
+        ["params", "tokens"]
+    ):
+        families = heroes_of(
+            fit.ladder, result.ladders, None, {"params": params, "total_tokens": tokens}
+        )[0]
+        trends, measured = (
+            pd.DataFrame(draws, columns=list(families)) for draws in final_losses(fit, families)
+        )
         ordered = heroes.sort_values("loss").set_index("recipe")["loss"]
-        pairs += [(trends[better] < trends[worse]).mean() for better, worse in combinations(ordered.index, 2)]
-        inside += list(np.log(ordered).between(*(measured[ordered.index].quantile(q) for q in (0.05, 0.95))))
+        pairs += [
+            (trends[better] < trends[worse]).mean()
+            for better, worse in combinations(ordered.index, 2)
+        ]
+        inside += list(
+            np.log(ordered).between(*(measured[ordered.index].quantile(q) for q in (0.05, 0.95)))
+        )
         best = trends[ordered.index].idxmin(axis=1).value_counts(normalize=True)
-        print(f"{params:.3g} x {tokens:.3g}: {ordered.index[0]} won, given {best.get(ordered.index[0], 0):.0%}")
-    table = pd.DataFrame({"stated": np.maximum(pairs, 1 - np.array(pairs)), "right": np.array(pairs) > 0.5})
-    print(f"{table['right'].sum()} of {len(table)} pairs in order; mean probability {table['stated'].mean():.0%}")
-    print(f"Brier score {np.mean((1 - np.array(pairs)) ** 2):.3f}; {sum(inside)} of {len(inside)} losses inside 90%")
+        print(
+            f"{params:.3g} x {tokens:.3g}: {ordered.index[0]} won, given {best.get(ordered.index[0], 0):.0%}"
+        )
+    table = pd.DataFrame(
+        {"stated": np.maximum(pairs, 1 - np.array(pairs)), "right": np.array(pairs) > 0.5}
+    )
+    print(
+        f"{table['right'].sum()} of {len(table)} pairs in order; mean probability {table['stated'].mean():.0%}"
+    )
+    print(
+        f"Brier score {np.mean((1 - np.array(pairs)) ** 2):.3f}; {sum(inside)} of {len(inside)} losses inside 90%"
+    )
     bins = table.groupby(pd.cut(table["stated"], [0.49, 0.7, 0.9, 0.95, 1]))
-    print(bins.agg(pairs=("right", "size"), stated=("stated", "mean"), right=("right", "mean")).round(2))
+    print(
+        bins.agg(pairs=("right", "size"), stated=("stated", "mean"), right=("right", "mean")).round(
+            2
+        )
+    )
     print(*result.assumptions[:2], *result.findings, sep="\n")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ladders", type=Path, help="the folder with extra/optimizers_*.csv")
-    parser.add_argument("--write", type=Path, help="write a table of simulated recipes, nine rungs each")
+    parser.add_argument(
+        "--write", type=Path, help="write a table of simulated recipes, nine rungs each"
+    )
     parser.add_argument("--recipes", type=int, default=25)
     args = parser.parse_args()
     if args.write:

@@ -36,7 +36,9 @@ def timed(words, folder, **environment):
     """Seconds and peak MiB of one process."""
     start = time.perf_counter()
     words = [sys.executable, "-S", "-c", MEASURE, *map(str, words)]
-    done = subprocess.run(words, cwd=folder, env=os.environ | environment, capture_output=True, text=True)
+    done = subprocess.run(
+        words, cwd=folder, env=os.environ | environment, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     return time.perf_counter() - start, int(done.stderr.split()[-1]) / 1024
 
@@ -46,12 +48,23 @@ def jobs(folder, ladders):
     ladder, plan, out = MARIN / "ladder.csv", MARIN / "hero.csv", ["--out", "out", "--overwrite"]
     live = [MARIN / "as_logged.csv", "--events", MARIN / "events.csv"]
     hero, olmo = ["--params", "20B", "--total-tokens", "1T"], ladders / "accuracy" / "olmo"
-    pd.read_csv(olmo / "hero.csv").filter(regex="^(run|schedule)$|params$|tokens$|flops$|fraction$").to_csv(
-        folder / "olmo.csv", index=False
-    )
-    tasks = [olmo / "ladder.csv", "--metric", "loss", "--tasks", olmo / "tasks.csv", "--hero", "olmo.csv"]
+    pd.read_csv(olmo / "hero.csv").filter(
+        regex="^(run|schedule)$|params$|tokens$|flops$|fraction$"
+    ).to_csv(folder / "olmo.csv", index=False)
+    tasks = [
+        olmo / "ladder.csv",
+        "--metric",
+        "loss",
+        "--tasks",
+        olmo / "tasks.csv",
+        "--hero",
+        "olmo.csv",
+    ]
     found = {
-        "forecast, warm": (0.3, ["forecast", ladder, "--hero", plan, "--out", "hero", "--overwrite"]),
+        "forecast, warm": (
+            0.3,
+            ["forecast", ladder, "--hero", plan, "--out", "hero", "--overwrite"],
+        ),
         "forecast, first time": (1.2, ["forecast", ladder, "--hero", plan, *out]),
         "what-if": (0.15, ["forecast", "hero/fit.nc", "--total-tokens", "15T", *out]),
         "track": (0.15, ["track", "hero/fit.nc", *live, "--out", "live"]),
@@ -61,20 +74,30 @@ def jobs(folder, ladders):
     }
 
     def runs(sizes, ratios, points, **law):
-        return simulated_ladder(np.geomspace(5e7, 2e9, sizes), np.geomspace(10, 300, ratios), points, 0.003, **law)
+        return simulated_ladder(
+            np.geomspace(5e7, 2e9, sizes), np.geomspace(10, 300, ratios), points, 0.003, **law
+        )
 
-    for sizes, ratios, points, target in ((10, 50, 1, ""), (100, 50, 1, 2), (3, 10, 200, ""), (30, 10, 200, 2)):
+    for sizes, ratios, points, target in (
+        (10, 50, 1, ""),
+        (100, 50, 1, 2),
+        (3, 10, 200, ""),
+        (30, 10, 200, 2),
+    ):
         path = folder / f"{sizes * ratios}x{points}.csv"
         runs(sizes, ratios, points).to_csv(path, index=False)
-        found[f"{sizes * ratios:,} runs of {points} points"] = (target, ["forecast", path, *hero, *out])
+        found[f"{sizes * ratios:,} runs of {points} points"] = (
+            target,
+            ["forecast", path, *hero, *out],
+        )
     for count, target in ((500, ""), (5000, 1)):
         every = ["--params", "23B", "--total-tokens", "18T", "--every-tokens", 18e12 / count]
         found[f"{count:,} checkpoints"] = (target, ["forecast", ladder, *every, *out])
     for count, target in ((3, ""), (25, 4)):
         tables = [runs(3, 3, 1, seed=index, alpha=0.25 + 0.001 * index) for index in range(count)]
-        pd.concat(tables, keys=[f"r{index}" for index in range(count)], names=["recipe"]).reset_index(0).to_csv(
-            folder / f"recipes{count}.csv", index=False
-        )
+        pd.concat(
+            tables, keys=[f"r{index}" for index in range(count)], names=["recipe"]
+        ).reset_index(0).to_csv(folder / f"recipes{count}.csv", index=False)
         found[f"{count} recipes"] = (target, ["speedup", f"recipes{count}.csv", *hero, *out])
     cases = sorted((ladders / "cases").iterdir())
     found[f"backtest of {len(cases[5::10])}"] = ("", ["backtest", *cases[5::10], *out])
@@ -89,7 +112,9 @@ def main():
     parser.add_argument("--only", default="", help="a pattern for the jobs to run")
     args = parser.parse_args()
     plain = [sys.executable, args.ladders.resolve() / "plain_pymc.py", MARIN / "ladder.csv"]
-    compileall.compile_dir(MARIN.parents[1], quiet=1)  # as any installer does, but an editable install leaves out
+    compileall.compile_dir(
+        MARIN.parents[1], quiet=1
+    )  # as any installer does, but an editable install leaves out
     seconds, memory = defaultdict(list), {}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -98,18 +123,24 @@ def main():
             n: job for n, job in every.items() if re.search(f"warm|{args.only}", n)
         }
         for name, (_, words) in chosen.items():
-            if re.search("plain|warm|compare|^3 recipes", name):  # these compile what the others need
+            if re.search(
+                "plain|warm|compare|^3 recipes", name
+            ):  # these compile what the others need
                 timed(words, folder)
         for turn in range(args.repeats):
             for name, (_, words) in chosen.items():
-                empty = dict.fromkeys(["BAYES_FORECAST_CACHE", "MPLCONFIGDIR", "NUMBA_CACHE_DIR"], f"{folder}/{turn}")
+                empty = dict.fromkeys(
+                    ["BAYES_FORECAST_CACHE", "MPLCONFIGDIR", "NUMBA_CACHE_DIR"], f"{folder}/{turn}"
+                )
                 empty["PYTENSOR_FLAGS"] = f"base_compiledir={folder}/{turn}"
                 took, memory[name] = timed(words, folder, **empty if "first" in name else {})
                 seconds[name].append(took)
     base = median(seconds["plain script"])
     print(f"{'job':28}{'seconds':>9}{'ratio':>8}{'target':>8}{'MiB':>7}")
     for name, times in seconds.items():
-        print(f"{name:28}{median(times):9.2f}{median(times) / base:8.3f}{chosen[name][0]:>8}{memory[name]:7.0f}")
+        print(
+            f"{name:28}{median(times):9.2f}{median(times) / base:8.3f}{chosen[name][0]:>8}{memory[name]:7.0f}"
+        )
 
 
 if __name__ == "__main__":

@@ -25,7 +25,10 @@ def thinned_and_whole(table):
     def ending():
         model = LadderModel(bf.load_model(), training_data.select_training_data(ladder))
         median, log_spread = quick_forecast(model, points_of(model.data.scaling, hero)[-1:])[:, 0]
-        return pd.Series(np.exp(median + MISSES.ppf([0.05, 0.5, 0.95]) * np.exp(log_spread)), ["5%", "50%", "95%"])
+        return pd.Series(
+            np.exp(median + MISSES.ppf([0.05, 0.5, 0.95]) * np.exp(log_spread)),
+            ["5%", "50%", "95%"],
+        )
 
     thinned = ending()
     with patch.multiple(training_data, MOST_RUNS=10**6, MOST_ROWS_IN_ALL=10**7):
@@ -37,7 +40,10 @@ def main():
     for shape in ((runs, 1), (300, 200)):
         for seed in range(3):
             thinned, whole = thinned_and_whole(scattered_ladder(*shape, seed=seed))
-            print(f"{shape[0]} runs of {shape[1]}: moved by (%)", (100 * (thinned / whole - 1)).round(3).to_dict())
+            print(
+                f"{shape[0]} runs of {shape[1]}: moved by (%)",
+                (100 * (thinned / whole - 1)).round(3).to_dict(),
+            )
 
 
 if __name__ == "__main__":

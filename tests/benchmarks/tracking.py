@@ -26,11 +26,18 @@ OLMO_CUT, OLMO_ANNEAL = 928_646, "decay until_step=940578 lr=0"
 class Heroes:
     def __init__(self, ladders, fits):
         self.ladders, self.fits = ladders, fits
-        self.olmo_log = pd.read_csv(ladders / "extra/olmo7b_live_with_anneal.csv").set_axis(["step", "loss"], axis=1)
+        self.olmo_log = pd.read_csv(ladders / "extra/olmo7b_live_with_anneal.csv").set_axis(
+            ["step", "loss"], axis=1
+        )
 
     def fit(self, name, case, *hero, **plan):
         if not (path := self.fits / f"{name}.nc").exists():
-            bf.save(bf.forecast(bf.fit(self.ladders / "cases" / case / "ladder.csv"), *hero, **plan).fit, path)
+            bf.save(
+                bf.forecast(
+                    bf.fit(self.ladders / "cases" / case / "ladder.csv"), *hero, **plan
+                ).fit,
+                path,
+            )
         return bf.load(path)
 
     def olmo(self):
@@ -39,8 +46,16 @@ class Heroes:
     def with_curves(self):
         for case in sorted((self.ladders / "cases").iterdir()):
             hero = pd.read_csv(case / "hero.csv")
-            if "tokens" in hero and (progress := hero["tokens"] / hero["total_tokens"]).min() <= 0.3:
-                yield case.name, self.fit(case.name, case.name, hero.drop(columns="loss")), hero, progress
+            if (
+                "tokens" in hero
+                and (progress := hero["tokens"] / hero["total_tokens"]).min() <= 0.3
+            ):
+                yield (
+                    case.name,
+                    self.fit(case.name, case.name, hero.drop(columns="loss")),
+                    hero,
+                    progress,
+                )
 
 
 def figures(table, truth):
@@ -72,7 +87,9 @@ def seen(heroes, share=0.3):
         hidden = ~pairs.isin(pairs[progress <= share])  # forks share rows
         rows[name] = figures(table, hero["loss"])[hidden].groupby(hero["run"]).mean().mean()
     cases = pd.DataFrame(rows).T
-    return pd.concat([cases, by_family(cases).mean().to_frame(f"mean of families, {share:.0%} seen").T])
+    return pd.concat(
+        [cases, by_family(cases).mean().to_frame(f"mean of families, {share:.0%} seen").T]
+    )
 
 
 def offsets(heroes):
@@ -84,7 +101,9 @@ def offsets(heroes):
         for share, offset in product((0.3, 0.5), OFFSETS):
             loss = first["loss"] * (1 + offset)
             table = bf.track(fit, first.assign(loss=loss.where(progress <= share))).table
-            rows.append({"case": name, "seen": share, "offset": offset, **figures(table, loss).iloc[end]})
+            rows.append(
+                {"case": name, "seen": share, "offset": offset, **figures(table, loss).iloc[end]}
+            )
     table = pd.DataFrame(rows).set_index("case")
     means = table.groupby(["seen", "offset"]).apply(lambda cases: by_family(cases).mean())
     return pd.concat([means, means.mean().to_frame("all").T])
@@ -94,17 +113,32 @@ def gradual(heroes):
     """Each later day's forecast for the last step before the 7B's anneal, with 0.04 phased in and declared."""
     fit, log, rows = heroes.olmo(), heroes.olmo_log[:-1], {}
     for start, size, onset in product((400_000, 740_000), (0.04, -0.04), (1, 3, 10)):
-        changed = log.assign(loss=log["loss"] + size * np.clip((log["step"] - start) / (5000 * onset), 0, 1))
+        changed = log.assign(
+            loss=log["loss"] + size * np.clip((log["step"] - start) / (5000 * onset), 0, 1)
+        )
         event, days = pd.DataFrame({"step": [start], "event": "mix", "kind": "training"}), []
         for later in (0, 1, 2, 4, 8, 16):
-            live = changed.assign(loss=changed["loss"].where(changed["step"] <= start + 5000 * (onset + later)))
+            live = changed.assign(
+                loss=changed["loss"].where(changed["step"] <= start + 5000 * (onset + later))
+            )
             tracking = bf.track(fit, live, events=event)
             end, truth = tracking.table.iloc[-1], changed["loss"].iloc[-1]
             held = end["lower_90"] <= truth <= end["upper_90"]
-            days.append((end["median"] - truth, held, tracking.events["median"][0], len(tracking.open_alarms)))
+            days.append(
+                (
+                    end["median"] - truth,
+                    held,
+                    tracking.events["median"][0],
+                    len(tracking.open_alarms),
+                )
+            )
         misses, held, sizes, alarms = np.transpose(days)
         rows[start, size, onset] = {"worst miss": np.abs(misses).max(), "in_90": 100 * held.mean()}
-        rows[start, size, onset] |= {"least size": sizes.min(), "most size": sizes.max(), "alarms": alarms.max()}
+        rows[start, size, onset] |= {
+            "least size": sizes.min(),
+            "most size": sizes.max(),
+            "alarms": alarms.max(),
+        }
     return pd.DataFrame(rows).T
 
 
@@ -112,14 +146,23 @@ def anneal(heroes):
     """OLMo 2 7B, tracked to step 925,000. It ended at 2.483."""
     fit, log = heroes.olmo(), heroes.olmo_log[:-1]
     phases = f"warmup until_step=2000; decay until_step={OLMO_CUT} lr=0.1 shape=cosine horizon=5T; {OLMO_ANNEAL}"
-    flags = {"total_tokens": 940_578 * OLMO["batch_tokens"], "schedule": "linear", "final_lr_fraction": 0}
+    flags = {
+        "total_tokens": 940_578 * OLMO["batch_tokens"],
+        "schedule": "linear",
+        "final_lr_fraction": 0,
+    }
     ways = {
         "preregistered": bf.track(bf.forecast(fit, phases=phases).fit, log),
         "replanned as phases": bf.track(fit, log, phases=phases),
         "replanned by flags": bf.track(fit, log, replan_from=OLMO_CUT, **flags),
     }
-    rows = {name: one.final[["median", "lower_90", "upper_90"]].iloc[0] for name, one in ways.items()}
-    gains = {name: 100 * float((one.draws["loss"][:, -1] < log["loss"].iloc[-1]).mean()) for name, one in ways.items()}
+    rows = {
+        name: one.final[["median", "lower_90", "upper_90"]].iloc[0] for name, one in ways.items()
+    }
+    gains = {
+        name: 100 * float((one.draws["loss"][:, -1] < log["loss"].iloc[-1]).mean())
+        for name, one in ways.items()
+    }
     return pd.DataFrame(rows).T.assign(gains=gains)
 
 
@@ -132,11 +175,17 @@ def replans(heroes):
         for name, run in hero[hero["schedule"] == "wsd"].groupby("run"):
             plan = run.iloc[0]
             fork = (1 - plan["decay_fraction"]) * plan["total_tokens"]
-            constant = pd.DataFrame([{"params": plan["params"], "total_tokens": 2 * plan["total_tokens"]}])
-            issued = bf.forecast(fit, constant, schedule="constant", warmup_tokens=plan["warmup_tokens"]).fit
+            constant = pd.DataFrame(
+                [{"params": plan["params"], "total_tokens": 2 * plan["total_tokens"]}]
+            )
+            issued = bf.forecast(
+                fit, constant, schedule="constant", warmup_tokens=plan["warmup_tokens"]
+            ).fit
             live = run[["tokens"]].assign(loss=run["loss"].where(run["tokens"] <= fork))
             phases = f"warmup until={plan['warmup_tokens']}; stable until={fork}; decay until={plan['total_tokens']}"
-            rows[case, name] = figures(bf.track(issued, live, phases=phases).table, run["loss"]).iloc[-1]
+            rows[case, name] = figures(
+                bf.track(issued, live, phases=phases).table, run["loss"]
+            ).iloc[-1]
     return pd.DataFrame(rows).T
 
 

@@ -39,11 +39,17 @@ def marin():
     ("truth", "wrong", "design"),
     [
         ("chinchilla", "compute", {}),
-        ("default", "textbook", {"schedules": ("constant", "linear"), "ratios": (20,), "checkpoints": 4}),
+        (
+            "default",
+            "textbook",
+            {"schedules": ("constant", "linear"), "ratios": (20,), "checkpoints": 4},
+        ),
     ],
 )
 def test_the_simulating_variant_beats_a_clearly_wrong_one(truth, wrong, design):
-    comparison = bf.compare(drawn_from(truth, seed=0, **design), models=[wrong, truth], executor=Quick())
+    comparison = bf.compare(
+        drawn_from(truth, seed=0, **design), models=[wrong, truth], executor=Quick()
+    )
     assert list(comparison.table["model"]) == [truth, wrong]
     assert comparison.table["weight"][0] > 0.8
     assert list(comparison.table["clearly_worse"]) == [False, True]
@@ -52,14 +58,21 @@ def test_the_simulating_variant_beats_a_clearly_wrong_one(truth, wrong, design):
 def test_marin_is_too_short_to_choose(marin):
     assert "ranking_open" in codes(marin.findings) and marin.verdict in repr(marin)
     assert marin.table["weight"].between(0.2, 0.8).all()
-    assert marin.held_out.groupby("fold")["run"].unique().map(list).tolist() == [["d1536", "d2048"], ["d2048"]]
+    assert marin.held_out.groupby("fold")["run"].unique().map(list).tolist() == [
+        ["d1536", "d2048"],
+        ["d2048"],
+    ]
 
 
 def test_a_held_out_score_is_that_of_a_forecast_from_the_smaller_rungs():
     table = simulated_ladder(checkpoints=1, noise=0.01)
     scored = bf.compare(table, models="default", draws=300).held_out.iloc[-1]
-    expected = bf.forecast(bf.fit(table[:-1]), table[-1:].drop(columns="loss")).final["median"].item()
-    assert scored["error"] == pytest.approx(100 * abs(expected / table["loss"].iloc[-1] - 1), abs=0.15)
+    expected = (
+        bf.forecast(bf.fit(table[:-1]), table[-1:].drop(columns="loss")).final["median"].item()
+    )
+    assert scored["error"] == pytest.approx(
+        100 * abs(expected / table["loss"].iloc[-1] - 1), abs=0.15
+    )
     assert scored["times_largest_rung"] == pytest.approx(9)
 
 
@@ -78,14 +91,20 @@ def test_the_combination_is_saved_and_used_like_any_fit(marin, tmp_path):
     assert diagnosis.ok
     assert set(diagnosis.parameters["model"]) == {"default", "compute"}
     assert "gamma" in diagnosis.to_datatree("compute")["posterior"]
-    assert diagnosis.final["median"].item() == pytest.approx(marin.final["median"].iloc[-1], rel=0.002)
+    assert diagnosis.final["median"].item() == pytest.approx(
+        marin.final["median"].iloc[-1], rel=0.002
+    )
 
 
 def test_variants_that_cannot_use_the_ladder_are_listed_and_the_rest_compared():
     table = simulated_ladder(checkpoints=1)
-    table = table.assign(total_flops=6 * table["params"] * table["tokens"])[["run", "total_flops", "loss"]]
+    table = table.assign(total_flops=6 * table["params"] * table["tokens"])[
+        ["run", "total_flops", "loss"]
+    ]
     with Quick(2) as executor:
-        comparison = bf.compare(table, models=["chinchilla", "default", "compute"], executor=executor)
+        comparison = bf.compare(
+            table, models=["chinchilla", "default", "compute"], executor=executor
+        )
     assert executor.jobs == 6
     assert set(comparison.table["model"]) == {"default", "compute"}
     assert comparison.skipped["chinchilla"].code == "unsuitable_model"
@@ -97,13 +116,17 @@ def test_variants_that_cannot_use_the_ladder_are_listed_and_the_rest_compared():
 
 
 def test_a_prior_goes_to_the_variants_that_have_it():
-    comparison = bf.compare(LADDER, models=["default", "compute"], priors={"gamma": 0.2}, executor=Quick())
+    comparison = bf.compare(
+        LADDER, models=["default", "compute"], priors={"gamma": 0.2}, executor=Quick()
+    )
     assert comparison.fits["compute"].posterior["gamma"].values == pytest.approx(0.2)
     assert "prior_unused" in codes(comparison.assumptions)
 
 
 def test_held_out_forecasts_are_drawn_and_a_wild_variant_does_not_squash_them():
-    wild = bf.load_model("textbook").with_priors({"alpha": 0.9, "beta": 0.9, "amplitude": 2.0}, floor=2.4)
+    wild = bf.load_model("textbook").with_priors(
+        {"alpha": 0.9, "beta": 0.9, "amplitude": 2.0}, floor=2.4
+    )
     comparison = bf.compare(LADDER, HERO, models=["default", wild], executor=Quick())
     curve, _, score, _ = bf.plot(comparison).axes
     rung = pd.read_csv(LADDER).query("run == 'd2048'")
@@ -115,12 +138,18 @@ def test_held_out_forecasts_are_drawn_and_a_wild_variant_does_not_squash_them():
 def test_variants_are_compared_on_rungs_and_heroes_with_terms():
     table = simulated_ladder(ratios=(10, 40), checkpoints=1)
     table = table.assign(
-        total_params=table["params"] * ([1, 8] * 4), unique_tokens=table["tokens"] / ([1, 1, 6, 6] * 2)
+        total_params=table["params"] * ([1, 8] * 4),
+        unique_tokens=table["tokens"] / ([1, 1, 6, 6] * 2),
     )
-    plan = {"params": "5B", "total_tokens": "100B", "epochs": 4, "phases": "stable until=80%; decay lr=0"}
+    plan = {
+        "params": "5B",
+        "total_tokens": "100B",
+        "epochs": 4,
+        "phases": "stable until=80%; decay lr=0",
+    }
     comparison = bf.compare(table, models=["default", "chinchilla"], executor=Quick(), **plan)
     assert comparison.table["log_score"].notna().sum() == 2
-    assert set(comparison.fit.members[0].model.variant.terms) == {"repeats", "sparsity"}
+    assert set(comparison.fit.main.model.variant.terms) == {"repeats", "sparsity"}
 
 
 def test_two_rungs_give_forecasts_but_no_ranking(cli, tmp_path):
@@ -133,15 +162,19 @@ def test_two_rungs_give_forecasts_but_no_ranking(cli, tmp_path):
 @pytest.mark.parametrize(("weight", "left"), [(0.3, 0.0), (0.9, 0.9)])
 def test_a_failed_sampler_loses_its_weight_only_to_variants_that_earned_it(marin, weight, left):
     fit = marin.fits["compute"]
-    failed = replace(fit.members[0], health=replace(fit.members[0].health, r_hat=1.5))
-    fits = marin.fits | {"compute": replace(fit, members=(failed,))}
+    failed = replace(fit.main, health=replace(fit.main.health, r_hat=1.5))
+    fits = marin.fits | {"compute": replace(fit, components=(failed,))}
     weights, _ = usable_weights(pd.Series({"default": 1 - weight, "compute": weight}), fits)
     assert weights.to_dict() == pytest.approx({"default": 1 - left, "compute": left})
 
 
 def test_a_combination_of_bad_samplers_is_a_problem():
     findings = bf.compare(LADDER, models=["default", "compute"], draws=20).findings
-    assert [each.level for each in findings if each.topic == "sampler"] == ["note", "problem", "problem"]
+    assert [each.level for each in findings if each.topic == "sampler"] == [
+        "note",
+        "problem",
+        "problem",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -163,14 +196,27 @@ def test_the_command_writes_a_report_in_which_names_stay_text(cli, tmp_path, mon
     monkeypatch.setattr("bayes_forecast.parallel.ThreadPoolExecutor", Quick)
     name = "=$x_$<b>"
     (tmp_path / f"{name}.toml").write_text(cli("models", "compute")[1])
-    words = ["--model", "default", "--model", tmp_path / f"{name}.toml", "--params", "23B", "--out", tmp_path / "out"]
+    words = [
+        "--model",
+        "default",
+        "--model",
+        tmp_path / f"{name}.toml",
+        "--params",
+        "23B",
+        "--out",
+        tmp_path / "out",
+    ]
     result = json.loads(cli("compare", LADDER, *words, "--json")[1])
     assert list(result) == KEYS.split()
     assert list(result["models"][0]) == [
         *("model", "weight", "log_score", "crps", "error", "in_50", "in_90", "clearly_worse")
     ]
     page = (tmp_path / "out" / "report.html").read_text()
-    assert ("<b>" in page, "=$x_$&lt;b&gt;" in page, result["fit_sha256"] in page) == (False, True, True)
+    assert ("<b>" in page, "=$x_$&lt;b&gt;" in page, result["fit_sha256"] in page) == (
+        False,
+        True,
+        True,
+    )
     assert f"\n'{name}," in (tmp_path / "out" / "comparison.csv").read_text()
     assert "--overwrite" in cli("compare", LADDER, *words)[2]
 

@@ -30,7 +30,9 @@ def test_marin_rolls_upward():
 
 
 def test_no_fold_sees_a_rung_as_large_as_one_it_predicts():
-    ladder = bf.read_ladder(simulated_ladder(sizes=5e7 * 2.0 ** np.arange(7), ratios=(5, 20, 80), checkpoints=1))
+    ladder = bf.read_ladder(
+        simulated_ladder(sizes=5e7 * 2.0 ** np.arange(7), ratios=(5, 20, 80), checkpoints=1)
+    )
     folds = rolling_folds(ladder)
     assert len(folds) == 4
     for fold in folds:
@@ -50,7 +52,9 @@ def test_only_a_steady_and_large_gap_is_clear():
     assert table.index[0] == "best"
     assert list(table.index[table["clearly_worse"]]) == ["poor"]
     assert table["weight"].sum() == pytest.approx(1)
-    assert table.at["best", "weight"] > table.at["close", "weight"] > 10 * table.at["poor", "weight"]
+    assert (
+        table.at["best", "weight"] > table.at["close", "weight"] > 10 * table.at["poor", "weight"]
+    )
 
 
 def test_one_held_out_scale_decides_nothing():

@@ -28,7 +28,8 @@ def refusal(function, *arguments, **keywords):
 def unsampled(monkeypatch):
     """The same for the joint fit of `speedup`."""
     monkeypatch.setattr(
-        "bayes_forecast.inference.sampling.sample_posterior", lambda model, seed, draws: laplace_posterior(model, seed)
+        "bayes_forecast.inference.sampling.sample_posterior",
+        lambda model, seed, draws: laplace_posterior(model, seed),
     )
 
 
@@ -57,10 +58,14 @@ def compute_law_fit(grid):
 
 @pytest.fixture(scope="session")
 def combination(grid_fit, compute_law_fit):
-    return replace(grid_fit, members=(*grid_fit.members, *compute_law_fit.members), weights=(0.6, 0.4))
+    return replace(
+        grid_fit, components=(*grid_fit.components, *compute_law_fit.components), weights=(0.6, 0.4)
+    )
 
 
 @pytest.fixture(scope="session")
 def compute_only_fit():
     table = simulated_ladder(checkpoints=1)
-    return quick_fit(table[["run", "loss"]].assign(total_flops=6 * table["params"] * table["total_tokens"]))
+    return quick_fit(
+        table[["run", "loss"]].assign(total_flops=6 * table["params"] * table["total_tokens"])
+    )

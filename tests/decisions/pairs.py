@@ -51,16 +51,24 @@ class Simulator:
         error = gaussian_draws(covariance, 1, rng)[0]
 
         def curves(amplitude):
-            return np.split(model.log_law(truth | {"amplitude[1]": np.array([amplitude])}, points)[0] + error, 2)
+            return np.split(
+                model.log_law(truth | {"amplitude[1]": np.array([amplitude])}, points)[0] + error, 2
+            )
 
         old = curves(1.0)[0]
         level = np.interp(np.log(MIDDLE * speedup), GRID, old)
-        new = curves(brentq(lambda amplitude: np.interp(np.log(MIDDLE), GRID, curves(amplitude)[1]) - level, 0.1, 10))[
-            1
-        ]
+        new = curves(
+            brentq(
+                lambda amplitude: np.interp(np.log(MIDDLE), GRID, curves(amplitude)[1]) - level,
+                0.1,
+                10,
+            )
+        )[1]
         new = np.interp(GRID + np.log(speedup), GRID, old) if uniform else new
         trends = np.concatenate([np.interp(np.log(RUNGS), GRID, curve) for curve in (old, new)])
-        loss = np.exp(trends + truth["run_scale"] * gaussian_draws(model.errors.own_covariance, 1, rng)[0])
+        loss = np.exp(
+            trends + truth["run_scale"] * gaussian_draws(model.errors.own_covariance, 1, rng)[0]
+        )
         at_hero = np.exp(_log_compute_for(old, np.interp(np.log(HERO), GRID, new))) / HERO
         return [ladder(part) for part in np.split(loss, 2)], at_hero
 
@@ -70,12 +78,17 @@ def separate_widths(ladders, draws):
     curves = []
     for seed, table in enumerate(ladders):
         fit = bf.fit(table, draws=draws, seed=seed)
-        (member,) = fit.members
+        (member,) = fit.components
         family = run_like(fit.ladder, 1.0)
         points = family.ends(member.model.data.scaling, *family.scaled(np.exp(GRID)))
-        curves.append(Trend(member.model, member.draws(1000), points).sample(np.random.default_rng(seed))[0])
+        curves.append(
+            Trend(member.model, member.draws(1000), points).sample(np.random.default_rng(seed))[0]
+        )
     pairs = list(zip(*curves, strict=True))
-    needed = [[_log_compute_for(old, np.interp(at, GRID, new)) for old, new in pairs] for at in np.log([MIDDLE, HERO])]
+    needed = [
+        [_log_compute_for(old, np.interp(at, GRID, new)) for old, new in pairs]
+        for at in np.log([MIDDLE, HERO])
+    ]
     return np.ptp(np.quantile(needed, [0.05, 0.95], axis=1), axis=0)
 
 
@@ -110,4 +123,6 @@ def many_recipes(speedups, noise=0.002, seed=0):
         )
         for index, speedup in enumerate(speedups)
     )
-    return table.assign(loss=table["loss"] * np.exp(noise * np.random.default_rng(seed).standard_normal(len(table))))
+    return table.assign(
+        loss=table["loss"] * np.exp(noise * np.random.default_rng(seed).standard_normal(len(table)))
+    )

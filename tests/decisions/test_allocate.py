@@ -32,12 +32,16 @@ def test_an_exact_law_gives_its_own_optimum_range_and_prices(exact_fit):
     losses, median = true_loss(SIZES, BUDGET / (6 * SIZES)), result.best["median"]
     near = SIZES[losses < losses.min() + 0.02]
     assert median["params"] == pytest.approx(SIZES[losses.argmin()], rel=0.01)
-    assert [median["smallest_params"], median["largest_params"]] == pytest.approx([near[0], near[-1]], rel=0.01)
+    assert [median["smallest_params"], median["largest_params"]] == pytest.approx(
+        [near[0], near[-1]], rel=0.01
+    )
     assert median["exponent"] == pytest.approx(0.22 / 0.47, abs=0.005)
     (hero,) = result.table[result.table["planned"]].itertuples()
     loss = true_loss(5e8, BUDGET / 3e9)
     assert hero.median == pytest.approx(loss - losses.min(), rel=0.02)
-    assert hero.compute_factor == pytest.approx(brentq(lambda f: best_loss(BUDGET / f) - loss, 1, 100), rel=0.02)
+    assert hero.compute_factor == pytest.approx(
+        brentq(lambda f: best_loss(BUDGET / f) - loss, 1, 100), rel=0.02
+    )
 
 
 def test_a_grid_of_rungs_decides_and_its_intervals_hold_the_truth(grid_fit):
@@ -57,20 +61,29 @@ def test_one_ratio_leaves_the_answer_to_the_priors(marin_fit):
 
 def test_one_length_does_too():
     ladder = simulated_ladder(checkpoints=1).assign(tokens=2e10, total_tokens=2e10)
-    result = bf.allocate(quick_fit(ladder.assign(loss=true_loss(ladder["params"], 2e10))), total_flops=BUDGET)
+    result = bf.allocate(
+        quick_fit(ladder.assign(loss=true_loss(ladder["params"], 2e10))), total_flops=BUDGET
+    )
     assert result.rests_on_priors and result.warnings[0].code == "one_line"
 
 
 def test_a_ladders_own_flop_count_pays_for_the_split(grid):
-    fit = quick_fit(grid.assign(total_flops=9 * grid["params"] * grid["total_tokens"]), model="chinchilla")
+    fit = quick_fit(
+        grid.assign(total_flops=9 * grid["params"] * grid["total_tokens"]), model="chinchilla"
+    )
     result = bf.allocate(fit, total_flops=BUDGET)
     assert result.total_flops == pytest.approx(BUDGET)
     assert np.allclose(9 * result.table["params"] * result.table["total_tokens"], BUDGET)
     assert np.allclose(9 * result.draws["params"] * result.draws["total_tokens"], BUDGET)
 
 
-def test_what_sees_compute_alone_is_refused_or_left_out(grid_fit, compute_law_fit, combination, compute_only_fit):
-    assert refusal(bf.allocate, compute_law_fit, total_flops=BUDGET, unique_tokens="1B") == "unsuitable_model"
+def test_what_sees_compute_alone_is_refused_or_left_out(
+    grid_fit, compute_law_fit, combination, compute_only_fit
+):
+    assert (
+        refusal(bf.allocate, compute_law_fit, total_flops=BUDGET, unique_tokens="1B")
+        == "unsuitable_model"
+    )
     assert refusal(bf.allocate, compute_only_fit, total_flops=BUDGET) == "compute_only"
     result = bf.allocate(combination, total_flops=BUDGET)
     assert "variant_dropped" in codes(result.assumptions)
@@ -79,7 +92,9 @@ def test_what_sees_compute_alone_is_refused_or_left_out(grid_fit, compute_law_fi
 
 def test_of_several_heroes_the_largest_is_taken_and_named(grid_fit, grid):
     result = bf.allocate(grid_fit, grid.drop(columns="loss").head(3))
-    assert list(result.hero.plans.index) == ["50M-100x"] and "largest_hero" in codes(result.assumptions)
+    assert list(result.hero.plans.index) == ["50M-100x"] and "largest_hero" in codes(
+        result.assumptions
+    )
     assert {note.about for note in result.assumptions} <= {None, "50M-100x"}
 
 
@@ -90,21 +105,33 @@ def test_serving_is_paid_from_the_budget(exact_fit):
     losses = true_loss(sizes, (BUDGET - 2 * served * sizes) / (6 * sizes))
     assert result.best.at["params", "median"] == pytest.approx(sizes[losses.argmin()], rel=0.01)
     assert result.best.at["loss", "median"] == pytest.approx(losses.min(), rel=1e-3)
-    assert np.allclose(result.table.eval(f"6 * params * total_tokens + {2 * served} * params"), BUDGET)
-    assert not result.table["planned"].any()  # serving the ladder's split would cost more than the budget
+    assert np.allclose(
+        result.table.eval(f"6 * params * total_tokens + {2 * served} * params"), BUDGET
+    )
+    assert not result.table[
+        "planned"
+    ].any()  # serving the ladder's split would cost more than the budget
     own = bf.allocate(exact_fit, params=1e9, total_tokens=2e10, served_tokens=served)
     assert own.total_flops == pytest.approx(6 * 1e9 * 2e10 + 2 * 1e9 * served)
     assert own.table["total_tokens"][own.table["planned"]].item() == pytest.approx(2e10)
 
 
 def test_a_cap_on_data_costs_loss_only_where_it_binds(exact_fit):
-    free, ample, capped = (bf.allocate(exact_fit, total_flops=BUDGET, unique_tokens=cap) for cap in (None, 1e15, 4e9))
-    assert ample.best.at["params", "median"] == pytest.approx(free.best.at["params", "median"], rel=1e-3)
+    free, ample, capped = (
+        bf.allocate(exact_fit, total_flops=BUDGET, unique_tokens=cap) for cap in (None, 1e15, 4e9)
+    )
+    assert ample.best.at["params", "median"] == pytest.approx(
+        free.best.at["params", "median"], rel=1e-3
+    )
     assert capped.best.at["loss", "median"] > 1.005 * free.best.at["loss", "upper_90"]
     assert capped.best.at["loss", "lower_90"] > 0.999 * free.best.at["loss", "lower_90"]
     assert np.allclose(capped.draws["epochs"], capped.draws["total_tokens"] / 4e9)
-    assert "data_capped" in codes(capped.assumptions) and "repeats_from_prior" in codes(capped.warnings)
-    short = bf.allocate(exact_fit, params=5e10, total_flops=BUDGET, unique_tokens=4e9)  # this hero repeats nothing
+    assert "data_capped" in codes(capped.assumptions) and "repeats_from_prior" in codes(
+        capped.warnings
+    )
+    short = bf.allocate(
+        exact_fit, params=5e10, total_flops=BUDGET, unique_tokens=4e9
+    )  # this hero repeats nothing
     assert "repeats_from_prior" in codes(short.warnings)
 
 
@@ -120,10 +147,15 @@ def test_a_cap_on_data_costs_loss_only_where_it_binds(exact_fit):
 )
 def test_a_scaled_run_is_forecast_as_its_plan_would_be(grid, plan):
     fit = quick_fit(grid)
-    (member,), hero = fit.members, plan_hero(fit.ladder, None, {"params": 2e9, "total_tokens": 4e10, **plan})[0]
+    (member,), hero = (
+        fit.components,
+        plan_hero(fit.ladder, None, {"params": 2e9, "total_tokens": 4e10, **plan})[0],
+    )
     family = ScaledRun(fit.ladder, hero, "params")
     scaled = family.ends(member.model.data.scaling, *family.scaled(np.array([1.0, 4.0])))
-    changes = {"params": 4e9, "total_tokens": 8e10} | ({"unique_tokens": 1e10} if "epochs" in plan else {})
+    changes = {"params": 4e9, "total_tokens": 8e10} | (
+        {"unique_tokens": 1e10} if "epochs" in plan else {}
+    )
     planned = [member.points(run)[-1:] for run in (hero, plan_hero(fit.ladder, hero, changes)[0])]
     means = [member.predict(points, 50).mean for points in (scaled, *planned)]
     assert np.allclose(means[0], np.hstack(means[1:]), atol=1e-6)

@@ -17,8 +17,14 @@ PROMISED = {  # a command's CSV columns, and its own JSON keys
         "compute_factor_lower_90 compute_factor_upper_90",
         "hero total_flops served_tokens within rests_on_priors best sizes",
     ),
-    "target": ("run tokens progress step probability", "hero loss probability final when dates needed checkpoints"),
-    "speedup": (f"scale recipe baseline total_flops {INTERVALS} probability_better", "speedups ranking"),
+    "target": (
+        "run tokens progress step probability",
+        "hero loss probability final when dates needed checkpoints",
+    ),
+    "speedup": (
+        f"scale recipe baseline total_flops {INTERVALS} probability_better",
+        "speedups ranking",
+    ),
     "next-rung": (
         f"run params total_tokens total_flops narrowing {INTERVALS} narrowing_per_flop width_90",
         "hero budget final candidates",
@@ -32,7 +38,9 @@ def requests(tmp_path):
     """What each command needs beside a first ladder or fit."""
     ladder = pd.read_csv(MARIN / "ladder.csv")
     ladder.assign(loss=0.99 * ladder["loss"]).to_csv(tmp_path / f"{HOSTILE}.csv", index=False)
-    pd.DataFrame({"run": [HOSTILE], "params": [2e9]}).to_csv(tmp_path / "candidates.csv", index=False)
+    pd.DataFrame({"run": [HOSTILE], "params": [2e9]}).to_csv(
+        tmp_path / "candidates.csv", index=False
+    )
     return {
         "allocate": [],
         "target": ["--loss", "2.05"],
@@ -42,8 +50,13 @@ def requests(tmp_path):
 
 
 @pytest.mark.parametrize("command", PROMISED)
-def test_files_columns_and_keys_are_as_promised(cli, marin_folder, tmp_path, requests, unsampled, command):
-    words, stem = [command, marin_folder, *requests[command], "--out", tmp_path / "out"], command.replace("-", "_")
+def test_files_columns_and_keys_are_as_promised(
+    cli, marin_folder, tmp_path, requests, unsampled, command
+):
+    words, stem = (
+        [command, marin_folder, *requests[command], "--out", tmp_path / "out"],
+        command.replace("-", "_"),
+    )
     status, out, _ = cli(*words, "--json")
     columns, keys = PROMISED[command]
     assert status == 0 and set(json.loads(out)) == {*keys.split(), *SHARED_KEYS.split()}
@@ -59,13 +72,20 @@ def test_files_columns_and_keys_are_as_promised(cli, marin_folder, tmp_path, req
 
 @pytest.mark.parametrize("command", ["target", "speedup"])
 def test_a_bad_fit_is_flagged_above_the_answer(cli, requests, command):
-    status, out, _ = cli(command, MARIN / "ladder.csv", *requests[command], "--total-flops", "1e24", "--draws", "15")
+    status, out, _ = cli(
+        command, MARIN / "ladder.csv", *requests[command], "--total-flops", "1e24", "--draws", "15"
+    )
     assert status == 0 and out.startswith("Problem:") and "--draws" in out.partition("\n\n")[0]
 
 
 def test_a_saved_fit_needs_no_pymc(marin_folder, requests):
-    calls = [[name, str(marin_folder), *map(str, requests[name])] for name in ("allocate", "target", "next-rung")]
-    code = f"import sys; from bayes_forecast.cli import main; assert not any(map(main, {calls!r}))\n"
+    calls = [
+        [name, str(marin_folder), *map(str, requests[name])]
+        for name in ("allocate", "target", "next-rung")
+    ]
+    code = (
+        f"import sys; from bayes_forecast.cli import main; assert not any(map(main, {calls!r}))\n"
+    )
     code += "assert not {'pymc', 'pytensor', 'nutpie', 'numba'} & set(sys.modules)"
     finished = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
@@ -81,7 +101,11 @@ def test_a_saved_fit_needs_no_pymc(marin_folder, requests):
         ("target", {"loss": 2, "probability": 90}, "bad_value"),
         ("target", {"loss": 2, "tokens_per_day": "100B"}, "incomplete_dates"),
         ("target", {"loss": 2, "events": MARIN / "events.csv"}, "conflicting_options"),
-        ("target", {"loss": 2, "live": MARIN / "as_logged.csv", "params": "1B"}, "conflicting_options"),
+        (
+            "target",
+            {"loss": 2, "live": MARIN / "as_logged.csv", "params": "1B"},
+            "conflicting_options",
+        ),
         ("next_rung", {}, "no_candidates"),
         ("next_rung", {"budget": 0}, "bad_value"),
         ("next_rung", {"budget": 1e20, "candidates": MARIN / "hero.csv"}, "over_budget"),

@@ -21,7 +21,12 @@ def fewer_outcomes(monkeypatch):
 
 def test_the_predicted_narrowing_is_what_refitting_gives():
     found = against_refits(
-        simulated_ladder(checkpoints=1, noise=0.003), 4, 120, errors=4, candidates=CANDIDATES[1:], **HERO
+        simulated_ladder(checkpoints=1, noise=0.003),
+        4,
+        120,
+        errors=4,
+        candidates=CANDIDATES[1:],
+        **HERO,
     )
     assert found["agrees"].all() and (found["refitted"] > 0.2).all()
 
@@ -30,8 +35,13 @@ def test_a_new_rung_beyond_the_ladder_measures_what_a_forecast_says(marin_fit):
     outlook = bf.forecast(marin_fit, params="3B", total_tokens="2.4T", every_tokens="1.2T")
     (part,) = marin_fit.predict(outlook.hero, 4000)
     part = replace(part, points=part.points[1:])
-    outcomes, expected = np.exp(rung_outcomes(part, np.random.default_rng(0))), outlook.draws["loss"].values[:, 1]
-    assert outcomes.mean() == pytest.approx(expected.mean(), abs=5 * expected.std() * np.sqrt(2 / 4000))
+    outcomes, expected = (
+        np.exp(rung_outcomes(part, np.random.default_rng(0))),
+        outlook.draws["loss"].values[:, 1],
+    )
+    assert outcomes.mean() == pytest.approx(
+        expected.mean(), abs=5 * expected.std() * np.sqrt(2 / 4000)
+    )
     assert outcomes.std() == pytest.approx(expected.std(), rel=0.1)
 
 
@@ -41,7 +51,9 @@ def test_candidates_stay_within_the_budget_and_are_ranked_per_flop(compute_only_
     assert table["total_flops"].max() == pytest.approx(2e21) and table["params"].isna().all()
     assert table["narrowing_per_flop"].is_monotonic_decreasing
     by_cost = table.sort_values("total_flops")
-    assert by_cost["narrowing"].is_monotonic_increasing and by_cost["width_90"].is_monotonic_decreasing
+    assert (
+        by_cost["narrowing"].is_monotonic_increasing and by_cost["width_90"].is_monotonic_decreasing
+    )
     assert f"{table['narrowing'][table['narrowing'] >= 0.01].iloc[0]:.0%}" in repr(result)
 
 
@@ -52,9 +64,14 @@ def test_a_hero_of_another_ratio_calls_for_a_rung_of_that_ratio():
 
 
 def test_own_candidates_over_the_budget_are_left_out_by_name(grid_fit):
-    result = bf.next_rung(grid_fit, candidates=CANDIDATES, budget=2e21, params="10B", total_tokens="200B")
+    result = bf.next_rung(
+        grid_fit, candidates=CANDIDATES, budget=2e21, params="10B", total_tokens="200B"
+    )
     narrowing = result.table.set_index("run")["narrowing"]
-    assert set(narrowing.index) == {"again", "next"} and abs(narrowing["again"]) < 0.03 < narrowing["next"]
+    assert (
+        set(narrowing.index) == {"again", "next"}
+        and abs(narrowing["again"]) < 0.03 < narrowing["next"]
+    )
     assert "over_budget" in codes(result.assumptions)
 
 
@@ -74,7 +91,9 @@ def test_a_useless_candidate_is_not_recommended(grid_fit):
 def test_a_rung_that_repeats_data_is_worth_more_to_a_hero_that_does(grid):
     candidates = pd.DataFrame({"run": ["fresh", "repeated"], "unique_tokens": [1e12, 2e9]})
     candidates = candidates.assign(params=1.35e9, total_tokens=4e10)
-    table = bf.next_rung(quick_fit(grid), candidates=candidates, params="3B", total_tokens="90B", epochs=20).table
+    table = bf.next_rung(
+        quick_fit(grid), candidates=candidates, params="3B", total_tokens="90B", epochs=20
+    ).table
     narrowing = table.set_index("run")["narrowing"]
     assert 0.3 < narrowing["repeated"] < 0.9 and abs(narrowing["fresh"]) < 0.1
 

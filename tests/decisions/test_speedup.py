@@ -6,7 +6,13 @@ import pandas as pd
 import pytest
 
 import bayes_forecast as bf
-from bayes_forecast.decisions.recipes import joint_model, merge, read_recipes, recipe_names, with_likeness_shown
+from bayes_forecast.decisions.recipes import (
+    joint_model,
+    merge,
+    read_recipes,
+    recipe_names,
+    with_likeness_shown,
+)
 from bayes_forecast.decisions.speedup import Trend
 from bayes_forecast.model.error_models import Predictive
 from bayes_forecast.model.features import Points
@@ -22,7 +28,9 @@ def recipe(speedup, seed=0, **design):
     """The true law, on that many times the compute."""
     table = simulated_ladder(**{"checkpoints": 1, **design})
     loss = true_loss(table["params"] * speedup**0.5, table["tokens"] * speedup**0.5)
-    return table.assign(loss=loss * np.exp(0.001 * np.random.default_rng(seed).standard_normal(len(table))))
+    return table.assign(
+        loss=loss * np.exp(0.001 * np.random.default_rng(seed).standard_normal(len(table)))
+    )
 
 
 def test_each_ladder_keeps_its_prior_and_they_are_tied_as_documented():
@@ -32,13 +40,19 @@ def test_each_ladder_keeps_its_prior_and_they_are_tied_as_documented():
     covariance = pd.DataFrame(joint.factor @ joint.factor.T, list(joint.kinds), list(joint.kinds))
     own = [f"{name}[2]" if name in model.law.parameters else name for name in single.kinds]
     assert np.allclose(covariance.loc[own, own], single.factor @ single.factor.T)
-    for name, expected in {"floor_share": 1, "alpha": Likeness().parameters, "amplitude": 0}.items():
+    for name, expected in {
+        "floor_share": 1,
+        "alpha": Likeness().parameters,
+        "amplitude": 0,
+    }.items():
         across, within = covariance.loc[f"{name}[0]", [f"{name}[1]", f"{name}[0]"]]
         assert across / within == pytest.approx(expected, abs=1e-9)
 
 
 def test_every_pair_of_three_recipes_gets_its_true_speedup():
-    result = bf.speedup({"old": recipe(1), "fast": recipe(1.5, 1), "slow": recipe(0.8, 2)}, total_flops="1e22")
+    result = bf.speedup(
+        {"old": recipe(1), "fast": recipe(1.5, 1), "slow": recipe(0.8, 2)}, total_flops="1e22"
+    )
     truth = [1.5, 0.8, 0.8 / 1.5] * 2
     table = result.table
     assert list(table["scale"]) == ["ladder"] * 3 + ["hero"] * 3
@@ -61,7 +75,7 @@ def test_a_ladder_that_the_joint_law_cannot_follow_is_a_problem():
 
 
 def test_one_runs_luck_is_no_part_of_a_trend(marin_fit):
-    (member,) = marin_fit.members
+    (member,) = marin_fit.components
     end = member.model.data.points[-1:]
     twins = Points.join([end, replace(end, run=np.array(["twin"], dtype=object))])
     parts = [kind(member.model, member.draws(500), twins) for kind in (Trend, Predictive)]
@@ -71,7 +85,9 @@ def test_one_runs_luck_is_no_part_of_a_trend(marin_fit):
 
 def test_an_unfinished_ladder_is_compared_at_its_end():
     new = recipe(1.3, 1, checkpoints=10)
-    result = bf.speedup([recipe(1, checkpoints=10), new[new["tokens"] < 0.65 * new["total_tokens"]]], draws=300)
+    result = bf.speedup(
+        [recipe(1, checkpoints=10), new[new["tokens"] < 0.65 * new["total_tokens"]]], draws=300
+    )
     (row,) = result.table.itertuples()
     assert row.lower_90 < 1.3 < row.upper_90 and row.probability_better > 0.95
     assert "no_hero" in codes(result.assumptions)
@@ -96,21 +112,39 @@ def test_intervals_hold_the_truth_and_beat_two_separate_fits():
 def test_one_table_of_many_recipes_is_ranked_and_twins_are_tied(cli, tmp_path):
     table = many_recipes([1, 2, 2, 1.4, 0.7], noise=0).rename(columns={"recipe": "optimizer"})
     table.to_csv(tmp_path / "runs.csv", index=False)
-    words = ["--by", "optimizer", "--baseline", "r04", "--total-flops", "1e21", "--out", tmp_path, "--json"]
+    words = [
+        "--by",
+        "optimizer",
+        "--baseline",
+        "r04",
+        "--total-flops",
+        "1e21",
+        "--out",
+        tmp_path,
+        "--json",
+    ]
     answer = json.loads(cli("speedup", tmp_path / "runs.csv", *words)[1])
     ranking = pd.read_csv(tmp_path / "speedup_ranking.csv").set_index("recipe")
     assert ranking["rank"].to_dict() == {"r01": 1, "r02": 1, "r03": 3, "r00": 4, "r04": 5}
     assert ranking["probability_best"].tolist() == pytest.approx([0.5, 0.5, 0, 0, 0], abs=0.08)
     size = (1e21 / 6 / 30) ** 0.5
-    assert ranking.at["r00", "lower_90"] < true_loss(size, 30 * size) < ranking.at["r00", "upper_90"]
-    assert (answer["speedups"][0]["baseline"], len(answer["speedups"]), answer["sampler_ok"]) == ("r04", 20, True)
+    assert (
+        ranking.at["r00", "lower_90"] < true_loss(size, 30 * size) < ranking.at["r00", "upper_90"]
+    )
+    assert (answer["speedups"][0]["baseline"], len(answer["speedups"]), answer["sampler_ok"]) == (
+        "r04",
+        20,
+        True,
+    )
 
 
 @pytest.mark.parametrize("fade", [0.0, 0.8])
 def test_many_recipes_show_whether_their_gains_fade(fade):
     table = many_recipes([1] * 8, noise=3e-4)
     gain = np.repeat(np.linspace(-0.01, 0.01, 8), 9) * (table["tokens"] / 9e9) ** -fade
-    ladders = read_recipes(table.assign(loss=table["loss"] * np.exp(gain)), None, None, None, False, (), False)
+    ladders = read_recipes(
+        table.assign(loss=table["loss"] * np.exp(gain)), None, None, None, False, (), False
+    )
     likeness = with_likeness_shown(joint_model(bf.load_model(), ladders, merge(ladders))).likeness
     assert likeness.fade == pytest.approx(fade, abs=0.25)
 
@@ -124,7 +158,9 @@ def test_recipes_are_compared_on_a_hero_of_any_plan(unsampled):
     )
     assert (planned["median"] > 1.03 * plain["median"]).all()
     # No rung shows how each recipe takes to repeats, so the better one is less sure to stay ahead.
-    assert 0.55 < planned.at["recipe 2", "probability_best"] < plain.at["recipe 2", "probability_best"]
+    assert (
+        0.55 < planned.at["recipe 2", "probability_best"] < plain.at["recipe 2", "probability_best"]
+    )
 
 
 def test_a_rung_that_is_off_trend_is_named_and_can_be_excluded(unsampled):
@@ -133,12 +169,16 @@ def test_a_rung_that_is_off_trend_is_named_and_can_be_excluded(unsampled):
     ladders = {"old": recipe(1), "new": new}
     assert any("new/450M-20x" in found.remedy for found in problems(bf.speedup(ladders).findings))
     result = bf.speedup(ladders, exclude=["new/450M-20x"])
-    assert [len(ladder.plans) for ladder in result.ladders.values()] == [4, 3] and not problems(result.findings)
+    assert [len(ladder.plans) for ladder in result.ladders.values()] == [4, 3] and not problems(
+        result.findings
+    )
 
 
 def test_losses_in_another_unit_are_not_taken_for_a_speedup(unsampled):
     old = recipe(1)
-    assert "search_limit" in codes(bf.speedup([old, old.assign(loss=old["loss"] * 0.3)], draws=100).warnings)
+    assert "search_limit" in codes(
+        bf.speedup([old, old.assign(loss=old["loss"] * 0.3)], draws=100).warnings
+    )
 
 
 def test_recipes_are_named_by_what_tells_them_apart():
@@ -166,9 +206,16 @@ def test_bad_requests_are_refused(ladders, settings, code):
 
 
 def test_the_rungs_of_large_ladders_are_not_averaged_across_recipes():
-    table = simulated_ladder(np.geomspace(5e7, 2e9, 25), np.geomspace(10, 300, 10), checkpoints=1, noise=0)
-    ladders = {"old": bf.read_ladder(table), "new": bf.read_ladder(table.assign(loss=0.97 * table["loss"]))}
+    table = simulated_ladder(
+        np.geomspace(5e7, 2e9, 25), np.geomspace(10, 300, 10), checkpoints=1, noise=0
+    )
+    ladders = {
+        "old": bf.read_ladder(table),
+        "new": bf.read_ladder(table.assign(loss=0.97 * table["loss"])),
+    }
     merged = merge(ladders)
     data = joint_model(bf.load_model(), ladders, merged).data
     assert len(data.rows) < len(merged.plans)
-    np.testing.assert_allclose(np.exp(data.log_loss), merged.checkpoints["loss"].to_numpy()[data.rows], rtol=0.002)
+    np.testing.assert_allclose(
+        np.exp(data.log_loss), merged.checkpoints["loss"].to_numpy()[data.rows], rtol=0.002
+    )

@@ -11,7 +11,9 @@ from tests.ladders import MARIN
 HERO = {"params": 1e10, "total_tokens": 2e11}
 
 
-@pytest.mark.parametrize(("column", "expected"), [("lower_90", 0.05), ("median", 0.5), ("upper_90", 0.95)])
+@pytest.mark.parametrize(
+    ("column", "expected"), [("lower_90", 0.05), ("median", 0.5), ("upper_90", 0.95)]
+)
 def test_the_probability_agrees_with_the_forecast(marin_forecast, column, expected):
     result = bf.target(marin_forecast.fit, loss=marin_forecast.final[column].item())
     assert result.final["probability"].item() == pytest.approx(expected, abs=1e-3)
@@ -34,12 +36,16 @@ def test_the_run_that_is_needed_has_the_probability_asked_for(request, name):
     plan = {"total_flops": 30 * fit.ladder.flops.max()}
     loss = bf.forecast(fit, **plan).final["median"].item()
     needed = bf.target(fit, loss=loss, probability=0.8, **plan).needed
-    assert list(needed["scaling"]) == (["both"] if name == "compute_only_fit" else ["both", "tokens"])
-    assert (needed["times_hero"] > 1).all() and np.allclose(needed["median"], plan["total_flops"], rtol=0.1)
+    assert list(needed["scaling"]) == (
+        ["both"] if name == "compute_only_fit" else ["both", "tokens"]
+    )
+    assert (needed["times_hero"] > 1).all() and np.allclose(
+        needed["median"], plan["total_flops"], rtol=0.1
+    )
     for _, row in needed[["params", "total_tokens", "total_flops"]].iterrows():
-        assert bf.target(fit, loss=loss, **row.dropna()).final["probability"].item() == pytest.approx(
-            0.8, abs=0.04
-        )  # five standard errors
+        assert bf.target(fit, loss=loss, **row.dropna()).final[
+            "probability"
+        ].item() == pytest.approx(0.8, abs=0.04)  # five standard errors
 
 
 def test_a_loss_below_the_floor_is_out_of_reach(grid_fit):
@@ -56,18 +62,30 @@ def test_so_is_one_just_below_a_pinned_floor(grid):
 
 def test_a_cap_on_data_puts_a_target_out_of_reach_of_a_longer_run(exact_fit):
     loss = 0.97 * bf.forecast(exact_fit, **HERO).final["median"].item()
-    free, capped = (bf.target(exact_fit, loss=loss, unique_tokens=cap, **HERO) for cap in (None, 2e10))
-    longer = [result.needed.set_index("scaling").at["tokens", "total_flops"] for result in (free, capped)]
-    assert np.isfinite(longer).tolist() == [True, False] and "data_capped" in codes(capped.assumptions)
+    free, capped = (
+        bf.target(exact_fit, loss=loss, unique_tokens=cap, **HERO) for cap in (None, 2e10)
+    )
+    longer = [
+        result.needed.set_index("scaling").at["tokens", "total_flops"] for result in (free, capped)
+    ]
+    assert np.isfinite(longer).tolist() == [True, False] and "data_capped" in codes(
+        capped.assumptions
+    )
 
 
 def test_dates_follow_the_pace(marin_forecast):
     result = bf.target(marin_forecast.fit, loss=2.3, tokens_per_day="100B", start_date="2026-01-01")
-    days = (pd.Timestamp(result.dates.at[0, "median"]) - pd.Timestamp("2026-01-01")) / pd.Timedelta(days=1)
-    assert days == pytest.approx(result.when.set_index("quantity").at["tokens", "median"] / 1e11, abs=0.01)
+    days = (pd.Timestamp(result.dates.at[0, "median"]) - pd.Timestamp("2026-01-01")) / pd.Timedelta(
+        days=1
+    )
+    assert days == pytest.approx(
+        result.when.set_index("quantity").at["tokens", "median"] / 1e11, abs=0.01
+    )
 
 
-def test_a_live_log_gives_the_tracked_answer_between_checkpoints(marin_forecast, cli, marin_folder, tmp_path):
+def test_a_live_log_gives_the_tracked_answer_between_checkpoints(
+    marin_forecast, cli, marin_folder, tmp_path
+):
     live = pd.read_csv(MARIN / "as_logged.csv").query("step < 200_000")
     tracking = bf.track(marin_forecast.fit, live)
     end = bf.target(marin_forecast.fit, loss=tracking.final["median"].item(), live=live)
@@ -76,11 +94,23 @@ def test_a_live_log_gives_the_tracked_answer_between_checkpoints(marin_forecast,
     # The plan has no checkpoint from 65% to its end.
     place = tracking.outlook.iloc[(tracking.outlook["progress"] - 0.8).abs().argmin()]
     live.to_csv(tmp_path / "live.csv", index=False)
-    words = ["--live", tmp_path / "live.csv", "--tokens-per-day", "100B", "--start-date", "2026-01-01", "--json"]
-    answer = json.loads(cli("target", marin_folder, "--loss", place["median"], *words, "--out", tmp_path)[1])
+    words = [
+        "--live",
+        tmp_path / "live.csv",
+        "--tokens-per-day",
+        "100B",
+        "--start-date",
+        "2026-01-01",
+        "--json",
+    ]
+    answer = json.loads(
+        cli("target", marin_folder, "--loss", place["median"], *words, "--out", tmp_path)[1]
+    )
     when = pd.DataFrame(answer["when"]).set_index("quantity")
     assert when.at["progress", "median"] == pytest.approx(place["progress"], abs=0.02)
-    days = (pd.Timestamp(answer["dates"][0]["median"]) - pd.Timestamp("2026-01-01")) / pd.Timedelta(days=1)
+    days = (pd.Timestamp(answer["dates"][0]["median"]) - pd.Timestamp("2026-01-01")) / pd.Timedelta(
+        days=1
+    )
     assert days == pytest.approx(when.at["tokens", "median"] / 1e11, abs=0.01)
 
 
@@ -98,11 +128,15 @@ def test_a_target_that_the_ladder_has_passed_is_questioned(grid_fit):
 
 def test_a_long_stretch_without_checkpoints_is_pointed_out(marin_forecast):
     assert "checkpoint_gap" in codes(bf.target(marin_forecast.fit, loss=2.05).warnings)
-    assert "checkpoint_gap" not in codes(bf.target(marin_forecast.fit, loss=2.05, every_tokens="1T").warnings)
+    assert "checkpoint_gap" not in codes(
+        bf.target(marin_forecast.fit, loss=2.05, every_tokens="1T").warnings
+    )
 
 
 def test_each_run_of_a_plan_has_its_own_answer(marin_fit):
-    plan = pd.DataFrame({"run": ["big", "small"], "params": [2e10, 4e9], "total_tokens": [1.6e13, 3e12]})
+    plan = pd.DataFrame(
+        {"run": ["big", "small"], "params": [2e10, 4e9], "total_tokens": [1.6e13, 3e12]}
+    )
     result = bf.target(marin_fit, plan, loss=2.15)
     big, small = result.final["probability"]
     assert big > 0.9 and small < 0.1 and set(result.needed["run"]) == {"big", "small"}

@@ -24,7 +24,9 @@ def usual_law(params, floor=1.3, exponent=0.215):
 def finals(loss=None, sizes=SIZES, **columns):
     loss = usual_law(sizes) if loss is None else loss
     runs = [f"r{index}" for index in range(len(sizes))]
-    return pd.DataFrame({"run": runs, "params": sizes, "total_tokens": 20 * sizes, "loss": loss} | columns)
+    return pd.DataFrame(
+        {"run": runs, "params": sizes, "total_tokens": 20 * sizes, "loss": loss} | columns
+    )
 
 
 def scaled(table, where, factor):

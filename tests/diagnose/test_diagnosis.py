@@ -31,7 +31,7 @@ def codes(diagnosis, level):
 
 
 def with_member(fit, **changes):
-    return replace(fit, members=(replace(fit.members[0], **changes),))
+    return replace(fit, components=(replace(fit.main, **changes),))
 
 
 def test_marin_passes_with_its_exponents_in_doubt(diagnosis):
@@ -45,7 +45,9 @@ def test_marin_passes_with_its_exponents_in_doubt(diagnosis):
 
 
 def test_the_final_loss_is_the_forecasts(diagnosis, marin_forecast):
-    pd.testing.assert_frame_equal(diagnosis.final, marin_forecast.final[diagnosis.final.columns], rtol=0.005)
+    pd.testing.assert_frame_equal(
+        diagnosis.final, marin_forecast.final[diagnosis.final.columns], rtol=0.005
+    )
 
 
 def test_a_higher_floor_gives_a_higher_final_loss(diagnosis):
@@ -59,9 +61,13 @@ def test_reweighting_agrees_with_a_fit_under_weaker_priors():
     kinds, weaker = kinds_of(variant), {}
     for name, prior in variant.priors.items():
         ends = unbound(kinds[name], np.array(prior.range))
-        weaker[name] = tuple(bound(kinds[name], ends.mean() + (ends - ends.mean()) / np.sqrt(0.8), np))
+        weaker[name] = tuple(
+            bound(kinds[name], ends.mean() + (ends - ends.mean()) / np.sqrt(0.8), np)
+        )
     fits = [bf.fit(ladder, priors=priors, draws=6000) for priors in (None, weaker)]
-    reweighted, refitted = (bf.diagnose(fit, **SMALL_HERO).by_prior_strength["median"] for fit in fits)
+    reweighted, refitted = (
+        bf.diagnose(fit, **SMALL_HERO).by_prior_strength["median"] for fit in fits
+    )
     assert refitted[1] - reweighted[1] > 0.002
     assert reweighted[0] - reweighted[1] == pytest.approx(refitted[1] - reweighted[1], rel=0.5)
 
@@ -70,9 +76,13 @@ def test_the_variance_is_shared_out_whole(diagnosis, marin_forecast):
     shares, draws = diagnosis.variance_percent, np.log(marin_forecast.draws.isel(checkpoint=-1))
     assert sum(shares.values()) == pytest.approx(100)
     (view,) = marin_forecast.fit.predict(marin_forecast.hero, 4000)
-    assert shares["parameters"] == pytest.approx(100 * view.mean[:, -1].var() / draws["loss"].var().item(), abs=5)
+    assert shares["parameters"] == pytest.approx(
+        100 * view.mean[:, -1].var() / draws["loss"].var().item(), abs=5
+    )
     unseen = (
-        100 * view.variances()["unseen"][:, -1].mean() / (view.mean[:, -1].var() + (view.spread[:, -1] ** 2).mean())
+        100
+        * view.variances()["unseen"][:, -1].mean()
+        / (view.mean[:, -1].var() + (view.spread[:, -1] ** 2).mean())
     )
     assert shares["unseen"] == pytest.approx(unseen, abs=1)
     assert min(shares["law"], shares["unseen"]) > shares["noise"] > 0
@@ -86,8 +96,11 @@ def test_the_textbook_model_is_told_that_its_rows_are_not_independent(textbook_f
 
 
 def test_a_light_variants_misfit_does_not_condemn_a_combination(marin_fit, textbook_fit):
-    members = (*marin_fit.members, *textbook_fit.members)
-    light, heavy = (bf.diagnose(replace(marin_fit, members=members, weights=(1 - each, each))) for each in (0.1, 0.4))
+    members = (*marin_fit.components, *textbook_fit.components)
+    light, heavy = (
+        bf.diagnose(replace(marin_fit, components=members, weights=(1 - each, each)))
+        for each in (0.1, 0.4)
+    )
     assert (light.ok, heavy.ok) == (True, False)
     assert "errors_correlated" in codes(light, "note")
 
@@ -104,7 +117,9 @@ def test_an_exponent_that_the_ladder_left_alone_is_named():
 
 
 def test_a_forecast_that_hangs_on_the_floor_or_the_priors_says_so():
-    loose = bf.diagnose(quick_fit(finals()[:2], priors={"floor_share": (0.05, 0.9)}), total_flops=1e22)
+    loose = bf.diagnose(
+        quick_fit(finals()[:2], priors={"floor_share": (0.05, 0.9)}), total_flops=1e22
+    )
     assert "floor_matters" in codes(loose, "note")
     bent = quick_fit(finals(usual_law(SIZES, 2.2, 0.45)), "classic")
     assert "priors_matter" in codes(bf.diagnose(bent, params="300B", total_tokens="6T"), "note")
@@ -112,11 +127,13 @@ def test_a_forecast_that_hangs_on_the_floor_or_the_priors_says_so():
 
 def test_a_bad_sampler_is_never_a_pass(marin_fit):
     assert "sampler_failed" in codes(bf.diagnose(bf.fit(LADDER, draws=20)), "problem")
-    stats = marin_fit.members[0].sample_stats
-    stuck = bf.diagnose(with_member(marin_fit, sample_stats={**stats, "energy": np.sort(stats["energy"])}))
+    stats = marin_fit.main.sample_stats
+    stuck = bf.diagnose(
+        with_member(marin_fit, sample_stats={**stats, "energy": np.sort(stats["energy"])})
+    )
     assert "low_bfmi" in codes(stuck, "problem")
     assert not stuck.to_dict()["sampler_ok"]
-    thin_tails = with_member(marin_fit, health=replace(marin_fit.members[0].health, ess_tail=150))
+    thin_tails = with_member(marin_fit, health=replace(marin_fit.main.health, ess_tail=150))
     assert "low_tail_ess" in codes(bf.diagnose(thin_tails), "note")
 
 
@@ -161,12 +178,18 @@ def test_the_command_writes_its_files_and_keeps_names_as_text(cli, tmp_path):
     table.loc[table["run"] == "d768", "loss"] *= 1.15
     table.replace({"run": {"d768": f"={name}"}}).to_csv(tmp_path / "ladder.csv", index=False)
     (tmp_path / "$m_$.toml").write_text(cli("models", "default")[1])
-    status, out, _ = cli("diagnose", tmp_path / "ladder.csv", "--model", tmp_path / "$m_$.toml", "--out", tmp_path)
+    status, out, _ = cli(
+        "diagnose", tmp_path / "ladder.csv", "--model", tmp_path / "$m_$.toml", "--out", tmp_path
+    )
     assert status == 0
     assert name in out.splitlines()[0]
     assert name not in (tmp_path / "diagnosis.html").read_text()
     assert f"\n'={name}," in (tmp_path / "rungs.csv").read_text()
-    assert {path.name for path in tmp_path.glob("*.png")} == {"diagnosis.png", "ranks.png", "energy.png"}
+    assert {path.name for path in tmp_path.glob("*.png")} == {
+        "diagnosis.png",
+        "ranks.png",
+        "energy.png",
+    }
     assert list(pd.read_csv(tmp_path / "rungs.csv")) == ["run", "residual", "sigmas", "off_trend"]
     assert "--overwrite" in cli("diagnose", tmp_path / "ladder.csv", "--out", tmp_path)[2]
 

@@ -25,7 +25,9 @@ def test_priors_that_rule_out_the_ladder_are_a_problem():
 
 
 def test_draws_without_a_loss_are_counted():
-    bf.register_law("level", lambda p, x, xp: p.level + 0 * x.progress, parameters={"level": "real"})
+    bf.register_law(
+        "level", lambda p, x, xp: p.level + 0 * x.progress, parameters={"level": "real"}
+    )
     prior = bf.prior_predictive(LADDER, model=bf.load_model().with_law("level", {"level": (0, 2)}))
     assert prior.draws.sizes["draw"] == pytest.approx(1900, abs=40)
     assert prior.findings[-1].code == "prior_draws_dropped"
@@ -41,7 +43,18 @@ def test_the_command_follows_a_changed_prior(cli, tmp_path, marin_folder):
     usual = json.loads(cli("prior", LADDER, "--params", "23B", "--json")[1])
     status, _, _ = cli("prior", LADDER, "--params", "23B", "--floor", "2.2", "--out", tmp_path)
     assert status == 0
-    assert set(usual) >= {"metric", "model", "seed", "final", "checkpoints", "findings", "assumptions", "files"}
-    assert usual["final"][0]["median"] < 2.2 < pd.read_csv(tmp_path / "prior.csv")["median"].iloc[-1]
+    assert set(usual) >= {
+        "metric",
+        "model",
+        "seed",
+        "final",
+        "checkpoints",
+        "findings",
+        "assumptions",
+        "files",
+    }
+    assert (
+        usual["final"][0]["median"] < 2.2 < pd.read_csv(tmp_path / "prior.csv")["median"].iloc[-1]
+    )
     assert (tmp_path / "prior.png").exists()
     assert cli.refusal("prior", marin_folder) == "needs_ladder"

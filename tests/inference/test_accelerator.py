@@ -31,16 +31,20 @@ def raced(tmp_path_factory):
 @pytest.fixture
 def fallback(monkeypatch, marin_fit):
     """The calls that reach the reference path, which here takes the accelerator's model to spare a compilation."""
-    model, calls = marin_fit.members[0].model, []
+    model, calls = marin_fit.main.model, []
     compiled = _fast.compiled(model, fit_laplace(model))
-    monkeypatch.setattr(sampling, "reference", lambda *arguments: calls.append(arguments) or compiled)
+    monkeypatch.setattr(
+        sampling, "reference", lambda *arguments: calls.append(arguments) or compiled
+    )
     sampling._warn_once.cache_clear()
     return calls
 
 
 def start(folder, code=CODE, **variables):
     environment = os.environ | {"BAYES_FORECAST_CACHE": str(folder)} | variables
-    return subprocess.Popen([sys.executable, "-c", code], env=environment, stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        [sys.executable, "-c", code], env=environment, stdout=subprocess.PIPE, text=True
+    )
 
 
 def finish(process):
@@ -57,8 +61,13 @@ def test_a_later_process_reuses_the_machine_code_and_gets_the_same_draws(raced):
 
 
 def test_the_draws_are_the_same_whatever_pytensor_has_cached(tmp_path):
-    code, flags = CODE.replace("compute", "default").replace("gamma", "alpha"), f"base_compiledir={tmp_path}"
-    cold, warm = (finish(start(tmp_path / name, code, PYTENSOR_FLAGS=flags)) for name in ("cold", "warm"))
+    code, flags = (
+        CODE.replace("compute", "default").replace("gamma", "alpha"),
+        f"base_compiledir={tmp_path}",
+    )
+    cold, warm = (
+        finish(start(tmp_path / name, code, PYTENSOR_FLAGS=flags)) for name in ("cold", "warm")
+    )
     assert cold == warm and warm[1]
 
 
@@ -82,9 +91,14 @@ def test_a_cache_that_cannot_be_written_only_costs_time(raced, tmp_path):
 
 
 def test_the_compiled_gradient_is_that_of_the_density(marin_fit):
-    model, size = marin_fit.members[0].model, len(marin_fit.members[0].model.prior.centre)
-    density, z = _fast.density_of(model, np.zeros(size), np.eye(size)), 0.3 * np.sin(np.arange(size))
-    slopes = [(density(z + nudge)[0] - density(z - nudge)[0]) / 2e-6 for nudge in 1e-6 * np.eye(size)]
+    model, size = marin_fit.main.model, len(marin_fit.main.model.prior.centre)
+    density, z = (
+        _fast.density_of(model, np.zeros(size), np.eye(size)),
+        0.3 * np.sin(np.arange(size)),
+    )
+    slopes = [
+        (density(z + nudge)[0] - density(z - nudge)[0]) / 2e-6 for nudge in 1e-6 * np.eye(size)
+    ]
     np.testing.assert_allclose(density(z)[1], slopes, rtol=1e-4, atol=1e-4)
 
 
@@ -107,7 +121,9 @@ def disagreeing(monkeypatch):
 
 
 @pytest.mark.parametrize("fault", [untested, moved, disagreeing])
-def test_after_any_failure_the_reference_takes_over_with_one_warning(fault, fallback, monkeypatch, marin_fit):
+def test_after_any_failure_the_reference_takes_over_with_one_warning(
+    fault, fallback, monkeypatch, marin_fit
+):
     fault(monkeypatch)
     with pytest.warns(UserWarning) as caught:
         fits = [bf.fit(marin_fit.ladder, draws=20) for _ in range(2)]
@@ -126,7 +142,7 @@ def test_a_law_that_differs_between_numpy_and_pytensor_is_refused(marin_fit):
         return p.amplitude * xp.exp(-(0.05 if xp is np else 0.06) * x.log_tokens)
 
     bf.register_law("impure", impure, parameters={"amplitude": "positive"})
-    model = replace(marin_fit.members[0].model, variant=bf.load_model().with_law("impure"))
+    model = replace(marin_fit.main.model, variant=bf.load_model().with_law("impure"))
     with pytest.raises(bf.InputError) as refusal:
         sampling.reference(model, fit_laplace(model))
     assert refusal.value.code == "impure_law"

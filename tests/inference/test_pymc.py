@@ -21,7 +21,13 @@ LADDER = MARIN / "ladder.csv"
 
 @pytest.fixture(scope="module")
 def trace(marin_fit):
-    settings = {"chains": 2, "cores": 1, "tune": 400, "progressbar": False, "random_seed": DEFAULT_SEED}
+    settings = {
+        "chains": 2,
+        "cores": 1,
+        "tune": 400,
+        "progressbar": False,
+        "random_seed": DEFAULT_SEED,
+    }
     return pm.sample(600, model=marin_fit.to_pymc(), nuts_sampler="pymc", **settings)
 
 
@@ -32,7 +38,9 @@ def code_of(call, *arguments, **keywords):
 
 
 def with_posterior(trace, posterior):
-    return xr.DataTree.from_dict({"posterior": posterior, "observed_data": trace["observed_data"].dataset})
+    return xr.DataTree.from_dict(
+        {"posterior": posterior, "observed_data": trace["observed_data"].dataset}
+    )
 
 
 def test_pymcs_own_nuts_forecasts_as_the_accelerator_does(trace, marin_fit, marin_forecast):
@@ -40,7 +48,7 @@ def test_pymcs_own_nuts_forecasts_as_the_accelerator_does(trace, marin_fit, mari
     theirs, ours = bf.forecast(fit, MARIN / "hero.csv").final, marin_forecast.final
     # A 5% quantile of n draws has a standard error of 2.1 / sqrt(n) standard deviations.
     spread = (ours["upper_90"] - ours["lower_90"]).item() / 3.29
-    error = 2.1 * spread * np.sqrt(1 / fit.members[0].health.ess_bulk + 1 / 2000)
+    error = 2.1 * spread * np.sqrt(1 / fit.main.health.ess_bulk + 1 / 2000)
     for name in ("lower_90", "median", "upper_90"):
         assert theirs[name].item() == pytest.approx(ours[name].item(), abs=4.5 * error)
 
@@ -58,7 +66,10 @@ def test_draws_that_are_handed_back_track_and_save(trace, tmp_path):
 def test_draws_of_another_model_are_refused(trace, marin_fit):
     posterior = trace["posterior"].to_dataset()
     assert code_of(bf.from_pymc, trace, LADDER, exclude=["d768"]) == "other_data"
-    assert code_of(bf.from_pymc, with_posterior(trace, posterior.drop_vars("beta")), marin_fit) == "missing_draws"
+    assert (
+        code_of(bf.from_pymc, with_posterior(trace, posterior.drop_vars("beta")), marin_fit)
+        == "missing_draws"
+    )
     negative = with_posterior(trace, posterior.assign(alpha=-posterior["alpha"]))
     assert code_of(bf.from_pymc, negative, marin_fit) == "draws_out_of_bounds"
     assert code_of(bf.from_pymc, {"alpha": [0.2]}, marin_fit) == "not_a_trace"
@@ -67,34 +78,50 @@ def test_draws_of_another_model_are_refused(trace, marin_fit):
 
 def test_chains_that_disagree_are_not_taken_on_trust(trace, marin_fit):
     posterior = trace["posterior"].to_dataset()
-    apart = with_posterior(trace, posterior.assign(alpha=posterior["alpha"] * (1 + posterior["chain"])))
+    apart = with_posterior(
+        trace, posterior.assign(alpha=posterior["alpha"] * (1 + posterior["chain"]))
+    )
     with pytest.warns(bf.ForecastWarning) as caught:
         bf.from_pymc(apart, marin_fit)
     assert [each.message.code for each in caught] == ["sampler_failed"]
 
 
 def test_the_log_likelihood_is_the_multivariate_normal(trace, marin_fit):
-    few, model = trace.isel(chain=[0], draw=[0, 1]), marin_fit.members[0].model
-    found = pm.compute_log_likelihood(few, model=marin_fit.to_pymc(), progressbar=False, compile_kwargs=QUICK)
+    few, model = trace.isel(chain=[0], draw=[0, 1]), marin_fit.main.model
+    found = pm.compute_log_likelihood(
+        few, model=marin_fit.to_pymc(), progressbar=False, compile_kwargs=QUICK
+    )
     draws = {name: few["posterior"][name].values[0, :1] for name in model.prior.kinds}
-    expected = stats.multivariate_normal.logpdf(model.residuals(draws)[0], cov=model.errors.covariance(draws))
+    expected = stats.multivariate_normal.logpdf(
+        model.residuals(draws)[0], cov=model.errors.covariance(draws)
+    )
     assert found["log_likelihood"]["log_loss"].values[0, 0] == pytest.approx(expected, rel=1e-6)
 
 
-@pytest.mark.parametrize("settings", [{}, {"priors": {"alpha": 0.2}, "floor": 1.5}], ids=["free", "pinned"])
+@pytest.mark.parametrize(
+    "settings", [{}, {"priors": {"alpha": 0.2}, "floor": 1.5}], ids=["free", "pinned"]
+)
 def test_the_prior_predictive_is_that_of_the_variant(settings):
     built, count = bf.build_model(LADDER, model="classic", **settings), 500
-    drawn = pm.sample_prior_predictive(count, model=built, random_seed=DEFAULT_SEED, compile_kwargs=QUICK)
+    drawn = pm.sample_prior_predictive(
+        count, model=built, random_seed=DEFAULT_SEED, compile_kwargs=QUICK
+    )
     prior = joint_prior(
-        bf.load_model("classic").with_priors(**settings), bf.read_ladder(LADDER).to_table()["loss"].min()
+        bf.load_model("classic").with_priors(**settings),
+        bf.read_ladder(LADDER).to_table()["loss"].min(),
     )
     assert {variable.name for variable in built.free_RVs} == set(prior.free)
     free = np.isin(list(prior.kinds), prior.free)
-    normal = np.array([unbound(prior.kinds[name], drawn["prior"][name].values[0]) for name in prior.free])
-    white = np.linalg.solve(
-        np.linalg.cholesky(prior.factor[free] @ prior.factor[free].T), (normal.T - prior.centre[free]).T
+    normal = np.array(
+        [unbound(prior.kinds[name], drawn["prior"][name].values[0]) for name in prior.free]
     )
-    np.testing.assert_allclose(white @ white.T / count, np.eye(free.sum()), atol=5 * np.sqrt(2 / count))
+    white = np.linalg.solve(
+        np.linalg.cholesky(prior.factor[free] @ prior.factor[free].T),
+        (normal.T - prior.centre[free]).T,
+    )
+    np.testing.assert_allclose(
+        white @ white.T / count, np.eye(free.sum()), atol=5 * np.sqrt(2 / count)
+    )
     errors = (drawn["prior_predictive"]["log_loss"] - drawn["prior"]["law"]).values[0]
     assert errors.shape == (count, 48)
     assert np.corrcoef(errors[:, -2:].T)[0, 1] > 0.5  # neighbours of one run miss the law together
@@ -111,8 +138,12 @@ def test_a_gamma_prior_is_sampled_through_pymc_and_kept(tmp_path):
     fit = bf.fit(LADDER, model="compute", priors={"surprise": pm.Gamma.dist(alpha=4, beta=1000)})
     draws = fit.posterior["surprise"]
     for level in (0.05, 0.5, 0.95):
-        error = np.sqrt(level * (1 - level) / float(az.ess(draws.values, method="quantile", prob=level)))
-        assert float((draws < stats.gamma.ppf(level, 4, scale=1e-3)).mean()) == pytest.approx(level, abs=4.5 * error)
+        error = np.sqrt(
+            level * (1 - level) / float(az.ess(draws.values, method="quantile", prob=level))
+        )
+        assert float((draws < stats.gamma.ppf(level, 4, scale=1e-3)).mean()) == pytest.approx(
+            level, abs=4.5 * error
+        )
     forecast = bf.forecast(fit, MARIN / "hero.csv")
     bf.save(forecast.fit, tmp_path / "fit.nc")
     loaded = bf.load(tmp_path / "fit.nc")
@@ -136,25 +167,44 @@ def test_a_distribution_is_stored_by_its_own_name(name, parameters):
 
 
 def test_any_other_is_stored_by_its_density():
-    variant = bf.load_model().with_priors({"alpha": pm.Truncated.dist(pm.Gamma.dist(2, 10), upper=0.3)})
-    expected = stats.gamma.ppf(np.array([0.05, 0.95]) * stats.gamma.cdf(0.3, 2, scale=0.1), 2, scale=0.1)
+    variant = bf.load_model().with_priors(
+        {"alpha": pm.Truncated.dist(pm.Gamma.dist(2, 10), upper=0.3)}
+    )
+    expected = stats.gamma.ppf(
+        np.array([0.05, 0.95]) * stats.gamma.cdf(0.3, 2, scale=0.1), 2, scale=0.1
+    )
     np.testing.assert_allclose(joint_prior(variant, 2.0).ends("alpha"), expected, rtol=0.02)
     assert not any("alpha" in pair.between for pair in variant.correlations)
 
 
 def test_a_variant_file_names_a_distribution_and_a_range_for_the_floor(tmp_path):
-    text = model_path("textbook").read_text().replace('law = "chinchilla"', 'law = "chinchilla"\nfloor = [1.2, 1.8]')
+    text = (
+        model_path("textbook")
+        .read_text()
+        .replace('law = "chinchilla"', 'law = "chinchilla"\nfloor = [1.2, 1.8]')
+    )
     normal = 'distribution = "Normal"\nparameters = { mu = 0.1, sigma = 0.1 }'
     (tmp_path / "mine.toml").write_text(text.replace("range = [0.1, 1.0]", normal, 1))
     prior = joint_prior(bf.load_model(tmp_path / "mine.toml"), 2.0)
     np.testing.assert_allclose(2.0 * prior.ends("floor_share"), [1.2, 1.8])
-    np.testing.assert_allclose(prior.ends("alpha"), stats.truncnorm.ppf([0.05, 0.95], -1, 99, 0.1, 0.1), rtol=0.03)
-    assert bf.build_model(LADDER, model=tmp_path / "mine.toml")["alpha"].owner.op.name == "truncated_normal"
+    np.testing.assert_allclose(
+        prior.ends("alpha"), stats.truncnorm.ppf([0.05, 0.95], -1, 99, 0.1, 0.1), rtol=0.03
+    )
+    assert (
+        bf.build_model(LADDER, model=tmp_path / "mine.toml")["alpha"].owner.op.name
+        == "truncated_normal"
+    )
 
 
 @pytest.mark.parametrize(
     "prior",
-    [pm.Poisson.dist(3), pm.Flat.dist(), 2 * pm.Gamma.dist(2, 3), pm.Normal.dist(-5, 1), pm.Gamma.dist([2, 3], 3)],
+    [
+        pm.Poisson.dist(3),
+        pm.Flat.dist(),
+        2 * pm.Gamma.dist(2, 3),
+        pm.Normal.dist(-5, 1),
+        pm.Gamma.dist([2, 3], 3),
+    ],
     ids=["discrete", "improper", "expression", "negative", "vector"],
 )
 def test_a_distribution_that_cannot_serve_is_refused(prior):
@@ -166,10 +216,17 @@ def test_the_printed_law_is_the_fitted_one(model, marin_fit):
     from bayes_forecast.model.fitted_law import fitted_law
     from bayes_forecast.model.ladder_model import LadderModel
 
-    fitted = LadderModel(bf.load_model(model), marin_fit.members[0].model.data)
-    draws, points, scaling = fitted.prior.draw(1, np.random.default_rng(0)), fitted.data.points, fitted.data.scaling
+    fitted = LadderModel(bf.load_model(model), marin_fit.main.model.data)
+    draws, points, scaling = (
+        fitted.prior.draw(1, np.random.default_rng(0)),
+        fitted.data.points,
+        fitted.data.scaling,
+    )
     points = points[points.progress == 1]
-    size, tokens = np.exp(points.log_size + scaling.log_size), np.exp(points.log_tokens + scaling.log_length)
+    size, tokens = (
+        np.exp(points.log_size + scaling.log_size),
+        np.exp(points.log_tokens + scaling.log_length),
+    )
     law = fitted_law(fitted, draws)
     names = law.table["median"].to_dict() | {"N": size, "D": tokens, "C": 6 * size * tokens}
     printed = eval(law.formula.removeprefix("L = ").replace("^", "**"), names)

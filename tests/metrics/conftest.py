@@ -11,7 +11,9 @@ def domains():
     """The Marin ladder as three metrics, of which the first two err alike."""
     ladder = pd.read_csv(MARIN / "ladder.csv")
     loss, rung = ladder.pop("loss"), ladder["run"].factorize()[0]
-    return ladder.assign(loss_web=loss, loss_code=0.6 * loss, loss_books=1.1 * loss * np.exp(0.01 * (-1.0) ** rung))
+    return ladder.assign(
+        loss_web=loss, loss_code=0.6 * loss, loss_books=1.1 * loss * np.exp(0.01 * (-1.0) ** rung)
+    )
 
 
 @pytest.fixture(scope="session")

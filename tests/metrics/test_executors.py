@@ -33,14 +33,17 @@ def cluster():
         "dashboard_address": None,
         "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0", "dashboard": False},
     }
-    with LocalCluster(n_workers=1, threads_per_worker=2, **settings) as local, Client(local) as client:
+    with (
+        LocalCluster(n_workers=1, threads_per_worker=2, **settings) as local,
+        Client(local) as client,
+    ):
         yield client.get_executor()
 
 
 def assert_same_draws(here, there):
     for name, fit in there.fits.items():
-        for parameter, values in fit.members[0].samples.items():
-            np.testing.assert_array_equal(values, here[name].members[0].samples[parameter])
+        for parameter, values in fit.main.samples.items():
+            np.testing.assert_array_equal(values, here[name].main.samples[parameter])
 
 
 def test_a_dask_cluster_gives_the_same_fits(cluster, domains, fitted):
@@ -51,7 +54,10 @@ def test_a_dask_cluster_gives_the_same_fits(cluster, domains, fitted):
 
 def test_a_fit_that_fails_on_the_cluster_leaves_the_others(cluster, domains):
     there = bf.fit_metrics(domains, floor=1.6, draws=50, executor=cluster)
-    assert list(there.fits) == ["loss_web", "loss_books"] and there.failures["loss_code"].code == "floor_too_high"
+    assert (
+        list(there.fits) == ["loss_web", "loss_books"]
+        and there.failures["loss_code"].code == "floor_too_high"
+    )
 
 
 def test_a_users_own_law_travels_with_its_job(cluster, domains, tmp_path):

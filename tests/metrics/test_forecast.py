@@ -13,16 +13,26 @@ NAMES = ["loss_web", "loss_code", "loss_books"]
 
 
 def test_each_metric_is_forecast_as_it_would_be_alone(domains, forecasts):
-    alone = bf.forecast(bf.fit(domains, metric="loss_code"), MARIN / "hero.csv", every_steps=10_000).table
+    alone = bf.forecast(
+        bf.fit(domains, metric="loss_code"), MARIN / "hero.csv", every_steps=10_000
+    ).table
     table = forecasts.table
     assert list(table) == ["metric", *alone] and list(table["metric"].unique()) == [*NAMES, "mean"]
-    assert table[table["metric"] == "loss_code"].drop(columns="metric").reset_index(drop=True).equals(alone)
+    assert (
+        table[table["metric"] == "loss_code"]
+        .drop(columns="metric")
+        .reset_index(drop=True)
+        .equals(alone)
+    )
 
 
 @pytest.mark.parametrize("rho", [0.0, 0.6, 1.0])
 def test_the_mean_of_gaussians_has_the_width_that_their_correlation_gives(rho):
     draws = np.random.default_rng(0).standard_normal((200_000, 1))
-    tables = {"a": pd.DataFrame(summarise(2 + 0.1 * draws)), "b": pd.DataFrame(summarise(4 + 0.2 * draws))}
+    tables = {
+        "a": pd.DataFrame(summarise(2 + 0.1 * draws)),
+        "b": pd.DataFrame(summarise(4 + 0.2 * draws)),
+    }
     correlation = pd.DataFrame([[1, rho], [rho, 1]], index=list(tables), columns=list(tables))
     mean = with_mean(tables, correlation, seed=1).iloc[-1]
     assert mean["median"] == pytest.approx(3, abs=0.002)
@@ -35,18 +45,28 @@ def test_the_correlation_follows_the_ladder_without_trusting_four_rungs(forecast
     assert correlation["loss_code"] > 0.75 and correlation["loss_books"] > 0
 
 
-def test_one_file_holds_every_metric_and_serves_without_a_refit(cli, forecasts, folder, tmp_path, monkeypatch):
+def test_one_file_holds_every_metric_and_serves_without_a_refit(
+    cli, forecasts, folder, tmp_path, monkeypatch
+):
     monkeypatch.delattr("bayes_forecast.fitting.fit_variant")
     status, out, _ = cli("forecast", folder / "fit.nc", "--out", tmp_path / "again", "--json")
     assert status == 0 and json.loads(out)["metrics"] == NAMES
     assert (tmp_path / "again/forecast.csv").read_text() == (folder / "forecast.csv").read_text()
     bf.save(bf.load(folder), tmp_path / "copy.nc")
-    assert bf.forecast(bf.load(tmp_path / "copy.nc")["loss_web"]).table.equals(forecasts.forecasts["loss_web"].table)
+    assert bf.forecast(bf.load(tmp_path / "copy.nc")["loss_web"]).table.equals(
+        forecasts.forecasts["loss_web"].table
+    )
 
 
 def test_a_name_or_a_pattern_picks_from_the_saved_metrics(cli, folder):
-    assert json.loads(cli("forecast", folder, "--metric", "loss_code", "--json")[1])["metric"] == "loss_code"
-    assert json.loads(cli("forecast", folder, "--metric", "loss_*b*", "--json")[1])["metrics"] == NAMES[::2]
+    assert (
+        json.loads(cli("forecast", folder, "--metric", "loss_code", "--json")[1])["metric"]
+        == "loss_code"
+    )
+    assert (
+        json.loads(cli("forecast", folder, "--metric", "loss_*b*", "--json")[1])["metrics"]
+        == NAMES[::2]
+    )
     assert cli.refusal("diagnose", folder) == "several_metrics"
     assert cli.refusal("forecast", folder, "--metric", "loss_math") == "unknown_metric"
 
@@ -54,9 +74,22 @@ def test_a_name_or_a_pattern_picks_from_the_saved_metrics(cli, folder):
 def test_a_failed_fit_is_reported_and_the_others_are_kept(cli, domains, tmp_path):
     one_rung = domains["loss_web"].where(domains["run"] == domains["run"][0])
     domains.assign(loss_books=one_rung).to_csv(tmp_path / "ladder.csv", index=False)
-    hero = ["--params", "23B", "--total-tokens", "18T", "--floor", 1.6, "--json"]  # above all that loss_code reached
-    status, out, _ = cli("forecast", tmp_path / "ladder.csv", "--metric", "loss_*", *hero, "--out", tmp_path / "out")
-    assert (status, [each["code"] for each in json.loads(out)["findings"]].count("metric_failed")) == (0, 2)
+    hero = [
+        "--params",
+        "23B",
+        "--total-tokens",
+        "18T",
+        "--floor",
+        1.6,
+        "--json",
+    ]  # above all that loss_code reached
+    status, out, _ = cli(
+        "forecast", tmp_path / "ladder.csv", "--metric", "loss_*", *hero, "--out", tmp_path / "out"
+    )
+    assert (
+        status,
+        [each["code"] for each in json.loads(out)["findings"]].count("metric_failed"),
+    ) == (0, 2)
     saved = bf.load(tmp_path / "out")
     assert list(saved.fits) == ["loss_web"] and set(saved.failures) == {"loss_code", "loss_books"}
 

@@ -13,27 +13,46 @@ from tests.track.simulation import codes, course
 def live(forecasts):
     """From the twentieth evaluation on, code is worse and web better by the same amount."""
     steps = forecasts.forecasts["loss_web"].table["step"]
-    table = pd.DataFrame({name: course(one) for name, one in forecasts.forecasts.items()}, index=steps)
+    table = pd.DataFrame(
+        {name: course(one) for name, one in forecasts.forecasts.items()}, index=steps
+    )
     table = table[:28] * np.exp(0.001 * np.random.default_rng(0).standard_normal((28, 3)))
     change = 0.04 * (np.arange(28) >= 20)
-    return table.assign(loss_code=table["loss_code"] + change, loss_web=table["loss_web"] - change).reset_index()
+    return table.assign(
+        loss_code=table["loss_code"] + change, loss_web=table["loss_web"] - change
+    ).reset_index()
 
 
 def test_domains_that_move_in_opposite_directions_are_named(cli, forecasts, folder, live, tmp_path):
     live.to_csv(tmp_path / "live.csv", index=False)
-    words = ["track", folder, tmp_path / "live.csv", "--metric", "loss_*", "--out", tmp_path / "today"]
+    words = [
+        "track",
+        folder,
+        tmp_path / "live.csv",
+        "--metric",
+        "loss_*",
+        "--out",
+        tmp_path / "today",
+    ]
     status, out, _ = cli(*words, "--json", "--fail-on-alarm")
     result = json.loads(out)
     assert status == 3
-    assert {(row["metric"], row["direction"]) for row in result["moved"]} == {("loss_code", "up"), ("loss_web", "down")}
-    assert result["final"][-1]["median"] == pytest.approx(forecasts.final["median"].iloc[-1], rel=0.005)
+    assert {(row["metric"], row["direction"]) for row in result["moved"]} == {
+        ("loss_code", "up"),
+        ("loss_web", "down"),
+    }
+    assert result["final"][-1]["median"] == pytest.approx(
+        forecasts.final["median"].iloc[-1], rel=0.005
+    )
     assert list(pd.read_csv(tmp_path / "today/forecast.csv")) == list(forecasts.table)
     assert "down: loss_web; up: loss_code" in (tmp_path / "today/report.html").read_text()
 
 
 def test_one_metric_of_many_is_tracked_by_name(cli, folder, live, tmp_path):
     live.to_csv(tmp_path / "live.csv", index=False)
-    result = json.loads(cli("track", folder, tmp_path / "live.csv", "--metric", "loss_books", "--json")[1])
+    result = json.loads(
+        cli("track", folder, tmp_path / "live.csv", "--metric", "loss_books", "--json")[1]
+    )
     assert (result["metric"], result["status"]) == ("loss_books", "on track")
 
 
@@ -47,6 +66,8 @@ def test_a_metric_that_the_log_lacks_is_reported(forecasts, live):
 def test_ladders_that_were_given_by_name_can_be_tracked(domains, live):
     ladders = {name: bf.read_ladder(domains, metric=f"loss_{name}") for name in ("web", "books")}
     fit = bf.forecast_metrics(bf.fit_metrics(ladders), MARIN / "hero.csv").fit
-    tracking = bf.track_metrics(fit, live.rename(columns=lambda name: name.removeprefix("loss_")), intervals=99)
+    tracking = bf.track_metrics(
+        fit, live.rename(columns=lambda name: name.removeprefix("loss_")), intervals=99
+    )
     assert list(tracking.trackings) == ["web", "books"] and set(tracking.moved["metric"]) == {"web"}
     assert "upper_99" in tracking.final

@@ -7,7 +7,14 @@ import pytest
 
 import bayes_forecast as bf
 from bayes_forecast.evaluation.cases import read_cases
-from bayes_forecast.evaluation.hyperpriors import MISSES, Emulator, constants_of, learner, moved, quick_forecast
+from bayes_forecast.evaluation.hyperpriors import (
+    MISSES,
+    Emulator,
+    constants_of,
+    learner,
+    moved,
+    quick_forecast,
+)
 from bayes_forecast.fitting import laplace_fit
 from bayes_forecast.model.features import points_of
 from bayes_forecast.model.ladder_model import LadderModel
@@ -21,7 +28,9 @@ START = bf.load_model()
 def write_case(folder, factor=1.0, seed=0):
     """The hero ends at `factor` times its law."""
     folder.mkdir()
-    simulated_ladder(ratios=(10, 40), checkpoints=1, seed=seed).to_csv(folder / "ladder.csv", index=False)
+    simulated_ladder(ratios=(10, 40), checkpoints=1, seed=seed).to_csv(
+        folder / "ladder.csv", index=False
+    )
     hero = simulated_ladder([2e10], checkpoints=1, seed=seed)
     hero.assign(loss=hero["loss"] * factor).to_csv(folder / "hero.csv", index=False)
 
@@ -35,7 +44,10 @@ def emulator(tmp_path_factory):
 def like(emulator, misses, names=None):
     """Cases whose heroes end this far, in log loss, from the start's median."""
     return [
-        replace(emulator, case=replace(emulator.case, name=name, outcomes=np.exp(emulator.at_start[0] + miss)))
+        replace(
+            emulator,
+            case=replace(emulator.case, name=name, outcomes=np.exp(emulator.at_start[0] + miss)),
+        )
         for name, miss in zip(names or map(str, range(len(misses))), misses, strict=True)
     ]
 
@@ -43,13 +55,17 @@ def like(emulator, misses, names=None):
 def change(emulator, steps):
     """Of the median log loss, and of the log of its spread, by a real fit."""
     data = select_training_data(emulator.case.ladder)
-    forecast = quick_forecast(LadderModel(moved(START, steps), data), points_of(data.scaling, emulator.case.hero))
+    forecast = quick_forecast(
+        LadderModel(moved(START, steps), data), points_of(data.scaling, emulator.case.hero)
+    )
     return (forecast - emulator.at_start)[:, -1]
 
 
 def test_many_families_move_the_forecast_to_their_heroes_and_one_only_a_little(emulator):
     spread = np.linspace(-0.03, 0, 30)
-    one, many = (change(emulator, learner(like(emulator, misses))(None))[0] for misses in ([-0.015], spread))
+    one, many = (
+        change(emulator, learner(like(emulator, misses))(None))[0] for misses in ([-0.015], spread)
+    )
     assert -0.005 < one < 0
     assert many == pytest.approx(-0.015, abs=0.004)
 
@@ -64,7 +80,10 @@ def test_the_spread_follows_the_misses(emulator, miss, least, most):
 
 
 def test_a_family_counts_once_however_many_cases_it_has(emulator):
-    one, many = like(emulator, [0.02], ["a"]), like(emulator, [0.02] * 5, [f"a-{n}" for n in range(5)])
+    one, many = (
+        like(emulator, [0.02], ["a"]),
+        like(emulator, [0.02] * 5, [f"a-{n}" for n in range(5)]),
+    )
     np.testing.assert_allclose(learner(one)(None), learner(many)(None), atol=1e-4)
 
 
@@ -101,7 +120,9 @@ def test_the_command_writes_a_variant_file_and_keeps_an_earlier_one(cases, cli, 
     status, out, _ = cli("calibrate", cases, "--out", tmp_path / "mine.toml", "--json")
     answer, mine = json.loads(out), bf.load_model(tmp_path / "mine.toml")
     assert status == 0
-    assert json.loads(mine.model_dump_json(exclude_none=True)) == answer["variant"] | {"name": "mine"}
+    assert json.loads(mine.model_dump_json(exclude_none=True)) == answer["variant"] | {
+        "name": "mine"
+    }
     assert mine.priors["floor_share"].range[0] < START.priors["floor_share"].range[0]
     assert [row["family"] for row in answer["left_out"]["families"]] == ["a", "b"]
     assert cli("calibrate", cases, "--out", tmp_path / "mine.toml")[0] == 2
@@ -111,7 +132,9 @@ def test_the_command_writes_a_variant_file_and_keeps_an_earlier_one(cases, cli, 
 def test_one_case_is_scored_as_the_start_scores_it_and_saved(cases, tmp_path):
     result = bf.calibrate(cases / "b")
     assert "one_family" in [note.code for note in result.assumptions]
-    assert result.left_out.overall["score"].item() == bf.backtest(cases / "b").overall["score"].item()
+    assert (
+        result.left_out.overall["score"].item() == bf.backtest(cases / "b").overall["score"].item()
+    )
     bf.save(result, tmp_path / "out")
     assert bf.load_model(tmp_path / "out" / "variant.toml").priors == result.variant.priors
     with pytest.raises(bf.InputError) as raised:
@@ -142,7 +165,7 @@ def test_cases_that_teach_nothing_are_refused(cases, code):
 def test_the_quick_forecast_is_as_wide_as_a_drawn_one_with_terms_that_no_rung_informs(plan):
     table = simulated_ladder(ratios=(4, 20, 100), checkpoints=1)
     fit = laplace_fit(bf.load_model(), bf.read_ladder(table.assign(total_params=table["params"])))
-    drawn, member = bf.forecast(fit, params="10B", total_tokens="200B", **plan), fit.members[0]
+    drawn, member = bf.forecast(fit, params="10B", total_tokens="200B", **plan), fit.main
     log_spread = quick_forecast(member.model, member.points(drawn.hero)[-1:])[1, 0]
     width = np.log(drawn.final["upper_90"] / drawn.final["lower_90"]).item()
     assert 2 * MISSES.ppf(0.95) * np.exp(log_spread) == pytest.approx(width, rel=0.25)

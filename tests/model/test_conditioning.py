@@ -9,21 +9,24 @@ from bayes_forecast.model.error_models import Predictive
 
 @pytest.fixture
 def one_draw(marin_forecast):
-    member = marin_forecast.fit.members[0]
+    member = marin_forecast.fit.main
     draws = member.draws(1)
     return member.model, draws, member.points(marin_forecast.hero)[::12]
 
 
 def ladder_covariance(model, draws):
     return (
-        draws["law_scale"] ** 2 * model.errors.shared_covariance + draws["run_scale"] ** 2 * model.errors.own_covariance
+        draws["law_scale"] ** 2 * model.errors.shared_covariance
+        + draws["run_scale"] ** 2 * model.errors.own_covariance
     )
 
 
 def test_likelihood_differences_are_those_of_a_multivariate_normal(marin_fit):
-    model, draws = marin_fit.members[0].model, marin_fit.members[0].draws(3)
+    model, draws = marin_fit.main.model, marin_fit.main.draws(3)
     dense = [
-        multivariate_normal.logpdf(residuals, cov=ladder_covariance(model, {k: v[i] for k, v in draws.items()}))
+        multivariate_normal.logpdf(
+            residuals, cov=ladder_covariance(model, {k: v[i] for k, v in draws.items()})
+        )
         for i, residuals in enumerate(model.residuals(draws))
     ]
     np.testing.assert_allclose(np.diff(model.log_likelihood(draws)), np.diff(dense), atol=1e-5)
@@ -39,13 +42,17 @@ def test_joint_draws_have_the_conditional_mean_and_covariance(one_draw):
     covariance += draws["surprise"] ** 2 * errors.unseen(points)
     covariance += draws["run_scale"] ** 2 * (errors.run(points) + np.diag(errors.noise(points)))
 
-    predictive = Predictive(model, {name: np.repeat(value, 40_000) for name, value in draws.items()}, points)
+    predictive = Predictive(
+        model, {name: np.repeat(value, 40_000) for name, value in draws.items()}, points
+    )
     measured = predictive.sample(np.random.default_rng(0))[1]
     spread = np.sqrt(np.diag(covariance))
     np.testing.assert_allclose(predictive.mean[0], mean, atol=1e-8)
     np.testing.assert_allclose(sum(predictive.variances().values())[0], spread**2, rtol=1e-6)
     np.testing.assert_allclose((measured.mean(axis=0) - mean) / spread, 0, atol=0.03)
-    np.testing.assert_allclose((np.cov(measured.T) - covariance) / np.outer(spread, spread), 0, atol=0.03)
+    np.testing.assert_allclose(
+        (np.cov(measured.T) - covariance) / np.outer(spread, spread), 0, atol=0.03
+    )
 
 
 def test_simulated_ladders_have_the_models_covariance(one_draw):
@@ -53,4 +60,6 @@ def test_simulated_ladders_have_the_models_covariance(one_draw):
     many = {name: np.repeat(value, 40_000) for name, value in draws.items()}
     covariance = ladder_covariance(model, draws)
     found = np.cov(model.simulate(many, np.random.default_rng(0)).T)
-    np.testing.assert_allclose((found - covariance) / np.sqrt(np.outer(*[np.diag(covariance)] * 2)), 0, atol=0.04)
+    np.testing.assert_allclose(
+        (found - covariance) / np.sqrt(np.outer(*[np.diag(covariance)] * 2)), 0, atol=0.04
+    )

@@ -29,7 +29,9 @@ def ending(table, name="default"):
 
 def setbacks(table):
     model = model_of(table)
-    return pd.Series(model.errors.setbacks(model.data.points, model.data.excess), model.data.points.run)
+    return pd.Series(
+        model.errors.setbacks(model.data.points, model.data.excess), model.data.points.run
+    )
 
 
 @pytest.fixture
@@ -38,12 +40,16 @@ def sweep():
 
 
 def test_errors_are_sized_to_the_slope(sweep):
-    flat, usual, steep = (ending(sweep.assign(loss=sweep["loss"] ** power))[1] for power in (0.2, 1, 2))
+    flat, usual, steep = (
+        ending(sweep.assign(loss=sweep["loss"] ** power))[1] for power in (0.2, 1, 2)
+    )
     assert 1.5 * flat < usual < steep / 1.2
 
 
 def test_many_rungs_at_the_same_scales_hardly_narrow_the_forecast(sweep):
-    crowded = simulated_ladder(np.geomspace(SIZES[0], SIZES[-1], 16), np.geomspace(10, 40, 8), checkpoints=1)
+    crowded = simulated_ladder(
+        np.geomspace(SIZES[0], SIZES[-1], 16), np.geomspace(10, 40, 8), checkpoints=1
+    )
     assert ending(crowded)[1] > 0.7 * ending(sweep)[1]
 
 
@@ -55,7 +61,10 @@ def test_the_noise_of_a_large_sweep_does_not_move_its_forecast():
 
 def test_the_forecast_follows_the_largest_rungs_and_not_the_smallest(sweep):
     def moved_by(size):
-        return ending(sweep.assign(loss=sweep["loss"] * np.where(sweep["params"] == size, 1.01, 1)))[0] - before
+        return (
+            ending(sweep.assign(loss=sweep["loss"] * np.where(sweep["params"] == size, 1.01, 1)))[0]
+            - before
+        )
 
     before = ending(sweep)[0]
     assert moved_by(SIZES[-1]) > max(0.008, 3 * abs(moved_by(SIZES[0])))
@@ -74,7 +83,10 @@ def test_one_rung_that_is_too_good_discredits_no_other(sweep):
 
 
 def test_a_run_is_not_behind_for_lacking_the_others_decay(sweep):
-    decayed = [sweep.assign(run=sweep["run"] + n, schedule="linear", loss=sweep["loss"] * 0.9) for n in "ab"]
+    decayed = [
+        sweep.assign(run=sweep["run"] + n, schedule="linear", loss=sweep["loss"] * 0.9)
+        for n in "ab"
+    ]
     assert not setbacks(pd.concat([sweep, *decayed])).any()
 
 
@@ -89,12 +101,16 @@ def test_the_mean_is_near_the_median_from_the_first_step(power):
 def test_no_loss_falls_below_a_pinned_floor_and_the_probabilities_agree():
     ladder = bf.read_ladder(simulated_ladder(alpha=0.5, beta=0.5))
     variant = bf.load_model().with_priors({"surprise": 0.02}, floor=1.7)
-    member = laplace_fit(variant, ladder, DEFAULT_SEED).members[0]
+    member = laplace_fit(variant, ladder, DEFAULT_SEED).main
     hero = resolve_hero(ladder, None, plan={"params": 1e13, "total_tokens": 1e15})[0]
     predictive = member.predict(member.points(hero)[-1:], 20_000)
     curve, measured = np.exp(predictive.sample(np.random.default_rng(DEFAULT_SEED)))
-    assert np.mean(predictive.mean - predictive.spread < np.log(1.7)) > 0.5  # a Gaussian would cross it
+    assert (
+        np.mean(predictive.mean - predictive.spread < np.log(1.7)) > 0.5
+    )  # a Gaussian would cross it
     assert min(curve.min(), measured.min()) > 1.7
     assert not predictive.probability_below(np.log(1.699)).any()
     for loss in (1.701, 1.705, 1.75):
-        assert predictive.probability_below(np.log(loss)).mean() == pytest.approx(np.mean(measured < loss), abs=0.02)
+        assert predictive.probability_below(np.log(loss)).mean() == pytest.approx(
+            np.mean(measured < loss), abs=0.02
+        )

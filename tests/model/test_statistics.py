@@ -49,7 +49,8 @@ def test_order_names_and_unit_change_nothing_but_the_scale():
 def test_the_interval_widens_with_distance_and_narrows_with_a_larger_rung():
     fit = bf.fit(simulated_ladder())
     widths = [
-        width(bf.forecast(fit, params=size, total_tokens=20 * size).final.iloc[0]) for size in (3e9, 1.5e10, 1e11)
+        width(bf.forecast(fit, params=size, total_tokens=20 * size).final.iloc[0])
+        for size in (3e9, 1.5e10, 1e11)
     ]
     assert widths[0] * 1.2 < widths[1] < widths[2] / 1.2
     assert width(final(simulated_ladder(sizes=(*SIZES, 5e9)))) < 0.8 * widths[1]
@@ -62,9 +63,9 @@ def test_two_rungs_give_a_wider_forecast_and_say_why():
 
 
 def test_marin_with_its_own_floor_ends_where_marin_said():
-    assert final(MARIN / "ladder.csv", {"hero": MARIN / "hero.csv"}, floor=1.5)["median"] == pytest.approx(
-        2.039, abs=0.02
-    )
+    assert final(MARIN / "ladder.csv", {"hero": MARIN / "hero.csv"}, floor=1.5)[
+        "median"
+    ] == pytest.approx(2.039, abs=0.02)
 
 
 def test_marin_by_size_and_tokens_agrees_with_its_plan(marin_fit, marin_forecast):
@@ -83,12 +84,20 @@ def test_a_heros_outcome_never_reaches_its_forecast(marin_fit, marin_forecast):
 LADDERS = {
     "final losses": lambda table: table.groupby("run").tail(1).drop(columns="tokens"),
     "compute only": lambda table: (
-        table.groupby("run").tail(1).eval("total_flops = 6 * params * total_tokens")[["run", "total_flops", "loss"]]
+        table.groupby("run")
+        .tail(1)
+        .eval("total_flops = 6 * params * total_tokens")[["run", "total_flops", "loss"]]
     ),
-    "crashed": lambda table: table[(table["params"] < 1e9) | (table["tokens"] < 0.4 * table["total_tokens"])],
-    "repeated seeds": lambda table: pd.concat([table, simulated_ladder(seed=1).assign(run=lambda t: t["run"] + "b")]),
+    "crashed": lambda table: table[
+        (table["params"] < 1e9) | (table["tokens"] < 0.4 * table["total_tokens"])
+    ],
+    "repeated seeds": lambda table: pd.concat(
+        [table, simulated_ladder(seed=1).assign(run=lambda t: t["run"] + "b")]
+    ),
     "uneven grids": lambda table: table.sample(frac=0.6, random_state=0),
-    "unknown schedules": lambda table: table.assign(schedule=np.where(table["params"] < 1e8, "other", "constant")),
+    "unknown schedules": lambda table: table.assign(
+        schedule=np.where(table["params"] < 1e8, "other", "constant")
+    ),
     "bits": lambda table: table.assign(loss=table["loss"] / np.log(2)),
 }
 

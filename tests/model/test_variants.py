@@ -17,18 +17,26 @@ def test_every_variant_is_explained_fitted_saved_and_reloaded(name, tmp_path):
     result = bf.forecast(bf.fit(MARIN / "ladder.csv", model=name), MARIN / "hero.csv")
     assert 1.95 < result.final["median"][0] < 2.1
     bf.save(result.fit, tmp_path / "fit.nc")
-    pd.testing.assert_frame_equal(bf.forecast(bf.load(tmp_path / "fit.nc")).table, result.table, check_exact=True)
+    pd.testing.assert_frame_equal(
+        bf.forecast(bf.load(tmp_path / "fit.nc")).table, result.table, check_exact=True
+    )
 
 
 def test_the_textbook_variant_agrees_with_least_squares():
-    ladder = simulated_ladder(np.geomspace(2e7, 2e10, 10), np.geomspace(3, 300, 8), 1, 0.003, alpha=0.35, beta=0.3)
+    ladder = simulated_ladder(
+        np.geomspace(2e7, 2e10, 10), np.geomspace(3, 300, 8), 1, 0.003, alpha=0.35, beta=0.3
+    )
 
     def law(_, floor, a, alpha, b, beta):
-        return np.log(floor + a * (ladder["params"] / 3e8) ** -alpha + b * (ladder["tokens"] / 6e9) ** -beta)
+        return np.log(
+            floor + a * (ladder["params"] / 3e8) ** -alpha + b * (ladder["tokens"] / 6e9) ** -beta
+        )
 
     best = curve_fit(law, ladder.index, np.log(ladder["loss"]), p0=[1.5, 0.7, 0.3, 0.7, 0.3])[0]
     medians = bf.fit(ladder, model="textbook").posterior.median()
-    np.testing.assert_allclose([medians[name] for name in ("floor", "alpha", "beta")], best[::2], atol=0.01)
+    np.testing.assert_allclose(
+        [medians[name] for name in ("floor", "alpha", "beta")], best[::2], atol=0.01
+    )
 
 
 def annealed_run(name, params, lr):
@@ -36,14 +44,23 @@ def annealed_run(name, params, lr):
     tokens, momentum = np.arange(1, 101) / 100 * 50 * params, pd.Series(lr).ewm(halflife=1.5).mean()
     loss = true_loss(params, np.cumsum(lr) / 100 * 50 * params) * (1 + 0.05 * momentum)
     return pd.DataFrame(
-        {"run": name, "params": params, "total_tokens": tokens[-1], "tokens": tokens, "lr": lr, "loss": loss}
+        {
+            "run": name,
+            "params": params,
+            "total_tokens": tokens[-1],
+            "tokens": tokens,
+            "lr": lr,
+            "loss": loss,
+        }
     )
 
 
 def test_the_annealing_variant_forecasts_a_schedule_that_no_rung_ran():
     share = np.arange(1, 101) / 100
     ran = {"cosine": 0.55 + 0.45 * np.cos(np.pi * share), "flat": np.ones(100)}
-    ladder = pd.concat(annealed_run(f"{name}{size}", size, lr) for size in SIZES for name, lr in ran.items())
+    ladder = pd.concat(
+        annealed_run(f"{name}{size}", size, lr) for size in SIZES for name, lr in ran.items()
+    )
     hero = annealed_run("hero", 3e9, np.where(share > 0.6, 0.2, 1.0))
     table = bf.forecast(bf.fit(ladder, model="annealing"), hero.drop(columns="loss")).table
     assert hero["loss"][10:].between(table["lower_90"][10:], table["upper_90"][10:]).all()
@@ -65,16 +82,25 @@ def test_a_variant_says_what_it_misses(model, columns):
 
 
 def test_overridden_priors_take_effect_and_are_reported():
-    fit = bf.fit(MARIN / "ladder.csv", priors={"coupling": 1.0, "surprise": (0.01, 0.02)}, floor=1.4)
+    fit = bf.fit(
+        MARIN / "ladder.csv", priors={"coupling": 1.0, "surprise": (0.01, 0.02)}, floor=1.4
+    )
     np.testing.assert_allclose(fit.posterior["coupling"], 1.0)
     np.testing.assert_allclose(fit.posterior["floor"], 1.4)
-    np.testing.assert_allclose(fit.posterior["surprise"].quantile([0.05, 0.95]), [0.01, 0.02], rtol=0.05)
+    np.testing.assert_allclose(
+        fit.posterior["surprise"].quantile([0.05, 0.95]), [0.01, 0.02], rtol=0.05
+    )
     said = bf.forecast(fit, params="23B").assumptions
-    assert [note.code for note in said if note.code.endswith("_given")] == ["floor_given", *["prior_given"] * 2]
+    assert [note.code for note in said if note.code.endswith("_given")] == [
+        "floor_given",
+        *["prior_given"] * 2,
+    ]
 
 
 def test_a_copy_with_one_line_changed_is_a_new_variant(tmp_path):
-    (tmp_path / "mine.toml").write_text(model_path("default").read_text().replace("reach = 6.5", "reach = 2.0"))
+    (tmp_path / "mine.toml").write_text(
+        model_path("default").read_text().replace("reach = 6.5", "reach = 2.0")
+    )
     variant = bf.load_model(tmp_path / "mine.toml")
     assert (variant.name, variant.errors.reach) == ("mine", 2.0)
 
@@ -115,7 +141,9 @@ def test_options_that_leave_no_fit_are_refused(options, code):
 
 
 def test_classic_is_the_released_default_and_the_default_takes_its_priors():
-    released = bf.load_model(Path(__file__).parent.parent / "fixtures" / "golden" / "510cf2b" / "variant.toml")
+    released = bf.load_model(
+        Path(__file__).parent.parent / "fixtures" / "golden" / "510cf2b" / "variant.toml"
+    )
     classic, apart = bf.load_model("classic"), {"name", "description"}
     assert classic.model_dump(exclude=apart) == released.model_dump(exclude=apart)
     assert set(bf.load_model().priors) == set(classic.priors)
@@ -129,7 +157,9 @@ def test_a_built_in_law_cannot_be_replaced():
 
 
 def test_a_law_that_gives_no_loss_is_refused_before_compiling():
-    bf.register_law("negative", lambda p, x, xp: -p.amplitude * x.progress, parameters={"amplitude": "positive"})
+    bf.register_law(
+        "negative", lambda p, x, xp: -p.amplitude * x.progress, parameters={"amplitude": "positive"}
+    )
     with pytest.raises(bf.InputError) as raised:
         bf.fit(MARIN / "ladder.csv", model=bf.load_model().with_law("negative"))
     assert raised.value.code == "bad_law"

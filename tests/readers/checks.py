@@ -36,7 +36,10 @@ def untouched(folder):
     """Makes the folder read-only, and expects it unchanged afterwards: permissions do not bind a superuser."""
 
     def snapshot():
-        return {path: (path.is_file() and path.read_bytes(), path.stat().st_mtime_ns) for path in paths()}
+        return {
+            path: (path.is_file() and path.read_bytes(), path.stat().st_mtime_ns)
+            for path in paths()
+        }
 
     def paths():
         return [folder, *folder.rglob("*")]

@@ -9,7 +9,9 @@ import pandas as pd
 from bayes_forecast.runs.runset import PLAN_COLUMNS
 
 DATA = files("bayes_forecast") / "data" / "marin535b"
-TABLE = pd.read_csv(DATA / "ladder.csv").assign(step=lambda table: table.tokens // table.batch_tokens)
+TABLE = pd.read_csv(DATA / "ladder.csv").assign(
+    step=lambda table: table.tokens // table.batch_tokens
+)
 RUNS = dict(list(TABLE.groupby("run", sort=False)))
 ABANDONED = 3 * len(RUNS)
 

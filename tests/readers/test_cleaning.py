@@ -131,7 +131,9 @@ def test_megatron_leaves_out_a_nan_loss(saved):
 
 
 def test_tokens_and_learning_rate_come_from_neighbouring_records(saved):
-    records = [{"step": step, "tokens": tokens, "lr": 1 / step} for step, tokens in ((10, 100), (20, 300))]
+    records = [
+        {"step": step, "tokens": tokens, "lr": 1 / step} for step, tokens in ((10, 100), (20, 300))
+    ]
     records.insert(1, {"step": 10, "loss": 4})
     records += [{"step": 25, "loss": 3}]
     runs = read_runs(saved(json_lines(records)))["loss"]
@@ -157,17 +159,29 @@ def test_parquet_keeps_nan_apart_from_null(tmp_path):
     import pyarrow as pa
     import pyarrow.parquet as parquet
 
-    parquet.write_table(pa.table({"step": [1, 2, 3], "loss": [4.0, math.nan, None]}), tmp_path / "live")
+    parquet.write_table(
+        pa.table({"step": [1, 2, 3], "loss": [4.0, math.nan, None]}), tmp_path / "live"
+    )
     assert read_live(tmp_path / "live").rows.logged.tolist() == [True, True, False]
 
 
 @pytest.mark.parametrize(
     ("log", "metric", "expected"),
     [
-        ("step 00249/02000 (12.50%) | loss: 4.01 | lrm: 1.00\nStep 00250 | Validation bpb: 1.23\n", "val/bpb", 1.23),
-        ("step 250: train loss 4.0123, val loss 4.0456\niter 250: loss 3.98, time 6ms\n", "val/loss", 4.0456),
+        (
+            "step 00249/02000 (12.50%) | loss: 4.01 | lrm: 1.00\nStep 00250 | Validation bpb: 1.23\n",
+            "val/bpb",
+            1.23,
+        ),
+        (
+            "step 250: train loss 4.0123, val loss 4.0456\niter 250: loss 3.98, time 6ms\n",
+            "val/loss",
+            4.0456,
+        ),
     ],
 )
 def test_nanochat_and_nanogpt(saved, log, metric, expected):
     rows = read_live(saved(log), metric=metric).rows
-    pd.testing.assert_frame_equal(rows[["step", "loss"]], pd.DataFrame({"step": [250.0], "loss": [expected]}))
+    pd.testing.assert_frame_equal(
+        rows[["step", "loss"]], pd.DataFrame({"step": [250.0], "loss": [expected]})
+    )

@@ -25,7 +25,9 @@ def fill_in(path):
     top, *sections = path.read_text().split("[[runs]]")
     for index, section in enumerate(sections):
         plan = RUNS[re.search(r"d\d+", section)[0]].iloc[0]
-        sections[index] = re.sub(r'(\w+) = "FILL IN"', lambda key, p=plan: f"{key[1]} = {p[key[1]]}", section)
+        sections[index] = re.sub(
+            r'(\w+) = "FILL IN"', lambda key, p=plan: f"{key[1]} = {p[key[1]]}", section
+        )
     path.write_text("[[runs]]".join([top, *sections]))
 
 
@@ -49,7 +51,10 @@ def test_a_filled_in_draft_reads_the_ladder(tmp_path, capsys, writer, pattern):
     assert main(["import", "drafts/ladder.toml", "--json"]) == 2
     assert json.loads(capsys.readouterr().out)["error"]["code"] == "unfilled_draft"
     fill_in(tmp_path / "drafts" / "ladder.toml")
-    found, expected = read_ladder("drafts/ladder.toml").to_table(), TABLE.sort_values(["run", "tokens"])
+    found, expected = (
+        read_ladder("drafts/ladder.toml").to_table(),
+        TABLE.sort_values(["run", "tokens"]),
+    )
     assert found.run.tolist() == expected.run.tolist()
     assert found.tokens.tolist() == expected.tokens.tolist()
     assert found.loss.tolist() == pytest.approx(expected.loss.tolist(), rel=1e-6)
@@ -67,7 +72,10 @@ def test_a_draft_takes_plans_from_a_runs_table(tmp_path, saved):
     saved("Name,State,n_params,max_steps\na,crashed,61M,10\nb,finished,162M,2\n", "table.csv")
     assert main(["init", "panel.csv", "table.csv"]) == 0
     runs = tomllib.loads((tmp_path / "ladder.toml").read_text())["runs"]
-    assert [(run["select"], run["params"], run["total_steps"]) for run in runs] == [("a", 61e6, 10), ("b", 162e6, 2)]
+    assert [(run["select"], run["params"], run["total_steps"]) for run in runs] == [
+        ("a", 61e6, 10),
+        ("b", 162e6, 2),
+    ]
 
 
 def test_import_reports_and_writes_a_table_that_reads_back(tmp_path, capsys):
@@ -86,7 +94,10 @@ def test_import_takes_a_pattern(saved):
     assert main(["import", str(path), "--metric", "loss_*"]) == 0
     ladders = read_ladders("ladder.csv", metric="loss_*")
     assert_is_marin(ladders["loss_a"])
-    assert ladders["loss_b"].checkpoints.loss.tolist() == (2 * ladders["loss_a"].checkpoints.loss).tolist()
+    assert (
+        ladders["loss_b"].checkpoints.loss.tolist()
+        == (2 * ladders["loss_a"].checkpoints.loss).tolist()
+    )
 
 
 def test_import_reads_a_log_that_is_not_yet_a_ladder(saved, capsys):
@@ -101,7 +112,12 @@ def test_import_reads_a_log_that_is_not_yet_a_ladder(saved, capsys):
 def test_nothing_is_overwritten_unasked_or_written_on_failure(tmp_path, saved, command):
     source, earlier = saved(TABLE.to_csv()), saved("mine", "earlier")
     assert main([command, str(source), "--out", "earlier"]) == 2
-    assert main([command, str(saved("step,loss\n1,x\n", "bad.csv")), "--out", "earlier", "--overwrite"]) == 2
+    assert (
+        main(
+            [command, str(saved("step,loss\n1,x\n", "bad.csv")), "--out", "earlier", "--overwrite"]
+        )
+        == 2
+    )
     assert earlier.read_text() == "mine"
     assert main([command, str(source), "--out", "earlier", "--overwrite"]) == 0
     assert_is_marin(read_ladder(earlier))
@@ -109,7 +125,9 @@ def test_nothing_is_overwritten_unasked_or_written_on_failure(tmp_path, saved, c
 
 def test_run_names_stay_text(tmp_path, saved, capsys):
     names = ["=cmd()", "+1", "-x", "@a", "[bold]\x07b", 'q"\\', "007"]
-    table = pd.DataFrame({"run": names, "total_flops": [10.0**n for n in range(18, 25)], "loss": 3.0})
+    table = pd.DataFrame(
+        {"run": names, "total_flops": [10.0**n for n in range(18, 25)], "loss": 3.0}
+    )
     source = str(saved(table.to_csv(index=False)))
     assert main(["import", source]) == main(["init", source]) == 0
     assert "[bold]\\x07b" in capsys.readouterr().out
@@ -122,7 +140,9 @@ def test_printable_spells_out_control_characters():
     assert printable("a\x1b[2J\n\u202eé") == "a\\x1b[2J\\n\\u202eé"
 
 
-def test_a_draft_guesses_sizes_and_lengths_and_says_so_until_they_are_checked(tmp_path, saved, capsys):
+def test_a_draft_guesses_sizes_and_lengths_and_says_so_until_they_are_checked(
+    tmp_path, saved, capsys
+):
     sizes = {"pythia-160m": 160e6, "gpt_1p4B_20Btok": 1.4e9, "moe-30B-A3B": 3e9}
     logs = [str(saved("step,tokens,loss\n100,1e8,4\n200,2e8,3\n", f"{name}.csv")) for name in sizes]
     assert main(["init", *logs, "--json"]) == 0
@@ -154,7 +174,9 @@ def test_a_column_is_named_on_the_command_line(saved, capsys):
         assert read_ladder(out).plans.params.tolist() == [162e6, 61e6]
 
 
-@pytest.mark.parametrize("words", [["import"], ["import", "--out", "ladder.csv"], ["init", "--out", "ladder.csv"]])
+@pytest.mark.parametrize(
+    "words", [["import"], ["import", "--out", "ladder.csv"], ["init", "--out", "ladder.csv"]]
+)
 def test_a_source_is_never_the_output(saved, words):
     source = saved(TABLE.to_csv(), "ladder.csv")
     before = source.read_bytes()

@@ -39,14 +39,22 @@ TRAINERS = {
         "INFO split=train global_step={s} loss={t}\nINFO split=val global_step={s} loss={v}",
         ["loss", "loss val"],
     ),
-    "dicts": ("{{'loss': {t}, 'step': {s}}}\n{{'eval_loss': {v}, 'step': {s}}}", ["loss", "eval_loss"]),
+    "dicts": (
+        "{{'loss': {t}, 'step': {s}}}\n{{'eval_loss': {v}, 'step': {s}}}",
+        ["loss", "eval_loss"],
+    ),
     "prose": ("Epoch 1, Step {s:,}, Loss: {t}, Val Loss: {v}, took 12 ms", ["Loss", "Val Loss"]),
-    "numbered sets": ("iter={s} val_loss_0={t}\niter={s} val_loss_1={v}", ["val_loss_0", "val_loss_1"]),
+    "numbered sets": (
+        "iter={s} val_loss_0={t}\niter={s} val_loss_1={v}",
+        ["val_loss_0", "val_loss_1"],
+    ),
 }
 
 
 def printed(template):
-    return "".join(template.format(s=step, t=loss, v=round(loss + 0.01, 4)) + "\n" for step, loss in POINTS)
+    return "".join(
+        template.format(s=step, t=loss, v=round(loss + 0.01, 4)) + "\n" for step, loss in POINTS
+    )
 
 
 @pytest.mark.parametrize("trainer", TRAINERS)
@@ -63,7 +71,11 @@ def test_training_and_validation_losses_come_apart(saved, trainer):
 def test_megatrons_validation_sets_stay_apart(saved):
     lines = [
         f" validation{name} loss at iteration 100{split} | lm loss value: {loss:E} | lm loss PPL: 3.3E+01 | \n"
-        for name, split, loss in [("-web", "", 3.5), ("-code", "", 1.8), ("-web", " on test set", 3.6)]
+        for name, split, loss in [
+            ("-web", "", 3.5),
+            ("-code", "", 1.8),
+            ("-web", " on test set", 3.6),
+        ]
     ]
     logs = read_lives(saved(megatron_line(100, 256) + "".join(lines)), metric="*")
     assert {name: log.rows.loss.item() for name, log in logs.items()} == {
@@ -87,7 +99,12 @@ def test_megatrons_validation_sets_stay_apart(saved):
             "INFO - Model llama3 size: 8,030,261,248 total parameters\nINFO - Trainer is initialized with 65536 tokens "
             "per DP rank, 524288 tokens per train step, maximum context length 8192, total steps 2000 (warmup 20)",
             "INFO - \x1b[31mstep: {s}  \x1b[32mloss:  {t}",
-            {"params": 8_030_261_248, "total_tokens": 2**20 * 1000, "batch_tokens": 2**19, "warmup_tokens": 2**20 * 10},
+            {
+                "params": 8_030_261_248,
+                "total_tokens": 2**20 * 1000,
+                "batch_tokens": 2**19,
+                "warmup_tokens": 2**20 * 10,
+            },
         ),
         (
             "Trainer is initialized with local batch size 1, global batch size 8, sequence length 2048\n"
@@ -109,13 +126,18 @@ def test_sizes_and_batches_that_are_printed_are_taken(saved, start, line, plan):
 
 def launch(params, batch, steps, level=4.0):
     lines = [f"tokens per iteration will be: {batch:,}", f"number of parameters: {params:.2f}M"]
-    return "\n".join([*lines, *(f"step {step}: train loss {level}, val loss {level}" for step in steps), ""])
+    return "\n".join(
+        [*lines, *(f"step {step}: train loss {level}, val loss {level}" for step in steps), ""]
+    )
 
 
 @pytest.mark.parametrize(
     ("launches", "tokens"),
     [
-        ([launch(30, 65_536, [0, 250, 500], 6.0), launch(124, 1000, [0, 250, 500])], [250e3, 500e3]),
+        (
+            [launch(30, 65_536, [0, 250, 500], 6.0), launch(124, 1000, [0, 250, 500])],
+            [250e3, 500e3],
+        ),
         ([launch(30, 65_536, [100, 200], 6.0), launch(124, 1000, [250, 500])], [250e3, 500e3]),
         ([launch(124, 1000, [0, 250, 500]), launch(30, 65_536, [])], [250e3, 500e3]),
         ([launch(124, 1000, [0, 250]), launch(124, 2000, [250, 500])], [250e3, 750e3]),
@@ -140,7 +162,11 @@ def test_a_whole_last_line_needs_no_line_break(saved):
 @pytest.mark.parametrize(
     ("text", "code", "remedy"),
     [
-        (printed("{{'loss': {t}, 'grad_norm': 0.5, 'epoch': 0.{s}}}"), "no_steps", "trainer_state.json"),
+        (
+            printed("{{'loss': {t}, 'grad_norm': 0.5, 'epoch': 0.{s}}}"),
+            "no_steps",
+            "trainer_state.json",
+        ),
         (printed("loss: {t}, lr: 0.1"), "no_steps", "CSV"),
         ("Dear all, the loss looks fine\nso we carry on.\n", "unknown_format", "CSV"),
     ],
@@ -157,7 +183,10 @@ def test_a_remark_in_a_table_does_not_make_it_a_console_log(saved):
 
 @pytest.mark.parametrize("trainer", ["modded-nanogpt", "llm.c", "MaxText", "logfmt"])
 def test_a_long_log_is_read_as_line_by_line(saved, monkeypatch, trainer):
-    lines = [TRAINERS[trainer][0].format(s=step, t=round(3 + 9 / step, 3), v=3.5) for step in range(1, 400)]
+    lines = [
+        TRAINERS[trainer][0].format(s=step, t=round(3 + 9 / step, 3), v=3.5)
+        for step in range(1, 400)
+    ]
     path = saved("\nsaved a checkpoint \u2713\n".join([*lines, lines[300], ""]))
     with monkeypatch.context() as patch:
         patch.setattr(console._Reading, "_columns", lambda *_: None)
@@ -186,7 +215,9 @@ def points(path, metric):
     ],
 )
 def test_the_optimizers_step_is_told_from_other_counters(saved, template):
-    text = "".join(template.format(s=step, i=8 * step, k=step / 1000, v=loss) + "\n" for step, loss in POINTS)
+    text = "".join(
+        template.format(s=step, i=8 * step, k=step / 1000, v=loss) + "\n" for step, loss in POINTS
+    )
     assert points(saved(text), "val loss") == list(map(list, POINTS))
 
 
@@ -194,7 +225,10 @@ def test_the_optimizers_step_is_told_from_other_counters(saved, template):
     ("template", "names"),
     [
         ("step={s} loss={t} split=train\nstep={s} loss={v} split=val", ["loss", "loss val"]),
-        ("step={s} dataset=c4 val_loss={t}\nstep={s} dataset=code val_loss={v}", ["val_loss c4", "val_loss code"]),
+        (
+            "step={s} dataset=c4 val_loss={t}\nstep={s} dataset=code val_loss={v}",
+            ["val_loss c4", "val_loss code"],
+        ),
     ],
 )
 def test_a_set_that_is_named_beside_a_loss_is_a_metric_of_its_own(saved, template, names):
@@ -205,7 +239,8 @@ def test_a_set_that_is_named_beside_a_loss_is_a_metric_of_its_own(saved, templat
 
 
 @pytest.mark.parametrize(
-    ("header", "line"), [("", "Epoch {}/2, Step {}/200, Loss: 3.25\n"), ("epoch,step,loss\n", "{},{},3.25\n")]
+    ("header", "line"),
+    [("", "Epoch {}/2, Step {}/200, Loss: 3.25\n"), ("epoch,step,loss\n", "{},{},3.25\n")],
 )
 def test_steps_that_begin_again_in_each_epoch_are_not_a_rollback(saved, header, line):
     def log(*places):
@@ -217,7 +252,9 @@ def test_steps_that_begin_again_in_each_epoch_are_not_a_rollback(saved, header, 
 
 
 def test_a_loss_above_every_step_is_mentioned(saved):
-    log = read_live(saved(printed("validation loss: {v}\nstep {s} | loss: {t}")), metric="validation loss")
+    log = read_live(
+        saved(printed("validation loss: {v}\nstep {s} | loss: {t}")), metric="validation loss"
+    )
     assert (len(log.rows), codes(log)) == (2, ["unplaced_points"])
 
 

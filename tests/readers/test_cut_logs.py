@@ -30,7 +30,9 @@ def tables(draw):
     left_out = draw(st.sets(st.sampled_from(["run", "lr", "date"]))) | draw(
         st.sets(st.sampled_from(COLUMNS[1:3]), max_size=1)
     )
-    return pd.DataFrame(columns), [name for name in draw(st.permutations(COLUMNS)) if name not in left_out]
+    return pd.DataFrame(columns), [
+        name for name in draw(st.permutations(COLUMNS)) if name not in left_out
+    ]
 
 
 WRITERS = {
@@ -38,14 +40,16 @@ WRITERS = {
     "windows": lambda table, names: table[names].to_csv(index=False, lineterminator="\r\n"),
     "quoted": lambda table, names: table[names].to_csv(index=False, quoting=1),
     "json lines": lambda table, names: "".join(
-        json.dumps(row, ensure_ascii=False) + "\n" for row in table[names].astype({"loss": float}).to_dict("records")
+        json.dumps(row, ensure_ascii=False) + "\n"
+        for row in table[names].astype({"loss": float}).to_dict("records")
     ),
     "pairs": lambda table, names: "".join(
         " ".join(f"{name}={row[name]}" for name in dict.fromkeys(["step", *names])) + "\n"
         for row in table.to_dict("records")
     ),
     "megatron": lambda table, _: "".join(
-        megatron_line(row.step, row.step, f"lm loss: {float(row.loss):E} | ") for row in table.itertuples()
+        megatron_line(row.step, row.step, f"lm loss: {float(row.loss):E} | ")
+        for row in table.itertuples()
     ),
 }
 
@@ -65,7 +69,12 @@ def test_a_log_cut_at_any_byte_gives_its_last_whole_line(tmp_path_factory, kind,
     without, whole = rows(before), rows(before + last)
     assert len(whole) == len(without) + 1
     # Most harm is done near the end of the line, where what is left still parses.
-    for missing in {0, 1, 2, *data.draw(st.lists(st.integers(0, len(line)), min_size=2, max_size=2))}:
+    for missing in {
+        0,
+        1,
+        2,
+        *data.draw(st.lists(st.integers(0, len(line)), min_size=2, max_size=2)),
+    }:
         found = rows(before + line[: len(line) - missing])
         assert found.equals(without) or found.equals(whole), found
         assert missing or kind == "pairs" or found.equals(whole)

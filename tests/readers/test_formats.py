@@ -46,7 +46,10 @@ def test_one_column_per_run(tmp_path):
 
 def nested(table):
     plans = table.drop(columns=["tokens", "step", "loss"]).drop_duplicates().to_dict("records")
-    return [p | {"history": table[table.run == p["run"]][["tokens", "loss"]].to_dict("records")} for p in plans]
+    return [
+        p | {"history": table[table.run == p["run"]][["tokens", "loss"]].to_dict("records")}
+        for p in plans
+    ]
 
 
 TABLE_WRITERS = {
@@ -54,12 +57,16 @@ TABLE_WRITERS = {
     "csv with index": lambda table, path: table.to_csv(path),
     "tsv": lambda table, path: table.to_csv(path, sep="\t", index=False),
     "parquet": lambda table, path: table.astype({"run": "category"}).to_parquet(path),
-    "xlsx": lambda table, path: table.to_excel(path, index=False, startrow=2, startcol=1, engine="openpyxl"),
+    "xlsx": lambda table, path: table.to_excel(
+        path, index=False, startrow=2, startcol=1, engine="openpyxl"
+    ),
     "json lines": lambda table, path: path.write_text(writers.json_lines(table.to_dict("records"))),
     "json lists": lambda table, path: path.write_text(json.dumps(table.to_dict("list"), indent=1)),
     "json nested": lambda table, path: path.write_text(json.dumps({"runs": nested(table)})),
     **{
-        f"json {orient}": lambda table, path, orient=orient: table.to_json(path, orient=orient, double_precision=15)
+        f"json {orient}": lambda table, path, orient=orient: table.to_json(
+            path, orient=orient, double_precision=15
+        )
         for orient in ("records", "columns", "index", "split", "table")
     },
 }
@@ -68,7 +75,8 @@ TABLE_WRITERS = {
 @pytest.mark.parametrize("kind", TABLE_WRITERS)
 def test_tables_are_recognised_by_content_and_the_later_row_wins(tmp_path, kind):
     rows = [
-        RUNS[run].iloc[0].to_dict() | {"step": step, "tokens": step * RUNS[run].batch_tokens.iloc[0], "loss": loss}
+        RUNS[run].iloc[0].to_dict()
+        | {"step": step, "tokens": step * RUNS[run].batch_tokens.iloc[0], "loss": loss}
         for run in RUNS
         for step, loss in history(run)
     ]
@@ -105,17 +113,24 @@ def test_every_kind_of_event_gives_what_tensorboard_decodes(tmp_path):
     from tensorboard.summary.writer.event_file_writer import EventFileWriter
     from tensorboard.util.tensor_util import make_tensor_proto
 
-    steps, writer = [1, 127, 128, 2**14, 2**21 + 5, 2**35, 2**40, 2**52], EventFileWriter(str(tmp_path))
+    steps, writer = (
+        [1, 127, 128, 2**14, 2**21 + 5, 2**35, 2**40, 2**52],
+        EventFileWriter(str(tmp_path)),
+    )
     for index, step in enumerate(steps):
         event = Event(step=step, wall_time=1.7e9 + index)
         for tag in ["other", "loss"][index % 2 :]:
             tensor = make_tensor_proto(5 - index / 4, dtype=["float32", "float64"][index % 2])
-            event.summary.value.add(tag=tag, **{"tensor": tensor} if index % 3 else {"simple_value": 5 - index / 4})
+            event.summary.value.add(
+                tag=tag, **{"tensor": tensor} if index % 3 else {"simple_value": 5 - index / 4}
+            )
         writer.add_event(event)
         writer.add_event(Event(step=step, graph_def=b"loss" * index))
     writer.close()
     rows = read_live(tmp_path).rows
-    assert rows[["step", "loss", "time"]].values.tolist() == [[s, 5 - i / 4, 1.7e9 + i] for i, s in enumerate(steps)]
+    assert rows[["step", "loss", "time"]].values.tolist() == [
+        [s, 5 - i / 4, 1.7e9 + i] for i, s in enumerate(steps)
+    ]
 
 
 @pytest.mark.parametrize("kind", ["parquet", "xlsx", "json split"])

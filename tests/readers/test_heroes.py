@@ -9,7 +9,9 @@ from tests.readers.marin import DATA, TABLE
 
 
 def test_a_plan_keeps_its_rows_and_never_its_losses(saved):
-    rows = "b,2B,1T,1M,,2000,oops\na,1B,1T,,5B,,3\nb,2B,1T,1M,1B,,3\nb,2B,1T,1M,1B,,3\na,1B,1T,,,,3\n"
+    rows = (
+        "b,2B,1T,1M,,2000,oops\na,1B,1T,,5B,,3\nb,2B,1T,1M,1B,,3\nb,2B,1T,1M,1B,,3\na,1B,1T,,,,3\n"
+    )
     plan = read_plan(saved(f"run,params,total_tokens,batch_tokens,tokens,step,loss\n{rows}"))
     assert plan.checkpoints.run.tolist() == list("babba")
     assert plan.checkpoints.tokens.fillna(0).tolist() == [2e9, 5e9, 1e9, 1e9, 0]
@@ -17,7 +19,10 @@ def test_a_plan_keeps_its_rows_and_never_its_losses(saved):
 
 
 def test_a_plans_last_row_needs_no_line_end(saved):
-    assert read_plan(saved("run,params,schedule\na,1B,wsd\nb,2B")).plans.params.tolist() == [1e9, 2e9]
+    assert read_plan(saved("run,params,schedule\na,1B,wsd\nb,2B")).plans.params.tolist() == [
+        1e9,
+        2e9,
+    ]
 
 
 @pytest.mark.parametrize("text", ["params\n23B\n", "step\n1000\n", "total_flops,loss\n2.7e24,\n"])
@@ -53,7 +58,9 @@ def test_a_tidy_live_table_comes_back_whole_and_in_order(saved):
 
 
 def test_failures_are_logged_and_blanks_are_not(saved):
-    log = read_live(saved("step,loss\n1,4\n2,\n3,nan\n4,inf\n5,0\n6,-1\n7,1.7976931348623157e308\n8,\n"))
+    log = read_live(
+        saved("step,loss\n1,4\n2,\n3,nan\n4,inf\n5,0\n6,-1\n7,1.7976931348623157e308\n8,\n")
+    )
     assert log.rows.step.tolist() == [1, 3, 4, 5, 7, 8]
     assert log.rows.logged.tolist() == [True] * 5 + [False]
     assert str(log.rows.loss.tolist()) == "[4.0, nan, inf, nan, inf, nan]"
@@ -62,7 +69,10 @@ def test_failures_are_logged_and_blanks_are_not(saved):
 
 def test_blanks_among_several_metrics_are_not_checkpoints(saved):
     logs = read_lives(saved("step,train_loss,val_loss\n1,4,4.1\n2,3.9,\n"), metric="*_loss")
-    assert {name: log.rows.step.tolist() for name, log in logs.items()} == {"train_loss": [1, 2], "val_loss": [1]}
+    assert {name: log.rows.step.tolist() for name, log in logs.items()} == {
+        "train_loss": [1, 2],
+        "val_loss": [1],
+    }
 
 
 def test_the_fits_metric_picks_among_several_but_renames_nothing(saved):
@@ -107,7 +117,11 @@ def test_events_as_typed(saved):
         ("step,event,kind\n1,x,data\n", "bad_value", "row 2, column 'kind'"),
         ("step,event,kind\n,x,note\n", "bad_value", "row 2, column 'step'"),
         ("step;event;kind\n58.014;x;note\n", "ambiguous_number", "row 2, column 'step'"),
-        ("step;event;kind\n500;x;note\n16.000;x;note\n", "ambiguous_number", "row 3, column 'step'"),
+        (
+            "step;event;kind\n500;x;note\n16.000;x;note\n",
+            "ambiguous_number",
+            "row 3, column 'step'",
+        ),
     ],
 )
 def test_bad_events(saved, text, code, place):
@@ -134,7 +148,11 @@ NOON = 1772366400
 )
 def test_times_come_as_seconds_since_the_epoch(saved, column, cells):
     table = pd.DataFrame({"step": [1, 2], column: cells, "loss": [4, 3]})
-    for source in (table, saved(table.to_csv(index=False)), saved(table.to_json(orient="records", lines=True), "j")):
+    for source in (
+        table,
+        saved(table.to_csv(index=False)),
+        saved(table.to_json(orient="records", lines=True), "j"),
+    ):
         assert read_live(source).rows.time.tolist() == [NOON, NOON + 60]
 
 
@@ -152,7 +170,10 @@ def test_what_is_not_a_date_gives_no_time(saved):
         ("step,eval/loss\n10,4\n20,\n", 10),
         ("step,metric,value\n10,eval/loss,4\n10,train/loss,4\n30,train/loss,3\n", 30),
         ("Step,a - eval/loss,a - train/loss\n10,4,4\n30,,3\n", 30),
-        ('{"step": 10, "eval/loss": 4}\n{"step": 30, "train/loss": 4}\n{"step": 40, "eval/loss": null}\n', 30),
+        (
+            '{"step": 10, "eval/loss": 4}\n{"step": 30, "train/loss": 4}\n{"step": 40, "eval/loss": null}\n',
+            30,
+        ),
         ("step=10 eval/loss=4.0\nstep=90 train/loss=3.0\nstep=30 train/loss=3.0\n", 30),
     ],
 )

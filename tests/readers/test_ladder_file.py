@@ -61,15 +61,31 @@ def test_format_1(ladder_file):
         ["small", 200e6, 3.8],
         ["small", 400e6, 3.6],
     ]
-    assert ladder.plans.loc["1.3B"].tolist()[:9] == [1.3e9, 11e9, 1e9, 5e18, 4e6, 10e6, 0, 0.2, "wsd"]
+    assert ladder.plans.loc["1.3B"].tolist()[:9] == [
+        1.3e9,
+        11e9,
+        1e9,
+        5e18,
+        4e6,
+        10e6,
+        0,
+        0.2,
+        "wsd",
+    ]
     assert ladder.plans.total_tokens["small"] == 400e6
 
 
 def test_the_hero_has_a_plan_and_a_live_log_but_no_defaults(ladder_file):
     path = ladder_file()
     for hero in (read_ladder(path).hero, read_plan(path)):
-        assert hero.plans.loc["hero", ["params", "total_tokens", "schedule"]].tolist() == [23e9, 40e9, ""]
-    assert read_live(path).rows[["run", "tokens"]].values.tolist() == [["hero", t] for t in (4e9, 8e9, 16e9)]
+        assert hero.plans.loc["hero", ["params", "total_tokens", "schedule"]].tolist() == [
+            23e9,
+            40e9,
+            "",
+        ]
+    assert read_live(path).rows[["run", "tokens"]].values.tolist() == [
+        ["hero", t] for t in (4e9, 8e9, 16e9)
+    ]
 
 
 def test_the_hero_may_be_a_plan_file(ladder_file, saved):
@@ -80,7 +96,9 @@ def test_the_hero_may_be_a_plan_file(ladder_file, saved):
 
 def test_a_misspelt_name_does_not_take_another_runs_curve(saved):
     saved("run,params,tokens,loss\na,1B,20B,3\n")
-    path = saved('[defaults]\nsource = "runs.csv"\n[[runs]]\nname = "a"\n[[runs]]\nname = "b"', "ladder.toml")
+    path = saved(
+        '[defaults]\nsource = "runs.csv"\n[[runs]]\nname = "a"\n[[runs]]\nname = "b"', "ladder.toml"
+    )
     with refused("unknown_run", "run 'b'"):
         read_ladder(path)
 
@@ -153,7 +171,12 @@ def test_columns_extras_and_phases(saved):
         ('"second"', '"third"', "unknown_run", "first, second"),
         ('select = "second"', "", "several_runs", "first, second"),
         ("from_step = 100", "from_step = 0", "bad_ladder_file", "batch_tokens"),
-        ("total_steps = 400", "total_steps = 400\ntotal_tokens = 1", "bad_ladder_file", "total_steps"),
+        (
+            "total_steps = 400",
+            "total_steps = 400\ntotal_tokens = 1",
+            "bad_ladder_file",
+            "total_steps",
+        ),
         ("total_steps = 400", "total_steps = 300", "past_the_end", "small-10.csv, row 3"),
         ("total_steps = 400", "", "missing_column", "total_tokens"),
         ('source = "logs/small-*.csv"', "", "bad_ladder_file", "run 'small'"),

@@ -46,18 +46,27 @@ def test_limits_are_named_under_a_memory_cap(saved):
         huge("step,loss\n1,3\n", "huge.csv"): "line_too_long",
         huge('{"step": 1, "loss": 3}\n' * 2, "huge.jsonl"): "line_too_long",
         huge("step: 1  loss: 3.0\n", "huge.log"): "line_too_long",
-        saved("run,step,loss\n" + "".join(f"r{n},1,3\n" for n in range(5001)), "long.csv"): "too_many_runs",
+        saved(
+            "run,step,loss\n" + "".join(f"r{n},1,3\n" for n in range(5001)), "long.csv"
+        ): "too_many_runs",
         saved("step," + ",".join(f"r{n}" for n in range(5001)) + "\n", "wide.csv"): "too_many_runs",
         saved(deep, "deep.json"): "nested_too_deep",
         saved("[" * 1_000_000, "deeper.json"): "nested_too_deep",
         saved(f'{{"step": 1}}\n{{"step": 2, "x": {deep}}}\n', "deep.jsonl"): "nested_too_deep",
     }
-    output = subprocess.check_output([sys.executable, "-c", UNDER_A_CAP, *cases], text=True).splitlines()
+    output = subprocess.check_output(
+        [sys.executable, "-c", UNDER_A_CAP, *cases], text=True
+    ).splitlines()
     assert output == [*cases.values(), "imported:"]
 
 
 def test_brackets_in_text_and_100_levels_are_allowed(saved):
-    record = {"step": 1, "loss": 3, "note": '\\"' + "[" * 200, "deep": json.loads("[" * 98 + "]" * 98)}
+    record = {
+        "step": 1,
+        "loss": 3,
+        "note": '\\"' + "[" * 200,
+        "deep": json.loads("[" * 98 + "]" * 98),
+    }
     assert len(read_live(saved(json.dumps([record]))).rows) == 1
 
 

@@ -13,7 +13,14 @@ import pytest
 from bayes_forecast.readers import read_ladder, read_live, read_runs, table
 from bayes_forecast.readers.drafting import draft_ladder
 from tests.readers.checks import codes, counted, refused, untouched
-from tests.readers.marin import ABANDONED, RUNS, assert_is_marin, history, launches, write_ladder_file
+from tests.readers.marin import (
+    ABANDONED,
+    RUNS,
+    assert_is_marin,
+    history,
+    launches,
+    write_ladder_file,
+)
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +39,9 @@ def store(tmp_path_factory):
         runs += [(run, history(run)) for run in RUNS if run != "d768"]
         for started, (name, points) in enumerate(runs, 1):
             run_id = client.create_run(experiment, start_time=started, run_name=name).info.run_id
-            client.log_batch(run_id, [Metric("eval/loss", v, time, s) for time, (s, v) in enumerate(points)])
+            client.log_batch(
+                run_id, [Metric("eval/loss", v, time, s) for time, (s, v) in enumerate(points)]
+            )
             if points == [(1, 9.0)]:
                 client.delete_run(run_id)
         yield folder / "mlflow.db"
@@ -40,7 +49,9 @@ def store(tmp_path_factory):
 
 def test_marin_with_restarts_within_and_across_run_ids(store):
     before = store.read_bytes()
-    ladder = read_ladder(write_ladder_file(store.parent, "eval/loss", lambda run: {"source": "mlflow.db"}))
+    ladder = read_ladder(
+        write_ladder_file(store.parent, "eval/loss", lambda run: {"source": "mlflow.db"})
+    )
     assert_is_marin(ladder)
     assert counted(ladder, "rolled_back") == ABANDONED
     assert store.read_bytes() == before
@@ -91,7 +102,9 @@ def test_a_file_store(tmp_path, monkeypatch, store):
     monkeypatch.delenv("MLFLOW_ALLOW_FILE_STORE")
     with untouched(tmp_path):
         for source in (tmp_path / "mlruns", f"mlflow+{(tmp_path / 'mlruns').as_uri()}"):
-            assert read_live(source).rows[["step", "tokens", "loss"]].values.tolist() == [[10, 1000, 3.5]]
+            assert read_live(source).rows[["step", "tokens", "loss"]].values.tolist() == [
+                [10, 1000, 3.5]
+            ]
 
 
 @pytest.fixture
@@ -111,10 +124,16 @@ def old_store(tmp_path):
     def add(name, points, experiment=1, **params):
         (count,) = database.execute("SELECT COUNT(*) FROM runs").fetchone()
         run_id = f"{count:032x}"
-        database.execute("INSERT INTO runs VALUES (?, ?, ?, ?, 'active')", (run_id, name, experiment, count))
+        database.execute(
+            "INSERT INTO runs VALUES (?, ?, ?, ?, 'active')", (run_id, name, experiment, count)
+        )
         for time, (key, step, value) in enumerate(points, 1_772_000_000_000):
-            database.execute("INSERT INTO metrics VALUES (?, ?, ?, ?, ?, 0)", (key, value, time, run_id, step))
-        database.executemany("INSERT INTO params VALUES (?, ?, ?)", [(*pair, run_id) for pair in params.items()])
+            database.execute(
+                "INSERT INTO metrics VALUES (?, ?, ?, ?, ?, 0)", (key, value, time, run_id, step)
+            )
+        database.executemany(
+            "INSERT INTO params VALUES (?, ?, ?)", [(*pair, run_id) for pair in params.items()]
+        )
         return run_id
 
     with closing(database):
@@ -122,19 +141,26 @@ def old_store(tmp_path):
 
 
 @pytest.mark.parametrize("journal", ["delete", "wal"])
-@pytest.mark.parametrize("form", ["{}", "sqlite:///{}", "mlflow+sqlite:///{}", "mlflow+sqlite+pysqlite:///{}"])
+@pytest.mark.parametrize(
+    "form", ["{}", "sqlite:///{}", "mlflow+sqlite:///{}", "mlflow+sqlite+pysqlite:///{}"]
+)
 def test_an_older_store_is_not_migrated(old_store, form, journal):
     path, add, database = old_store
     add("hero", [("loss", 10, 3.5)])
     database.execute(f"PRAGMA journal_mode = {journal}")
     database.close()
     with untouched(path.parent):
-        assert read_live(form.format(path)).rows[["step", "loss", "time"]].values.tolist() == [[10, 3.5, 1.772e9]]
+        assert read_live(form.format(path)).rows[["step", "loss", "time"]].values.tolist() == [
+            [10, 3.5, 1.772e9]
+        ]
 
 
 def test_runs_of_one_name_in_two_experiments_stay_apart(old_store):
     path, add, _ = old_store
-    add("d768", [("loss", 10, 3.5), ("loss", 20, 3.4)]), add("d768", [("loss", 10, 3.3)], experiment=2)
+    (
+        add("d768", [("loss", 10, 3.5), ("loss", 20, 3.4)]),
+        add("d768", [("loss", 10, 3.3)], experiment=2),
+    )
     assert read_live(path).rows.run.tolist() == ["adamw/d768", "adamw/d768", "muon/d768"]
     assert read_live(f"{path}#muon/d768").rows.loss.tolist() == [3.3]
     with refused("unknown_run", "adamw/d768, muon/d768"):
@@ -145,7 +171,11 @@ def test_one_run_is_read_whatever_the_size_of_the_store(old_store, monkeypatch):
     path, add, _ = old_store
     monkeypatch.setattr(table, "MAX_RUNS", 3)
     ids = [add(f"run{number}", [("loss", 10, number + 1)]) for number in range(5)]
-    assert read_live(f"{path}#{ids[2]}").rows.loss.tolist() == read_live(f"{path}#run2").rows.loss.tolist() == [3]
+    assert (
+        read_live(f"{path}#{ids[2]}").rows.loss.tolist()
+        == read_live(f"{path}#run2").rows.loss.tolist()
+        == [3]
+    )
     with refused("too_many_runs"):
         read_live(path)
 
@@ -154,8 +184,20 @@ def test_one_run_is_read_whatever_the_size_of_the_store(old_store, monkeypatch):
 def test_the_trainers_step_may_be_a_metric(old_store, steps):
     path, add, _ = old_store
     first, second = steps
-    add("hero", [("it", first, 500), ("loss", first, 4), *[("x", 0, 0)] * 5, ("loss", second, 3), ("it", second, 1000)])
-    assert read_live(path, columns={"step": "it"}).rows[["step", "loss"]].values.tolist() == [[500, 4], [1000, 3]]
+    add(
+        "hero",
+        [
+            ("it", first, 500),
+            ("loss", first, 4),
+            *[("x", 0, 0)] * 5,
+            ("loss", second, 3),
+            ("it", second, 1000),
+        ],
+    )
+    assert read_live(path, columns={"step": "it"}).rows[["step", "loss"]].values.tolist() == [
+        [500, 4],
+        [1000, 3],
+    ]
 
 
 def test_points_and_settings_come_from_the_same_launch(old_store):
@@ -164,14 +206,20 @@ def test_points_and_settings_come_from_the_same_launch(old_store):
     add("hero", [("loss", 10, 4), ("loss", 20, 3)], batch_tokens="100")
     add("hero", [], batch_tokens="7")
     (runs,) = read_runs(path).values()
-    assert (runs.checkpoints.tokens.tolist(), runs.plans.total_tokens.isna().all()) == ([1000, 2000], True)
+    assert (runs.checkpoints.tokens.tolist(), runs.plans.total_tokens.isna().all()) == (
+        [1000, 2000],
+        True,
+    )
 
 
 @pytest.mark.parametrize(
     ("config", "expected"),
     [
         ({"num_parameters": "8e9", "num_local_experts": "8"}, {"total_params": 8e9}),
-        ({"num_parameters": "8e9", "num_active_params": "1e9"}, {"params": 1e9, "total_params": 8e9}),
+        (
+            {"num_parameters": "8e9", "num_active_params": "1e9"},
+            {"params": 1e9, "total_params": 8e9},
+        ),
         ({"num_parameters": "8e9", "num_experts": "1"}, {"params": 8e9}),
         (
             {"warmup_steps": "0.05", "max_steps": "1000", "batch_tokens": "10"},
@@ -194,14 +242,19 @@ class Server(BaseHTTPRequestHandler):
         self.rfile.read(int(self.headers["Content-Length"] or 0))
         self.server.calls.append(self.path)
         point = {"key": "loss", "value": 3.5, "step": 10, "timestamp": 1}
-        runs = [{"info": {"run_id": name * 32, "run_name": name}, "data": {"metrics": [point]}} for name in "ab"]
+        runs = [
+            {"info": {"run_id": name * 32, "run_name": name}, "data": {"metrics": [point]}}
+            for name in "ab"
+        ]
         answers = {
             "experiments/search": {"experiments": [{"experiment_id": "1", "name": "ladder"}]},
             "runs/get": {"run": runs[1]},
             "runs/search": {"runs": runs},
             "metrics/get-history": {"metrics": [point]},
         }
-        content = json.dumps(next(answer for call, answer in answers.items() if call in self.path)).encode()
+        content = json.dumps(
+            next(answer for call, answer in answers.items() if call in self.path)
+        ).encode()
         self.send_response(200)
         self.send_header("Content-Length", len(content))
         self.end_headers()
@@ -242,7 +295,12 @@ def test_a_write_ahead_log_is_read_and_left_as_it_is(old_store, tmp_path_factory
 
 def test_a_configuration_gives_the_length_of_training_and_counts_in_their_units(old_store):
     path, add, database = old_store
-    settings = {"eval.max_steps": 50, "trainer.max_steps": 1000, "tokens_per_step": 2000, "n_params_M": 124}
+    settings = {
+        "eval.max_steps": 50,
+        "trainer.max_steps": 1000,
+        "tokens_per_step": 2000,
+        "n_params_M": 124,
+    }
     add("hero", [("loss", 10, 3.5)], **settings)
     database.commit()
     plan = read_runs(path)["loss"].plans.iloc[0]

@@ -12,13 +12,22 @@ seeded = settings(derandomize=True, max_examples=150, deadline=None, database=No
 
 @pytest.mark.parametrize(
     ("text", "value"),
-    [("23B", 23e9), ("18T", 18e12), (" 48 B ", 48e9), ("1,200,000", 1.2e6), ("2.7e24", 2.7e24), (".5k", 500)],
+    [
+        ("23B", 23e9),
+        ("18T", 18e12),
+        (" 48 B ", 48e9),
+        ("1,200,000", 1.2e6),
+        ("2.7e24", 2.7e24),
+        (".5k", 500),
+    ],
 )
 def test_usual_spellings(text, value):
     assert parse_number(text) == value
 
 
-@pytest.mark.parametrize("text", ["", "B", "1,2", "0,125", "1,20,000", "1.2.3", "nan", "inf", "1e999", "4 MiB"])
+@pytest.mark.parametrize(
+    "text", ["", "B", "1,2", "0,125", "1,20,000", "1.2.3", "nan", "inf", "1e999", "4 MiB"]
+)
 def test_anything_else_is_refused(text):
     with pytest.raises(InputError):
         parse_number(text)
@@ -60,4 +69,10 @@ def test_formatted_counts_read_back_to_three_digits(value):
 
 
 def test_formatted_counts():
-    assert [format_count(n) for n in (22.76e9, 18e12, 999_900, 2.7e24, 12)] == ["22.8B", "18T", "1M", "2.7e24", "12"]
+    assert [format_count(n) for n in (22.76e9, 18e12, 999_900, 2.7e24, 12)] == [
+        "22.8B",
+        "18T",
+        "1M",
+        "2.7e24",
+        "12",
+    ]

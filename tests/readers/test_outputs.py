@@ -62,7 +62,11 @@ def test_a_failed_rename_puts_everything_back(tmp_path, monkeypatch, failure):
         return replace(path, target)
 
     monkeypatch.setattr(Path, "replace", failing)
-    with refused("unwritable_output") if isinstance(failure, OSError) else pytest.raises(KeyboardInterrupt):
+    with (
+        refused("unwritable_output")
+        if isinstance(failure, OSError)
+        else pytest.raises(KeyboardInterrupt)
+    ):
         write(tmp_path, "abc", "new")
     assert contents(tmp_path) == EARLIER
 
@@ -114,7 +118,9 @@ def command(saved, tmp_path):
     ],
     ids=["long source", "long output", "output under a file"],
 )
-def test_an_impossible_path_is_one_message_and_a_code(command, tmp_path, capsys, position, path, code):
+def test_an_impossible_path_is_one_message_and_a_code(
+    command, tmp_path, capsys, position, path, code
+):
     command[position] = str(tmp_path / path)
     assert main([*command, "--json"]) == 2
     printed = capsys.readouterr()
@@ -123,7 +129,8 @@ def test_an_impossible_path_is_one_message_and_a_code(command, tmp_path, capsys,
 
 
 @pytest.mark.parametrize(
-    ("failure", "code"), [(MemoryError(), "out_of_memory"), (PermissionError(13, "Denied", "x"), "system_error")]
+    ("failure", "code"),
+    [(MemoryError(), "out_of_memory"), (PermissionError(13, "Denied", "x"), "system_error")],
 )
 def test_a_failure_of_the_system_has_a_code(command, monkeypatch, capsys, failure, code):
     def fail(args):
@@ -135,7 +142,9 @@ def test_a_failure_of_the_system_has_a_code(command, monkeypatch, capsys, failur
 
 
 def test_the_summary_shows_problems_so_their_warnings_are_silent(command, monkeypatch):
-    monkeypatch.setattr(logs, "run_import", lambda args: warnings.warn(ForecastWarning("a problem"), stacklevel=1))
+    monkeypatch.setattr(
+        logs, "run_import", lambda args: warnings.warn(ForecastWarning("a problem"), stacklevel=1)
+    )
     with warnings.catch_warnings(action="error"):
         assert main(command) == 0
 
@@ -148,7 +157,8 @@ def test_a_latin_1_terminal(command, monkeypatch):
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
 @pytest.mark.parametrize(
-    ("stdout", "status"), [(">/dev/full", 2), (">/dev/full 2>&1", 2), (">&-", 0), ("1</dev/null", 2)]
+    ("stdout", "status"),
+    [(">/dev/full", 2), (">/dev/full 2>&1", 2), (">&-", 0), ("1</dev/null", 2)],
 )
 def test_a_full_or_closed_standard_output(stdout, status):
     shell = ["sh", "-c", f'"$0" -m bayes_forecast --version {stdout}', sys.executable]

@@ -62,7 +62,9 @@ def test_the_abandoned_tail_goes_while_the_run_is_still_catching_up(saved):
     assert log.rows.loss.tolist() == [4, 3.6]
 
 
-@pytest.mark.parametrize(("since", "expected"), [([110, 120], [100]), ([110], [100, 200]), ([150, 210], [100, 200])])
+@pytest.mark.parametrize(
+    ("since", "expected"), [([110, 120], [100]), ([110], [100, 200]), ([150, 210], [100, 200])]
+)
 def test_other_series_show_a_rollback_before_the_next_evaluation(saved, since, expected):
     records = [{"step": 100, "eval_loss": 4}, {"step": 200, "eval_loss": 9}]
     path = saved(json_lines(records + [{"step": step, "train_loss": 4} for step in since]))
@@ -91,14 +93,18 @@ def test_a_panels_segments_join_into_one_run(newest_first):
     # The second launch was abandoned for a checkpoint of the first.
     launches = {"big-1": segment(1, 50), "big-2": segment(51, 54, 0.05), "big-3": segment(48, 90)}
     columns = {f"{name} - eval/loss": points for name, points in launches.items()}
-    panel = pd.DataFrame(columns).sort_index().rename_axis("Step").iloc[:, :: -1 if newest_first else 1]
+    panel = (
+        pd.DataFrame(columns).sort_index().rename_axis("Step").iloc[:, :: -1 if newest_first else 1]
+    )
     log = read_live(panel)
     assert log.rows.loss.tolist() == list(segment(1, 90).values())
     assert "big-1, big-2, big-3" in note(log, "joined_launches")
 
 
 def test_runs_side_by_side_stay_apart():
-    panel = pd.DataFrame({"Step": [1, 2, 3], "d1 - loss": [4, 3.9, 3.8], "d2 - loss": [None, 3.85, 3.7]})
+    panel = pd.DataFrame(
+        {"Step": [1, 2, 3], "d1 - loss": [4, 3.9, 3.8], "d2 - loss": [None, 3.85, 3.7]}
+    )
     assert read_live(panel).rows.run.tolist() == ["d1"] * 3 + ["d2"] * 2
 
 
@@ -141,8 +147,13 @@ def test_a_fork_is_followed_though_its_parent_logged_further(order):
 
 
 def test_logs_that_a_shell_sorted_as_text_are_put_in_order():
-    launches = sorted((str(number), curve(2000 * number - 1000, 2000 * number)) for number in range(1, 12))
-    assert read_live([log for _, log in launches]).rows.loss.tolist() == curve(1000, 22_000).loss.tolist()
+    launches = sorted(
+        (str(number), curve(2000 * number - 1000, 2000 * number)) for number in range(1, 12)
+    )
+    assert (
+        read_live([log for _, log in launches]).rows.loss.tolist()
+        == curve(1000, 22_000).loss.tolist()
+    )
 
 
 def test_logs_of_different_runs_stay_apart():
@@ -167,12 +178,16 @@ def lightning(saved, *versions):
     """Each version is a list of (step, training loss, validation loss)."""
     for number, rows in enumerate(versions):
         text = "".join(f"0,{step},{train},{val}\n" for step, train, val in rows)
-        path = saved(f"epoch,step,train_loss,val_loss\n{text}", f"logs/version_{number}/metrics.csv")
+        path = saved(
+            f"epoch,step,train_loss,val_loss\n{text}", f"logs/version_{number}/metrics.csv"
+        )
     return path.parents[1]
 
 
 def trained(level, first=99, last=399, every=100):
-    return [(step, level - step / 1000, level - step / 1000) for step in range(first, last + 1, every)]
+    return [
+        (step, level - step / 1000, level - step / 1000) for step in range(first, last + 1, every)
+    ]
 
 
 def sizes(folder, metric):
@@ -206,7 +221,12 @@ def test_a_later_validate_does_not_wipe_a_run(saved, step):
 
 @pytest.mark.parametrize(("loss", "steps"), [(3.4, [99, 199, 299, 399]), (10.9, [])])
 def test_step_0_in_one_file_is_a_restart_only_with_an_untrained_loss(saved, loss, steps):
-    assert read_live(lightning(saved, [*trained(3.8), (0, "", loss)]), metric="val_loss").rows.step.tolist() == steps
+    assert (
+        read_live(
+            lightning(saved, [*trained(3.8), (0, "", loss)]), metric="val_loss"
+        ).rows.step.tolist()
+        == steps
+    )
 
 
 def state(saved, folder, last, level=4.0):
@@ -228,7 +248,10 @@ def test_a_checkpoint_that_is_being_written_gives_way_to_the_one_before(tmp_path
 
 
 def test_no_run_in_a_folder_vanishes_unmentioned(tmp_path, saved):
-    state(saved, "20260301-1000/checkpoint-200", 200), state(saved, "20260302-1000/checkpoint-200", 200, level=3)
+    (
+        state(saved, "20260301-1000/checkpoint-200", 200),
+        state(saved, "20260302-1000/checkpoint-200", 200, level=3),
+    )
     state(saved, "unstarted", 0)
     saved("step,loss\n1,4\n", "out/other/metrics.csv")
     log = read_live(tmp_path / "out")
@@ -249,10 +272,16 @@ def test_a_checkpoint_left_by_another_run_is_that_run(tmp_path, saved):
     assert sizes(tmp_path / "out", "loss") == {"checkpoint-200": 2, "checkpoint-400": 4}
 
 
-@pytest.mark.parametrize(("shared", "runs", "code"), [(1, 2, "split_runs"), (100, 1, "unread_runs")])
+@pytest.mark.parametrize(
+    ("shared", "runs", "code"), [(1, 2, "split_runs"), (100, 1, "unread_runs")]
+)
 def test_trainer_states_that_part_ways_are_both_accounted_for(tmp_path, saved, shared, runs, code):
     for last, loss in ((200, 3.5), (400, 3.6)):
-        history = [{"step": shared, "loss": 9}, {"step": 200, "loss": loss}, {"step": last, "eval_loss": loss}]
+        history = [
+            {"step": shared, "loss": 9},
+            {"step": 200, "loss": loss},
+            {"step": last, "eval_loss": loss},
+        ]
         saved(json.dumps({"log_history": history}), f"out/checkpoint-{last}/trainer_state.json")
     log = read_live(tmp_path / "out", metric="eval_loss")
     assert (log.rows.run.nunique(), log.rows.step.max()) == (runs, 400)
@@ -277,14 +306,27 @@ def test_versions_with_different_architectures_are_different_runs(saved, layers,
     assert list(sizes(folder, "val_loss").values()) == expected
 
 
-@pytest.mark.parametrize(("steps", "level", "expected"), [((1, 7), 5.01, [6]), ((4, 7), 4.9, [6]), ((1, 7), 4, [4, 6])])
-def test_dated_folders_are_one_run_only_if_they_repeat_or_continue_it(tmp_path, steps, level, expected):
-    write_events(tmp_path / "Jan01_10-00-00_a", [(step, {"loss": 5}) for step in range(1, 5)], started=1)
-    write_events(tmp_path / "Jan01_11-00-00_b", [(step, {"loss": level}) for step in range(*steps)], started=2)
+@pytest.mark.parametrize(
+    ("steps", "level", "expected"), [((1, 7), 5.01, [6]), ((4, 7), 4.9, [6]), ((1, 7), 4, [4, 6])]
+)
+def test_dated_folders_are_one_run_only_if_they_repeat_or_continue_it(
+    tmp_path, steps, level, expected
+):
+    write_events(
+        tmp_path / "Jan01_10-00-00_a", [(step, {"loss": 5}) for step in range(1, 5)], started=1
+    )
+    write_events(
+        tmp_path / "Jan01_11-00-00_b",
+        [(step, {"loss": level}) for step in range(*steps)],
+        started=2,
+    )
     assert list(sizes(tmp_path, "loss").values()) == expected
 
 
 @pytest.mark.parametrize(("column", "values"), [("run", ["160M", "410M"]), ("depth", [8, 12])])
 def test_models_of_different_sizes_never_take_over_from_one_another(column, values):
-    parts = [curve(1000, 5000).assign(**{column: values[0]}), curve(6000, 9000).assign(**{column: values[1]})]
+    parts = [
+        curve(1000, 5000).assign(**{column: values[0]}),
+        curve(6000, 9000).assign(**{column: values[1]}),
+    ]
     assert len(read_runs(pd.concat(parts))["loss"].plans) == 2

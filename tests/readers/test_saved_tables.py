@@ -21,7 +21,9 @@ EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
 
 
 def grouped(table, mark, quote=""):
-    return re.sub(r"\d{7,}", lambda number: quote + f"{int(number[0]):,}".replace(",", mark) + quote, table)
+    return re.sub(
+        r"\d{7,}", lambda number: quote + f"{int(number[0]):,}".replace(",", mark) + quote, table
+    )
 
 
 SAME = {
@@ -33,8 +35,12 @@ SAME = {
     "thousands points": grouped(EUROPEAN, "."),
     "thousands spaces": grouped(EUROPEAN, "\u00a0"),
     "thousands commas": grouped(CLEAN, ",", '"'),
-    "suffixes": CLEAN.replace("162000000", "162M").replace("3200000000", "3.2 B").replace("61000000", "6.1e7"),
-    "units in the header": CLEAN.replace("params", "params (M)").replace("162000000", "162").replace("61000000", "61"),
+    "suffixes": CLEAN.replace("162000000", "162M")
+    .replace("3200000000", "3.2 B")
+    .replace("61000000", "6.1e7"),
+    "units in the header": CLEAN.replace("params", "params (M)")
+    .replace("162000000", "162")
+    .replace("61000000", "61"),
     "header case": f" Run ,PARAMS,Total Tokens,Tokens,Loss\n{BODY}",
     "usual names": f"name,n_params,planned_tokens,D,val_loss\n{BODY}",
     "title": f"Loss of our runs\nName,Somebody\n\n{CLEAN}",
@@ -48,7 +54,9 @@ SAME = {
     "windows": CLEAN.replace("\n", "\r\n"),
     "old mac": CLEAN.replace("\n", "\r"),
     "note over two lines": f"{HEADER},note\n" + BODY.replace("\n", ',"one,\ntwo"\n'),
-    "markdown": "".join(f"| {row.replace(',', ' | ')} |\n" for row in [HEADER, "-,-,-,-,-", *BODY.split()]),
+    "markdown": "".join(
+        f"| {row.replace(',', ' | ')} |\n" for row in [HEADER, "-,-,-,-,-", *BODY.split()]
+    ),
 }
 
 
@@ -62,7 +70,9 @@ def test_same_result(saved, monkeypatch, variant, block_length):
     )
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
 def test_encodings(tmp_path, encoding):
     (tmp_path / "runs.csv").write_text(CLEAN, encoding=encoding)
     ladder = read_ladder(tmp_path / "runs.csv")
@@ -138,7 +148,9 @@ def test_final_losses_without_names(saved, header):
 
 
 def test_a_width_named_d_is_not_tokens(saved):
-    ladder = read_ladder(saved("run,params,total_tokens,d,loss\na,1B,20B,768,3\nb,2B,40B,1024,2.8\n"))
+    ladder = read_ladder(
+        saved("run,params,total_tokens,d,loss\na,1B,20B,768,3\nb,2B,40B,1024,2.8\n")
+    )
     assert ladder.checkpoints.tokens.tolist() == [20e9, 40e9]
 
 
@@ -149,13 +161,21 @@ def test_compute_only_past_int64(saved):
 
 
 def test_seeds_that_share_a_name_stay_apart(saved):
-    ladder = read_ladder(saved("run,seed,params,tokens,loss\na,1,1B,20B,3\na,2,1B,20B,3.1\nb,1,2B,40B,2.8\n"))
+    ladder = read_ladder(
+        saved("run,seed,params,tokens,loss\na,1,1B,20B,3\na,2,1B,20B,3.1\nb,1,2B,40B,2.8\n")
+    )
     assert list(ladder.plans.index) == ["a seed 1", "a seed 2", "b seed 1"]
 
 
 def test_a_runs_table_loses_its_crashed_runs(saved):
-    rows = ["x,crashed,9,124M,2B,3e-4,3.41", "x,finished,9,51M,1B,3e-4,3.52", "x,finished,9,251M,5B,1e-4,3.12"]
-    ladder = read_ladder(saved("\n".join(["Name,State,Runtime,n_params,tokens,lr,eval/loss,Created", *rows, ""])))
+    rows = [
+        "x,crashed,9,124M,2B,3e-4,3.41",
+        "x,finished,9,51M,1B,3e-4,3.52",
+        "x,finished,9,251M,5B,1e-4,3.12",
+    ]
+    ladder = read_ladder(
+        saved("\n".join(["Name,State,Runtime,n_params,tokens,lr,eval/loss,Created", *rows, ""]))
+    )
     assert ladder.checkpoints.loss.tolist() == [3.12, 3.52]
     assert ladder.checkpoints.lr.isna().all()
     assert counted(ladder, "unfinished_runs") == 1
@@ -198,15 +218,27 @@ def test_other_measures_are_not_runs(saved):
 def test_averaged_and_sampled_exports_are_pointed_out(saved):
     panel = read_live(saved("Step,a - loss,a - loss__MIN,a - loss__MAX\n1,4,3.9,4.1\n2,3,3,3\n"))
     assert counted(panel, "averaged_export") == 1
-    download = read_live(saved("Wall time,Step,Value\n" + "".join(f"0,{n + 1},3\n" for n in range(1000))))
+    download = read_live(
+        saved("Wall time,Step,Value\n" + "".join(f"0,{n + 1},3\n" for n in range(1000)))
+    )
     assert "sampled_export" in codes(download)
 
 
 def test_a_panel_against_tokens_ignores_its_step_columns(saved):
-    log = read_live(saved("throughput/total_tokens,a - b - _step,a - b - loss\n1000,1,4\n2000,2,3\n"))
-    assert log.rows[["run", "tokens", "loss"]].values.tolist() == [["a - b", 1000, 4], ["a - b", 2000, 3]]
+    log = read_live(
+        saved("throughput/total_tokens,a - b - _step,a - b - loss\n1000,1,4\n2000,2,3\n")
+    )
+    assert log.rows[["run", "tokens", "loss"]].values.tolist() == [
+        ["a - b", 1000, 4],
+        ["a - b", 2000, 3],
+    ]
 
 
 def test_an_accent_in_the_very_last_byte_costs_no_row(tmp_path):
-    (path := tmp_path / "runs.csv").write_bytes("step,loss,run\n1,4.0,plain\n1,3.0,café".encode("cp1252"))
-    assert read_runs(path)["loss"].checkpoints.set_index("run").loss.to_dict() == {"plain": 4, "café": 3}
+    (path := tmp_path / "runs.csv").write_bytes(
+        "step,loss,run\n1,4.0,plain\n1,3.0,café".encode("cp1252")
+    )
+    assert read_runs(path)["loss"].checkpoints.set_index("run").loss.to_dict() == {
+        "plain": 4,
+        "café": 3,
+    }

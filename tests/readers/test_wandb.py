@@ -36,7 +36,9 @@ def server(tmp_path_factory):
         patch.setenv("WANDB_ERROR_REPORTING", "false")
         import wandb
 
-        stand_in.add("live", HERO, name="hero", config={"model": {"n_params": 2.3e10}, "api_key": API_KEY})
+        stand_in.add(
+            "live", HERO, name="hero", config={"model": {"n_params": 2.3e10}, "api_key": API_KEY}
+        )
         stand_in.add("done", HERO, name="hero", finished=True)
         yield stand_in
         wandb.teardown()
@@ -45,9 +47,14 @@ def server(tmp_path_factory):
 
 def test_marin_from_live_and_finished_runs(server, tmp_path):
     for index, run in enumerate(RUNS):
-        rows = [{"_step": n, "train/global_step": s, "eval/loss": v} for n, (s, v) in enumerate(history(run))]
+        rows = [
+            {"_step": n, "train/global_step": s, "eval/loss": v}
+            for n, (s, v) in enumerate(history(run))
+        ]
         server.add(run, rows, finished=bool(index % 2))
-    ladder = read_ladder(write_ladder_file(tmp_path, "eval/loss", lambda run: {"source": f"team/ladder/{run}"}))
+    ladder = read_ladder(
+        write_ladder_file(tmp_path, "eval/loss", lambda run: {"source": f"team/ladder/{run}"})
+    )
     assert_is_marin(ladder)
     assert counted(ladder, "rolled_back") == ABANDONED
 
@@ -62,7 +69,9 @@ def test_nan_is_kept_apart_from_not_logged(server, run_id):
     assert rows.loss.isna().tolist() == [False, False, True, False]
 
 
-@pytest.mark.parametrize("form", ["{}/team/hero/runs/live?nw=x", "{}/wandb/team/hero/runs/live/overview"])
+@pytest.mark.parametrize(
+    "form", ["{}/team/hero/runs/live?nw=x", "{}/wandb/team/hero/runs/live/overview"]
+)
 def test_links(server, form):
     link = Path(form.format(server.url))  # as an argument of type Path arrives
     assert read_live(link, expected="eval/loss").rows.loss.tolist() == [3.8, 3.1]
@@ -99,12 +108,26 @@ def test_the_key_is_in_no_output(server, tmp_path, capfd):
 
 def test_the_key_is_in_no_saved_fit_or_report(server, tmp_path, capfd):
     for run in RUNS:
-        server.add(run, [{"_step": n, "train/global_step": s, "eval/loss": v} for n, (s, v) in enumerate(history(run))])
-    links = {run: {"source": f"{server.url}/team/ladder/runs/{run}?accessToken={API_KEY}"} for run in RUNS}
+        server.add(
+            run,
+            [
+                {"_step": n, "train/global_step": s, "eval/loss": v}
+                for n, (s, v) in enumerate(history(run))
+            ],
+        )
+    links = {
+        run: {"source": f"{server.url}/team/ladder/runs/{run}?accessToken={API_KEY}"}
+        for run in RUNS
+    }
     ladder, out = write_ladder_file(tmp_path, "eval/loss", links.get), tmp_path / "hero"
-    assert main(["forecast", str(ladder), "--params", "23B", "--draws", "50", "--out", str(out)]) == 0
+    assert (
+        main(["forecast", str(ladder), "--params", "23B", "--draws", "50", "--out", str(out)]) == 0
+    )
     stored = xr.open_datatree(out / "fit.nc")
-    texts = [str([node.attrs, *(v.values.tolist() for v in node.variables.values())]) for node in stored.subtree]
+    texts = [
+        str([node.attrs, *(v.values.tolist() for v in node.variables.values())])
+        for node in stored.subtree
+    ]
     texts += [path.read_bytes().decode("latin-1") for path in out.iterdir()]
     assert API_KEY not in "".join([*texts, *capfd.readouterr()])
 
@@ -112,14 +135,20 @@ def test_the_key_is_in_no_saved_fit_or_report(server, tmp_path, capfd):
 @pytest.mark.parametrize("run_id", ["a=1+b", "me@host", "two words"])
 def test_an_id_is_unquoted(server, run_id):
     server.add(run_id, HERO)
-    for source in (f"{server.url}/team/hero/runs/{quote(run_id, safe='')}", f"wandb://team/hero/{run_id}"):
+    for source in (
+        f"{server.url}/team/hero/runs/{quote(run_id, safe='')}",
+        f"wandb://team/hero/{run_id}",
+    ):
         assert read_live(source, metric="eval/loss").rows.loss.tolist() == [3.8, 3.1]
 
 
 def test_times_and_how_far_the_run_has_got(server):
     server.add("timed", [row | {"_timestamp": 1.7e9 + row["_step"]} for row in HERO])
     log = read_live("team/hero/timed", metric="eval/loss")
-    assert (log.rows.time.tolist(), log.reach.step.tolist()) == ([1.7e9 + 20, 1.7e9 + 10_000], [25_000])
+    assert (log.rows.time.tolist(), log.reach.step.tolist()) == (
+        [1.7e9 + 20, 1.7e9 + 10_000],
+        [25_000],
+    )
 
 
 def test_a_rate_limit_is_reported_rather_than_waited_out(server, monkeypatch):

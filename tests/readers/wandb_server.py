@@ -41,20 +41,30 @@ class StandIn(ThreadingHTTPServer):
             fields = {"historyKeys": {"lastStep": rows[-1]["_step"]}}
         elif operation == "RunParquetHistory":
             urls = [f"{self.url}/{run_id}.parquet"] * run["finished"]
-            fields = {"parquetHistory": {"parquetUrls": urls, "liveData": [] if urls else [{"_step": 0}]}}
+            fields = {
+                "parquetHistory": {"parquetUrls": urls, "liveData": [] if urls else [{"_step": 0}]}
+            }
         elif operation == "SampledHistoryPage":
             spec = json.loads(variables["spec"])
             page = [row for row in rows if spec["minStep"] <= row["_step"] <= spec["maxStep"]]
             complete = [row for row in page if set(spec["keys"]) <= set(row)]
-            fields = {"sampledHistory": [[{key: _live(row[key]) for key in spec["keys"]} for row in complete]]}
+            fields = {
+                "sampledHistory": [
+                    [{key: _live(row[key]) for key in spec["keys"]} for row in complete]
+                ]
+            }
         else:
             fields = {
                 "id": run_id,
                 "name": run_id,
                 "displayName": run["name"],
                 "state": "finished" if run["finished"] else "running",
-                "config": json.dumps({key: {"value": value} for key, value in run["config"].items()}),
-                "summaryMetrics": json.dumps({key: _live(value) for row in rows for key, value in row.items()}),
+                "config": json.dumps(
+                    {key: {"value": value} for key, value in run["config"].items()}
+                ),
+                "summaryMetrics": json.dumps(
+                    {key: _live(value) for row in rows for key, value in row.items()}
+                ),
             }
         return {"project": {"run": fields}}
 
@@ -72,11 +82,15 @@ def _live(value):
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
-        request = json.loads(gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body)
+        request = json.loads(
+            gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body
+        )
         key = base64.b64decode(self.headers["Authorization"].split()[1]).decode().partition(":")[2]
         variables = request.get("variables") or {}
         if key != API_KEY or variables.get("project") == "private":
-            self._send(401, json.dumps({"errors": [{"message": f"the key {key} has no access"}]}).encode())
+            self._send(
+                401, json.dumps({"errors": [{"message": f"the key {key} has no access"}]}).encode()
+            )
             return
         operation = re.search(r"query\s+(\w+)", request["query"])[1]
         if operation in self.server.limited:
@@ -88,7 +102,11 @@ class Handler(BaseHTTPRequestHandler):
         content = self.server.export(self.path.strip("/").removesuffix(".parquet"))
         if span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or ""):
             start, end = int(span[1]), min(int(span[2] or len(content)), len(content) - 1)
-            self._send(206, content[start : end + 1], {"Content-Range": f"bytes {start}-{end}/{len(content)}"})
+            self._send(
+                206,
+                content[start : end + 1],
+                {"Content-Range": f"bytes {start}-{end}/{len(content)}"},
+            )
         else:
             self._send(200, content, {"Accept-Ranges": "bytes"})
 

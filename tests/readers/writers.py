@@ -20,7 +20,9 @@ def json_lines(records):
 
 def csv_per_run(folder):
     for run in RUNS:
-        pd.DataFrame(history(run), columns=["step", "val_loss"]).to_csv(folder / f"{run}.csv", index=False)
+        pd.DataFrame(history(run), columns=["step", "val_loss"]).to_csv(
+            folder / f"{run}.csv", index=False
+        )
     return "val_loss", lambda run: {"source": f"{run}.csv"}
 
 
@@ -68,7 +70,11 @@ def write_events(folder, points, started, purge_step=None):
         writer.add_event(Event(step=purge_step, session_log=SessionLog(status=SessionLog.START)))
     for step, scalars in points:
         for tag, value in scalars.items():
-            writer.add_event(Event(step=step, summary=Summary(value=[Summary.Value(tag=tag, simple_value=value)])))
+            writer.add_event(
+                Event(
+                    step=step, summary=Summary(value=[Summary.Value(tag=tag, simple_value=value)])
+                )
+            )
     writer.close()
     (path,) = set(folder.glob("*")) - earlier
     return path.rename(folder / f"events.out.tfevents.{1772000000 + started}.host.1.0")
@@ -78,7 +84,10 @@ def tensorboard_events(folder):
     for run, rows in RUNS.items():
         batch = rows.batch_tokens.iloc[0]
         for number, launch in enumerate(launches(run)):
-            points = [(step, {"eval/loss": loss, "loss": 9, "n_tokens_seen": step * batch}) for step, loss in launch]
+            points = [
+                (step, {"eval/loss": loss, "loss": 9, "n_tokens_seen": step * batch})
+                for step, loss in launch
+            ]
             write_events(folder / "tb" / run / f"2026030{number + 1}-1000", points, number)
     return "eval/loss", lambda run: {"source": "tb"}
 
@@ -114,14 +123,24 @@ def hugging_face(folder):
             )
         ]
         for checkpoint, count in ((900, 4), (10000, len(entries))):
-            state = {"log_history": [*entries[:count], {"train_loss": 4.0, "step": entries[count - 1]["step"]}]}
-            write(folder / run / f"checkpoint-{checkpoint}" / "trainer_state.json", json.dumps(state, indent=2))
+            state = {
+                "log_history": [
+                    *entries[:count],
+                    {"train_loss": 4.0, "step": entries[count - 1]["step"]},
+                ]
+            }
+            write(
+                folder / run / f"checkpoint-{checkpoint}" / "trainer_state.json",
+                json.dumps(state, indent=2),
+            )
     return "eval_loss", lambda run: {"source": run}
 
 
 def levanter_evaluations(folder):
     for run in RUNS:
-        records = [{"eval/bpb": 1.2, "eval/paloma/macro_loss": v, "step": s - 1} for s, v in history(run)]
+        records = [
+            {"eval/bpb": 1.2, "eval/paloma/macro_loss": v, "step": s - 1} for s, v in history(run)
+        ]
         write(folder / run / "eval_metrics.jsonl", json_lines(records))
     return "eval/paloma/macro_loss", lambda run: {"source": f"{run}/eval_metrics.jsonl"}
 
@@ -134,7 +153,12 @@ def levanter_logger(folder):
                 {"eval": {"loss": loss}},
                 {"throughput/total_tokens": step * int(rows.batch_tokens.iloc[0])},
             ):
-                record = {"tracker": "json_logger", "event": "log", "step": step - 1, "metrics": metrics}
+                record = {
+                    "tracker": "json_logger",
+                    "event": "log",
+                    "step": step - 1,
+                    "metrics": metrics,
+                }
                 lines += [f"2026-03-01 10:00:00 INFO :: {json.dumps(record)}", "Saved a checkpoint"]
         write(folder / f"{run}.log", "\n".join(lines) + "\n")
     return "eval/loss", lambda run: {"source": f"{run}.log"}
@@ -165,7 +189,10 @@ def megatron(folder):
                 for step, loss in launch
             ]
             test = f" validation loss at iteration {launch[-1][0]} on test set | lm loss value: 8.0E+00 | \n"
-            write(folder / f"{run}-{number}.out", "".join(["  seq_length ........ 4096\n", *lines, test]))
+            write(
+                folder / f"{run}-{number}.out",
+                "".join(["  seq_length ........ 4096\n", *lines, test]),
+            )
     return "lm loss validation", lambda run: {"source": f"{run}-*.out"}
 
 

@@ -13,16 +13,25 @@ from bayes_forecast.report.drawing import render
 from bayes_forecast.report.figures import Sheet
 from tests.ladders import MARIN
 
-HOSTILE = ["<script>window.hacked=1</script>", "$x_$ '\"><img src=x onerror=window.hacked=1>", "[bold]b\x07", "=1+1"]
+HOSTILE = [
+    "<script>window.hacked=1</script>",
+    "$x_$ '\"><img src=x onerror=window.hacked=1>",
+    "[bold]b\x07",
+    "=1+1",
+]
 
 
 @pytest.fixture(scope="module")
 def browser():
-    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    path = next(
+        filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+    )
     if not path:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not on the PATH")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-background-networking"])
+        yield playwright.chromium.launch(
+            executable_path=path, args=["--disable-background-networking"]
+        )
 
 
 def open_page(browser, path, width=1200):
@@ -37,14 +46,20 @@ def open_page(browser, path, width=1200):
 
 def test_the_report_reads_from_the_answer_down(browser, marin_folder):
     page = open_page(browser, marin_folder / "report.html")
-    assert all(part in page.locator("p").first.inner_text() for part in ("535B-A23B", "22.8B", "18T", "2.0"))
+    assert all(
+        part in page.locator("p").first.inner_text()
+        for part in ("535B-A23B", "22.8B", "18T", "2.0")
+    )
     assert page.locator("tbody tr").count() == 86
 
 
 def test_hovering_shows_the_nearest_checkpoints_values(browser, marin_folder, marin_forecast):
     plot = open_page(browser, marin_folder / "report.html").locator(".plot").last
     plot.hover(position={"x": plot.bounding_box()["width"] - 5, "y": 200})
-    assert f"median {marin_forecast.table['median'].iloc[-1]:.3f}" in plot.locator("output").inner_text()
+    assert (
+        f"median {marin_forecast.table['median'].iloc[-1]:.3f}"
+        in plot.locator("output").inner_text()
+    )
 
 
 def test_it_fits_a_phone_and_prints_every_row(browser, marin_folder):
@@ -58,7 +73,9 @@ def test_run_names_stay_text_everywhere(browser, cli, tmp_path):
     ladder = pd.read_csv(MARIN / "ladder.csv")
     ladder["run"] = ladder["run"].map(dict(zip(ladder["run"].unique(), HOSTILE, strict=True)))
     ladder.rename(columns={"loss": "$loss_$<b>"}).to_csv(tmp_path / "ladder.csv", index=False)
-    pd.DataFrame({"run": HOSTILE, "params": [5e9, 1e10, 2e10, 3e10]}).to_csv(tmp_path / "plan.csv", index=False)
+    pd.DataFrame({"run": HOSTILE, "params": [5e9, 1e10, 2e10, 3e10]}).to_csv(
+        tmp_path / "plan.csv", index=False
+    )
     words = [tmp_path / "ladder.csv", "--metric", "$loss_$<b>", "--hero", tmp_path / "plan.csv"]
     status, out, _ = cli("forecast", *words, "--out", tmp_path / "out")
     assert status == 0
@@ -85,6 +102,10 @@ def test_the_legend_covers_no_text(panels):
     chart = Chart("title", "x", "y", [Line([0, 2, 10], [10, 3, 0], label="curve"), *rules])
     figure = render(Sheet([chart] * panels, "Title", "A caption. " * 30, columns=2))
     figure.draw_without_rendering()
-    texts = figure.texts + [text for axes in figure.axes for text in (*axes.texts, axes.xaxis.label)]
+    texts = figure.texts + [
+        text for axes in figure.axes for text in (*axes.texts, axes.xaxis.label)
+    ]
     boxes = [artist.get_window_extent() for artist in (*texts, *figure.axes)]
-    assert not any(axes.get_legend().get_window_extent().count_overlaps(boxes) for axes in figure.axes)
+    assert not any(
+        axes.get_legend().get_window_extent().count_overlaps(boxes) for axes in figure.axes
+    )

@@ -10,7 +10,11 @@ from bayes_forecast.runs.hero import plan_hero
 from bayes_forecast.runs.runset import RunSet
 from tests.ladders import simulated_ladder
 
-TABLE = simulated_ladder(checkpoints=3).eval("depth = params / 1e7").assign(**{"data/name": "web", "seen": range(12)})
+TABLE = (
+    simulated_ladder(checkpoints=3)
+    .eval("depth = params / 1e7")
+    .assign(**{"data/name": "web", "seen": range(12)})
+)
 RUNS = RunSet.from_table(TABLE)
 
 
@@ -21,7 +25,11 @@ def test_the_table_of_columns_loads_without_numpy():
 
 def test_columns_that_are_constant_in_a_run_travel_with_it():
     assert RUNS.extra_columns == ["depth", "data/name"]
-    for again in (RunSet.from_dataset(RUNS.to_dataset()), RunSet.from_table(RUNS.to_table()), RUNS.without([])):
+    for again in (
+        RunSet.from_dataset(RUNS.to_dataset()),
+        RunSet.from_table(RUNS.to_table()),
+        RUNS.without([]),
+    ):
         pd.testing.assert_frame_equal(again.plans, RUNS.plans)
 
 
@@ -58,7 +66,13 @@ def test_a_plan_that_cannot_be_meant_is_refused(changes, code):
 
 
 def test_a_what_if_keeps_the_data_set_and_the_sparsity():
-    first = {"params": "7B", "total_params": "70B", "total_tokens": "1T", "unique_tokens": "250B", "epochs": 4}
+    first = {
+        "params": "7B",
+        "total_params": "70B",
+        "total_tokens": "1T",
+        "unique_tokens": "250B",
+        "epochs": 4,
+    }
     hero = plan_hero(RUNS, None, first)[0]
     plan = plan_hero(RUNS, hero, {"params": "14B", "total_tokens": "2T"})[0].plans.iloc[0]
     np.testing.assert_array_equal(

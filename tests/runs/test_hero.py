@@ -26,7 +26,11 @@ def refusal(*args, **changes):
 def test_what_is_left_out_follows_the_ladder_and_is_said():
     hero, run, said = plan(params="23B")
     assert run["total_tokens"] / run["params"] == pytest.approx(788, abs=5)
-    assert (run["schedule"], run["final_lr_fraction"], len(hero.checkpoints)) == ("linear", 0.05, 20)
+    assert (run["schedule"], run["final_lr_fraction"], len(hero.checkpoints)) == (
+        "linear",
+        0.05,
+        20,
+    )
     assert {"ratio_assumed", "flops_assumed", "schedule_assumed", "checkpoints_assumed"} <= said
 
 
@@ -39,7 +43,9 @@ def test_compute_alone_gives_a_size_and_length_that_cost_it():
 def test_a_shorter_run_keeps_its_plan_and_costs_less():
     first, before, _ = plan(read_plan(MARIN / "hero.csv"))
     second, after, said = plan(first, total_tokens="15T")
-    assert after["total_flops"] == pytest.approx(before["total_flops"] * 15e12 / before["total_tokens"])
+    assert after["total_flops"] == pytest.approx(
+        before["total_flops"] * 15e12 / before["total_tokens"]
+    )
     np.testing.assert_allclose(second.progress, first.progress)
     assert second.checkpoints["step"].iloc[-1] < 0.85 * first.checkpoints["step"].iloc[-1]
     assert after["params"] == before["params"]
@@ -59,7 +65,12 @@ def test_spacing_in_steps_ends_with_the_run():
 
 def test_interleaved_plan_rows_keep_their_order():
     rows = pd.DataFrame(
-        {"run": list("baba"), "params": [2e9, 1e9] * 2, "total_tokens": 9e9, "tokens": [9e9, 2e9, 1e9, 9e9]}
+        {
+            "run": list("baba"),
+            "params": [2e9, 1e9] * 2,
+            "total_tokens": 9e9,
+            "tokens": [9e9, 2e9, 1e9, 9e9],
+        }
     )
     hero, _, _ = plan(read_plan(rows))
     assert list(hero.checkpoints["run"]) == list("baba")
@@ -73,28 +84,46 @@ def test_total_parameters_typed_for_active_ones_draw_a_warning():
 
 def test_a_compute_only_ladder_needs_the_heros_compute():
     table = simulated_ladder(checkpoints=1).eval("total_flops = 6 * params * total_tokens")
-    assert refusal(ladder=bf.read_ladder(table[["run", "total_flops", "loss"]]), params="7B") == "incomplete_plan"
+    assert (
+        refusal(ladder=bf.read_ladder(table[["run", "total_flops", "loss"]]), params="7B")
+        == "incomplete_plan"
+    )
 
 
-@pytest.mark.parametrize(("schedule", "area"), [("constant", 1.0), ("linear", 0.55), ("cosine", 0.55), ("wsd", 0.91)])
+@pytest.mark.parametrize(
+    ("schedule", "area"), [("constant", 1.0), ("linear", 0.55), ("cosine", 0.55), ("wsd", 0.91)]
+)
 def test_the_area_under_each_schedule(schedule, area):
-    settings = {"final_lr_fraction": 0.1, "decay_fraction": 0.2, "warmup_tokens": 0.0, "total_tokens": 1.0}
-    assert named_rate({"schedule": schedule, **settings}).area(np.ones(1)) == pytest.approx(area, abs=1e-3)
+    settings = {
+        "final_lr_fraction": 0.1,
+        "decay_fraction": 0.2,
+        "warmup_tokens": 0.0,
+        "total_tokens": 1.0,
+    }
+    assert named_rate({"schedule": schedule, **settings}).area(np.ones(1)) == pytest.approx(
+        area, abs=1e-3
+    )
 
 
 def test_new_compute_moves_a_plan_that_had_no_count_of_its_own():
     ladder = bf.read_ladder(simulated_ladder())
     first = plan(ladder=ladder, params="10B", total_tokens="200B")[0]
     assert plan(first, ladder=ladder, total_flops=2.4e22)[1]["total_tokens"] == pytest.approx(4e11)
-    assert plan(first, ladder=ladder, total_flops=2.4e22, params="40B")[1]["total_tokens"] == pytest.approx(1e11)
-    assert plan(first, ladder=ladder, total_flops=2.4e22, total_tokens="200B")[1]["params"] == pytest.approx(2e10)
+    assert plan(first, ladder=ladder, total_flops=2.4e22, params="40B")[1][
+        "total_tokens"
+    ] == pytest.approx(1e11)
+    assert plan(first, ladder=ladder, total_flops=2.4e22, total_tokens="200B")[1][
+        "params"
+    ] == pytest.approx(2e10)
 
 
 def test_a_new_size_and_length_replace_an_earlier_count_of_compute():
     table = simulated_ladder(checkpoints=1).eval("total_flops = 6 * params * total_tokens")
     ladder = bf.read_ladder(table[["run", "total_flops", "loss"]])
     first = plan(ladder=ladder, total_flops=1e24)[0]
-    assert plan(first, ladder=ladder, params="10B", total_tokens="1T")[1]["total_flops"] == pytest.approx(6e22)
+    assert plan(first, ladder=ladder, params="10B", total_tokens="1T")[1][
+        "total_flops"
+    ] == pytest.approx(6e22)
 
 
 def test_the_warm_up_keeps_its_share_of_a_shorter_run():

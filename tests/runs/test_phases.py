@@ -6,14 +6,29 @@ import bayes_forecast as bf
 from bayes_forecast.readers.plans import settle_plans
 from bayes_forecast.runs.columns import checked_setting
 from bayes_forecast.runs.hero import plan_hero, with_plan_of
-from bayes_forecast.runs.phases import cut, mix_changes, parse_phases, phases_of, phases_text, rate_of, with_phases
+from bayes_forecast.runs.phases import (
+    cut,
+    mix_changes,
+    parse_phases,
+    phases_of,
+    phases_text,
+    rate_of,
+    with_phases,
+)
 from bayes_forecast.runs.runset import RunSet
 from bayes_forecast.runs.schedules import named_rate
 from tests.ladders import simulated_ladder
 
 LADDER = bf.read_ladder(simulated_ladder())
-NAMED = {"total_tokens": 1e12, "warmup_tokens": 1e10, "final_lr_fraction": 0.1, "decay_fraction": 0.3}
-CUT_COSINE = "warmup until=8B; decay until=3T lr=0.1 shape=cosine horizon=6T; decay tokens=1T mix=maths"
+NAMED = {
+    "total_tokens": 1e12,
+    "warmup_tokens": 1e10,
+    "final_lr_fraction": 0.1,
+    "decay_fraction": 0.3,
+}
+CUT_COSINE = (
+    "warmup until=8B; decay until=3T lr=0.1 shape=cosine horizon=6T; decay tokens=1T mix=maths"
+)
 
 
 def hero(base=None, ladder=LADDER, **changes):
@@ -37,22 +52,32 @@ def test_a_named_schedule_written_as_phases_is_the_same_rate(schedule):
 def test_a_logged_rate_becomes_straight_pieces():
     logged = named_rate(NAMED | {"schedule": "cosine"})
     plan = NAMED | {"schedule": "constant"}
-    np.testing.assert_allclose(rate_of(with_phases(plan, phases_of(plan, logged))).applied, logged.applied, atol=2e-3)
+    np.testing.assert_allclose(
+        rate_of(with_phases(plan, phases_of(plan, logged))).applied, logged.applied, atol=2e-3
+    )
 
 
 def test_a_cut_cosine_is_annealed_from_where_it_stood():
     run = hero(params="7B", phases=CUT_COSINE)
     assert run.plans.at["hero", "total_tokens"] == 4e12
-    np.testing.assert_allclose(run.rate("hero").at(np.array([0.75, 0.875, 1])), [0.55, 0.275, 0], atol=2e-3)
+    np.testing.assert_allclose(
+        run.rate("hero").at(np.array([0.75, 0.875, 1])), [0.55, 0.275, 0], atol=2e-3
+    )
 
 
 def test_the_rate_can_jump_and_rise_again():
-    rate = rate_of({"phases": "stable until=1T; stable tokens=1T lr=0.2; rewarm tokens=1T lr=0.8; extension until=4T"})
+    rate = rate_of(
+        {
+            "phases": "stable until=1T; stable tokens=1T lr=0.2; rewarm tokens=1T lr=0.8; extension until=4T"
+        }
+    )
     np.testing.assert_allclose(rate.at(np.array([0.2, 0.3, 0.625, 0.9])), [1, 0.2, 0.5, 0.8])
 
 
 def test_ends_in_steps_percent_and_tables_mean_the_same():
-    text = parse_phases("warmup until=10B; stable until=800B; decay until=1T lr=0.1 shape=sqrt mix='more code; maths'")
+    text = parse_phases(
+        "warmup until=10B; stable until=800B; decay until=1T lr=0.1 shape=sqrt mix='more code; maths'"
+    )
     tables = [
         {"kind": "warm-up", "steps": 10_000},
         {"kind": "stable", "until": "80%"},
@@ -100,7 +125,10 @@ def test_phases_that_cannot_be_meant_are_refused(phases):
 def test_phases_must_agree_with_the_rest_of_the_plan():
     assert code_of(hero, params="7B", total_tokens="5T", phases=CUT_COSINE) == "bad_phases"
     assert code_of(hero, params="7B", schedule="wsd", phases=CUT_COSINE) == "conflicting_options"
-    assert code_of(hero, hero(params="7B", phases=CUT_COSINE), final_lr_fraction=0.1) == "conflicting_options"
+    assert (
+        code_of(hero, hero(params="7B", phases=CUT_COSINE), final_lr_fraction=0.1)
+        == "conflicting_options"
+    )
 
 
 def test_what_ifs_stretch_or_replace_the_phases():
@@ -110,29 +138,48 @@ def test_what_ifs_stretch_or_replace_the_phases():
     assert mix_changes(longer.plans.iloc[0])[0].start == 6e12
     assert hero(first, schedule="constant").rate("hero").decay.min() == 1
     assert hero(first, phases="stable until=90%; decay").plans.at["hero", "total_tokens"] == 4e12
-    assert hero(first, phases="stable until=1T; decay until=2T").plans.at["hero", "total_tokens"] == 2e12
+    assert (
+        hero(first, phases="stable until=1T; decay until=2T").plans.at["hero", "total_tokens"]
+        == 2e12
+    )
 
 
 def test_a_plan_of_phases_alone_is_for_the_earlier_hero():
     table = pd.DataFrame({"run": ["anneal"], "phases": CUT_COSINE})
-    run = hero(with_plan_of(RunSet.from_table(table), hero(params="7B", total_tokens="6T", schedule="cosine")))
+    run = hero(
+        with_plan_of(
+            RunSet.from_table(table), hero(params="7B", total_tokens="6T", schedule="cosine")
+        )
+    )
     assert list(run.plans.loc["anneal", ["params", "total_tokens", "schedule"]]) == [7e9, 4e12, ""]
 
 
 def test_a_silent_hero_follows_the_rungs_phases_and_mix():
-    ladder = RunSet.from_table(simulated_ladder().assign(schedule="", phases="stable until=80%; decay mix=maths"))
+    ladder = RunSet.from_table(
+        simulated_ladder().assign(schedule="", phases="stable until=80%; decay mix=maths")
+    )
     (change,) = mix_changes(hero(ladder=ladder, params="7B", total_tokens="1T").plans.iloc[0])
     assert (change.name, change.start) == ("maths", pytest.approx(8e11))
     ladder = RunSet.from_table(simulated_ladder().eval("phase_start_tokens = 0.7 * total_tokens"))
-    assert hero(ladder=ladder, params="7B", total_tokens="1T").plans["phase_start_tokens"].item() == pytest.approx(7e11)
+    assert hero(ladder=ladder, params="7B", total_tokens="1T").plans[
+        "phase_start_tokens"
+    ].item() == pytest.approx(7e11)
 
 
-@pytest.mark.parametrize("typed", ["-3%..1%", "-3..1%", "1% to -3%", ("-3%", "+1%"), "\u22123 % .. 1 %"])
+@pytest.mark.parametrize(
+    "typed", ["-3%..1%", "-3..1%", "1% to -3%", ("-3%", "+1%"), "\u22123 % .. 1 %"]
+)
 def test_a_range_is_read_as_people_type_it(typed):
     assert checked_setting("mix_effect", typed) == "-3%..1%"
 
 
-TRUNK = {"params": 1e8, "total_tokens": 1e10, "total_flops": 7e18, "schedule": "constant", "epochs": 2.0}
+TRUNK = {
+    "params": 1e8,
+    "total_tokens": 1e10,
+    "total_flops": 7e18,
+    "schedule": "constant",
+    "epochs": 2.0,
+}
 FORK = {"forked_from": "trunk", "fork_tokens": 4e9}
 
 
@@ -146,7 +193,9 @@ def test_a_fork_carries_on_from_the_run_that_it_left(own):
         3.5e18,
         5e9,
     ]
-    np.testing.assert_allclose(rate_of(fork).at(np.array([0.5, 0.8, 0.9, 1])), [1, 1, 0.5, 0], atol=1e-9)
+    np.testing.assert_allclose(
+        rate_of(fork).at(np.array([0.5, 0.8, 0.9, 1])), [1, 1, 0.5, 0], atol=1e-9
+    )
     assert settle_plans("ladder", plans) == plans
 
 

@@ -11,12 +11,17 @@ TUNED = simulated_ladder(checkpoints=2, noise=0)
 def copies(*changes):
     """The tuned ladder once for each change, which is a suffix for the names, a factor on the loss, and columns."""
     tables = [
-        TUNED.assign(run=TUNED["run"] + name, loss=TUNED["loss"] * factor, **more) for name, factor, more in changes
+        TUNED.assign(run=TUNED["run"] + name, loss=TUNED["loss"] * factor, **more)
+        for name, factor, more in changes
     ]
     return pd.concat(tables, ignore_index=True)
 
 
-SWEEP = copies(("-low", 1.02, {"peak_lr": 1e-3}), ("-best", 1, {"peak_lr": 2e-3}), ("-high", 1.5, {"peak_lr": 4e-3}))
+SWEEP = copies(
+    ("-low", 1.02, {"peak_lr": 1e-3}),
+    ("-best", 1, {"peak_lr": 2e-3}),
+    ("-high", 1.5, {"peak_lr": 4e-3}),
+)
 
 
 def kept(table):
@@ -33,7 +38,10 @@ def test_a_sweep_is_a_problem_until_the_best_are_kept():
 
 
 def test_batches_that_round_the_length_are_one_sweep():
-    lengths = [{"batch_tokens": 2**k * 1e5, "total_tokens": TUNED["total_tokens"] * (1 + k / 1000)} for k in range(3)]
+    lengths = [
+        {"batch_tokens": 2**k * 1e5, "total_tokens": TUNED["total_tokens"] * (1 + k / 1000)}
+        for k in range(3)
+    ]
     table = copies(("-a", 1.01, lengths[0]), ("-b", 1, lengths[1]), ("-c", 1.02, lengths[2]))
     assert sweep_finding(Ladder.from_table(table)).code == "sweep"
     assert kept(table) == {"b"}

@@ -29,7 +29,9 @@ def live_log(forecast, seed=0, **scatter):
     """That course at a level and a tilt of its own, about 1% each, as logged at every checkpoint."""
     rng, table = np.random.default_rng(seed), forecast.table
     level, tilt = 0.01 * rng.standard_normal(2)
-    loss = course(forecast) * np.exp(level + tilt * (table["progress"] - 0.5) + wandering(len(table), rng, **scatter))
+    loss = course(forecast) * np.exp(
+        level + tilt * (table["progress"] - 0.5) + wandering(len(table), rng, **scatter)
+    )
     return pd.DataFrame({"step": forecast.table["step"].astype(int), "loss": loss})
 
 
@@ -53,7 +55,9 @@ def refusal(function, *args, **keywords):
 
 def events(*rows):
     """From pairs of step and kind."""
-    return pd.DataFrame([{"step": step, "event": f"{kind} {step}", "kind": kind} for step, kind in rows])
+    return pd.DataFrame(
+        [{"step": step, "event": f"{kind} {step}", "kind": kind} for step, kind in rows]
+    )
 
 
 def final(tracking, name="final"):

@@ -28,9 +28,13 @@ def live(as_logged, tmp_path):
 
 def test_cron_gets_a_status_and_the_files_are_replaced(cli, marin_folder, live, tmp_path):
     fit, before = marin_folder / "fit.nc", sha256(marin_folder / "fit.nc")
-    status, out, _ = cli("track", fit, live, "--out", tmp_path / "today", "--json", "--fail-on-alarm")
+    status, out, _ = cli(
+        "track", fit, live, "--out", tmp_path / "today", "--json", "--fail-on-alarm"
+    )
     assert (status, json.loads(out)["status"]) == (3, "alarm")
-    status, out, _ = cli("track", fit, live, "--out", tmp_path / "today", "--fail-on-alarm", "--since", 260_000)
+    status, out, _ = cli(
+        "track", fit, live, "--out", tmp_path / "today", "--fail-on-alarm", "--since", 260_000
+    )
     assert status == 0 and "acknowledged" in out
     assert {path.name for path in (tmp_path / "today").iterdir()} == {
         "forecast.csv",
@@ -38,13 +42,25 @@ def test_cron_gets_a_status_and_the_files_are_replaced(cli, marin_folder, live, 
         "track.png",
         "report.html",
     }
-    assert list(pd.read_csv(tmp_path / "today/forecast.csv")) == list(pd.read_csv(marin_folder / "forecast.csv"))
+    assert list(pd.read_csv(tmp_path / "today/forecast.csv")) == list(
+        pd.read_csv(marin_folder / "forecast.csv")
+    )
     assert sha256(fit) == before
 
 
 def test_json_keys_are_a_promise(on_course):
     assert list(on_course.to_dict()) == [
-        *("metric", "model", "seed", "status", "reliable", "standing", "final", "final_without_offsets", "alarms"),
+        *(
+            "metric",
+            "model",
+            "seed",
+            "status",
+            "reliable",
+            "standing",
+            "final",
+            "final_without_offsets",
+            "alarms",
+        ),
         *("events", "history", "checkpoints", "findings", "warnings", "assumptions", "notes"),
     ]
 
@@ -65,9 +81,15 @@ def test_someone_elses_report_is_not_replaced_unasked(on_course, tmp_path):
 def test_nothing_that_samples_is_imported(marin_folder, live, tmp_path):
     code = "import sys; from bayes_forecast.cli import main; assert main(sys.argv[1:]) == 0; print(*sys.modules)"
     words = ["track", marin_folder, live, "--out", tmp_path / "today"]
-    done = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True, check=True)
-    assert (tmp_path / "today/track.png").exists() and "bayes_forecast.tracking" in done.stdout.split()
-    assert not {"pymc", "pytensor", "arviz", "arviz_stats", "nutpie", "numba", "scipy.stats"} & set(done.stdout.split())
+    done = subprocess.run(
+        [sys.executable, "-c", code, *words], capture_output=True, text=True, check=True
+    )
+    assert (
+        tmp_path / "today/track.png"
+    ).exists() and "bayes_forecast.tracking" in done.stdout.split()
+    assert not {"pymc", "pytensor", "arviz", "arviz_stats", "nutpie", "numba", "scipy.stats"} & set(
+        done.stdout.split()
+    )
 
 
 def test_another_metric_is_refused_until_confirmed(planned, log, on_course):
@@ -89,20 +111,29 @@ def test_tokens_that_contradict_the_plans_batch_are_a_problem_until_confirmed(pl
     with pytest.warns(bf.ForecastWarning):
         tracking = bf.track(planned.fit, doubled)
     assert not tracking.reliable and tracking.findings[0].code == "batch_mismatch"
-    assert "batch_mismatch" not in codes(bf.track(planned.fit, doubled, batch_tokens=2 * BATCH).findings)
+    assert "batch_mismatch" not in codes(
+        bf.track(planned.fit, doubled, batch_tokens=2 * BATCH).findings
+    )
     ramp = log.assign(tokens=log["step"] * BATCH)
     ramp["step"] += np.minimum(ramp["step"], 30_000)  # half the batch at first
     assert "batch_mismatch" not in codes(bf.track(planned.fit, ramp).findings)
 
 
 def test_a_problem_of_the_fit_is_not_hidden(planned, log):
-    member = planned.fit.members[0]
-    unhealthy = replace(planned.fit, members=(replace(member, health=replace(member.health, r_hat=1.2)),))
+    member = planned.fit.main
+    unhealthy = replace(
+        planned.fit, components=(replace(member, health=replace(member.health, r_hat=1.2)),)
+    )
     ladder = pd.read_csv(MARIN / "ladder.csv")
     ladder.loc[ladder["run"] == ladder["run"].unique()[1], "loss"] *= 2
     with pytest.warns(bf.ForecastWarning):
-        wrong = bf.forecast(laplace_fit(bf.load_model("default"), bf.read_ladder(ladder)), planned.hero)
-    for fit, expected in ((unhealthy, {"sampler_failed"}), (wrong.fit, set(codes(problems(wrong.findings))))):
+        wrong = bf.forecast(
+            laplace_fit(bf.load_model("default"), bf.read_ladder(ladder)), planned.hero
+        )
+    for fit, expected in (
+        (unhealthy, {"sampler_failed"}),
+        (wrong.fit, set(codes(problems(wrong.findings)))),
+    ):
         with pytest.warns(bf.ForecastWarning):
             tracking = bf.track(fit, log)
         assert expected <= set(codes(problems(tracking.findings))) and not tracking.reliable
@@ -113,7 +144,9 @@ def test_several_logs_are_the_launches_of_one_run(cli, marin_folder, log, tmp_pa
     log[:25].to_csv(tmp_path / "first.csv", index=False)
     log[25:].to_csv(tmp_path / "second.csv", index=False)
     whole = json.loads(cli("track", marin_folder, tmp_path / "whole.csv", "--json")[1])
-    parts = json.loads(cli("track", marin_folder, tmp_path / "first.csv", tmp_path / "second.csv", "--json")[1])
+    parts = json.loads(
+        cli("track", marin_folder, tmp_path / "first.csv", tmp_path / "second.csv", "--json")[1]
+    )
     assert parts["history"] == whole["history"] and len(whole["history"]) > 30
 
 
@@ -123,33 +156,54 @@ def test_one_interval_needs_no_list(planned, log):
 
 def test_dates_come_from_a_pace_or_from_the_log(planned, log, on_course):
     paced = bf.track(planned.fit, log, tokens_per_day=TOTAL / 100, start_date="2026-01-01")
-    stamped = bf.track(planned.fit, log.assign(_timestamp=1_767_225_600 + 8.64e6 * log["step"] * BATCH / TOTAL))
+    stamped = bf.track(
+        planned.fit, log.assign(_timestamp=1_767_225_600 + 8.64e6 * log["step"] * BATCH / TOTAL)
+    )
     for tracking in (paced, stamped):
-        assert tracking.final["date"][0] == "2026-04-11 00:00" and tracking.table["date"][29][:10] in HALFWAY
+        assert (
+            tracking.final["date"][0] == "2026-04-11 00:00"
+            and tracking.table["date"][29][:10] in HALFWAY
+        )
         assert "2026-0" in bf.plot(tracking).axes[0].get_xticklabels()[-1].get_text()
         json.dumps(tracking.to_dict())
     assert "date" not in on_course.table
     assert refusal(bf.track, planned.fit, log, tokens_per_day="100B") == "incomplete_dates"
-    assert refusal(bf.track, planned.fit, log, tokens_per_day="100B", start_date="1/2/26") == "bad_value"
+    assert (
+        refusal(bf.track, planned.fit, log, tokens_per_day="100B", start_date="1/2/26")
+        == "bad_value"
+    )
 
 
 def test_events_and_phases_are_named_on_the_plot_and_every_line_is_in_the_legend(planned, log):
     phases = "stable tokens=2T; decay tokens=2T lr=0 mix=maths"
-    tracking = bf.track(planned.fit, log, events=events((100_000, "training")), replan_from=270_000, phases=phases)
+    tracking = bf.track(
+        planned.fit, log, events=events((100_000, "training")), replan_from=270_000, phases=phases
+    )
     figure = bf.plot(tracking)
-    assert {"training 100000", "stable", "decay, maths"} <= {text.get_text() for text in figure.axes[0].texts}
-    assert all(layer.label for chart in presenter(tracking).figure(tracking).charts for layer in chart.layers)
+    assert {"training 100000", "stable", "decay, maths"} <= {
+        text.get_text() for text in figure.axes[0].texts
+    }
+    assert all(
+        layer.label
+        for chart in presenter(tracking).figure(tracking).charts
+        for layer in chart.layers
+    )
 
 
 def test_steps_need_a_batch_size(marin_fit, log):
     fit = bf.forecast(marin_fit, params="23B", total_tokens="18T").fit
     assert refusal(bf.track, fit, log) == "unknown_batch"
-    assert bf.track(fit, log, batch_tokens=46_137_344).standing["progress"][0] == pytest.approx(2 / 3, abs=0.01)
+    assert bf.track(fit, log, batch_tokens=46_137_344).standing["progress"][0] == pytest.approx(
+        2 / 3, abs=0.01
+    )
 
 
 def test_user_text_stays_text(cli, marin_fit, log, tmp_path):
     name = "=<script>$x_$[bold]"
-    bf.save(bf.forecast(marin_fit, pd.read_csv(MARIN / "hero.csv").assign(run=name)).fit, tmp_path / "fit.nc")
+    bf.save(
+        bf.forecast(marin_fit, pd.read_csv(MARIN / "hero.csv").assign(run=name)).fit,
+        tmp_path / "fit.nc",
+    )
     log.to_csv(tmp_path / "live.csv", index=False)
     events((100_000, "training")).assign(event=name).to_csv(tmp_path / "events.csv", index=False)
     files = [tmp_path / "fit.nc", tmp_path / "live.csv", "--events", tmp_path / "events.csv"]

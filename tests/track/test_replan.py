@@ -31,16 +31,21 @@ def so_far(planned):
 
 @pytest.mark.parametrize("changes", CHANGES)
 def test_the_past_keeps_its_coordinates_and_the_future_joins_them(planned, changes):
-    scaling, start = planned.fit.members[0].model.data.scaling, 12e12
+    scaling, start = planned.fit.main.model.data.scaling, 12e12
     (issued,) = run_plans(planned.hero, scaling.sizing).values()
     plan, past = issued.changed_from(start, changes, BATCH), np.linspace(1e12, start, 12)
-    np.testing.assert_array_equal(plan.points(scaling, past).features, issued.points(scaling, past).features)
+    np.testing.assert_array_equal(
+        plan.points(scaling, past).features, issued.points(scaling, past).features
+    )
     around = plan.points(scaling, np.array([start, start * (1 + 1e-6)]))
     np.testing.assert_allclose(around.features[:, 0], around.features[:, 1], atol=1e-3)
 
 
 def test_the_same_plan_changes_nothing_and_nearly_the_same_nearly_nothing(planned, log, on_course):
-    for keywords in ({"replan_from": 200_000, "total_tokens": TOTAL, "schedule": "linear"}, {"hero": planned.hero}):
+    for keywords in (
+        {"replan_from": 200_000, "total_tokens": TOTAL, "schedule": "linear"},
+        {"hero": planned.hero},
+    ):
         same = bf.track(planned.fit, log, **keywords)
         assert same.table.equals(on_course.table) and "plan_unchanged" in codes(same.assumptions)
     near = bf.track(planned.fit, log, replan_from=200_000, total_tokens=0.995 * TOTAL)
@@ -48,12 +53,18 @@ def test_the_same_plan_changes_nothing_and_nearly_the_same_nearly_nothing(planne
     assert width(final(near)) == pytest.approx(width(final(on_course)), rel=0.15)
 
 
-def test_a_cut_run_ends_above_the_full_one_and_below_its_own_unannealed_loss(planned, log, on_course, now):
+def test_a_cut_run_ends_above_the_full_one_and_below_its_own_unannealed_loss(
+    planned, log, on_course, now
+):
     cut = bf.track(planned.fit, log, replan_from=now, total_tokens="15T")
     unannealed = np.interp(15e12, on_course.table["tokens"], on_course.table["median"])
     assert final(on_course)["median"] < final(cut)["median"] < unannealed
-    assert cut.table["tokens"].iloc[-1] == 15e12 and cut.table["step"].iloc[-1] == round(15e12 / BATCH)
-    np.testing.assert_allclose(cut.table["median"][3:40], on_course.table["median"][3:40], rtol=5e-4)
+    assert cut.table["tokens"].iloc[-1] == 15e12 and cut.table["step"].iloc[-1] == round(
+        15e12 / BATCH
+    )
+    np.testing.assert_allclose(
+        cut.table["median"][3:40], on_course.table["median"][3:40], rtol=5e-4
+    )
     assert cut.standing["percentile"][0] == on_course.standing["percentile"][0]
 
 
@@ -61,7 +72,12 @@ def test_a_cut_run_ends_above_the_full_one_and_below_its_own_unannealed_loss(pla
 def test_the_doubt_about_a_change_grows_from_zero(planned, log, on_course, now, change):
     flags = {"total_tokens": (now + 10) * BATCH, "schedule": "constant"}
     end = final(
-        bf.track(planned.fit, log, replan_from=now, **(flags if change == "flags" else {"phases": "stable steps=10"}))
+        bf.track(
+            planned.fit,
+            log,
+            replan_from=now,
+            **(flags if change == "flags" else {"phases": "stable steps=10"}),
+        )
     )
     latest = on_course.table.iloc[39]
     assert end["median"] == pytest.approx(latest["median"], abs=0.1 * width(latest))
@@ -71,14 +87,21 @@ def test_the_doubt_about_a_change_grows_from_zero(planned, log, on_course, now, 
 def test_the_rate_can_rise_again(planned, log, on_course):
     last = round(TOTAL / BATCH)
     cold = bf.track(planned.fit, log, replan_from=last, phases="extension until=36T")
-    warm = bf.track(planned.fit, log, replan_from=last, phases="rewarm tokens=1T lr=0.6; decay until=36T lr=0.05")
+    warm = bf.track(
+        planned.fit,
+        log,
+        replan_from=last,
+        phases="rewarm tokens=1T lr=0.6; decay until=36T lr=0.05",
+    )
     gains = [final(on_course)["median"] - final(one)["median"] for one in (cold, warm)]
     assert gains[1] > max(2 * gains[0], 0.01)
     assert np.interp(19e12, warm.table["tokens"], warm.table["median"]) > final(on_course)["median"]
     assert width(final(warm)) > width(final(on_course))
 
 
-def test_a_short_anneal_surely_gains_and_is_what_a_cooldown_now_would_give(planned, log, on_course, now):
+def test_a_short_anneal_surely_gains_and_is_what_a_cooldown_now_would_give(
+    planned, log, on_course, now
+):
     annealed = bf.track(planned.fit, log, replan_from=now, phases=f"decay steps={now // 10} lr=0")
     cooled = cooled_now(on_course, planned.final["run"][0])
     assert final(annealed)["upper_90"] < log["loss"].iloc[-1]
@@ -98,15 +121,22 @@ def test_a_plan_file_holds_any_number_of_changes(cli, marin_folder, planned, log
     ):
         tracking = bf.track(planned.fit, log, **keywords)
         assert tracking.final["tokens"][0] == 20e12
-        assert final(tracking)["median"] == pytest.approx(final(flags)["median"], abs=0.05 * width(final(flags)))
+        assert final(tracking)["median"] == pytest.approx(
+            final(flags)["median"], abs=0.05 * width(final(flags))
+        )
     log.to_csv(tmp_path / "live.csv", index=False)
-    assert cli("track", marin_folder, tmp_path / "live.csv", "--hero", tmp_path / "plan.toml")[0] == 0
+    assert (
+        cli("track", marin_folder, tmp_path / "live.csv", "--hero", tmp_path / "plan.toml")[0] == 0
+    )
 
 
 def test_only_what_was_issued_is_called_issued(planned, log, on_course):
     changed = bf.track(planned.fit, log, replan_from=log["step"][30], schedule="constant")
     row = changed.standing.iloc[0]
-    assert np.isnan(row["issued_median"]) and row["expected_median"] > on_course.standing["issued_median"][0]
+    assert (
+        np.isnan(row["issued_median"])
+        and row["expected_median"] > on_course.standing["issued_median"][0]
+    )
     assert "issued median" not in repr(changed) and "issued median" in repr(on_course)
 
 
@@ -128,7 +158,10 @@ def test_a_planned_change_of_mix_raises_no_alarm_and_is_followed(planned):
         ({"replan_from": 1000, "decay_fraction": 0.3}, "conflicting_options"),
         ({"replan_from": 300_000, "phases": "decay until=5T"}, "bad_phases"),
         ({"hero": pd.DataFrame({"params": [7e9]})}, "another_run"),
-        ({"hero": pd.DataFrame({"total_tokens": [2e13]}), "replan_from": 1000}, "conflicting_options"),
+        (
+            {"hero": pd.DataFrame({"total_tokens": [2e13]}), "replan_from": 1000},
+            "conflicting_options",
+        ),
     ],
 )
 def test_an_impossible_change_is_refused(planned, log, keywords, code):

@@ -39,7 +39,9 @@ def test_the_run_outranks_the_ladder(planned, log, seen, factor):
     tracking = bf.track(planned.fit, scaled(log[:seen], factor, 0))
     truth = factor * live_log(planned, noise=0, wander=0)["loss"].iloc[-1]
     assert final(tracking)["lower_90"] < truth < final(tracking)["upper_90"]
-    assert width(final(tracking)) < 0.6 * truth * max(abs(factor - 1), 0.15) and tracking.alarms.empty
+    assert (
+        width(final(tracking)) < 0.6 * truth * max(abs(factor - 1), 0.15) and tracking.alarms.empty
+    )
     assert abs(factor - 1) < 0.1 or codes(tracking.warnings) == ["far_from_forecast"]
 
 
@@ -48,13 +50,16 @@ def test_a_pinned_floor_holds_until_the_run_is_below_it(marin_fit, planned):
     with warnings.catch_warnings(action="ignore", category=bf.ForecastWarning):
         forecast = bf.forecast(laplace_fit(variant, marin_fit.ladder), planned.hero)
         log = live_log(forecast)[:12]
-        above, below = (bf.track(forecast.fit, scaled(log, end / log["loss"][11], 0)) for end in (2.16, 2.05))
+        above, below = (
+            bf.track(forecast.fit, scaled(log, end / log["loss"][11], 0)) for end in (2.16, 2.05)
+        )
     assert above.draws["loss"].min() > 2.1 and final(below)["upper_90"] < 2.05
 
 
 def test_the_future_at_a_finer_grain(planned, log, on_course):
     draws = future_draws(
-        bf.track(planned.fit, log, tokens_per_day="200B", start_date="2026-01-01"), planned.final["run"][0]
+        bf.track(planned.fit, log, tokens_per_day="200B", start_date="2026-01-01"),
+        planned.final["run"][0],
     )
     assert draws["curve"].shape == (4000, 400) and draws["step"][0] == log["step"].iloc[-1]
     assert draws["date"][-1].item().startswith("2026-04-01")
@@ -65,7 +70,9 @@ def test_the_future_at_a_finer_grain(planned, log, on_course):
 
 def test_draws_are_those_of_the_checkpoints_to_come(on_course):
     assert on_course.draws["loss"].shape == (4000, 20)
-    np.testing.assert_allclose(on_course.draws["loss"].median("draw"), on_course.table["median"][40:])
+    np.testing.assert_allclose(
+        on_course.draws["loss"].median("draw"), on_course.table["median"][40:]
+    )
     np.testing.assert_allclose(on_course.draws["tokens"], on_course.table["tokens"][40:])
 
 
@@ -86,11 +93,19 @@ def test_early_evaluations_are_not_judged_and_move_nothing(planned, log):
 
 @pytest.mark.parametrize(
     ("column", "factor", "standing", "percentile"),
-    [("lower_90", 0.99, "ahead", None), ("lower_50", 1, "on track", 25), ("upper_90", 1.01, "behind", None)],
+    [
+        ("lower_90", 0.99, "ahead", None),
+        ("lower_50", 1, "on track", 25),
+        ("upper_90", 1.01, "behind", None),
+    ],
 )
-def test_standing_is_judged_against_the_issued_quantiles(planned, column, factor, standing, percentile):
+def test_standing_is_judged_against_the_issued_quantiles(
+    planned, column, factor, standing, percentile
+):
     rows = planned.table[:30]
-    row = bf.track(planned.fit, rows[["tokens"]].assign(loss=factor * rows[column])).standing.iloc[0]
+    row = bf.track(planned.fit, rows[["tokens"]].assign(loss=factor * rows[column])).standing.iloc[
+        0
+    ]
     assert row["standing"] == standing
     assert row["issued_median"] == pytest.approx(rows["median"].iloc[-1])
     assert percentile is None or row["percentile"] == pytest.approx(percentile)
@@ -107,15 +122,23 @@ def test_the_compute_factor_is_that_of_a_larger_run(planned):
 
 def test_an_ended_run_is_scored(marin_forecast):
     row = bf.track(marin_forecast.fit, MARIN / "hero.csv").standing.iloc[0]
-    outcome, issued = pd.read_csv(MARIN / "hero.csv")["loss"].iloc[-1], marin_forecast.table["median"].iloc[-1]
+    outcome, issued = (
+        pd.read_csv(MARIN / "hero.csv")["loss"].iloc[-1],
+        marin_forecast.table["median"].iloc[-1],
+    )
     assert row["ended"] and row["error"] == pytest.approx(100 * (issued - outcome) / outcome)
     assert row["in_50"] < row["in_90"] <= 100
 
 
 def test_noise_is_learnt_from_the_log(planned):
-    quiet, noisy = (bf.track(planned.fit, live_log(planned, noise=noise, wander=0)[:40]) for noise in (3e-4, 8e-3))
+    quiet, noisy = (
+        bf.track(planned.fit, live_log(planned, noise=noise, wander=0)[:40])
+        for noise in (3e-4, 8e-3)
+    )
     assert width(noisy.table.iloc[40]) > 3 * width(quiet.table.iloc[40])
-    assert width(noisy.table.iloc[40]) == pytest.approx(3.3 * 8e-3 * noisy.table["median"][40], rel=0.35)
+    assert width(noisy.table.iloc[40]) == pytest.approx(
+        3.3 * 8e-3 * noisy.table["median"][40], rel=0.35
+    )
     assert noisy.alarms.empty
 
 
@@ -125,7 +148,9 @@ def test_a_surprising_log_says_so_and_refit_samples_with_it(planned, log, on_cou
         quick = bf.track(planned.fit, far)
     sampled = bf.track(planned.fit, far, refit=True)
     assert not quick.reliable and quick.findings[0].code == "surprising_log"
-    assert sampled.reliable and sampled.table["median"][40] == pytest.approx(far["loss"].iloc[-1], rel=0.015)
+    assert sampled.reliable and sampled.table["median"][40] == pytest.approx(
+        far["loss"].iloc[-1], rel=0.015
+    )
     assert sampled.fit is planned.fit
 
 
@@ -136,20 +161,28 @@ def test_refit_agrees_with_the_quick_update_on_an_ordinary_log(planned, log, on_
 
 
 def test_independent_noise_and_a_combination(planned, log, on_course):
-    textbook = bf.forecast(laplace_fit(bf.load_model("textbook"), planned.fit.ladder), planned.hero).fit
-    both = Fit(textbook.ladder, (*planned.fit.members, *textbook.members), (0.6, 0.4))
+    textbook = bf.forecast(
+        laplace_fit(bf.load_model("textbook"), planned.fit.ladder), planned.hero
+    ).fit
+    both = Fit(textbook.ladder, (*planned.fit.components, *textbook.components), (0.6, 0.4))
     for fit in (textbook, replace(both, issued=planned.fit.issued)):
         tracking = bf.track(fit, log)
-        assert tracking.table["median"][40] == pytest.approx(on_course.table["median"][40], rel=0.005)
+        assert tracking.table["median"][40] == pytest.approx(
+            on_course.table["median"][40], rel=0.005
+        )
         assert width(final(tracking)) < width(bf.forecast(fit).final.iloc[0])
 
 
 def test_blank_rows_of_several_runs_keep_their_order_and_share_what_is_learnt(marin_fit):
-    plan = pd.DataFrame({"run": ["a", "b"] * 10, "params": [2e10, 2.4e10] * 10, "total_tokens": TOTAL})
+    plan = pd.DataFrame(
+        {"run": ["a", "b"] * 10, "params": [2e10, 2.4e10] * 10, "total_tokens": TOTAL}
+    )
     plan["tokens"] = np.repeat(np.linspace(0.1, 1, 10), 2) * TOTAL
     forecast = bf.forecast(marin_fit, plan)
     seen = (plan["run"] == "a") & (plan.index < 12)
-    tracking = bf.track(forecast.fit, plan.assign(loss=(0.98 * forecast.table["median"]).where(seen)))
+    tracking = bf.track(
+        forecast.fit, plan.assign(loss=(0.98 * forecast.table["median"]).where(seen))
+    )
     assert tracking.table[["run", "tokens"]].equals(forecast.table[["run", "tokens"]])
     assert list(tracking.standing["standing"]) == ["on track", "too early to judge"]
     assert tracking.final["median"][1] < 0.99 * forecast.final["median"][1]
@@ -168,7 +201,10 @@ def test_a_hundred_thousand_evaluations(planned, on_course):
     steps = 3 * np.arange(1, 100_001)
     curve = np.interp(steps * BATCH, planned.table["tokens"], course(planned))
     dense = pd.DataFrame(
-        {"step": steps, "loss": curve * np.exp(wandering(len(steps), np.random.default_rng(0), 0.003, 0))}
+        {
+            "step": steps,
+            "loss": curve * np.exp(wandering(len(steps), np.random.default_rng(0), 0.003, 0)),
+        }
     )
     tracking = bf.track(planned.fit, scaled(scaled(dense, 1.2, 50_000, 50_010), 1.01, 80_123))
     spike, shift = alarms(tracking)

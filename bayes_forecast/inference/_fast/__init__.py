@@ -39,22 +39,36 @@ class Density:
     def __init__(self, callback: Callback, matrices: Sequence[np.ndarray]) -> None:
         self.callback = callback
         self.matrices = [np.ascontiguousarray(matrix, dtype=np.float64) for matrix in matrices]
-        self.table = np.array([(matrix.ctypes.data, *matrix.shape) for matrix in self.matrices], dtype=np.int64)
+        self.table = np.array(
+            [(matrix.ctypes.data, *matrix.shape) for matrix in self.matrices], dtype=np.int64
+        )
 
     def __call__(self, at: np.ndarray) -> tuple[float, np.ndarray]:
         """The log density, up to a constant, and its gradient."""
-        at, gradient, value = np.ascontiguousarray(at, dtype=np.float64), np.empty(len(at)), np.full(1, np.nan)
-        _LOGP(self.callback.address)(len(at), *(array.ctypes.data for array in (at, gradient, value, self.table)))
+        at, gradient, value = (
+            np.ascontiguousarray(at, dtype=np.float64),
+            np.empty(len(at)),
+            np.full(1, np.nan),
+        )
+        _LOGP(self.callback.address)(
+            len(at), *(array.ctypes.data for array in (at, gradient, value, self.table))
+        )
         return float(value[0]), gradient
 
 
 def density_of(model: LadderModel, origin: np.ndarray, axes: np.ndarray) -> Density:
     """In coordinates w, where the prior's standard normal ones are `origin + w @ axes`. `compiler` has the layout."""
     data, prior, basis = model.data, model.prior, model.errors.basis
-    rows = [data.log_loss - np.log(data.scaling.typical_loss), basis.spectrum, *data.points.table(model.law.features)]
+    rows = [
+        data.log_loss - np.log(data.scaling.typical_loss),
+        basis.spectrum,
+        *data.points.table(model.law.features),
+    ]
     if joint := isinstance(model, JointModel):
         rows += list(np.eye(model.ladders)[:, ladder_of(model.owners, data.points)])
-    affine = np.block([[origin, prior.centre + origin @ prior.factor.T], [axes, axes @ prior.factor.T]])
+    affine = np.block(
+        [[origin, prior.centre + origin @ prior.factor.T], [axes, axes @ prior.factor.T]]
+    )
     matrices = [np.array(rows), data.scaling.constants[None], affine, basis.rotation]
     return Density(callback_for(model, joint), matrices)
 
@@ -100,4 +114,6 @@ def compiled(model: LadderModel, laplace: Laplace) -> Compiled:
         _shapes={"w": (size,)},
         _coords={},
     )
-    return Compiled(sampled, lambda trace: model.prior.values(laplace.mode + trace["w"].values @ axes), "diag")
+    return Compiled(
+        sampled, lambda trace: model.prior.values(laplace.mode + trace["w"].values @ axes), "diag"
+    )

@@ -37,7 +37,9 @@ class Callback:
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("BAYES_FORECAST_CACHE") or platformdirs.user_cache_dir("bayes-forecast"))
+    return Path(
+        os.environ.get("BAYES_FORECAST_CACHE") or platformdirs.user_cache_dir("bayes-forecast")
+    )
 
 
 def callback_for(model: LadderModel, joint: bool) -> Callback:
@@ -48,14 +50,20 @@ def callback_for(model: LadderModel, joint: bool) -> Callback:
         # On disk it goes by its label, so only a law that the package's own source fixes may be kept there.
         key = label if law.built_in else (label, find_law(model.variant.law).formula)
         if key not in _callbacks:
-            name = hashlib.sha256(_fingerprint() + label.encode()).hexdigest()[:32] if law.built_in else None
+            name = (
+                hashlib.sha256(_fingerprint() + label.encode()).hexdigest()[:32]
+                if law.built_in
+                else None
+            )
             path = cache_folder() / f"{name}.bin" if name else None
             _callbacks[key] = (path and _load(path)) or _compile(model, joint, path)
         return _callbacks[key]
 
 
 def _compile(model: LadderModel, joint: bool, path: Path | None) -> Callback:
-    announce(f"Compiling the law {model.law.name!r} (about 10 seconds{', the first time only' if path else ''})")
+    announce(
+        f"Compiling the law {model.law.name!r} (about 10 seconds{', the first time only' if path else ''})"
+    )
     from bayes_forecast.inference._fast.compiler import compile_callback, machine_code
 
     function = compile_callback(model, joint)
@@ -65,7 +73,9 @@ def _compile(model: LadderModel, joint: bool, path: Path | None) -> Callback:
             with staged_file(path) as scratch:
                 scratch.write_bytes(_digest(path, body) + body)
         except InputError:
-            announce(f"Cannot write to {path.parent}, so it will be compiled again; set BAYES_FORECAST_CACHE")
+            announce(
+                f"Cannot write to {path.parent}, so it will be compiled again; set BAYES_FORECAST_CACHE"
+            )
     return Callback(int(function.address or 0), function)
 
 
@@ -83,7 +93,9 @@ def _link(symbol: str, code: bytes) -> Callback:
     from numba.core.registry import cpu_target
     from numba.core.runtime import rtsys
 
-    rtsys.initialize(cpu_target.target_context)  # registers the allocator and BLAS helpers that the code calls
+    rtsys.initialize(
+        cpu_target.target_context
+    )  # registers the allocator and BLAS helpers that the code calls
     # An engine of its own: Numba numbers its symbols per process, so two cached models can share a name.
     machine = llvm.Target.from_default_triple().create_target_machine(jit=True)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
@@ -99,8 +111,20 @@ def _digest(path: Path, body: bytes) -> bytes:
 @cache
 def _fingerprint() -> bytes:
     """Changes with anything that the machine code depends on."""
-    files = {*Path(__file__).parent.glob("*.py"), *(Path(inspect.getfile(part)) for part in (Law, WithTerms))}
+    files = {
+        *Path(__file__).parent.glob("*.py"),
+        *(Path(inspect.getfile(part)) for part in (Law, WithTerms)),
+    }
     functions = [function.__code__.co_code for function in (bound, law_inputs, rotated_variances)]
-    libraries = [version(name) for name in ("bayes-forecast", "pytensor", "numba", "llvmlite", "numpy", "scipy")]
+    libraries = [
+        version(name)
+        for name in ("bayes-forecast", "pytensor", "numba", "llvmlite", "numpy", "scipy")
+    ]
     machine = [sys.version, llvm.get_process_triple(), llvm.get_host_cpu_features().flatten()]
-    return b"".join([*(path.read_bytes() for path in sorted(files)), *functions, repr(libraries + machine).encode()])
+    return b"".join(
+        [
+            *(path.read_bytes() for path in sorted(files)),
+            *functions,
+            repr(libraries + machine).encode(),
+        ]
+    )

@@ -31,7 +31,9 @@ SIGNATURE = types.int64(types.uint64, _DOUBLES, _DOUBLES, _DOUBLES, types.CPoint
 NOT_FINITE = 4  # nutpie takes a positive status as a point to step back from
 
 
-def log_density(model: LadderModel, joint: bool, w: TensorVariable, matrices: list[TensorVariable]) -> TensorVariable:
+def log_density(
+    model: LadderModel, joint: bool, w: TensorVariable, matrices: list[TensorVariable]
+) -> TensorVariable:
     """Of any ladder under this model's law: all data and prior settings are in four matrices.
 
     `rows` has log loss, the spectrum, the features and, for several ladders, a row for each that is 1 at its
@@ -47,10 +49,17 @@ def log_density(model: LadderModel, joint: bool, w: TensorVariable, matrices: li
     }
     if joint:
         unbounded = unbounded[: -len(scales)].reshape((len(kinds), -1))
-    parameters = {name: bound(kind, unbounded[i], pt) for i, (name, kind) in enumerate(kinds.items())}
+    parameters = {
+        name: bound(kind, unbounded[i], pt) for i, (name, kind) in enumerate(kinds.items())
+    }
     if joint:
-        parameters = {name: vector_times(values, rows[2 + len(features) :]) for name, values in parameters.items()}
-    law = model.law.formula(SimpleNamespace(**parameters), law_inputs(rows[2:], constants[0], features), pt)
+        parameters = {
+            name: vector_times(values, rows[2 + len(features) :])
+            for name, values in parameters.items()
+        }
+    law = model.law.formula(
+        SimpleNamespace(**parameters), law_inputs(rows[2:], constants[0], features), pt
+    )
     rotated = vector_times(rows[0] - pt.log(law), rotation)
     variance = rotated_variances(scales[errors.names.shared], scales[errors.names.own], rows[1])
     return -0.5 * (pt.sum(rotated**2 / variance + pt.log(variance)) + pt.sum(z**2))
@@ -58,11 +67,15 @@ def log_density(model: LadderModel, joint: bool, w: TensorVariable, matrices: li
 
 def compile_callback(model: LadderModel, joint: bool) -> CFunc:
     w, inputs = pt.dvector(), [pt.dmatrix() for _ in range(4)]
-    logp: Any = rewrite_graph(log_density(model, joint, w, inputs), include=("canonicalize", "stabilize"))
+    logp: Any = rewrite_graph(
+        log_density(model, joint, w, inputs), include=("canonicalize", "stabilize")
+    )
     with exact_rounding(), warnings.catch_warnings():
         warnings.simplefilter("ignore", numba.NumbaWarning)
         outputs: list[Any] = [logp, pytensor.grad(logp, w)]
-        graph = pytensor.function([w, *inputs], outputs, mode="NUMBA", on_unused_input="ignore").vm.jit_fn
+        graph = pytensor.function(
+            [w, *inputs], outputs, mode="NUMBA", on_unused_input="ignore"
+        ).vm.jit_fn
 
         @numba.njit
         def matrix(table: np.ndarray, i: int) -> np.ndarray:
@@ -70,10 +83,16 @@ def compile_callback(model: LadderModel, joint: bool) -> CFunc:
             return numba.carray(address_as_void_pointer(table[3 * i]), shape, np.float64)
 
         def callback(
-            size: int, position: Any, gradient_out: np.ndarray, value_out: np.ndarray, table: np.ndarray
+            size: int,
+            position: Any,
+            gradient_out: np.ndarray,
+            value_out: np.ndarray,
+            table: np.ndarray,
         ) -> int:
             at = numba.carray(position, (size,))
-            value, gradient = graph(at, matrix(table, 0), matrix(table, 1), matrix(table, 2), matrix(table, 3))
+            value, gradient = graph(
+                at, matrix(table, 0), matrix(table, 1), matrix(table, 2), matrix(table, 3)
+            )
             total = value_out[0] = value.item()
             for i in range(size):
                 gradient_out[i] = gradient[i]
@@ -103,11 +122,21 @@ class MatVec(Op):
     def make_node(self, *inputs: Variable) -> Apply:
         return Apply(self, [pt.as_tensor(value) for value in inputs], [pt.dvector()])
 
-    def perform(self, node: Apply, inputs: Sequence[np.ndarray], output_storage: list[list[np.ndarray | None]]) -> None:
+    def perform(
+        self,
+        node: Apply,
+        inputs: Sequence[np.ndarray],
+        output_storage: list[list[np.ndarray | None]],
+    ) -> None:
         matrix, vector = inputs
         output_storage[0][0] = vector @ matrix if self.transposed else matrix @ vector
 
-    def pullback(self, inputs: Sequence[Variable], outputs: Sequence[Variable], cotangents: Sequence[Variable]) -> list:
+    def pullback(
+        self,
+        inputs: Sequence[Variable],
+        outputs: Sequence[Variable],
+        cotangents: Sequence[Variable],
+    ) -> list:
         return [
             grad_not_implemented(self, 0, inputs[0]),
             MatVec(not self.transposed)(inputs[0], cotangents[0]),
@@ -139,4 +168,6 @@ def _down_columns(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
 
 @numba_funcify.register(MatVec)
 def _compile(op: MatVec, **_: object) -> Callable:
-    return numba.njit(_down_columns if op.transposed else _across_rows, fastmath={"reassoc", "contract"})
+    return numba.njit(
+        _down_columns if op.transposed else _across_rows, fastmath={"reassoc", "contract"}
+    )

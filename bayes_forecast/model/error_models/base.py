@@ -66,8 +66,12 @@ class ErrorModel(ABC):
     data: TrainingData
     # Multiplies what runs have in common, where they belong to different ladders.
     likeness: Callable[[Points, Points], np.ndarray | float] = field(default=_alike, kw_only=True)
-    same_ladder: Callable[[Points, Points], np.ndarray | float] = field(default=_alike, kw_only=True)
-    given_own: np.ndarray | None = field(default=None, kw_only=True)  # stands in for `own_covariance`
+    same_ladder: Callable[[Points, Points], np.ndarray | float] = field(
+        default=_alike, kw_only=True
+    )
+    given_own: np.ndarray | None = field(
+        default=None, kw_only=True
+    )  # stands in for `own_covariance`
 
     @property
     def scaling(self) -> Scaling:
@@ -131,7 +135,9 @@ class ErrorModel(ABC):
             return self.given_own
         points = self.data.points
         high_loss = self._high_loss(points, self.data.excess) * self.likeness(points, points)
-        return (self.run(points) + np.diag(self.noise(points))) / (1 + points.feature(MERGED)) + high_loss
+        return (self.run(points) + np.diag(self.noise(points))) / (
+            1 + points.feature(MERGED)
+        ) + high_loss
 
     @cached_property
     def basis(self) -> Basis:
@@ -150,12 +156,19 @@ class ErrorModel(ABC):
     def log_likelihood(self, residuals: np.ndarray, draws: Draws) -> np.ndarray:
         """Of all rows together, by draw, up to a constant."""
         variances = self.variances(draws)
-        return -0.5 * ((residuals @ self.basis.rotation) ** 2 / variances + np.log(variances)).sum(axis=1)
+        return -0.5 * ((residuals @ self.basis.rotation) ** 2 / variances + np.log(variances)).sum(
+            axis=1
+        )
 
     def simulate(self, draws: Draws, rng: np.random.Generator) -> np.ndarray:
         """New errors for the ladder's rows, by draw."""
         variances = self.variances(draws)
-        return np.sqrt(variances) * rng.standard_normal(variances.shape) @ self.basis.rotation.T @ self.own_covariance
+        return (
+            np.sqrt(variances)
+            * rng.standard_normal(variances.shape)
+            @ self.basis.rotation.T
+            @ self.own_covariance
+        )
 
 
 def rotated_variances[T: (np.ndarray, TensorVariable)](shared: T, own: T, spectrum: T) -> T:
@@ -166,5 +179,9 @@ def rotated_variances[T: (np.ndarray, TensorVariable)](shared: T, own: T, spectr
 def gaussian_draws(covariance: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """Zero-mean draws from a covariance that may be singular."""
     jitter = np.diag(1e-9 * np.diag(covariance) + 1e-14)
-    factor = np.linalg.cholesky(covariance + jitter).astype(np.float32)  # ample for draws, and twice as quick
-    return (rng.standard_normal((count, len(covariance)), dtype=np.float32) @ factor.T).astype(float)
+    factor = np.linalg.cholesky(covariance + jitter).astype(
+        np.float32
+    )  # ample for draws, and twice as quick
+    return (rng.standard_normal((count, len(covariance)), dtype=np.float32) @ factor.T).astype(
+        float
+    )

@@ -83,7 +83,9 @@ class Predictive:
         errors = self.model.errors
         shared, own, _ = (np.mean(scale**2) for scale in self.scales)
         gain = shared / (shared * errors.basis.spectrum + own)
-        left = shared * (errors.shared(self.points, self.points) - (self._cross * gain) @ self._cross.T)
+        left = shared * (
+            errors.shared(self.points, self.points) - (self._cross * gain) @ self._cross.T
+        )
         left += self.stated.T @ self.stated
         return Scales(left, own * errors.lasting_noise(self.points), self.unseen_covariance)
 
@@ -120,7 +122,9 @@ class Predictive:
         curve += rng.standard_normal((count, len(self.stated))) @ self.stated
         for run in dict.fromkeys(self.points.run):
             mine = self.points.run == run
-            curve[:, mine] += own * gaussian_draws(self.run_covariance[np.ix_(mine, mine)], count, rng)
+            curve[:, mine] += own * gaussian_draws(
+                self.run_covariance[np.ix_(mine, mine)], count, rng
+            )
         measured = curve + own * np.sqrt(self.noise_variance) * rng.standard_normal(curve.shape)
         return above_floor(self.model, curve), above_floor(self.model, measured)
 
@@ -144,7 +148,11 @@ class Predictive:
             return log_loss
         room = np.maximum(np.exp(log_loss) - floor, 0)
         with np.errstate(divide="ignore"):
-            return np.where(room < margin, np.log(np.maximum(floor + 2 * margin - margin**2 / room, 0)), log_loss)
+            return np.where(
+                room < margin,
+                np.log(np.maximum(floor + 2 * margin - margin**2 / room, 0)),
+                log_loss,
+            )
 
     @cached_property
     def _cross(self) -> np.ndarray:

@@ -12,7 +12,10 @@ SHAPE_LENGTH = 0.6
 SCHEDULE_LENGTH = 0.05
 WANDER_LENGTH, WANDER_SHARE = 0.5, 0.3
 HIGH_LOSS_POWER, HIGH_LOSS_LENGTH = 1.35, 1.5
-TRAINED_RANGE = (-2.0, 1.5)  # about 3 to 90 tokens a parameter: no amount of training rules out a surprise
+TRAINED_RANGE = (
+    -2.0,
+    1.5,
+)  # about 3 to 90 tokens a parameter: no amount of training rules out a surprise
 
 
 def matern(distance: np.ndarray) -> np.ndarray:
@@ -61,7 +64,9 @@ class ErrorsV1(ErrorModel):
             return np.zeros((len(a), len(b)))
         settings = self.settings
         nearness = matern(scale_distance(a, b) / settings.reach)
-        shape = matern(gap(along(a), along(b)) / SHAPE_LENGTH) * like_schedules(a.outline, b.outline)
+        shape = matern(gap(along(a), along(b)) / SHAPE_LENGTH) * like_schedules(
+            a.outline, b.outline
+        )
         shape *= np.outer(self._shape_weight(a), self._shape_weight(b))
         level = settings.law**2 * nearness * self._level_and_tilt(a, b)
         return level + (settings.shape**2 + settings.shape_drift**2 * nearness) * shape
@@ -71,7 +76,9 @@ class ErrorsV1(ErrorModel):
         if self.independent:
             return np.zeros((len(points), len(points)))
         early = self.earliness(points)
-        wander = np.outer(early, early) * np.exp(-np.abs(gap(along(points), along(points))) / WANDER_LENGTH)
+        wander = np.outer(early, early) * np.exp(
+            -np.abs(gap(along(points), along(points))) / WANDER_LENGTH
+        )
         return self.settings.run**2 * (1 - WANDER_SHARE + WANDER_SHARE * wander) * same_run(points)
 
     def lasting_noise(self, points: Points) -> np.ndarray:
@@ -91,9 +98,15 @@ class ErrorsV1(ErrorModel):
         """Makes ladder rows count less the farther (`excess`, in log loss) they are above the best one."""
         if self.independent:
             return np.zeros((len(points), len(points)))
-        distance = np.hypot(gap(points.log_size, points.log_size), gap(points.log_tokens, points.log_tokens))
+        distance = np.hypot(
+            gap(points.log_size, points.log_size), gap(points.log_tokens, points.log_tokens)
+        )
         within_run = matern(gap(along(points), along(points))) * same_run(points)
-        pattern = 0.94 * matern(distance / HIGH_LOSS_LENGTH) + 0.05 * within_run + 0.01 * np.eye(len(points))
+        pattern = (
+            0.94 * matern(distance / HIGH_LOSS_LENGTH)
+            + 0.05 * within_run
+            + 0.01 * np.eye(len(points))
+        )
         spread = self.settings.high_loss * np.maximum(excess, 0) ** HIGH_LOSS_POWER
         return np.outer(spread, spread) * pattern
 
@@ -102,17 +115,23 @@ class ErrorsV1(ErrorModel):
         if self.independent:
             return np.zeros((len(points), len(points)))
         # A new batch size or warm-up matters most while a model has seen few tokens for its size.
-        trained = np.clip(points.log_tokens - points.log_size + self.scaling.log_overtraining, *TRAINED_RANGE)
+        trained = np.clip(
+            points.log_tokens - points.log_size + self.scaling.log_overtraining, *TRAINED_RANGE
+        )
         spread = np.sqrt(scale_distance(points, self.data.points).min(axis=1) * np.exp(-trained))
         nearness = matern(scale_distance(points, points) / self.settings.reach)
         return np.outer(spread, spread) * nearness * self._level_and_tilt(points, points)
 
     def _level_and_tilt(self, a: Points, b: Points) -> np.ndarray:
-        return 0.5 + 0.5 * np.outer(self.earliness(a), self.earliness(b)) * matern(gap(along(a), along(b)))
+        return 0.5 + 0.5 * np.outer(self.earliness(a), self.earliness(b)) * matern(
+            gap(along(a), along(b))
+        )
 
     def _shape_weight(self, points: Points) -> np.ndarray:
         # Final losses say nothing of a shape, so there it is measured from the end of the run.
-        return self.earliness(points) * (1.0 if self.scaling.has_curves else 2 * np.sqrt(1 - points.progress))
+        return self.earliness(points) * (
+            1.0 if self.scaling.has_curves else 2 * np.sqrt(1 - points.progress)
+        )
 
 
 def gap(a: np.ndarray, b: np.ndarray) -> np.ndarray:

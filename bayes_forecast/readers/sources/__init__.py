@@ -54,11 +54,16 @@ _LAUNCH = re.compile(rf"{_VERSION.pattern}|(tmp-)?checkpoint-\d+")
 def locate(source: str | os.PathLike[str], folder: Path | None = None) -> Path | str:
     """A path for something on disk, or the address of something that a client fetches."""
     if not isinstance(source, str | os.PathLike):
-        raise InputError(f"A {type(source).__name__} is not a source. Give one path or DataFrame.", code="bad_path")
+        raise InputError(
+            f"A {type(source).__name__} is not a source. Give one path or DataFrame.",
+            code="bad_path",
+        )
     text = _SCHEME.sub(r"\1://", os.fspath(source))  # Path() turns // into /
     text = re.sub(r"^mlflow\+sqlite(\+\w+)?://", "sqlite://", text)
     if not text or "\0" in text:
-        raise InputError(f"{text!r} is not a path. Name a file, a folder or a run.", code="bad_path")
+        raise InputError(
+            f"{text!r} is not a path. Name a file, a folder or a run.", code="bad_path"
+        )
     if text.startswith("sqlite://"):
         text = text.removeprefix("sqlite://").removeprefix("/")
     elif "://" in text:
@@ -104,7 +109,9 @@ def read_failures(origin: str) -> Iterator[None]:
         cause = getattr(problem, "strerror", None) or str(problem).partition("\n")[0]
         place = getattr(problem, "filename", None) or origin
         code = "missing_file" if isinstance(problem, FileNotFoundError) else "unreadable_source"
-        message = f"Cannot read {str(place)[:500]}: {cause.rstrip('.')}. Check the path and the file."
+        message = (
+            f"Cannot read {str(place)[:500]}: {cause.rstrip('.')}. Check the path and the file."
+        )
         raise InputError(message, code=code) from problem
 
 
@@ -132,7 +139,10 @@ def _open_folder(folder: Path, wanted: Wanted) -> list[Table]:
     kinds, notes = _find_logs(folder)
     results = lm_eval.find_results(folder) if wanted.scores or not kinds else []
     if results:
-        return [replace(table, stands_alone=True) for table in lm_eval.open_results(results, folder, wanted)]
+        return [
+            replace(table, stands_alone=True)
+            for table in lm_eval.open_results(results, folder, wanted)
+        ]
     if not kinds:
         inside = listed(sorted(path.name for path in folder.iterdir()), 12) or "nothing"
         raise InputError(
@@ -162,7 +172,12 @@ def _open_folder(folder: Path, wanted: Wanted) -> list[Table]:
     ]
     if unread:
         text = f"Read each {kind} in {folder}. These have other logs, so name them by themselves: "
-        notes.append(Note(f"{text}{listed((folder / run for run in dict.fromkeys(unread)), 12)}.", "unread_runs"))
+        notes.append(
+            Note(
+                f"{text}{listed((folder / run for run in dict.fromkeys(unread)), 12)}.",
+                "unread_runs",
+            )
+        )
     tables[0].notes += notes
     return tables
 
@@ -173,10 +188,18 @@ def _find_logs(folder: Path) -> tuple[dict[str, dict[str, list[Path]]], list[Not
     notes = []
     for kind in _LOG_FILES:
         paths = sorted((path for path in folder.rglob(kind) if path.is_file()), key=natural_order)
-        paths.sort(key=lambda path: natural_order(path.name.partition("tfevents")[2].split(".")[:2]))
+        paths.sort(
+            key=lambda path: natural_order(path.name.partition("tfevents")[2].split(".")[:2])
+        )
         for path in paths:
-            parts = [part for part in path.parent.relative_to(folder).parts if not _LAUNCH.fullmatch(part)]
-            is_copy = kind == "trainer_state.json" and parts and trainer_states.COPY.fullmatch(parts[-1])
+            parts = [
+                part
+                for part in path.parent.relative_to(folder).parts
+                if not _LAUNCH.fullmatch(part)
+            ]
+            is_copy = (
+                kind == "trainer_state.json" and parts and trainer_states.COPY.fullmatch(parts[-1])
+            )
             run = "/".join(parts[:-1] if is_copy else parts)
             if path.stat().st_size:
                 kinds.setdefault(kind, {}).setdefault(run, []).append(path)
@@ -189,13 +212,20 @@ def _find_logs(folder: Path) -> tuple[dict[str, dict[str, list[Path]]], list[Not
 
 def _architecture(path: Path) -> frozenset[tuple[str, str]]:
     """The sizes in Lightning's hparams.yaml, which is not parsed as YAML since it may hold Python objects."""
-    settings = re.findall(r"^ *(\w+): (\d+)$", path.read_text(errors="replace"), re.M) if path.is_file() else []
+    settings = (
+        re.findall(r"^ *(\w+): (\d+)$", path.read_text(errors="replace"), re.M)
+        if path.is_file()
+        else []
+    )
     return frozenset((name, value) for name, value in dict(settings).items() if is_model_size(name))
 
 
 def _open_file(path: Path, wanted: Wanted) -> list[Table]:
     if path.exists() and not path.is_file():
-        raise InputError(f"{path} is a pipe or a device. Save its contents to a file first.", code="unknown_format")
+        raise InputError(
+            f"{path} is a pipe or a device. Save its contents to a file first.",
+            code="unknown_format",
+        )
     with path.open("rb") as file:
         head = file.read(64)
     for mark, cause in _UNREAD_FORMATS.items():
@@ -220,7 +250,10 @@ def _open_text(file: TextFile, wanted: Wanted) -> list[Table]:
             return [json_records.open_json_lines(file, wanted)]
         return [json_records.open_json(file, json_records.load_document(file), wanted)]
     if _WRAPPED_JSON.match(file.start) and not json_records.has_records(file.start):
-        raise InputError(f"{file.origin} has a comment or a code fence around its JSON. Remove it.", code="bad_json")
+        raise InputError(
+            f"{file.origin} has a comment or a code fence around its JSON. Remove it.",
+            code="bad_json",
+        )
     header, is_empty = None, True
     for line, text in file.blocks():  # a console log can print a great deal before its first step
         is_empty = is_empty and not text.strip()
@@ -228,7 +261,9 @@ def _open_text(file: TextFile, wanted: Wanted) -> list[Table]:
             return [json_records.open_json_lines(file, wanted)]
         if line == 1:
             header = delimited.find_header(text, wanted)
-            is_printed = header and all(map(console.prints_a_loss, filter(None, (header.text, header.following))))
+            is_printed = header and all(
+                map(console.prints_a_loss, filter(None, (header.text, header.following)))
+            )
             header = None if is_printed else header
         if header and header.score[0] > 1 and header.heads_numbers:
             break
@@ -238,7 +273,9 @@ def _open_text(file: TextFile, wanted: Wanted) -> list[Table]:
     if header and (header.score[0] > 1 or header.fits):
         return [delimited.open_delimited(file, header, wanted)]
     if is_empty:
-        raise NothingLoggedError(f"{file.origin} is empty. Export or save it again.", code="no_rows")
+        raise NothingLoggedError(
+            f"{file.origin} is empty. Export or save it again.", code="no_rows"
+        )
     console.refuse_without_steps(file)
     raise NothingLoggedError(
         f"{file.origin} is neither a table with a header such as run,step,tokens,loss nor a known log. It starts with "

@@ -46,11 +46,15 @@ def client_failures(origin: str, advice: str, secrets: list[str]) -> Iterator[No
     except (InputError, MemoryError):
         raise
     except Exception as problem:
-        cause = " ".join(without_credentials(str(problem), tuple(secrets)).split())[:400].rstrip(".")
+        cause = " ".join(without_credentials(str(problem), tuple(secrets)).split())[:400].rstrip(
+            "."
+        )
         if isinstance(problem, TimeoutError) or _RATE_LIMIT.search(cause):
             raise InputError(
                 f"Cannot read {origin}: the server did not answer in time, which usually means its rate limit "
                 f"({cause}). Try again in a few minutes.",
                 code="rate_limited",
             ) from None
-        raise InputError(f"Cannot read {origin}: {cause}. {advice}", code="unreadable_source") from None
+        raise InputError(
+            f"Cannot read {origin}: {cause}. {advice}", code="unreadable_source"
+        ) from None

@@ -34,10 +34,13 @@ _STEP = re.compile(
 )
 # Where a line has several counters, the first of these that fits counts the optimizer's steps.
 _COUNTERS = ("global|optimizer|num_", "step", "")
-_EVALUATION_PROGRESS = re.compile(r"\b(?:e?val|validat)(?!.*\b(?:at|after)\b)", re.I)  # as in [Eval batch=10/10]
+_EVALUATION_PROGRESS = re.compile(
+    r"\b(?:e?val|validat)(?!.*\b(?:at|after)\b)", re.I
+)  # as in [Eval batch=10/10]
 _EPOCH = re.compile(r"\bepoch['\"]? *[:=]? *\[?(\d+(?:\.\d+)?)", re.I)
 _SET = re.compile(
-    r"\b(?:(?:split|mode|stage)[:=] *(e?val\w*|test)\b|(?:dataset|eval_set|domain)[:=] *([\w./-]+))", re.I
+    r"\b(?:(?:split|mode|stage)[:=] *(e?val\w*|test)\b|(?:dataset|eval_set|domain)[:=] *([\w./-]+))",
+    re.I,
 )
 _PAIR = re.compile(
     rf"(?<![\w/.@=-])(?P<name>{_WORD}(?: {_WORD}){{0,4}})['\"]?(?: *[:=] *| +)['\"]?(?:tensor\()?"
@@ -45,7 +48,9 @@ _PAIR = re.compile(
 )
 _LOSS_PAIR = re.compile(rf"loss\w*['\"]? *[:= ] *['\"]?{_NUMBER}", re.I)
 _NOISE = re.compile(r"^(?:.*\b(?:INFO|DEBUG|WARNING|m?s|secs?|[GM]i?B|\w+/s(?:ec)?) )| value$")
-_SPLIT = re.compile(r"(?<![\w/.-])(validation|validate|valid|val|evaluation|eval|test)(-[\w./-]+)?(?![\w/.])", re.I)
+_SPLIT = re.compile(
+    r"(?<![\w/.-])(validation|validate|valid|val|evaluation|eval|test)(-[\w./-]+)?(?![\w/.])", re.I
+)
 _OWN_SPLIT = re.compile(r"train|(?<![a-z])e?val(?!ue)|test", re.I)
 _SUMMARY = re.compile(r"best|final|last|min|max|mean|average", re.I)
 _TIME = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?")
@@ -94,7 +99,9 @@ class _Shape:
 
     step: slice | None = None
     counter: str = ""  # what the line calls its step
-    lesser: dict[str, slice] = field(default_factory=dict)  # its other counters, such as `iter` beside `step`
+    lesser: dict[str, slice] = field(
+        default_factory=dict
+    )  # its other counters, such as `iter` beside `step`
     fields: dict[str, slice] = field(default_factory=dict)
     planned: dict[str, slice] = field(default_factory=dict)
     may_set: bool = False  # whether it may print a setting
@@ -109,7 +116,9 @@ def find_trainer(text: str, wanted: Wanted) -> str | None:
         end = text.find("\n", start + 2**13) + 1 or len(text)
         piece, start = without_colour(text[start:end]), end
         if _STEP.search(piece):
-            trainer = next((name for name, (pattern, _) in _TRAINERS.items() if re.search(pattern, piece)), "")
+            trainer = next(
+                (name for name, (pattern, _) in _TRAINERS.items() if re.search(pattern, piece)), ""
+            )
             if any(records for _, (_, records) in _Reading(trainer, wanted).batches(1, piece, {})):
                 return trainer
     return None
@@ -140,7 +149,9 @@ def open_console(file: TextFile, trainer: str, wanted: Wanted) -> list[Table]:
     """One table for each launch that printed settings of its own."""
     reading, tables = _Reading(trainer, wanted), []
     for launch, batches in groupby(reading.read(file), key=lambda pair: pair[0]):
-        table = collect(file.origin, (batch for _, batch in batches), wanted, unit="line", is_log=True)
+        table = collect(
+            file.origin, (batch for _, batch in batches), wanted, unit="line", is_log=True
+        )
         table.stated = _plan(reading.settings[launch])
         tables.append(table)
     tables[0].notes = file.notes
@@ -168,7 +179,9 @@ class _Reading:
         self.names = _TRAINERS[trainer][1] if trainer else {}
         self.settings: list[dict[str, str]] = [{}]  # by launch
         self.step = ""  # the last one printed
-        self.lesser: dict[str, tuple[str, str]] = {}  # each other counter's last value, and the step beside it
+        self.lesser: dict[
+            str, tuple[str, str]
+        ] = {}  # each other counter's last value, and the step beside it
         self.unplaced = 0  # the first line with a loss, if no step stands above it
         self.has_records = False  # in this launch
 
@@ -184,9 +197,14 @@ class _Reading:
             batch = self._columns(first, text, shapes)
             yield from [batch] if batch else self.batches(first, text, shapes)
 
-    def _columns(self, first: int, text: str, shapes: dict[str, _Shape]) -> tuple[int, Batch] | None:
+    def _columns(
+        self, first: int, text: str, shapes: dict[str, _Shape]
+    ) -> tuple[int, Batch] | None:
         """The fast way, for a block of few shapes in which no line depends on another."""
-        lines, keys = (pc.split_pattern(pa.array([part]), "\n").values for part in (text, text.translate(_ZEROS)))
+        lines, keys = (
+            pc.split_pattern(pa.array([part]), "\n").values
+            for part in (text, text.translate(_ZEROS))
+        )
         keys = keys.dictionary_encode()
         if len(keys.dictionary) > len(lines) / 20:
             return None
@@ -194,8 +212,15 @@ class _Reading:
         groups = np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[:-1])
         found = [self._parse(lines[rows[0]].as_py()) for rows in groups]
         shapes.update(zip(keys.dictionary.to_pylist(), found, strict=True))
-        is_plain = not any(s.may_set or s.is_special or s.has_digits or (s.fields and not s.step) for s in found)
-        if not is_plain or self.lesser or any(s.lesser for s in found) or not any(shape.fields for shape in found):
+        is_plain = not any(
+            s.may_set or s.is_special or s.has_digits or (s.fields and not s.step) for s in found
+        )
+        if (
+            not is_plain
+            or self.lesser
+            or any(s.lesser for s in found)
+            or not any(shape.fields for shape in found)
+        ):
             return None
         pieces, planned = [], None
         for rows, shape in sorted(zip(groups, found, strict=True), key=lambda pair: pair[0][-1]):
@@ -203,13 +228,18 @@ class _Reading:
             self.step = last[shape.step] if shape.step else self.step
             if shape.step and shape.fields:
                 own, places = lines.take(rows), {"step": shape.step} | shape.fields
-                cells = {name: pc.utf8_slice_codeunits(own, at.start, at.stop) for name, at in places.items()}
+                cells = {
+                    name: pc.utf8_slice_codeunits(own, at.start, at.stop)
+                    for name, at in places.items()
+                }
                 pieces.append(pa.table({"": first + rows} | cells))
                 planned = (last, shape) if shape.planned else planned
         table = pa.concat_tables(pieces, promote_options="default").sort_by("")
         return self._finish((table[""].to_numpy(), table.drop_columns("")), planned)
 
-    def batches(self, first: int, text: str, shapes: dict[str, _Shape]) -> Iterator[tuple[int, Batch]]:
+    def batches(
+        self, first: int, text: str, shapes: dict[str, _Shape]
+    ) -> Iterator[tuple[int, Batch]]:
         """The records in a block, with the number of their launch."""
         numbers: list[int] = []
         records: list[Record] = []
@@ -220,7 +250,11 @@ class _Reading:
             if shape is None or shape.has_digits:
                 shape = shapes[key] = self._parse(line)
             if shape.step:
-                self.step = self._count(line, shape.step, shape) if shape.lesser or self.lesser else line[shape.step]
+                self.step = (
+                    self._count(line, shape.step, shape)
+                    if shape.lesser or self.lesser
+                    else line[shape.step]
+                )
             if shape.fields and not self.step:
                 self.unplaced = self.unplaced or number
             elif shape.fields:
@@ -232,8 +266,14 @@ class _Reading:
                 planned = (line, shape) if shape.planned else planned
             elif shape.may_set:
                 found = {name: pattern.search(line) for name, pattern in _SETTINGS.items()}
-                printed = {name: next(filter(None, match.groups())) for name, match in found.items() if match}
-                changes = any(self.settings[-1].get(name, value) != value for name, value in printed.items())
+                printed = {
+                    name: next(filter(None, match.groups()))
+                    for name, match in found.items()
+                    if match
+                }
+                changes = any(
+                    self.settings[-1].get(name, value) != value for name, value in printed.items()
+                )
                 if changes and (records or self.has_records):
                     yield self._finish((numbers, records), planned)
                     numbers, records, planned, self.has_records = [], [], None, False
@@ -251,27 +291,40 @@ class _Reading:
 
     def _finish(self, batch: Batch, planned: tuple[str, _Shape] | None) -> tuple[int, Batch]:
         if planned:
-            self.settings[-1] |= {name: planned[0][place] for name, place in planned[1].planned.items()}
+            self.settings[-1] |= {
+                name: planned[0][place] for name, place in planned[1].planned.items()
+            }
         self.has_records = self.has_records or len(batch[0]) > 0
         return len(self.settings) - 1, batch
 
     def _amend(self, record: dict[str, str]) -> dict[str, str]:
-        if self.trainer == "nanochat":  # training steps count from 0, while an evaluation gives the steps done
+        if (
+            self.trainer == "nanochat"
+        ):  # training steps count from 0, while an evaluation gives the steps done
             return record | {"step": str(int(record["step"]) + 1)}
         return {"step": "", "lm loss": "nan"} | record  # Megatron leaves out a loss that is NaN
 
     def _parse(self, line: str) -> _Shape:
         line, shape = line[:4000], _Shape()
         counters = list(_STEP.finditer(line))
-        step = next((one for kind in _COUNTERS for one in counters if re.search(kind, one["name"], re.I)), None)
+        step = next(
+            (one for kind in _COUNTERS for one in counters if re.search(kind, one["name"], re.I)),
+            None,
+        )
         if step:
             shape.step, shape.counter = slice(*step.span("step")), fold(step["name"])
             shape.lesser = {fold(one["name"]): slice(*one.span("step")) for one in counters}
             del shape.lesser[shape.counter]
-            shape.planned = {"total_steps": slice(*step.span("total_steps"))} if step["total_steps"] else {}
+            shape.planned = (
+                {"total_steps": slice(*step.span("total_steps"))} if step["total_steps"] else {}
+            )
             pairs = list(_PAIR.finditer(_STEP.sub(lambda one: "|" * len(one[0]), line)))
         else:  # a loss on a line of its own belongs to the step printed above it
-            alone = None if self.trainer else _PAIR.fullmatch(line, len(line) - len(line.lstrip()), len(line.rstrip()))
+            alone = (
+                None
+                if self.trainer
+                else _PAIR.fullmatch(line, len(line) - len(line.lstrip()), len(line.rstrip()))
+            )
             pairs = [alone] if alone and not _SUMMARY.search(alone["name"]) else []
         metrics, others = self._fields(line, pairs)
         is_megatron = self.trainer == "megatron" and bool(shape.planned) and "|" in line
@@ -279,9 +332,13 @@ class _Reading:
             if step and shape.planned and _EVALUATION_PROGRESS.search(line[: step.start()]):
                 return _Shape()
             return _Shape(shape.step, shape.counter, may_set=bool(_ANY_SETTING.search(line)))
-        if "total_weights" in others and all(name == "loss" for name in metrics):  # MaxText's tokens in a step
+        if "total_weights" in others and all(
+            name == "loss" for name in metrics
+        ):  # MaxText's tokens in a step
             shape.planned["batch_tokens"] = others["total_weights"]
-        shape.fields = metrics | {name: place for name, place in others.items() if name != "total_weights"}
+        shape.fields = metrics | {
+            name: place for name, place in others.items() if name != "total_weights"
+        }
         shape.fields |= {"epoch": slice(*epoch.span(1))} if (epoch := _EPOCH.search(line)) else {}
         time = _TIME.search(line) if self.wanted.purpose == "live" else None
         shape.fields |= {"timestamp": slice(*time.span())} if time else {}
@@ -289,7 +346,9 @@ class _Reading:
         shape.has_digits = any(letter.isdigit() for name in metrics for letter in name)
         return shape
 
-    def _fields(self, line: str, pairs: list[re.Match[str]]) -> tuple[dict[str, slice], dict[str, slice]]:
+    def _fields(
+        self, line: str, pairs: list[re.Match[str]]
+    ) -> tuple[dict[str, slice], dict[str, slice]]:
         """The places of a line's metrics, and of the other numbers that matter."""
         metrics, others, split = {}, {}, None
         sets = _SET.findall(line) if pairs else []
@@ -301,27 +360,44 @@ class _Reading:
             if is_axis or name == "total_weights" or name in dict(self.wanted.columns).values():
                 others[name] = place
             elif is_loss(name) or is_accuracy(name) or self._is_named(name):
-                if split is None:  # as in "validation-web loss at iteration 100 on test set | lm loss value: 3.5"
-                    words = _SPLIT.findall(line, 0, pair.start()) or [(word, "") for word, _ in sets if word]
-                    split = f" {words[-1][0].lower()}{max(ending for _, ending in words)}" if words else ""
+                if (
+                    split is None
+                ):  # as in "validation-web loss at iteration 100 on test set | lm loss value: 3.5"
+                    words = _SPLIT.findall(line, 0, pair.start()) or [
+                        (word, "") for word, _ in sets if word
+                    ]
+                    split = (
+                        f" {words[-1][0].lower()}{max(ending for _, ending in words)}"
+                        if words
+                        else ""
+                    )
                 name += "" if _OWN_SPLIT.search(name) else split
                 name += subset if _OWN_SPLIT.search(name) and "train" not in name.lower() else ""
                 metrics[self.names.get(name, name)] = place
-        repeats = [name for name in metrics if re.search("ppl|perplex", name, re.I) and not self._is_named(name)]
+        repeats = [
+            name
+            for name in metrics
+            if re.search("ppl|perplex", name, re.I) and not self._is_named(name)
+        ]
         if len(repeats) < len(metrics):  # a perplexity beside its loss is not another metric
             metrics = {name: place for name, place in metrics.items() if name not in repeats}
         return metrics, others
 
     def _is_named(self, name: str) -> bool:
         """By name, not by a glob: most of what a line holds is no metric."""
-        return fold(name) in map(fold, (self.wanted.metric or self.wanted.expected or "", *self.wanted.also))
+        return fold(name) in map(
+            fold, (self.wanted.metric or self.wanted.expected or "", *self.wanted.also)
+        )
 
     def _is_whole(self, line: str, shapes: dict[str, _Shape]) -> bool:
         """Whether a last line without its line break is as long as the earlier ones like it."""
         shape = self._parse(line)
-        if any(place.stop == len(line) and line[place].isdigit() for place in shape.fields.values()):
+        if any(
+            place.stop == len(line) and line[place].isdigit() for place in shape.fields.values()
+        ):
             return False
         own, *earlier = (
-            re.sub(r"(?<![.0+-]) *0++(?!$)", "0", key).rstrip() for key in (line.translate(_ZEROS), *shapes)
+            re.sub(r"(?<![.0+-]) *0++(?!$)", "0", key).rstrip()
+            for key in (line.translate(_ZEROS), *shapes)
         )
         return not own or {other for other in earlier if other.startswith(own)} == {own}

@@ -41,7 +41,8 @@ class Header:
     def heads_numbers(self) -> bool:
         """Whether it has names only, above a row with some number."""
         is_number = [
-            [_number(cell) >= 0 for cell in row] for row in (self.names, _split(self.following, self.separator))
+            [_number(cell) >= 0 for cell in row]
+            for row in (self.names, _split(self.following, self.separator))
         ]
         return self.fits and not any(is_number[0]) and any(is_number[1])
 
@@ -54,11 +55,15 @@ def find_header(start: str, wanted: Wanted) -> Header | None:
     for number, line in enumerate(lines, 1):
         following = next((later for later in lines[number:] if later.strip()), "")
         separators = [separator for separator in _SEPARATORS if separator in line]
-        aligned = len(line.split()) == len(following.split()) > 1 and not set(following) & set(_SEPARATORS)
+        aligned = len(line.split()) == len(following.split()) > 1 and not set(following) & set(
+            _SEPARATORS
+        )
         for separator in separators or " " * aligned or ",":
             names = _split(line.lstrip("# "), separator)
             score = header_score(names, wanted)
-            header = Header(number, line, separator, [tidy_text(name) for name in names], score, following)
+            header = Header(
+                number, line, separator, [tidy_text(name) for name in names], score, following
+            )
             is_possible = score[0] or (number == 1 and separators and header.heads_numbers)
             if is_possible and (best is None or score > best.score):
                 best = header
@@ -87,7 +92,9 @@ def _split(line: str, separator: str) -> list[str]:
 class _Reading:
     """One pass over the rows below the header."""
 
-    def __init__(self, file: TextFile, header: Header, positions: list[int], wanted: Wanted) -> None:
+    def __init__(
+        self, file: TextFile, header: Header, positions: list[int], wanted: Wanted
+    ) -> None:
         self.file, self.header, self.positions, self.wanted = file, header, positions, wanted
         self.width = len(header.names)
         self.skipped: list[int] = []
@@ -110,11 +117,17 @@ class _Reading:
             previous = text if len(text) < 2**16 else text[-(2**16) :].partition("\n")[2]
         for rows, what, code in (
             (self.skipped, "Skipped {} of comments or repeated headers", "skipped_lines"),
-            (self.short, "Took the missing cells as blank in {} shorter than the header", "short_rows"),
+            (
+                self.short,
+                "Took the missing cells as blank in {} shorter than the header",
+                "short_rows",
+            ),
         ):
             if rows:
                 place = f"first at {self.file.origin}, row {rows[0]}"
-                self.file.notes.append(Note(f"{what.format(counted(len(rows), 'row'))} ({place}).", code))
+                self.file.notes.append(
+                    Note(f"{what.format(counted(len(rows), 'row'))} ({place}).", code)
+                )
 
     def _texts(self) -> Iterator[tuple[int, str]]:
         """Blocks that do not end inside a quoted cell."""
@@ -135,7 +148,9 @@ class _Reading:
         label, _, _ = last.partition(self.header.separator)
         if not above or not is_summary(label) or above[-1].startswith(label):
             return text
-        self.file.notes.append(Note(f"Left out the last row of {self.file.origin}, labelled {label!r}.", "totals_row"))
+        self.file.notes.append(
+            Note(f"Left out the last row of {self.file.origin}, labelled {label!r}.", "totals_row")
+        )
         return "\n".join([*above, ""])
 
     def _is_cut(self, last: str, before: str) -> bool:
@@ -157,19 +172,36 @@ class _Reading:
         roles = self.wanted.find_roles(self.file.origin, self.header.names)
         role = next((role for role, position in roles.items() if position == at), "value")
         if role == "run":
-            return self.wanted.purpose == "live" and _is_prefix(cells[at], [row[-1] for row in earlier])
-        keys = [roles[name] for name in ("run", "params", "total_flops", "metric") if roles.get(name, at) < at]
-        alike = [row[at].strip() for row in earlier if len(row) > at and all(row[key] == cells[key] for key in keys)]
+            return self.wanted.purpose == "live" and _is_prefix(
+                cells[at], [row[-1] for row in earlier]
+            )
+        keys = [
+            roles[name]
+            for name in ("run", "params", "total_flops", "metric")
+            if roles.get(name, at) < at
+        ]
+        alike = [
+            row[at].strip()
+            for row in earlier
+            if len(row) > at and all(row[key] == cells[key] for key in keys)
+        ]
         if self.wanted.purpose != "live":
             return _contradicts(cells[at].strip(), alike, role)
         column = alike or [row[at].strip() for row in earlier if len(row) > at]
-        return _contradicts(cells[at].strip(), alike, role) or _is_shorter(cells[at].strip(), column, role)
+        return _contradicts(cells[at].strip(), alike, role) or _is_shorter(
+            cells[at].strip(), column, role
+        )
 
     def _regular(self, line: int, text: str) -> Block | None:
         """The fast way, for a block in which every line is one full row."""
         separator = self.header.separator
         oddities = (f'{separator} "', self.header.text, "\n#", "```")
-        if separator == " " or not self.positions or text[0] == "#" or any(odd in text for odd in oddities):
+        if (
+            separator == " "
+            or not self.positions
+            or text[0] == "#"
+            or any(odd in text for odd in oddities)
+        ):
             return None
         names = [str(position) for position in self.positions]
         try:
@@ -192,17 +224,24 @@ class _Reading:
             return None
         if len(table) != text.count("\n"):
             return None
-        return Block(line + np.arange(len(table)), {int(name): table[name].combine_chunks() for name in names})
+        return Block(
+            line + np.arange(len(table)),
+            {int(name): table[name].combine_chunks() for name in names},
+        )
 
     def _irregular(self, line: int, text: str) -> Block:
         if self.header.separator == " ":
             text = "\n".join(part.strip() for part in text.split("\n"))
-        reader = csv.reader(io.StringIO(text), delimiter=self.header.separator, skipinitialspace=True)
+        reader = csv.reader(
+            io.StringIO(text), delimiter=self.header.separator, skipinitialspace=True
+        )
         rows, kept, next_row = [], [], line
         for cells in reader:
             row, next_row = next_row, line + reader.line_num
             if cells and cells[-1].endswith("\n") and next_row - row > 1 and text.count('"') % 2:
-                message = f"{self.file.origin}, row {row} opens a quote that never closes. Close it."
+                message = (
+                    f"{self.file.origin}, row {row} opens a quote that never closes. Close it."
+                )
                 raise InputError(message, code="open_quote")
             if self._is_data(row, cells):
                 rows.append(row)
@@ -217,7 +256,9 @@ class _Reading:
     def _is_data(self, row: int, cells: list[str]) -> bool:
         if all(not cell.strip(" \t\0\x1a-:") for cell in cells):
             return False
-        is_remark = cells[0].startswith(("# ", "```")) or (cells[0].startswith("#") and len(cells) != self.width)
+        is_remark = cells[0].startswith(("# ", "```")) or (
+            cells[0].startswith("#") and len(cells) != self.width
+        )
         repeats_header = tidy_text(cells[0]) == self.header.names[0] and (
             [tidy_text(cell) for cell in cells] == self.header.names
         )
@@ -239,19 +280,28 @@ def _contradicts(cell: str, earlier: list[str], role: str) -> bool:
     """Whether a last cell cannot be whole, given the same run's earlier cells in its column."""
     earlier = [text for text in earlier if text]
     if role in LABELS or not cell:
-        return role != "metric" and bool(cell) and len(set(earlier)) == 1 and _is_prefix(cell, earlier)
+        return (
+            role != "metric" and bool(cell) and len(set(earlier)) == 1 and _is_prefix(cell, earlier)
+        )
     if re.fullmatch(r"[-+]|[-+]?[\d.,]*(\.|\de[-+]?)", cell, re.I) and cell != "-":
         return True
     if role in ("step", "tokens", "samples"):
         *before, now = (_number(text) for text in (*earlier[-3:], cell))
-        return len(before) > 1 and before == sorted(before) and now < before[-1] and len(cell) < len(earlier[-1]) + 1
+        return (
+            len(before) > 1
+            and before == sorted(before)
+            and now < before[-1]
+            and len(cell) < len(earlier[-1]) + 1
+        )
     if role != "value":
         is_constant = len(earlier) > 2 and len(set(earlier)) == 1
         return is_constant and _is_prefix(cell, earlier) and _number(cell) != _number(earlier[0])
     if not earlier or not re.fullmatch(r"[\d.,]+", cell):
         return False
     fewest = min(map(_decimals, earlier[-5:]))
-    return fewest >= max(4, _decimals(cell) + 2) or (len(earlier) > 1 and fewest > 1 and not _decimals(cell))
+    return fewest >= max(4, _decimals(cell) + 2) or (
+        len(earlier) > 1 and fewest > 1 and not _decimals(cell)
+    )
 
 
 def _is_shorter(cell: str, earlier: list[str], role: str) -> bool:
@@ -270,11 +320,21 @@ def _is_shorter(cell: str, earlier: list[str], role: str) -> bool:
     if role in ("step", "tokens", "samples"):
         is_rising = len(set(filled)) == len(filled)
         return not (_number(cell) > _number(filled[-1]) or (cell == filled[-1] and not is_rising))
-    if "e" in filled[-1].lower() and "e" not in cell.lower() and _number(cell) > 100 * _number(filled[-1]):
+    if (
+        "e" in filled[-1].lower()
+        and "e" not in cell.lower()
+        and _number(cell) > 100 * _number(filled[-1])
+    ):
         return True
     decimals = [_decimals(text) for text in filled]  # past ten, they are a float's rounding error
-    usual = max([min(statistics.median_high(decimals), 10), *(count for count in decimals if count < 10)])
-    return np.isnan(_number(cell)) or _decimals(cell) < usual or (not usual and len(cell) < len(filled[-1]))
+    usual = max(
+        [min(statistics.median_high(decimals), 10), *(count for count in decimals if count < 10)]
+    )
+    return (
+        np.isnan(_number(cell))
+        or _decimals(cell) < usual
+        or (not usual and len(cell) < len(filled[-1]))
+    )
 
 
 def _is_prefix(cell: str, earlier: list[str]) -> bool:
@@ -283,7 +343,9 @@ def _is_prefix(cell: str, earlier: list[str]) -> bool:
 
 def _number(text: str) -> float:
     try:
-        return parse_number(text if "." in text or re.search(r",\d{3}$", text) else text.replace(",", "."))
+        return parse_number(
+            text if "." in text or re.search(r",\d{3}$", text) else text.replace(",", ".")
+        )
     except InputError:
         return np.nan
 

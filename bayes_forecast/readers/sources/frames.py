@@ -81,7 +81,9 @@ def open_workbook(path: Path, wanted: Wanted) -> Table:
         with _workbook(path) as book:
             for batch in batched(enumerate(islice(_rows(book[title]), line, None), line + 1), 5000):
                 columns = {
-                    position: to_cells([row[position] if position < len(row) else None for _, row in batch])
+                    position: to_cells(
+                        [row[position] if position < len(row) else None for _, row in batch]
+                    )
                     for position in positions
                 }
                 yield Block(np.array([number for number, _ in batch]), columns)
@@ -89,7 +91,10 @@ def open_workbook(path: Path, wanted: Wanted) -> Table:
     table = Table(f"{path}, sheet {title!r}" if len(tops) > 1 else str(path), header, blocks)
     if line > 1:
         table.notes.append(
-            Note(f"Skipped {counted(line - 1, 'row')} above the header of {table.origin}.", "title_rows")
+            Note(
+                f"Skipped {counted(line - 1, 'row')} above the header of {table.origin}.",
+                "title_rows",
+            )
         )
     if len(headers) > 1:
         others = listed((repr(other) for other in headers if other != title), 12)
@@ -109,8 +114,13 @@ def _workbook(path: Path) -> Iterator["Workbook"]:
     check_document_size(str(path), path.stat().st_size)
     try:
         with zipfile.ZipFile(path) as archive:
-            check_document_size(f"{path}, unpacked,", sum(part.file_size for part in archive.infolist()))
-        with path.open("rb") as file, warnings.catch_warnings(action="ignore", category=UserWarning):
+            check_document_size(
+                f"{path}, unpacked,", sum(part.file_size for part in archive.infolist())
+            )
+        with (
+            path.open("rb") as file,
+            warnings.catch_warnings(action="ignore", category=UserWarning),
+        ):
             yield openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
     except (InputError, MemoryError):
         raise

@@ -14,7 +14,15 @@ from bayes_forecast.notes import Note, counted
 from bayes_forecast.readers.names import Wanted, is_loss, role_of
 from bayes_forecast.readers.plans import plan_in_config
 from bayes_forecast.readers.sources.text import TextFile
-from bayes_forecast.readers.table import MAX_DEPTH, Batch, Record, Table, batches_of, collect, too_deep
+from bayes_forecast.readers.table import (
+    MAX_DEPTH,
+    Batch,
+    Record,
+    Table,
+    batches_of,
+    collect,
+    too_deep,
+)
 from bayes_forecast.runs.columns import Plan
 
 type Json = Any
@@ -29,7 +37,10 @@ def parse(text: str, place: str) -> Json:
     if text.count("{") + text.count("[") > MAX_DEPTH:
         brackets = np.frombuffer(_ALL_BUT_BRACKETS.sub("", text).encode(), np.uint8)
         opens = (brackets == ord("{")) | (brackets == ord("["))
-        if np.cumsum(np.where(opens, np.int8(1), np.int8(-1)), dtype=np.int32).max(initial=0) > MAX_DEPTH:
+        if (
+            np.cumsum(np.where(opens, np.int8(1), np.int8(-1)), dtype=np.int32).max(initial=0)
+            > MAX_DEPTH
+        ):
             raise too_deep(place)
     return json.loads(text)
 
@@ -58,12 +69,19 @@ def open_json_lines(file: TextFile, wanted: Wanted) -> Table:
     reading = _Lines(file)
     table = collect(file.origin, reading.batches(), wanted, unit="line", is_log=False)
     table.is_log, table.stated, table.notes = reading.is_levanter, reading.stated, file.notes
-    is_evaluation = file.path.name == "eval_metrics.jsonl" or any("/macro_loss" in n for n in table.header)
+    is_evaluation = file.path.name == "eval_metrics.jsonl" or any(
+        "/macro_loss" in n for n in table.header
+    )
     if reading.is_levanter or is_evaluation:
         table.stated["first_step"] = 0
-    for (count, first), what in ((reading.broken, "of broken JSON"), (reading.other, "without a record")):
+    for (count, first), what in (
+        (reading.broken, "of broken JSON"),
+        (reading.other, "without a record"),
+    ):
         if count:
-            text = f"Skipped {counted(count, 'line')} {what} (first at {file.origin}, line {first})."
+            text = (
+                f"Skipped {counted(count, 'line')} {what} (first at {file.origin}, line {first})."
+            )
             table.notes.append(Note(text, "skipped_lines"))
     return table
 
@@ -71,7 +89,13 @@ def open_json_lines(file: TextFile, wanted: Wanted) -> Table:
 def open_json(file: TextFile, document: Json, wanted: Wanted) -> Table:
     is_trainer_state = isinstance(document, dict) and isinstance(document.get("log_history"), list)
     records = _history(document["log_history"]) if is_trainer_state else _records(document, {})
-    table = collect(file.origin, batches_of(enumerate(records, 1)), wanted, unit="record", is_log=is_trainer_state)
+    table = collect(
+        file.origin,
+        batches_of(enumerate(records, 1)),
+        wanted,
+        unit="record",
+        is_log=is_trainer_state,
+    )
     table.notes = file.notes
     if is_trainer_state:
         table.stated = plan_in_config({"max_steps": document.get("max_steps")})
@@ -111,7 +135,9 @@ def _records(node: Json, shared: Record) -> Iterator[Record]:
     if isinstance(node, list):
         if node and all(isinstance(row, list) for row in node):
             is_download = len(node[0]) == 3 and not any(isinstance(cell, str) for cell in node[0])
-            header, rows = (["Wall time", "Step", "Value"], node) if is_download else (node[0], node[1:])
+            header, rows = (
+                (["Wall time", "Step", "Value"], node) if is_download else (node[0], node[1:])
+            )
             yield from (shared | dict(zip(map(str, header), row, strict=False)) for row in rows)
         else:
             for item in node:
@@ -130,7 +156,9 @@ def _records_in_object(node: Record, shared: Record) -> Iterator[Record]:
     if isinstance(node.get("schema"), dict) and "data" in node:
         yield from _records(node["data"], shared)
         return
-    if all(isinstance(value, dict) for value in node.values()) and not {"summary", "config"} & set(node):
+    if all(isinstance(value, dict) for value in node.values()) and not {"summary", "config"} & set(
+        node
+    ):
         yield from _records_by_label(node, shared)
         return
     flat = flatten(node)
@@ -139,11 +167,19 @@ def _records_in_object(node: Record, shared: Record) -> Iterator[Record]:
     shared = shared | {key: value for key, value in flat.items() if not isinstance(value, list)}
     if tables:
         for key, rows in tables.items():
-            yield from _records(rows, ({"run": key.rpartition("/")[2]} if len(tables) > 1 else {}) | shared)
+            yield from _records(
+                rows, ({"run": key.rpartition("/")[2]} if len(tables) > 1 else {}) | shared
+            )
     elif any(role_of(key) or is_loss(key) for key in lists):
         longest = max(map(len, lists.values()))
-        columns = {key: cells for key, cells in lists.items() if len(cells) == longest or role_of(key) or is_loss(key)}
-        yield from (shared | dict(zip(columns, row, strict=True)) for row in zip_longest(*columns.values()))
+        columns = {
+            key: cells
+            for key, cells in lists.items()
+            if len(cells) == longest or role_of(key) or is_loss(key)
+        }
+        yield from (
+            shared | dict(zip(columns, row, strict=True)) for row in zip_longest(*columns.values())
+        )
     else:
         yield shared
 
@@ -151,7 +187,9 @@ def _records_in_object(node: Record, shared: Record) -> Iterator[Record]:
 def _records_by_label(node: dict[str, Record], shared: Record) -> Iterator[Record]:
     if any(role_of(key) or is_loss(key) for key in node):  # columns, each keyed by row
         labels = dict.fromkeys(label for column in node.values() for label in column)
-        yield from (shared | {key: column.get(label) for key, column in node.items()} for label in labels)
+        yield from (
+            shared | {key: column.get(label) for key, column in node.items()} for label in labels
+        )
     else:
         for label, item in node.items():
             yield from _records(item, shared if label.isdigit() else shared | {"run": label})
@@ -171,8 +209,13 @@ class _Lines:
             if records:
                 yield range(first, first + len(lines)), records
                 continue
-            found = [(n, self._record(n, line, text[-1] == "\n")) for n, line in enumerate(lines, first)]
-            yield [number for number, record in found if record], [record for _, record in found if record]
+            found = [
+                (n, self._record(n, line, text[-1] == "\n")) for n, line in enumerate(lines, first)
+            ]
+            yield (
+                [number for number, record in found if record],
+                [record for _, record in found if record],
+            )
 
     def _record(self, number: int, line: str, complete: bool) -> Record | None:
         start = line.find("{")
@@ -212,10 +255,19 @@ class _Lines:
 
 def _flat_records(text: str, lines: list[str]) -> list[Record] | None:
     """The fast way, for a block in which every line is one record without nesting."""
-    if "[" in text or text.count("{") != len(lines) or text.count("}\n") != len(lines) or "json_logger" in text:
+    if (
+        "[" in text
+        or text.count("{") != len(lines)
+        or text.count("}\n") != len(lines)
+        or "json_logger" in text
+    ):
         return None
     try:
         records = json.loads(f"[{','.join(lines)}]")
     except (ValueError, RecursionError):
         return None
-    return records if len(records) == len(lines) and all(type(item) is dict for item in records) else None
+    return (
+        records
+        if len(records) == len(lines) and all(type(item) is dict for item in records)
+        else None
+    )

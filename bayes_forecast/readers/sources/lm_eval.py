@@ -11,8 +11,12 @@ from bayes_forecast.readers.sources.text import TextFile
 from bayes_forecast.readers.table import Record, Table, batches_of, collect
 
 _START = re.compile(rb'\s*\{\s*"results"\s*:\s*\{')
-_STEP = re.compile(r"[-_.]*(?<![a-z])(?:global_?step|step|checkpoint|ckpt|iter)[-_=]?(\d+)(?![a-z\d]).*", re.I)
-_NOT_A_NAME = re.compile(r"|/|hf|huggingface|final|last|latest|main|unsharded|(?:checkpoint|ckpt|result|eval)s?", re.I)
+_STEP = re.compile(
+    r"[-_.]*(?<![a-z])(?:global_?step|step|checkpoint|ckpt|iter)[-_=]?(\d+)(?![a-z\d]).*", re.I
+)
+_NOT_A_NAME = re.compile(
+    r"|/|hf|huggingface|final|last|latest|main|unsharded|(?:checkpoint|ckpt|result|eval)s?", re.I
+)
 _DATE = re.compile(r"\d{4}-\d\d-\d\dT[\d.-]+")
 
 
@@ -33,21 +37,34 @@ def open_results(paths: list[Path], root: Path, wanted: Wanted) -> list[Table]:
     repeated: dict[str, int] = {}
     for path in sorted(paths, key=lambda path: (_DATE.findall(path.name), path)):
         document = _parse(path)
-        run, step = _checkpoint(document, path.relative_to(root) if root.is_dir() else Path(path.name))
+        run, step = _checkpoint(
+            document, path.relative_to(root) if root.is_dir() else Path(path.name)
+        )
         record, scores = runs.setdefault(run, {}).setdefault(step, {}), _scores(document)
-        repeated[run] = repeated.get(run, 0) + any(record.get(name, value) != value for name, value in scores.items())
+        repeated[run] = repeated.get(run, 0) + any(
+            record.get(name, value) != value for name, value in scores.items()
+        )
         record |= scores
     tables = []
     for run, checkpoints in runs.items():
         notes = []
         if None in checkpoints and len(checkpoints) > 1:
-            notes.append(Note(f"Left out the results of {run!r} in {root} that name no step.", code="no_step"))
+            notes.append(
+                Note(
+                    f"Left out the results of {run!r} in {root} that name no step.", code="no_step"
+                )
+            )
             del checkpoints[None]
         if repeated[run]:
             text = f"{root} scores a checkpoint of {run!r} more than once, and the latest scores are used."
             notes.append(Note(text, code="duplicates"))
-        records = [scores | ({} if step is None else {"step": step}) for step, scores in sorted(checkpoints.items())]
-        table = collect(str(root), batches_of(enumerate(records, 1)), wanted, unit="checkpoint", is_log=True)
+        records = [
+            scores | ({} if step is None else {"step": step})
+            for step, scores in sorted(checkpoints.items())
+        ]
+        table = collect(
+            str(root), batches_of(enumerate(records, 1)), wanted, unit="checkpoint", is_log=True
+        )
         table.run, table.notes = run, notes
         tables.append(table)
     return tables
@@ -57,7 +74,9 @@ def _parse(path: Path) -> Record:
     try:
         return json.loads(TextFile(path).whole())
     except json.JSONDecodeError as problem:
-        raise InputError(f"{path} is cut off or damaged ({problem}). Score it again.", code="bad_json") from None
+        raise InputError(
+            f"{path} is cut off or damaged ({problem}). Score it again.", code="bad_json"
+        ) from None
 
 
 def _scores(document: Record) -> Record:

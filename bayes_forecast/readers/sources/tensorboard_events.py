@@ -41,8 +41,12 @@ def open_events(path: Path, wanted: Wanted) -> Table:
     notes: list[Note] = []
     decoder = _Decoder(path, wanted)
     pieces = [decoder.scalars(*batch) for batch in _records(path, notes)]
-    scalars = pd.DataFrame(np.concatenate([np.empty((0, len(_COLUMNS))), *pieces]), columns=_COLUMNS)
-    table = scalars_table(str(path), scalars.astype({"row": int, "tag": int}), list(decoder.tags), wanted, "event")
+    scalars = pd.DataFrame(
+        np.concatenate([np.empty((0, len(_COLUMNS))), *pieces]), columns=_COLUMNS
+    )
+    table = scalars_table(
+        str(path), scalars.astype({"row": int, "tag": int}), list(decoder.tags), wanted, "event"
+    )
     table.notes, table.purges = notes, decoder.purges
     return table
 
@@ -53,12 +57,16 @@ class _Decoder:
     def __init__(self, path: Path, wanted: Wanted) -> None:
         self.path, self.wanted = path, wanted
         self.messages = import_extra("tensorboard.compat.proto.event_pb2", "tensorboard", str(path))
-        self.decode_error = import_extra("google.protobuf.message", "tensorboard", str(path)).DecodeError
+        self.decode_error = import_extra(
+            "google.protobuf.message", "tensorboard", str(path)
+        ).DecodeError
         self.tags: dict[str, int] = {}  # every one is listed, so that it can be offered as a metric
         self.purges: list[tuple[int, int]] = []
         self._bodies: dict[bytes, int] = {}
 
-    def scalars(self, first: int, buffer: bytes, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    def scalars(
+        self, first: int, buffer: bytes, starts: np.ndarray, ends: np.ndarray
+    ) -> np.ndarray:
         """The `_COLUMNS` of the wanted scalars in the events that lie at these places."""
         data = np.frombuffer(buffer + bytes(32), np.uint8)
         has_time = data[starts] == 0x09
@@ -69,12 +77,20 @@ class _Decoder:
         for shift in range(0, 56, 7):  # a variable-length integer
             steps += goes_on * (data[at] & 0x7F) * 2.0**shift
             at, goes_on = at + goes_on, goes_on & (data[at] > 0x7F)
-        bodies = [buffer[start:end] for start, end in zip(at.tolist(), (ends - 4).tolist(), strict=True)]
-        self._bodies = {body: self._bodies.get(body) or self._probe(body) for body in dict.fromkeys(bodies)}
-        tags = np.where(goes_on, _IRREGULAR, np.fromiter(map(self._bodies.get, bodies), int, len(bodies)))
+        bodies = [
+            buffer[start:end] for start, end in zip(at.tolist(), (ends - 4).tolist(), strict=True)
+        ]
+        self._bodies = {
+            body: self._bodies.get(body) or self._probe(body) for body in dict.fromkeys(bodies)
+        }
+        tags = np.where(
+            goes_on, _IRREGULAR, np.fromiter(map(self._bodies.get, bodies), int, len(bodies))
+        )
         with np.errstate(invalid="ignore"):  # the end of an irregular event can be any bits
             values = _gather(data, ends - 4, "<f4").astype(float)
-        regular = np.column_stack([first + np.arange(len(at)), steps, times, tags, values])[tags >= 0]
+        regular = np.column_stack([first + np.arange(len(at)), steps, times, tags, values])[
+            tags >= 0
+        ]
         others = [
             row
             for index in np.flatnonzero(tags == _IRREGULAR).tolist()
@@ -92,7 +108,12 @@ class _Decoder:
         with suppress(self.decode_error):
             event: Event = self.messages.Event.FromString(body + struct.pack("<f", _PROBE))
             values = event.summary.value
-            if len(values) == 1 and _scalar(values[0]) == _PROBE and not event.step and not event.wall_time:
+            if (
+                len(values) == 1
+                and _scalar(values[0]) == _PROBE
+                and not event.step
+                and not event.wall_time
+            ):
                 return self._index(values[0].tag)
         return _IRREGULAR
 
@@ -120,7 +141,9 @@ def _gather(data: np.ndarray, starts: np.ndarray, dtype: str) -> np.ndarray:
 def _scalar(value: "Summary.Value") -> float | None:
     if value.HasField("simple_value"):
         return value.simple_value
-    if not value.HasField("tensor") or any(axis.size != 1 for axis in value.tensor.tensor_shape.dim[:]):
+    if not value.HasField("tensor") or any(
+        axis.size != 1 for axis in value.tensor.tensor_shape.dim[:]
+    ):
         return None
     if len(value.tensor.float_val) == 1:
         return value.tensor.float_val[0]
@@ -146,11 +169,18 @@ def _records(path: Path, notes: list[Note]) -> Iterator[tuple[int, bytes, np.nda
             if len(header) == _HEADER.size and _mask(np.array(crc32c(header[:8]))) != length_sum:
                 lost = counted(size - position, "byte")
                 notes.append(
-                    Note(f"{path} is damaged at event {number}; its last {lost} could not be read.", "damaged_events")
+                    Note(
+                        f"{path} is damaged at event {number}; its last {lost} could not be read.",
+                        "damaged_events",
+                    )
                 )
                 break
             if position + span > size:
-                notes.append(Note(f"Dropped the last event of {path}, which is half written.", "half_written"))
+                notes.append(
+                    Note(
+                        f"Dropped the last event of {path}, which is half written.", "half_written"
+                    )
+                )
                 break
             count = 0
             if length <= MAX_LINE_LENGTH:  # anything longer is a graph or media, not a scalar
@@ -162,7 +192,9 @@ def _records(path: Path, notes: list[Note]) -> Iterator[tuple[int, bytes, np.nda
             position += int(ends[-1]) + _SUM_SIZE if count else span
             number += count or 1
     if damaged:
-        notes.append(Note(f"Skipped {counted(damaged, 'damaged event')} in {path}.", "damaged_events"))
+        notes.append(
+            Note(f"Skipped {counted(damaged, 'damaged event')} in {path}.", "damaged_events")
+        )
 
 
 def _intact(buffer: bytes, crc32c: Checksum) -> tuple[np.ndarray, np.ndarray]:
@@ -177,7 +209,9 @@ def _intact(buffer: bytes, crc32c: Checksum) -> tuple[np.ndarray, np.ndarray]:
         sums.append(crc32c(buffer[start:end]))
         start = end + 16
     ends = np.array(bounds, np.int64)
-    is_bad = _gather(np.frombuffer(buffer, np.uint8), ends, "<u4") != _mask(np.array(sums, np.int64))
+    is_bad = _gather(np.frombuffer(buffer, np.uint8), ends, "<u4") != _mask(
+        np.array(sums, np.int64)
+    )
     ends = ends[: np.argmax(np.append(is_bad, True))]
     return np.append(_HEADER.size, ends + 16)[: len(ends)], ends
 

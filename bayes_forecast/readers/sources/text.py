@@ -19,9 +19,14 @@ class TextFile:
         self.path, self.origin = path, str(path)
         with path.open("rb") as file:
             sample = file.read(8 * BLOCK_LENGTH)
-        if not (whole := sample.rstrip(_PART_OF_A_CHARACTER)).isascii() or len(sample) == 8 * BLOCK_LENGTH:
+        if (
+            not (whole := sample.rstrip(_PART_OF_A_CHARACTER)).isascii()
+            or len(sample) == 8 * BLOCK_LENGTH
+        ):
             sample = whole  # it may end in the middle of a character
-        found = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=float("inf"), language_threshold=1.0).best()
+        found = from_bytes(
+            sample, cp_isolation=_ENCODINGS, threshold=float("inf"), language_threshold=1.0
+        ).best()
         self.encoding = found.encoding if found else "utf_8"
         self.start = _plain(sample[: 2**16].decode(self.encoding, "replace"))
         if (
@@ -32,7 +37,9 @@ class TextFile:
             raise InputError(message, code="unknown_format")
         self.notes: list[Note] = []
         if not self.encoding.startswith("utf"):
-            self.notes.append(Note(f"{path} is not UTF-8, and was read as {self.encoding}.", "encoding"))
+            self.notes.append(
+                Note(f"{path} is not UTF-8, and was read as {self.encoding}.", "encoding")
+            )
 
     def blocks(self) -> Iterator[tuple[int, str]]:
         """The number of each block's first line, and its text. Only the last may lack a line end."""
@@ -70,9 +77,7 @@ class TextFile:
         return "".join(block for _, block in self.blocks())
 
     def note_half_written(self) -> None:
-        text = (
-            f"Dropped the last line of {self.origin}: it looks half written. If it is whole, end it with a line break."
-        )
+        text = f"Dropped the last line of {self.origin}: it looks half written. If it is whole, end it with a line break."
         self.notes.append(Note(text, "half_written"))
 
 

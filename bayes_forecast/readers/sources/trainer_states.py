@@ -12,7 +12,9 @@ from bayes_forecast.readers.sources.text import TextFile
 from bayes_forecast.readers.table import Table
 
 # Folders that hold a copy of one of a run's checkpoints.
-COPY = re.compile(r"(final|best|last|latest)([-_]?(model|checkpoint|ckpt))?|checkpoint[-_](final|best|last|latest)")
+COPY = re.compile(
+    r"(final|best|last|latest)([-_]?(model|checkpoint|ckpt))?|checkpoint[-_](final|best|last|latest)"
+)
 
 
 @dataclass
@@ -26,7 +28,9 @@ class _State:
         return max((step for step, _ in self.history), default=0)
 
 
-def open_furthest(folder: Path, run: str, paths: list[Path], wanted: Wanted, notes: list[Note]) -> list[Table]:
+def open_furthest(
+    folder: Path, run: str, paths: list[Path], wanted: Wanted, notes: list[Note]
+) -> list[Table]:
     """Of the states that begin alike, the furthest. Those that begin differently are different runs."""
     kept: list[_State] = []
     for path in reversed(paths):
@@ -44,7 +48,9 @@ def open_furthest(folder: Path, run: str, paths: list[Path], wanted: Wanted, not
         shorter, further = sorted((state, relative), key=lambda one: (one.reach, len(one.history)))
         kept[kept.index(relative)] = further
         if shorter.history != further.history[: len(shorter.history)]:
-            text = f"Left out {shorter.file.path}, which branches off the run in {further.file.path}"
+            text = (
+                f"Left out {shorter.file.path}, which branches off the run in {further.file.path}"
+            )
             notes.append(Note(f"{text} and ends no further.", "unread_runs"))
     if not kept:
         raise InputError(str(notes[-1]), code="bad_json")
@@ -56,7 +62,11 @@ def open_furthest(folder: Path, run: str, paths: list[Path], wanted: Wanted, not
         tables.append(table)
     if len(tables) > 1:
         names = listed(table.run for table in tables)
-        notes.append(Note(f"Took {names} in {folder} as different runs: their histories differ.", "split_runs"))
+        notes.append(
+            Note(
+                f"Took {names} in {folder} as different runs: their histories differ.", "split_runs"
+            )
+        )
     return tables
 
 
@@ -67,7 +77,11 @@ def _read(path: Path) -> _State:
     for entry in entries if isinstance(entries, list) else ():
         if isinstance(entry, dict) and isinstance(entry.get("step"), int | float):
             # train_loss is the mean that a finished run adds.
-            losses = [value for key, value in entry.items() if key.endswith("loss") and key != "train_loss"]
+            losses = [
+                value
+                for key, value in entry.items()
+                if key.endswith("loss") and key != "train_loss"
+            ]
             history += [(entry["step"], repr(losses))] if losses else []
     return _State(file, document, history)
 

@@ -10,7 +10,11 @@ from bayes_forecast.errors import InputError
 from bayes_forecast.notes import Note
 from bayes_forecast.readers.names import AXES, Wanted
 from bayes_forecast.readers.plans import plan_in_config
-from bayes_forecast.readers.sources.clients import client_failures, import_extra, without_credentials
+from bayes_forecast.readers.sources.clients import (
+    client_failures,
+    import_extra,
+    without_credentials,
+)
 from bayes_forecast.readers.sources.json_records import flatten
 from bayes_forecast.readers.table import Record, Table, batches_of, collect
 
@@ -48,12 +52,18 @@ def open_run(address: str, wanted: Wanted) -> Table:
         keys = _keys_to_scan(origin, run, last, wanted)
         rows: dict[int, Record] = {}
         is_timed = wanted.purpose == "live" and "_timestamp" in run.summary_metrics
-        for key in keys:  # one at a time: a live run returns only the rows that have every key asked for
+        for (
+            key
+        ) in keys:  # one at a time: a live run returns only the rows that have every key asked for
             asked = ["_step", key, *["_timestamp"] * is_timed]
             for row in _scan(run, asked, last):
                 if row.get(key) is not None:
-                    rows.setdefault(int(row["_step"]), {}).update({name: row.get(name) for name in asked})
-        if wanted.purpose == "live" and rows:  # shows how far the run has got, should the metric have stopped
+                    rows.setdefault(int(row["_step"]), {}).update(
+                        {name: row.get(name) for name in asked}
+                    )
+        if (
+            wanted.purpose == "live" and rows
+        ):  # shows how far the run has got, should the metric have stopped
             rows.setdefault(last, {"_step": last})
         table = collect(origin, batches_of(sorted(rows.items())), wanted, unit="_step", is_log=True)
         table.run, table.run_id = without_credentials(run.name or run.id, tuple(secrets)), run.id
@@ -100,11 +110,15 @@ def _keys_to_scan(origin: str, run: "Run", last: int, wanted: Wanted) -> list[st
     logged = list(_dotted(run.summary_metrics))
     logged += [key for _, key in wanted.columns if key not in logged]
     roles = wanted.find_roles(origin, logged)
-    axes = [logged[roles[role]] for role in (*AXES, "total_tokens") if role in roles and role != "time"]
+    axes = [
+        logged[roles[role]] for role in (*AXES, "total_tokens") if role in roles and role != "time"
+    ]
     others = [key for key in logged if key not in axes and not key.startswith("_")]
     # A metric can be left out of the summary and still have a history.
     unlisted = None if wanted.many or any(map(wanted.names, others)) else wanted.metric
-    if unlisted and any(row.get(unlisted) is not None for row in _scan(run, ["_step", unlisted], last)):
+    if unlisted and any(
+        row.get(unlisted) is not None for row in _scan(run, ["_step", unlisted], last)
+    ):
         others.append(unlisted)
     return [*wanted.choose(origin, others), *(key for key in axes if key != "_step")]
 
