@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from bayes_forecast.errors import InputError, option
+from bayes_forecast.formatting import loss_text
 
 type Row = dict[str, Any]  # of a table, by column
 USUAL_INTERVALS = (50.0, 90.0)
@@ -67,11 +68,6 @@ def records(table: pd.DataFrame) -> list[Row]:
     cells = table.to_numpy(object, copy=True)
     cells[table.isna().to_numpy(bool)] = None
     return [dict(zip(table.columns, row, strict=True)) for row in cells.tolist()]
-
-
-def loss_text(value: float) -> str:
-    """Four significant digits, whatever the unit."""
-    return f"{value:#.4g}".rstrip(".")
 
 
 def final_sentence(row: Row, metric: str, plan_text: str = "") -> str:

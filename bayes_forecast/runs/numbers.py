@@ -4,6 +4,7 @@ import math
 import re
 
 from bayes_forecast.errors import InputError
+from bayes_forecast.formatting import format_count as format_count
 
 _EXPONENTS = {
     **dict.fromkeys(("k", "thousand"), 3),
@@ -36,16 +37,3 @@ def parse_number(text: str) -> float:
         f"{text[:60]!r} is not a finite number. Write it like 23B, 18T, 1,200,000 or 2.7e24.",
         code="bad_number",
     )
-
-
-def format_count(value: float) -> str:
-    """Three significant digits, as in 22.8B, 18T or 2.7e24. `parse_number` reads it back."""
-    if not math.isfinite(value):
-        return str(value)
-    rounded = float(f"{value:.3g}")
-    if abs(rounded) >= 1e15:
-        return f"{rounded:.3g}".replace("e+", "e")
-    for suffix, size in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("K", 1e3)):
-        if abs(rounded) >= size:
-            return f"{rounded / size:.3g}{suffix}"
-    return f"{rounded:.3g}"
