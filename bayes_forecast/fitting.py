@@ -17,6 +17,7 @@ import xarray as xr
 
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.inference import DEFAULT_SEED
+from bayes_forecast.inference.datatree import datatree
 from bayes_forecast.inference.laplace import laplace_posterior, screened_model
 from bayes_forecast.inference.posterior import Posterior, handed_in
 from bayes_forecast.model.error_models import Predictive, above_floor
@@ -186,9 +187,7 @@ class Fit(Plottable):
         xarray.DataTree
         """
         with single_threaded():
-            return import_module("bayes_forecast.diagnostics.datatree").datatree(
-                self._member(model), self.seed
-            )
+            return datatree(self._member(model), self.seed)
 
     def _member(self, name: str | None) -> Posterior:
         members = {member.name: member for member in self.components}
