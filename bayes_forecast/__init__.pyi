@@ -1,5 +1,9 @@
 from .accuracy.forecasting import forecast_accuracy as forecast_accuracy
 from .accuracy.result import AccuracyForecast as AccuracyForecast
+from .checks.diagnosis import Diagnosis as Diagnosis
+from .checks.diagnosis import diagnose as diagnose
+from .checks.prior_predictive import PriorPredictive as PriorPredictive
+from .checks.prior_predictive import prior_predictive as prior_predictive
 from .decisions.allocation import Allocation as Allocation
 from .decisions.allocation import allocate as allocate
 from .decisions.next_rung import NextRung as NextRung
@@ -8,10 +12,6 @@ from .decisions.speedup import Speedup as Speedup
 from .decisions.speedup import speedup as speedup
 from .decisions.target import Target as Target
 from .decisions.target import target as target
-from .diagnostics.diagnosis import Diagnosis as Diagnosis
-from .diagnostics.diagnosis import diagnose as diagnose
-from .diagnostics.prior_predictive import PriorPredictive as PriorPredictive
-from .diagnostics.prior_predictive import prior_predictive as prior_predictive
 from .errors import ForecastWarning as ForecastWarning
 from .errors import InputError as InputError
 from .evaluation.backtesting import Backtest as Backtest

@@ -37,7 +37,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
 
 
 def run_diagnose(args: argparse.Namespace) -> None:
-    from bayes_forecast.diagnostics.diagnosis import Diagnosis, diagnose
+    from bayes_forecast.checks.diagnosis import Diagnosis, diagnose
 
     steps.check_out(Diagnosis, args)
     exclude: list[str] = []
@@ -50,7 +50,7 @@ def run_diagnose(args: argparse.Namespace) -> None:
 
 
 def run_prior(args: argparse.Namespace) -> None:
-    from bayes_forecast.diagnostics.prior_predictive import PriorPredictive, prior_predictive
+    from bayes_forecast.checks.prior_predictive import PriorPredictive, prior_predictive
 
     steps.check_out(PriorPredictive, args)
     if steps.is_saved(args.source):

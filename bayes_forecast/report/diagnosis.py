@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from bayes_forecast.checks.diagnosis import Diagnosis
 from bayes_forecast.checks.predictive import free_exponents
-from bayes_forecast.diagnostics.diagnosis import Diagnosis
 from bayes_forecast.fitting import Fit
 from bayes_forecast.inference.datatree import sampler_groups
 from bayes_forecast.intervals import final_sentence, loss_text, records

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bayes_forecast.diagnostics.prior_predictive import PriorPredictive
+from bayes_forecast.checks.prior_predictive import PriorPredictive
 from bayes_forecast.intervals import loss_text, records
 from bayes_forecast.model.variants import USER_REASON
 from bayes_forecast.report.blocks import Answer, Block, Table

@@ -20,7 +20,7 @@ from bayes_forecast.checks.predictive import (
     predictive_findings,
     replicates,
 )
-from bayes_forecast.diagnostics.sensitivity import (
+from bayes_forecast.checks.sensitivity import (
     Ending,
     floor_finding,
     shares_finding,

@@ -1,1 +1,0 @@
-"""Whether to believe a fit, and what a model expects before one."""
