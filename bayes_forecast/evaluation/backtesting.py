@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,7 +19,13 @@ from bayes_forecast.errors import InputError, option
 from bayes_forecast.evaluation.baselines import BASELINES, baseline_bands, shifted
 from bayes_forecast.evaluation.cases import Case, case_folders, family_of, read_case, split_ladder
 from bayes_forecast.evaluation.comparison import named_variants
-from bayes_forecast.evaluation.scores import EARLIEST_SCORED, FIGURES, average, score_checkpoints
+from bayes_forecast.evaluation.scores import (
+    EARLIEST_SCORED,
+    FIGURES,
+    average,
+    distance_band,
+    score_checkpoints,
+)
 from bayes_forecast.fitting import (
     DEFAULT_SEED,
     LadderSource,
@@ -28,31 +34,36 @@ from bayes_forecast.fitting import (
     fit_variant,
 )
 from bayes_forecast.forecasting import forecast
-from bayes_forecast.intervals import interval_levels, records
+from bayes_forecast.intervals import Row, interval_levels, records
 from bayes_forecast.model.laws import Law, adopt_law, find_law
 from bayes_forecast.model.variants import Floor, ModelSource, Priors, Variant
-from bayes_forecast.notes import Finding, Note, counted, listed
+from bayes_forecast.notes import Finding, Note, counted
 from bayes_forecast.parallel import run_all
 from bayes_forecast.results import Result, merged_notes, warns
 from bayes_forecast.runs.columns import as_number
+from bayes_forecast.sentences import backtest as sentences
 from bayes_forecast.threads import single_threaded
 from bayes_forecast.tracking import track
 
 WIDTHS = (10, 20, 30, 40, 50, 60, 70, 80, 90, 95, 99)  # the intervals of the calibration plot
 NESTING = ["family", "case", "task", "run"]
-UNLIKELY = 0.05  # coverage that honest intervals would fall to less often than this is reported
-UNITS = {"loss": "%", "accuracy": " points"}
+SIGNIFICANCE = 0.05  # a judgement: the chance of calling honest intervals too narrow
+
+type Method = Variant | str  # a baseline goes by its name
+type AnyCase = Case | Path  # a case of accuracies stays a folder
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Backtest(Result):
-    """Forecasts of finished runs, scored against what those did. docs/backtest.md defines the figures.
+    """Forecasts of finished runs, scored against what those did. See docs/backtest.md.
 
     Attributes
     ----------
     table, families, overall : pandas.DataFrame
-        `error`, `signed_error`, `score`, `in_50`, `in_90`, `width_90` and `early_in_90` for each model: by case,
-        by family, and as the mean over families.
+        `error`, `signed_error`, `score`, `in_50`, `in_90`, `width_90` and `early_in_90` for each
+        model: by case, by family, and as the mean over families.
+    distances : pandas.DataFrame
+        The same by `distance`: the hero's multiple of the largest rung's compute, in four bands.
     checkpoints : pandas.DataFrame
         Every scored forecast beside its `outcome`.
     calibration : pandas.DataFrame
@@ -73,6 +84,7 @@ class Backtest(Result):
     table: pd.DataFrame
     families: pd.DataFrame
     overall: pd.DataFrame
+    distances: pd.DataFrame
     checkpoints: pd.DataFrame
     calibration: pd.DataFrame
     skipped: pd.DataFrame
@@ -83,19 +95,19 @@ class Backtest(Result):
     assumptions: tuple[Note, ...]
 
     def _headline(self) -> list[str]:
-        when = f"With {100 * self.seen:g}% of each hero seen" if self.seen else "Before launch"
-        return [
-            f"{when}, the 90% intervals of {row['model']} held {row['in_90']:.0f}% of the outcomes in "
-            f"{counted(row['cases'], 'case')}, and its median {row['measure']} was off by "
-            f"{row['error']:.2f}{UNITS[row['measure']]} (score {row['score']:.2f})."
-            for row in records(self.overall.dropna(subset="score"))
-        ]
+        scored = self.overall.dropna(subset="score")
+        return [sentences.headline(row, self.seen) for row in records(scored)]
 
     def _answer(self) -> dict[str, object]:
-        tables = {"overall": self.overall, "families": self.families, "cases": self.table}
-        tables |= {"calibration": self.calibration, "skipped": self.skipped}
-        return {"seed": self.seed, "seen": self.seen} | {
-            name: records(table) for name, table in tables.items()
+        return {
+            "seed": self.seed,
+            "seen": self.seen,
+            "overall": records(self.overall),
+            "distances": records(self.distances),
+            "families": records(self.families),
+            "cases": records(self.table),
+            "calibration": records(self.calibration),
+            "skipped": records(self.skipped),
         }
 
 
@@ -122,8 +134,8 @@ def backtest(
     Parameters
     ----------
     cases : path, list of paths, or a ladder
-        A folder of cases, each a folder with a `ladder.csv` and a `hero.csv` that has outcomes; or such folders
-        themselves. With `hero_flops`, one table of runs.
+        A folder of cases, each a folder with a `ladder.csv` and a `hero.csv` that has outcomes; or
+        such folders themselves. With `hero_flops`, one table of runs.
     hero_flops : float or str, optional
         The table's runs with at least this compute are the heroes, and the others their ladder.
     models : name, path, Variant, or several
@@ -147,99 +159,21 @@ def backtest(
     True
     """
     check_sampling(seed, draws)
-    if not 0 <= (seen := as_number(option("seen"), seen)) < 1:
+    seen = as_number(option("seen"), seen)
+    if not 0 <= seen < 1:
         raise InputError(
             f"{option('seen', seen)} is not a share below 1. Give one such as 0.3.", "bad_value"
         )
-    variants, about_priors = named_variants(models, priors, list(BASELINES))
-    variants = {name: variant.with_priors(floor=floor) for name, variant in variants.items()}
+    variants, prior_notes = named_variants(models, priors, list(BASELINES))
     found = read_backtest_cases(cases, hero_flops, metric, perplexity, exclude, best)
-    methods: dict[str, Variant | str] = {
-        **variants,
-        **{name: name for name in BASELINES if baselines},
-    }
-    by_case = {model: dict.fromkeys(found, method) for model, method in methods.items()}
-    result = score_cases(found, by_case, seen, seed, draws, executor, metric, perplexity)
-    return replace(result, assumptions=(*about_priors, *result.assumptions))
 
-
-def score_cases(
-    found: Mapping[str, Case | Path],
-    methods: Mapping[str, Mapping[str, Variant | str]],
-    seen: float,
-    seed: int,
-    draws: int | None,
-    executor: Executor | None,
-    metric: str | None = None,
-    perplexity: bool = False,
-) -> Backtest:
-    """`methods` is by model and then by case, so that a model may differ from one family to the next."""
-    usable = {name: case for name, case in found.items() if not seen or _can_be_tracked(case, seen)}
-    if not usable:
-        raise InputError(
-            f"No hero has checkpoints both within and after its first {100 * seen:g}%. Leave out {option('seen')}.",
-            "no_cases",
-        )
-    jobs = {
-        (model, name): _Job(method[name], case, seen, seed, draws, metric, perplexity)
-        for model, method in methods.items()
-        for name, case in usable.items()
-    }
-    parts, failures = _run_all(jobs, executor, f"Backtesting {counted(len(usable), 'case')}")
-    if not parts:
-        raise InputError(
-            f"Nothing could be forecast. {next(iter(failures.values()))}", "nothing_fitted"
-        )
-    rows = (
-        pd.concat(parts, names=["model", "case"])
-        .reset_index(["model", "case"])
-        .reset_index(drop=True)
-    )
-    rows["family"] = rows["case"].map(family_of)
-    places = rows[["model", "measure", *NESTING]]
-    scores = pd.concat(
-        score_checkpoints(
-            own, own["outcome"], own["progress"], relative=measure == "loss"
-        ).set_axis(own.index)
-        for measure, own in rows.groupby("measure")
-    )
-    scores = places.join(scores)
-    table = average(scores, NESTING[2:], ["model", "measure", *NESTING[:2]])
-    families = average(table, [], ["model", "measure", "family"])
-    overall = average(families, [], ["model", "measure"])
-    counts = table.groupby(["model", "measure"]).agg(
-        cases=("case", "size"), families=("family", "nunique")
-    )
-    overall = overall.join(counts, on=["model", "measure"])
-    table = table.join(rows.groupby(["model", "case"])["sampler_ok"].all(), on=["model", "case"])
-    columns = [f"in_{width}" for width in WIDTHS]
-    calibration = overall.reindex(columns=["model", "measure", *columns])
-    calibration = calibration.melt(
-        ["model", "measure"], columns, "interval", "coverage", ignore_index=False
-    )
-    calibration = calibration.sort_index(kind="stable")
-    calibration["interval"] = calibration["interval"].str.removeprefix("in_").astype(int)
-    skipped = pd.DataFrame(
-        [(*key, str(reason), reason.code) for key, reason in failures.items()],
-        columns=["model", "case", "reason", "code"],
-    )
-    shown = [*places, "tokens", "progress", "times_largest_rung", "outcome", *interval_levels()]
-    return Backtest(
-        table=table[["model", "measure", "family", "case", *FIGURES, "sampler_ok"]],
-        families=families[["model", "measure", "family", *FIGURES]],
-        overall=overall[["model", "measure", "cases", "families", *FIGURES]],
-        checkpoints=rows.reindex(columns=shown),
-        calibration=calibration.dropna().reset_index(drop=True),
-        skipped=skipped,
-        seen=seen,
-        seed=seed,
-        findings=(
-            *_sampler_findings(table),
-            *_coverage_findings(overall[~overall["model"].isin(BASELINES)]),
-        ),
-        warnings=tuple(_skipped_warnings(skipped, len(usable))),
-        assumptions=tuple(_assumptions(found, usable, seen)),
-    )
+    methods: dict[str, Mapping[str, Method]] = {}
+    for name, variant in variants.items():
+        methods[name] = dict.fromkeys(found, variant.with_priors(floor=floor))
+    if baselines:
+        methods |= {name: dict.fromkeys(found, name) for name in BASELINES}
+    result = score_cases(found, methods, seen, seed, draws, executor, metric, perplexity)
+    return replace(result, assumptions=(*prior_notes, *result.assumptions))
 
 
 def read_backtest_cases(
@@ -249,8 +183,8 @@ def read_backtest_cases(
     perplexity: bool,
     exclude: Iterable[str],
     best: bool = False,
-) -> dict[str, Case | Path]:
-    """The cases by name. One of accuracies stays a folder."""
+) -> dict[str, AnyCase]:
+    """The cases by name, from the arguments of `backtest`."""
     sources = list(source) if isinstance(source, list | tuple) else [source]
     if hero_flops is not None:
         if len(sources) != 1:
@@ -263,11 +197,11 @@ def read_backtest_cases(
         case = split_ladder(name, runs, as_number(option("hero_flops"), hero_flops))
         # Only the rungs: picking the best hero would choose by the outcome.
         return {name: replace(case, ladder=as_ladder(case.ladder, best=best))}
-    if not sources or any(
-        not isinstance(each, str | os.PathLike) or Path(each).is_file() for each in sources
-    ):
+
+    if not sources or any(_is_table(each) for each in sources):
         raise InputError(
-            f"Give a folder of cases, or one table with {option('hero_flops')} to say which runs are the heroes.",
+            f"Give a folder of cases, or one table with {option('hero_flops')} to say which runs "
+            "are the heroes.",
             "no_cases",
         )
     if exclude:
@@ -275,164 +209,228 @@ def read_backtest_cases(
             f"{option('exclude')} needs one table. Remove the run from its case.",
             "conflicting_options",
         )
-    found: dict[str, Case | Path] = {}
-    for folder in (place for each in sources for place in case_folders(str(each))):
-        if (name := folder.resolve().name) in found:
-            raise InputError(f"Two cases are named {name!r}. Rename one's folder.", "name_taken")
-        found[name] = (
-            folder if is_accuracy_case(folder) else read_case(folder, metric, perplexity, best)
-        )
+    found: dict[str, AnyCase] = {}
+    for each in sources:
+        for folder in case_folders(str(each)):
+            name = folder.resolve().name
+            if name in found:
+                message = f"Two cases are named {name!r}. Rename one's folder."
+                raise InputError(message, "name_taken")
+            if is_accuracy_case(folder):
+                found[name] = folder
+            else:
+                found[name] = read_case(folder, metric, perplexity, best)
     return found
 
 
-def _can_be_tracked(case: Case | Path, seen: float) -> bool:
-    return isinstance(case, Case) and bool(
-        (case.hero.progress <= seen).any() and case.unseen(seen).any()
+def _is_table(source: object) -> bool:
+    return not isinstance(source, str | os.PathLike) or Path(source).is_file()
+
+
+def score_cases(
+    found: Mapping[str, AnyCase],
+    methods: Mapping[str, Mapping[str, Method]],
+    seen: float,
+    seed: int,
+    draws: int | None,
+    executor: Executor | None,
+    metric: str | None = None,
+    perplexity: bool = False,
+) -> Backtest:
+    """Forecast every case with every model, and score the forecasts.
+
+    `methods` is by model and then by case, so that a model may differ from one family to the next.
+    """
+    usable = {name: case for name, case in found.items() if _has_both_sides(case, seen)}
+    if not usable:
+        raise InputError(
+            f"No hero has checkpoints both within and after its first {100 * seen:g}%. Leave out "
+            f"{option('seen')}.",
+            "no_cases",
+        )
+    calls = {}
+    for model in methods:
+        for name, case in usable.items():
+            method = methods[model][name]
+            law = find_law(method.law) if isinstance(method, Variant) else None
+            if isinstance(case, Case):
+                call = partial(_loss_forecasts, method, case, seen, seed, draws)
+            else:
+                call = partial(_accuracy_forecasts, method, case, seed, draws, metric, perplexity)
+            calls[model, name] = partial(_with_law, law, call)
+    forecasts, failures = run_all(calls, executor, f"Backtesting {counted(len(usable), 'case')}")
+    if not forecasts:
+        first_reason = next(iter(failures.values()))
+        raise InputError(f"Nothing could be forecast. {first_reason}", "nothing_fitted")
+
+    rows = pd.concat(forecasts, names=["model", "case"]).reset_index(["model", "case"])
+    rows = rows.reset_index(drop=True)
+    rows["family"] = rows["case"].map(family_of)
+    scores = _scores(rows)
+
+    by_case = average(scores, ["task", "run"], keep=["model", "measure", "family", "case"])
+    sampler_sound = rows.groupby(["model", "case"])["sampler_ok"].all()
+    by_case = by_case.join(sampler_sound, on=["model", "case"])
+    by_family = average(by_case, [], keep=["model", "measure", "family"])
+    overall = _over_families(scores, ["model", "measure"])
+    distances = _by_distance(scores)
+    skipped = pd.DataFrame(
+        [(model, case, str(reason), reason.code) for (model, case), reason in failures.items()],
+        columns=["model", "case", "reason", "code"],
+    )
+
+    failed = by_case[~by_case["sampler_ok"]]
+    sampler = sentences.sampler(list(zip(failed["model"], failed["case"], strict=True)))
+    warnings = [
+        sentences.cases_skipped(str(model), list(own["case"]), len(usable))
+        for model, own in skipped.groupby("model", sort=False)
+    ]
+    places = ["model", "measure", *NESTING, "tokens", "progress", "times_largest_rung"]
+    return Backtest(
+        table=by_case[["model", "measure", "family", "case", *FIGURES, "sampler_ok"]],
+        families=by_family[["model", "measure", "family", *FIGURES]],
+        overall=overall[["model", "measure", "cases", "families", *FIGURES]],
+        distances=distances[["model", "measure", "distance", "cases", "families", *FIGURES]],
+        checkpoints=rows.reindex(columns=[*places, "outcome", *interval_levels()]),
+        calibration=_calibration(overall),
+        skipped=skipped,
+        seen=seen,
+        seed=seed,
+        findings=(sampler, *_coverage_findings(overall, distances)),
+        warnings=tuple(warnings),
+        assumptions=tuple(_assumptions(found, usable, seen)),
     )
 
 
-@dataclass(frozen=True, eq=False)
-class _Job:
-    method: Variant | str  # a baseline goes by its name
-    case: Case | Path
-    seen: float
-    seed: int
-    draws: int | None
-    metric: str | None
-    perplexity: bool
+def _has_both_sides(case: AnyCase, seen: float) -> bool:
+    """Whether there is something to show `track`, if it is to see anything, and more to score."""
+    if not seen:
+        return True
+    if not isinstance(case, Case):
+        return False
+    return bool((case.hero.progress <= seen).any() and case.unseen(seen).any())
 
 
-def _run_all[Key](
-    jobs: Mapping[Key, _Job], executor: Executor | None, title: str
-) -> tuple[dict[Key, pd.DataFrame], dict[Key, Note]]:
-    laws = {
-        key: find_law(job.method.law)
-        for key, job in jobs.items()
-        if isinstance(job.method, Variant)
-    }
-    return run_all(
-        {key: partial(_forecasts, job, laws.get(key)) for key, job in jobs.items()}, executor, title
-    )
-
-
-def _forecasts(job: _Job, law: Law | None) -> pd.DataFrame:
-    """One method's forecast at each checkpoint that it has not seen, beside the outcome."""
+def _with_law(law: Law | None, call: Callable[[], pd.DataFrame]) -> pd.DataFrame:
     if law:
         adopt_law(law)  # a worker process has not run the user's register_law
-    if isinstance(case := job.case, Path):
-        return _accuracy_forecasts(job, case)
+    return call()
+
+
+def _loss_forecasts(
+    method: Method, case: Case, seen: float, seed: int, draws: int | None
+) -> pd.DataFrame:
+    """One method's forecast at each checkpoint that it has not seen, beside the outcome."""
     hero = case.hero
-    live = hero.checkpoints[["run", "tokens"]].assign(
-        loss=np.where(hero.progress <= job.seen, case.outcomes, np.nan)
-    )
-    if isinstance(job.method, str):
+    live = hero.checkpoints[["run", "tokens"]].astype({"run": str})
+    live["loss"] = np.where(hero.progress <= seen, case.outcomes, np.nan)
+    if isinstance(method, str):
         with single_threaded():
-            bands = baseline_bands(job.method, case.ladder, hero, job.seed, WIDTHS)
-        bands, sound = shifted(bands, live["run"], live["loss"].to_numpy()), True
+            bands = baseline_bands(method, case.ladder, hero, seed, WIDTHS)
+        bands = shifted(bands, live["run"], live["loss"].to_numpy())
+        is_sound = True
     else:
-        fit = fit_variant(job.method, replace(case.ladder, hero=None), job.seed, job.draws)
+        fit = fit_variant(method, replace(case.ladder, hero=None), seed, draws)
         issued = forecast(fit, hero, intervals=WIDTHS)
-        updated = (
-            track(issued.fit, live.astype({"run": str}), same_metric=True, intervals=WIDTHS)
-            if job.seen
-            else issued
-        )
-        bands, sound = updated.table[list(interval_levels(WIDTHS))], sampler_ok(fit)
+        table = issued.table
+        if seen:
+            table = track(issued.fit, live, same_metric=True, intervals=WIDTHS).table
+        bands = table[list(interval_levels(WIDTHS))]
+        is_sound = sampler_ok(fit)
     rows = bands.assign(
         measure="loss",
         task="",
-        run=live["run"].astype(str),
+        run=live["run"],
         tokens=live["tokens"],
         progress=hero.progress,
         times_largest_rung=np.asarray(reach(case.ladder, hero))[hero.run_index],
         outcome=case.outcomes,
-        sampler_ok=sound,
+        sampler_ok=is_sound,
     )
-    return rows[case.unseen(job.seen)]
+    return rows[case.unseen(seen)]
 
 
-def _accuracy_forecasts(job: _Job, folder: Path) -> pd.DataFrame:
-    if isinstance(job.method, str):
+def _accuracy_forecasts(
+    method: Method, folder: Path, seed: int, draws: int | None, metric: str | None, perplexity: bool
+) -> pd.DataFrame:
+    if isinstance(method, str):
         raise InputError(
             "The least-squares baselines forecast a loss, not accuracies.", "unsuitable_model"
         )
-    keywords = {
-        "seed": job.seed,
-        "draws": job.draws,
-        "metric": job.metric,
-        "perplexity": job.perplexity,
-    }
-    rows = score_accuracy_case(folder, model=job.method, **keywords)
+    rows = score_accuracy_case(
+        folder, model=method, seed=seed, draws=draws, metric=metric, perplexity=perplexity
+    )
     return rows.rename(columns={"truth": "outcome"}).assign(measure="accuracy")
 
 
-def _sampler_findings(table: pd.DataFrame) -> list[Finding]:
-    if (failed := table[~table["sampler_ok"]]).empty:
-        return [
-            Finding(
-                "sampler", "ok", "The sampler passed its checks in every case.", code="sampler_ok"
-            )
-        ]
-    text = f"The sampler failed its checks for {listed(failed['model'] + ' on ' + failed['case'])}."
-    return [
-        Finding(
-            "sampler",
-            "problem",
-            text,
-            f"Leave out {option('draws')}, or raise it.",
-            code="sampler_failed",
-        )
-    ]
+def _scores(rows: pd.DataFrame) -> pd.DataFrame:
+    """The figures at each checkpoint, beside the columns that they are averaged by."""
+    parts = []
+    for measure, own in rows.groupby("measure"):
+        scores = score_checkpoints(own, own["outcome"], own["progress"], measure == "loss")
+        parts.append(scores.set_axis(own.index))
+    places = rows[["model", "measure", *NESTING]]
+    return places.assign(distance=distance_band(rows["times_largest_rung"])).join(pd.concat(parts))
 
 
-def _coverage_findings(overall: pd.DataFrame) -> list[Finding]:
+def _over_families(scores: pd.DataFrame, keep: list[str]) -> pd.DataFrame:
+    """The mean figures, and how many cases and families are behind them."""
+    groups = scores.groupby(keep, observed=True)
+    counts = groups.agg(cases=("case", "nunique"), families=("family", "nunique"))
+    return average(scores, NESTING, keep).join(counts, on=keep)
+
+
+def _by_distance(scores: pd.DataFrame) -> pd.DataFrame:
+    """For each model and measure, the nearest band first."""
+    table = _over_families(scores, ["model", "measure", "distance"])
+    table["position"] = table.groupby(["model", "measure"], sort=False).ngroup()
+    return table.sort_values(["position", "distance"], ignore_index=True).astype({"distance": str})
+
+
+def _calibration(overall: pd.DataFrame) -> pd.DataFrame:
+    rows = []
+    for row in records(overall):
+        for width in WIDTHS:
+            coverage = row.get(f"in_{width}")
+            if coverage is not None:
+                rows.append((row["model"], row["measure"], width, coverage))
+    return pd.DataFrame(rows, columns=["model", "measure", "interval", "coverage"])
+
+
+def _coverage_findings(overall: pd.DataFrame, distances: pd.DataFrame) -> list[Finding]:
+    """Where 90% intervals held too little: over all cases, or else at some distance."""
+    findings = []
+    for row in records(overall[~overall["model"].isin(BASELINES)]):
+        if _is_too_narrow(row, SIGNIFICANCE):
+            findings.append(sentences.low_coverage(row))
+            continue
+        is_own = (distances["model"] == row["model"]) & (distances["measure"] == row["measure"])
+        bands = records(distances[is_own])
+        for band in bands:
+            if _is_too_narrow(band, SIGNIFICANCE / len(bands)):  # Bonferroni's correction
+                findings.append(sentences.low_coverage(band))
+    return findings
+
+
+def _is_too_narrow(figures: Row, significance: float) -> bool:
     """A binomial test in which a family is one trial, since its checkpoints miss together."""
-    found = []
-    for row in records(overall.dropna(subset="in_90")):
-        if binom.cdf(round(row["in_90"] / 100 * row["families"]), row["families"], 0.9) < UNLIKELY:
-            text = (
-                f"The 90% intervals of {row['model']} are too narrow: they held {row['in_90']:.0f}% over "
-                f"{row['families']} families, which chance does not explain."
-            )
-            remedy = "Do not rely on them for ladders like these; `calibrate` learns error sizes from the cases."
-            found.append(Finding("coverage", "problem", text, remedy, code="low_coverage"))
-    return found
-
-
-def _skipped_warnings(skipped: pd.DataFrame, cases: int) -> list[Note]:
-    return [
-        Note(
-            f"{model} could not forecast {len(own)} of the {cases} cases, so its means are over the others: "
-            f"{listed(own['case'])}.",
-            "cases_skipped",
-            str(model),
-        )
-        for model, own in skipped.groupby("model", sort=False)
-    ]
+    if figures["in_90"] is None:
+        return False
+    held = round(figures["in_90"] / 100 * figures["families"])
+    return bool(binom.cdf(held, figures["families"], 0.9) < significance)
 
 
 def _assumptions(
-    found: Mapping[str, Case | Path], usable: Mapping[str, Case | Path], seen: float
+    found: Mapping[str, AnyCase], usable: Mapping[str, AnyCase], seen: float
 ) -> list[Note]:
-    families = len(set(map(family_of, usable)))
+    families = len({family_of(name) for name in usable})
+    standard_error = 100 * np.sqrt(0.9 * 0.1 / families)
     notes = [
-        Note(
-            "Figures are averaged over a run's checkpoints, then runs, cases and families. The first "
-            f"{EARLIEST_SCORED:.0%} of a run counts only in early_in_90.",
-            "scoring",
-        ),
-        Note(
-            f"A family's checkpoints miss together, so coverage rests on {counted(families, 'independent trial')} "
-            f"and has a standard error of up to {30 / np.sqrt(families):.0f} points.",
-            "scoring",
-        ),
+        sentences.averaging(EARLIEST_SCORED),
+        sentences.coverage_precision(families, standard_error),
     ]
-    if left := [name for name in found if name not in usable]:
-        text = f"Left out for want of losses both within and after the first {100 * seen:g}%: {listed(left)}."
-        notes.append(Note(text, "cases_left_out"))
-    read = {
-        name: [Note(note, getattr(note, "code", "note")) for note in case.notes]
-        for name, case in usable.items()
-        if isinstance(case, Case)
-    }
-    return [*notes, *merged_notes(read)]
+    left_out = [name for name in found if name not in usable]
+    if left_out:
+        notes.append(sentences.cases_left_out(left_out, seen))
+    from_reading = {name: case.notes for name, case in usable.items() if isinstance(case, Case)}
+    return [*notes, *merged_notes(from_reading)]

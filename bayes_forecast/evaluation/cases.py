@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,37 +16,56 @@ from bayes_forecast.notes import Note
 from bayes_forecast.readers import read_runs
 from bayes_forecast.runs.hero import MOST_CHECKPOINTS
 from bayes_forecast.runs.runset import Ladder, RunSet
+from bayes_forecast.sentences import backtest as sentences
 
-LADDER, HERO = "ladder.csv", "hero.csv"
+LADDER = "ladder.csv"
+HERO = "hero.csv"
+
+# How a case is cut. All four are judgements.
+FAR_SHARE = 0.25  # of the largest rung's compute, which the rungs of the `far` cut have at most
+SAME_SIZE = 1.3  # rungs within this factor of the largest size are the heroes of the `next` cut
+FEWEST_RUNGS = 3  # that a cut must keep
+LEAST_SPAN = 2.0  # of a cut's compute, from its smallest rung to its largest
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """`hero` is a plan without losses, and `outcomes` has the loss at each of its checkpoints."""
+    """A ladder and its finished heroes.
+
+    Attributes
+    ----------
+    name : str
+    ladder : Ladder
+    hero : RunSet
+        The plan, without losses.
+    outcomes : numpy.ndarray
+        The loss at each of the hero's checkpoints.
+    notes : tuple of Note
+        What reading dropped, converted or assumed.
+    """
 
     name: str
     ladder: Ladder
     hero: RunSet
     outcomes: np.ndarray
-    notes: tuple[str, ...] = ()  # what reading dropped, converted or assumed
+    notes: tuple[Note, ...] = ()
 
     @classmethod
-    def of(cls, name: str, ladder: Ladder, finished: RunSet, notes: Iterable[str] = ()) -> Case:
-        """Hide the outcomes of the `finished` runs. Very long logs are thinned evenly, back from each run's end."""
+    def of(cls, name: str, ladder: Ladder, finished: RunSet, notes: Iterable[Note] = ()) -> Case:
+        """Hide the outcomes of the `finished` runs. Long logs are thinned back from their ends."""
         rows = finished.checkpoints
-        every = -(-len(rows) // max(MOST_CHECKPOINTS - len(finished.plans), 1))
-        rows = rows[
-            rows.groupby("run", observed=True).cumcount(ascending=False) % every == 0
-        ].reset_index(drop=True)
-        rates = {
-            run: rate
-            for run, rate in finished.logged_rates.items()
-            if not finished.plans.at[run, "phases"]
-        }
+        stride = math.ceil(len(rows) / max(MOST_CHECKPOINTS - len(finished.plans), 1))
+        from_end = rows.groupby("run", observed=True).cumcount(ascending=False)
+        rows = rows[from_end % stride == 0].reset_index(drop=True)
+
+        # A logged learning rate is part of the plan, and must not be thinned with the losses.
+        phases = finished.plans["phases"]
+        rates = {run: rate for run, rate in finished.logged_rates.items() if not phases[run]}
         hero = RunSet(finished.plans, rows.assign(loss=np.nan), given_rates=rates)
+
         notes = [*ladder.notes, *notes]
-        if every > 1:
-            notes.append(Note(f"One in {every} of the heroes' checkpoints is scored.", "thinned"))
+        if stride > 1:
+            notes.append(sentences.thinned(stride))
         return cls(name, ladder, hero, rows["loss"].to_numpy(), tuple(notes))
 
     @property
@@ -53,14 +73,49 @@ class Case:
         return family_of(self.name)
 
     def unseen(self, seen: float) -> np.ndarray:
-        """Which checkpoints are still unknown once this share of each run is. A fork repeats its parent's rows."""
+        """Which checkpoints are still unknown once this share of each run is known.
+
+        A fork repeats its parent's rows, so those that the parent has shown are known too.
+        """
         rows = pd.MultiIndex.from_arrays([self.hero.checkpoints["tokens"].fillna(0), self.outcomes])
         return ~rows.isin(rows[self.hero.progress <= seen])
 
 
 def family_of(name: str) -> str:
-    """Cases of one family miss together, so each family counts once."""
+    """A case's name up to its first hyphen. Cases of one family miss together."""
     return name.split("-")[0]
+
+
+def cuts_of(case: Case) -> dict[str, Case]:
+    """Cut a case to forecast at several distances.
+
+    Returns
+    -------
+    dict of str to Case
+        `all` is the case as it is, `far` has its heroes and only its smaller rungs, and `next`
+        forecasts its largest size from the other rungs. A cut that would leave too short a ladder
+        is absent. Each is named `CASE-CUT`, and so stays in its case's family.
+    """
+    ladder = case.ladder
+    flops = ladder.flops
+    params = ladder.plans["params"]
+    size = params if params.notna().all() else flops**0.5
+    cuts = {"all": Case(f"{case.name}-all", ladder, case.hero, case.outcomes, case.notes)}
+
+    cheaper = flops[flops <= FAR_SHARE * flops.max()]
+    if _is_a_ladder(cheaper):
+        rungs = ladder.select(cheaper.index)
+        cuts["far"] = Case(f"{case.name}-far", rungs, case.hero, case.outcomes, case.notes)
+
+    smaller = flops[size <= size.max() / SAME_SIZE]
+    if _is_a_ladder(smaller):
+        rungs = ladder.select(smaller.index)
+        cuts["next"] = Case.of(f"{case.name}-next", rungs, ladder.without(smaller.index))
+    return cuts
+
+
+def _is_a_ladder(flops: pd.Series) -> bool:
+    return len(flops) >= FEWEST_RUNGS and flops.max() >= LEAST_SPAN * flops.min()
 
 
 def case_folders(folder: str | Path) -> list[Path]:
@@ -68,47 +123,53 @@ def case_folders(folder: str | Path) -> list[Path]:
     folder = Path(folder)
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder of cases.", "no_cases")
-    is_case = {
-        place: any((place / name).exists() for name in (LADDER, HERO))
-        for place in (folder, *sorted(folder.iterdir()))
-    }
-    inner = [place for place in is_case if is_case[place] and place != folder]
-    found = [folder] if (folder / HERO).exists() or (is_case[folder] and not inner) else inner
-    if not found:
-        raise InputError(
-            f"{folder} holds no case. Give each a folder with a {LADDER} and a {HERO}, or give one table and "
-            f"{option('hero_flops')}.",
-            "no_cases",
-        )
-    return found
+    if (folder / HERO).exists():
+        return [folder]
+    inner = [place for place in sorted(folder.iterdir()) if _has_case_file(place)]
+    if inner:
+        return inner
+    if _has_case_file(folder):
+        return [folder]  # reading it names the file that is missing
+    raise InputError(
+        f"{folder} holds no case. Give each a folder with a {LADDER} and a {HERO}, or give one "
+        f"table and {option('hero_flops')}.",
+        "no_cases",
+    )
+
+
+def _has_case_file(folder: Path) -> bool:
+    return (folder / LADDER).exists() or (folder / HERO).exists()
 
 
 def read_case(
     folder: Path, metric: str | None = None, perplexity: bool = False, best: bool = False
 ) -> Case:
+    """Read a folder with a `ladder.csv` and a `hero.csv` that has outcomes."""
     for name in (LADDER, HERO):
         if not (folder / name).exists():
             raise InputError(f"The case {folder} has no {name}.", "incomplete_case")
     ladder = as_ladder(folder / LADDER, metric, perplexity, best=best)
     finished = read_runs(folder / HERO, metric=ladder.metric, perplexity=perplexity)[ladder.metric]
     # Heroes need not make a ladder, so the note that they do not is beside the point.
-    notes = [note for note in finished.notes if getattr(note, "code", "") != "not_a_ladder"]
+    notes = [note for note in finished.notes if note.code != "not_a_ladder"]
     return Case.of(folder.resolve().name, ladder, finished, notes)
 
 
 def read_cases(
     folder: str | Path, metric: str | None = None, perplexity: bool = False
 ) -> list[Case]:
+    """Read every case in a folder."""
     return [read_case(place, metric, perplexity) for place in case_folders(folder)]
 
 
 def split_ladder(name: str, runs: Ladder, hero_flops: float) -> Case:
     """The runs with at least `hero_flops` are the heroes, and the others their ladder."""
-    heroes = runs.flops.index[runs.flops >= hero_flops * (1 - 1e-9)]
-    if not len(heroes) or runs.flops.drop(heroes).nunique() < 2:
+    flops = runs.flops
+    heroes = flops.index[flops >= hero_flops * (1 - 1e-9)]
+    if heroes.empty or flops.drop(heroes).nunique() < 2:
         raise InputError(
-            f"{option('hero_flops', hero_flops)} must leave two rungs below it and a hero at or above it. The runs "
-            f"have {runs.flops.min():.3g} to {runs.flops.max():.3g} FLOPs.",
+            f"{option('hero_flops', hero_flops)} must leave two rungs below it and a hero at or "
+            f"above it. The runs have {flops.min():.3g} to {flops.max():.3g} FLOPs.",
             "bad_threshold",
         )
     return Case.of(name, runs.without(heroes), runs.select(heroes))

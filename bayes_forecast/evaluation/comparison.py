@@ -34,25 +34,30 @@ from bayes_forecast.model.variants import (
     list_models,
     load_model,
 )
-from bayes_forecast.notes import Finding, Note, counted, listed
+from bayes_forecast.notes import Finding, Note
 from bayes_forecast.results import Result, warns
 from bayes_forecast.runs.runset import Ladder, RunSet
 from bayes_forecast.runs.sizing import size_and_length, sizing_of
+from bayes_forecast.sentences import comparison as sentences
 from bayes_forecast.threads import single_threaded
 
 PLACES = ["model", "fold", "run", "scale", "times_largest_rung"]
 SCORES = ["log_score", "crps", "error", "in_50", "in_90"]
-DRAWS, RESAMPLES = 2000, 4000
-# A variant is clearly worse once the held-out scales are 20 times likelier under the best, in nearly every resampling.
-CLEAR_LOG_ODDS, CLEAR_SHARE, FEWEST_SCALES = np.log(20), 0.9, 2
-ONE_SCALE = 1.5  # rungs within this factor in compute miss together, so they count as one test
-FEWEST_FITTED, MOST_FOLDS = 2, 4
+STANDARD_ERRORS = ["log_score_se", "log_score_diff", "log_score_diff_se", "crps_se"]
 COMBINATION = "combination"
-LIGHTEST_WEIGHT = 0.02  # lighter variants would get too few of a forecast's draws to matter
 WHOLE = 0  # the number of the fit on every rung; folds count from 1
-LOWEST_COVERAGE = (
-    50  # percent inside the 90% interval; a run's checkpoints miss together, so this is lenient
-)
+
+# All of these are judgements.
+DRAWS = 2000  # of each held-out forecast
+RESAMPLES = 4000  # of the Bayesian bootstrap
+ONE_SCALE = 1.5  # rungs within this factor in compute miss together, so they count as one test
+FEWEST_FITTED = 2  # scales in a fold
+MOST_FOLDS = 4
+CLEAR_LOG_ODDS = np.log(20)  # a variant is clearly worse if it is this far behind the best,
+CLEAR_SHARE = 0.9  # and behind in this share of the resamples,
+FEWEST_SCALES = 2  # over at least this many held-out scales
+LIGHTEST_WEIGHT = 0.02  # lighter variants would get too few of a forecast's draws to matter
+LOWEST_COVERAGE = 50  # percent in the 90% interval; lenient, as a run's checkpoints miss together
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -62,7 +67,7 @@ class Comparison(Result):
     Attributes
     ----------
     table : pandas.DataFrame
-        The ranking, best first, with each variant's `weight`.
+        The ranking, best first, with each variant's `weight`, its scores and their standard errors.
     held_out : pandas.DataFrame
         The scores by variant, fold and run.
     final : pandas.DataFrame
@@ -87,23 +92,27 @@ class Comparison(Result):
     table: pd.DataFrame
     held_out: pd.DataFrame
     final: pd.DataFrame
-    skipped: dict[str, str]
+    skipped: dict[str, Note]
     findings: tuple[Finding, ...]
-    warnings: tuple[str, ...]
-    assumptions: tuple[str, ...]
+    warnings: tuple[Note, ...]
+    assumptions: tuple[Note, ...]
     _hero: RunSet
     _checkpoints: pd.DataFrame  # every held-out forecast beside its outcome
 
     def _headline(self) -> list[str]:
-        largest = self.final[self.final["model"] == COMBINATION].sort_values("times_largest_rung")
-        row = records(largest)[-1]
-        hero = final_sentence(row, self.fit.metric, plan_text(self._hero.plans.loc[row["run"]]))
-        return [self.verdict, f"The combination is {self.fit.model}. {hero}"]
+        combined = self.final[self.final["model"] == COMBINATION]
+        largest = records(combined.sort_values("times_largest_rung"))[-1]
+        plan = plan_text(self._hero.plans.loc[largest["run"]])
+        hero = final_sentence(largest, self.fit.metric, plan)
+        return [self.verdict, sentences.combination(self.fit.model, hero)]
 
     @property
     def verdict(self) -> str:
         """Which variant is best, and whether the ladder can tell."""
-        return verdict(self.table)
+        models = self.table["model"]
+        is_worse = self.table["clearly_worse"]
+        best, *close = models[~is_worse]
+        return sentences.verdict(best, close, list(models[is_worse]), not self.held_out.empty)
 
     def _answer(self) -> dict[str, object]:
         return {
@@ -174,56 +183,35 @@ def compare(
     'combination'
     """
     check_sampling(seed, draws)
-    variants, about_priors = named_variants(
-        list_models() if models is None else models, priors, [COMBINATION]
-    )
+    wanted = list_models() if models is None else models
+    variants, prior_notes = named_variants(wanted, priors, [COMBINATION])
     rungs = as_ladder(ladder, metric, perplexity, exclude, best)
-    runs, assumed = hero_or_stand_in(rungs, None, hero, plan)
+    runs, hero_notes = hero_or_stand_in(rungs, None, hero, plan)
     folds = dict(enumerate(rolling_folds(rungs), start=1))
-    ladders = {WHOLE: rungs} | {number: fold.fitted for number, fold in folds.items()}
 
-    jobs: dict[tuple[str, int], Job] = {}
-    skipped: dict[str, str] = {}
-    for name, variant in variants.items():
-        try:
-            require_suitable(variant, rungs)
-            variant = variant.with_priors(floor=floor)
-            jobs |= {
-                (name, number): Job(variant, part, seed, draws) for number, part in ladders.items()
-            }
-        except InputError as problem:
-            skipped[name] = Note(str(problem), problem.code)
-    fitted, failures = fit_all(jobs, executor)
-    for (name, number), reason in failures.items():
-        place = (
-            "" if number == WHOLE else f"On the {len(ladders[number].plans)} smallest rungs alone: "
-        )
-        skipped.setdefault(name, Note(place + reason, reason.code))
-    fits = {name: fitted.pop((name, WHOLE)) for name in variants if name not in skipped}
+    ladders = {WHOLE: rungs} | {number: fold.fitted for number, fold in folds.items()}
+    fold_fits, skipped = _fit_variants(variants, ladders, floor, seed, draws, executor)
+    fits = {name: fold_fits.pop((name, WHOLE)) for name in variants if name not in skipped}
     if not fits:
-        raise InputError(
-            f"No variant could be fitted. {' '.join(dict.fromkeys(skipped.values()))}",
-            "nothing_fitted",
-        )
+        reasons = " ".join(dict.fromkeys(skipped.values()))
+        raise InputError(f"No variant could be fitted. {reasons}", "nothing_fitted")
 
     with single_threaded():
-        checkpoints = _held_out_forecasts(rungs, folds, fits, fitted)
-    by_run = checkpoints.groupby(PLACES, sort=False, as_index=False)
-    held_out = by_run[SCORES].mean() if len(checkpoints) else checkpoints
+        checkpoints = _held_out_forecasts(rungs, folds, fits, fold_fits)
+    held_out = checkpoints
+    if len(checkpoints):
+        held_out = checkpoints.groupby(PLACES, sort=False, as_index=False)[SCORES].mean()
     table = rank(held_out, list(fits), seed)
-    table["weight"], doubts = usable_weights(table["weight"], fits)
-    weights = table["weight"][table["weight"] > 0].sort_values(ascending=False, kind="stable")
-    combined = Fit(
-        rungs, tuple(fits[name].main for name in weights.index), tuple(weights.tolist()), seed
-    )
+    table["weight"], weight_findings = usable_weights(table["weight"], fits)
+    combined = _combine(rungs, fits, table["weight"], seed)
     table = table.rename_axis("model").reset_index()
 
     together = forecast(combined, runs)
-    finals = {name: forecast(fits[name], runs).final for name in table["model"]} | {
-        COMBINATION: together.final
-    }
-    if has_hero(rungs, None, hero, plan) and (issued := together.fit.issued):
-        combined = replace(combined, issued=replace(issued, assumptions=tuple(assumed)))
+    finals = {name: forecast(fits[name], runs).final for name in table["model"]}
+    finals[COMBINATION] = together.final
+    issued = together.fit.issued
+    if issued and has_hero(rungs, None, hero, plan):
+        combined = replace(combined, issued=replace(issued, assumptions=tuple(hero_notes)))
     return Comparison(
         fit=combined,
         fits=fits,
@@ -231,11 +219,15 @@ def compare(
         held_out=held_out,
         final=pd.concat(finals, names=["model"]).reset_index("model").reset_index(drop=True),
         skipped={name: skipped[name] for name in variants if name in skipped},
-        findings=(*ranking_findings(table, held_out, fitted), *doubts, *briefly(together.findings)),
+        findings=(
+            *_ranking_findings(table, held_out, fold_fits),
+            *weight_findings,
+            *_with_one_sampler_line(together.findings),
+        ),
         warnings=together.warnings,
         assumptions=(
-            *assumed,
-            *about_priors,
+            *hero_notes,
+            *prior_notes,
             *_scoring_notes(rungs, held_out),
             *together.assumptions,
         ),
@@ -247,67 +239,103 @@ def compare(
 def named_variants(
     models: ModelSource | Iterable[ModelSource], priors: Priors | None, taken: Sequence[str]
 ) -> tuple[dict[str, Variant], list[Note]]:
-    """The variants by name, each with those of `priors` that it has; and notes of those that it has not."""
+    """The variants by name, each with those of `priors` that it has; and notes of the others."""
+    sources = [models] if isinstance(models, str | Path | Variant) else models
     variants: dict[str, Variant] = {}
-    for variant in map(
-        load_model, [models] if isinstance(models, str | Path | Variant) else models
-    ):
-        if variant.name in (*variants, *taken):
-            message = f"The name {variant.name!r} is taken. Give each variant, or its file, a name of its own."
-            raise InputError(message, "name_taken")
+    for source in sources:
+        variant = load_model(source)
+        if variant.name in variants or variant.name in taken:
+            raise InputError(
+                f"The name {variant.name!r} is taken. Give each variant, or its file, a name of "
+                "its own.",
+                "name_taken",
+            )
         variants[variant.name] = variant
     if not variants:
         raise InputError(
             f"There is no variant. Name some, or leave out {option('models')}.", "no_models"
         )
+
     notes = []
     for key, prior in (priors or {}).items():
-        lacking = {}
+        refusals = {}
         for name, variant in variants.items():
             try:
                 variants[name] = variant.with_priors({key: prior})
-            except InputError as problem:
-                if problem.code != "unknown_prior":
+            except InputError as error:
+                if error.code != "unknown_prior":
                     raise
-                lacking[name] = problem
-        if len(lacking) == len(variants):
-            raise next(iter(lacking.values()))
-        if lacking:
-            notes.append(
-                Note(
-                    f"There is no {key} to set in {listed(lacking, len(lacking))}.", "prior_unused"
-                )
-            )
+                refusals[name] = error
+        if len(refusals) == len(variants):
+            raise next(iter(refusals.values()))
+        if refusals:
+            notes.append(sentences.prior_unused(key, list(refusals)))
     return variants, notes
+
+
+def _fit_variants(
+    variants: Mapping[str, Variant],
+    ladders: Mapping[int, Ladder],
+    floor: Floor | None,
+    seed: int,
+    draws: int | None,
+    executor: Executor | None,
+) -> tuple[dict[tuple[str, int], Fit], dict[str, Note]]:
+    """The fits by variant and fold, and why a variant could not be fitted on all of them."""
+    jobs = {}
+    skipped = {}
+    for name, variant in variants.items():
+        try:
+            require_suitable(variant, ladders[WHOLE])
+            with_floor = variant.with_priors(floor=floor)
+        except InputError as error:
+            skipped[name] = Note(str(error), error.code)
+            continue
+        for number, rungs in ladders.items():
+            jobs[name, number] = Job(with_floor, rungs, seed, draws)
+
+    fits, failures = fit_all(jobs, executor)
+    for (name, number), reason in failures.items():
+        if number == WHOLE:
+            skipped[name] = reason
+        elif name not in skipped:
+            skipped[name] = sentences.fold_failed(reason, len(ladders[number].plans))
+    return fits, skipped
 
 
 def scales_of(ladder: Ladder) -> pd.Series:
     """Each rung's scale, named by the most compute that a rung of that scale has."""
-    scales, top = {}, np.inf
+    scales = {}
+    scale = np.inf
     for run, flops in ladder.flops.sort_values(ascending=False).items():
-        top = flops if flops * ONE_SCALE < top else top
-        scales[run] = top
+        if flops * ONE_SCALE < scale:
+            scale = flops
+        scales[run] = scale
     return pd.Series(scales).reindex(ladder.plans.index)
 
 
 def rolling_folds(ladder: Ladder) -> list[Fold]:
     """From the fold that fits a third of the scales to the one that holds out the largest alone."""
     scales = scales_of(ladder)
-    steps = np.unique(scales)
-    first = max(FEWEST_FITTED, len(steps) // 3)
-    if first >= len(steps):
+    distinct = np.unique(scales)
+    fewest = max(FEWEST_FITTED, len(distinct) // 3)
+    if fewest >= len(distinct):
         return []
+    counts = np.rint(np.linspace(fewest, len(distinct) - 1, MOST_FOLDS)).astype(int)
     folds = []
-    for cut in np.unique(np.rint(np.linspace(first, len(steps) - 1, MOST_FOLDS)).astype(int)):
-        fitted = ladder.select(scales.index[scales < steps[cut]])
+    for count in np.unique(counts):
+        is_fitted = scales < distinct[count]
+        fitted = ladder.select(scales.index[is_fitted])
         # A rung with compute alone cannot be placed by a fit that measures size and length.
-        measurable = np.isfinite(size_and_length(ladder, sizing_of(fitted))).all(axis=0)
-        folds.append(Fold(fitted, list(scales.index[(scales >= steps[cut]) & measurable])))
-    return [fold for fold in folds if fold.held_out]
+        is_measurable = np.isfinite(size_and_length(ladder, sizing_of(fitted))).all(axis=0)
+        held_out = list(scales.index[~is_fitted & is_measurable])
+        if held_out:
+            folds.append(Fold(fitted, held_out))
+    return folds
 
 
 def scored_rows(ladder: Ladder, spikes: np.ndarray) -> np.ndarray:
-    """Positions of the checkpoints on which every variant is scored: a few of each run, and always its last."""
+    """Positions of the checkpoints that are scored: a few of each run, and always its last."""
     rows = reduce_ladder(ladder, spikes.tolist()).kept
     is_last = np.r_[np.diff(ladder.run_index[rows]) != 0, True]
     return rows[is_last | (ladder.progress[rows] >= EARLIEST_SCORED)]
@@ -317,193 +345,136 @@ def _held_out_forecasts(
     ladder: Ladder,
     folds: Mapping[int, Fold],
     fits: Mapping[str, Fit],
-    fitted: Mapping[tuple[str, int], Fit],
+    fold_fits: Mapping[tuple[str, int], Fit],
 ) -> pd.DataFrame:
+    """Every variant's forecast of the same held-out checkpoints, with its scores."""
     spikes = np.concatenate([fit.main.model.data.spikes for fit in fits.values()])
-    rows, scales, parts = scored_rows(ladder, spikes), scales_of(ladder), []
-    for number, fold in folds.items():
-        wanted = rows[ladder.plans.index[ladder.run_index[rows]].isin(fold.held_out)]
-        for name in fits:
-            scores = score_rungs(fitted[name, number], ladder, wanted)
-            times = ladder.flops[scores["run"]].to_numpy() / fold.fitted.flops.max()
-            parts.append(
-                scores.assign(
-                    model=name,
-                    fold=number,
-                    scale=scores["run"].map(scales),
-                    times_largest_rung=times,
-                )
-            )
-    return (
-        pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=[*PLACES, *SCORES])
-    )
-
-
-def usable_weights(weights: pd.Series, fits: Mapping[str, Fit]) -> tuple[pd.Series, list[Finding]]:
-    """Without the variants that weigh next to nothing, or whose draws cannot be trusted."""
-    kept, found = weights.where(weights >= min(LIGHTEST_WEIGHT, weights.max()), 0.0), []
-    shaky = [name for name, fit in fits.items() if fit.main.health.problems]
-    # Dropping most of the weight would hand the forecast to worse variants; then the failure stays, as a problem.
-    if shaky and kept[shaky].sum() < kept.sum() / 2:
-        kept[shaky] = 0.0
-        text = f"The sampler cannot be trusted for {listed(shaky, len(shaky))}, left out of the combination."
-        found.append(
-            Finding(
-                "sampler",
-                "note",
-                text,
-                f"Ignore those hero forecasts, or raise {option('draws')}.",
-                code="variant_dropped",
-            )
-        )
-    return kept / kept.sum(), found
-
-
-def _scoring_notes(ladder: Ladder, held_out: pd.DataFrame) -> list[Note]:
-    if held_out.empty:
-        return [Note("With no rung held out, the variants weigh the same.", "nothing_held_out")]
-    notes = [
-        Note(
-            f"Variants that would weigh under {LIGHTEST_WEIGHT:.0%} are left out of the combination.",
-            "scoring",
-        )
-    ]
-    if ladder.has_curves:
-        notes.append(
-            Note(
-                f"Spikes and the first {EARLIEST_SCORED:.0%} of a held-out run are not scored.",
-                "scoring",
-            )
-        )
+    rows = scored_rows(ladder, spikes)
+    run_of_row = ladder.plans.index[ladder.run_index[rows]]
     scales = scales_of(ladder)
-    if unscored := list(
-        scales.index[scales >= held_out["scale"].min()].difference(held_out["run"])
-    ):
-        notes.append(
-            Note(
-                f"Not scored, for want of a size that the smaller rungs have: {listed(unscored)}.",
-                "unscored",
-            )
-        )
-    return notes
+    parts = []
+    for number, fold in folds.items():
+        wanted = rows[run_of_row.isin(fold.held_out)]
+        times_largest_rung = ladder.flops / fold.fitted.flops.max()
+        for name in fits:
+            scores = _score_rungs(fold_fits[name, number], ladder, wanted)
+            scores["model"] = name
+            scores["fold"] = number
+            scores["scale"] = scores["run"].map(scales)
+            scores["times_largest_rung"] = scores["run"].map(times_largest_rung)
+            parts.append(scores)
+    if not parts:
+        return pd.DataFrame(columns=[*PLACES, *SCORES])
+    return pd.concat(parts, ignore_index=True)
 
 
-def verdict(table: pd.DataFrame) -> str:
-    best, *rivals = table["model"][~table["clearly_worse"]]
-    if len(table) == 1:
-        return f"Only {best} can use this ladder, so there is nothing to rank."
-    if table["log_score"].isna().all():
-        return "The ladder is too short to tell the variants apart: holding out a rung takes three scales of compute."
-    if not rivals:
-        return f"The variant that extrapolates best is {best}, and every other is clearly worse."
-    if not table["clearly_worse"].any():
-        return f"The ladder is too short to tell the variants apart: {best} leads, but not clearly."
-    return f"The variant that extrapolates best is {best}, but the ladder is too short to tell it from {_either(rivals)}."
-
-
-def _either(names: list[str]) -> str:
-    return " or ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
-
-
-def ranking_findings(
-    table: pd.DataFrame, held_out: pd.DataFrame, folds: Mapping[tuple[str, int], Fit]
-) -> list[Finding]:
-    found = []
-    if len(table) > 1 and (~table["clearly_worse"]).sum() > 1:
-        scales = held_out["scale"].nunique()
-        text = f"The ranking rests on {counted(scales, 'held-out scale')} of compute, which leaves it open."
-        found.append(
-            Finding(
-                "ranking",
-                "note",
-                text,
-                "Use the combination, or add a larger rung.",
-                code="ranking_open",
-            )
-        )
-    if worse := list(table["model"][table["clearly_worse"]]):
-        found.append(
-            Finding(
-                "ranking",
-                "ok",
-                f"Clearly worse than the best: {listed(worse, len(worse))}.",
-                code="clearly_worse",
-            )
-        )
-    if (coverage := table["in_90"].iloc[0]) < LOWEST_COVERAGE:
-        text = f"Even the best variant's 90% intervals held only {coverage:.0f}% of the held-out checkpoints."
-        remedy = (
-            "Look for off-trend rungs with `diagnose`, and take the hero's interval as too narrow."
-        )
-        found.append(Finding("ranking", "problem", text, remedy, code="low_coverage"))
-    shaky = {name for (name, _), fit in folds.items() if fit.main.health.problems}
-    if names := [name for name in table["model"] if name in shaky]:
-        text = f"The sampler failed its checks in a fold of {listed(names, len(names))}, so those scores are rough."
-        found.append(
-            Finding(
-                "sampler",
-                "note",
-                text,
-                f"Leave out {option('draws')} or raise it, or narrow the priors.",
-                code="fold_sampler",
-            )
-        )
-    return found
-
-
-def briefly(findings: Sequence[Finding]) -> list[Finding]:
-    """A combination's findings, with one line for its samplers if all are sound."""
-    if any(each.topic == "sampler" and each.level != "ok" for each in findings):
-        return list(findings)
-    sound = Finding(
-        "sampler",
-        "ok",
-        "The sampler can be trusted for every variant in the combination.",
-        code="sampler_ok",
-    )
-    return [sound, *(each for each in findings if each.topic != "sampler")]
-
-
-def score_rungs(fit: Fit, ladder: Ladder, rows: np.ndarray) -> pd.DataFrame:
+def _score_rungs(fit: Fit, ladder: Ladder, rows: np.ndarray) -> pd.DataFrame:
     """The forecast at these of the ladder's checkpoints, its `outcome` and `SCORES`."""
-    member, truth = fit.main, ladder.checkpoints["loss"].to_numpy()[rows]
-    view = member.predict(points_of(member.model.data.scaling, ladder, rows), DRAWS)
+    outcome = ladder.checkpoints["loss"].to_numpy()[rows]
+    points = points_of(fit.main.model.data.scaling, ladder, rows)
+    predictive = fit.main.predict(points, DRAWS)
     # The same noise for every variant, so that chance does not enter their differences.
-    noise = np.random.default_rng(fit.seed).standard_normal(view.mean.shape)
-    loss = np.exp(above_floor(member.model, view.mean + view.spread * noise))
+    noise = np.random.default_rng(fit.seed).standard_normal(predictive.mean.shape)
+    loss = np.exp(above_floor(fit.main.model, predictive.mean + predictive.spread * noise))
+    log_density = norm.logpdf(np.log(outcome), predictive.mean, predictive.spread)
     bands = summarise(loss)
-    return score_checkpoints(bands, truth).assign(
+    return score_checkpoints(bands, outcome).assign(
         **bands,
-        run=view.points.run,
+        run=ladder.plans.index[ladder.run_index[rows]],
         tokens=ladder.checkpoints["tokens"].to_numpy()[rows],
-        outcome=truth,
-        log_score=logsumexp(norm.logpdf(np.log(truth), view.mean, view.spread), axis=0)
-        - np.log(DRAWS),
-        crps=100 * crps(loss, truth) / truth,
+        outcome=outcome,
+        log_score=logsumexp(log_density, axis=0) - np.log(DRAWS),
+        crps=100 * crps(loss, outcome) / outcome,
     )
 
 
 def rank(held_out: pd.DataFrame, models: list[str], seed: int) -> pd.DataFrame:
-    """By model, best first: `weight`, `SCORES` and `clearly_worse`. Each held-out scale counts as one observation.
+    """By model, best first: `weight`, `SCORES`, `clearly_worse` and `STANDARD_ERRORS`.
 
-    The weights are pseudo-Bayesian model averaging with the Bayesian bootstrap, so few scales give even weights.
+    Each held-out scale counts as one observation, so a standard error is the scales' standard
+    deviation over the root of their number. That of the difference from the best is paired, as
+    ArviZ's `dse` is. The weights are pseudo-Bayesian model averaging with the Bayesian bootstrap
+    (Yao et al. 2018), so few scales give even weights.
     """
+    columns = ["weight", *SCORES, "clearly_worse", *STANDARD_ERRORS]
     if held_out.empty:
-        return pd.DataFrame(
-            {"weight": 1 / len(models), **dict.fromkeys(SCORES, np.nan), "clearly_worse": False},
-            models,
-        )
+        table = pd.DataFrame({"weight": 1 / len(models), "clearly_worse": False}, index=models)
+        return table.reindex(columns=columns)
+
     by_scale = held_out.groupby(["model", "scale"])[SCORES].mean()
-    table = (
-        by_scale.groupby("model")
-        .mean()
-        .loc[models]
-        .sort_values("log_score", ascending=False, kind="stable")
-    )
-    scores = by_scale["log_score"].unstack().loc[table.index].to_numpy()
-    count = scores.shape[1]
-    totals = count * np.random.default_rng(seed).dirichlet(np.ones(count), RESAMPLES) @ scores.T
-    is_behind = (scores[0] - scores).sum(axis=1) > CLEAR_LOG_ODDS
-    is_steady = (totals[:, :1] > totals).mean(axis=0) >= CLEAR_SHARE
-    table.insert(0, "weight", softmax(totals, axis=1).mean(axis=0))
-    return table.assign(clearly_worse=is_behind & is_steady & (count >= FEWEST_SCALES))
+    table = by_scale.groupby("model").mean().loc[models]
+    table = table.sort_values("log_score", ascending=False, kind="stable")
+    log_scores = by_scale["log_score"].unstack().loc[table.index]  # (models, scales)
+    differences = log_scores - log_scores.iloc[0]
+    table["log_score_se"] = log_scores.sem(axis=1)
+    table["log_score_diff"] = differences.mean(axis=1)
+    table["log_score_diff_se"] = differences.sem(axis=1)
+    table["crps_se"] = by_scale["crps"].groupby("model").sem()
+
+    scales = log_scores.shape[1]
+    shares = np.random.default_rng(seed).dirichlet(np.ones(scales), RESAMPLES)
+    totals = scales * shares @ log_scores.to_numpy().T  # (resamples, models)
+    table["weight"] = softmax(totals, axis=1).mean(axis=0)
+    is_far_behind = differences.sum(axis=1) < -CLEAR_LOG_ODDS
+    is_steadily_behind = (totals < totals[:, :1]).mean(axis=0) >= CLEAR_SHARE
+    table["clearly_worse"] = is_far_behind & is_steadily_behind & (scales >= FEWEST_SCALES)
+    return table[columns]
+
+
+def usable_weights(weights: pd.Series, fits: Mapping[str, Fit]) -> tuple[pd.Series, list[Finding]]:
+    """Without the variants that weigh next to nothing, or whose draws cannot be trusted."""
+    kept = weights.where(weights >= min(LIGHTEST_WEIGHT, weights.max()), 0.0)
+    unsound = [name for name, fit in fits.items() if fit.main.health.problems]
+    findings = []
+    # Dropping most of the weight would hand the forecast to worse variants. The failure then stays,
+    # as a problem of the combination.
+    if unsound and kept[unsound].sum() < kept.sum() / 2:
+        kept[unsound] = 0.0
+        findings.append(sentences.variants_dropped(unsound))
+    return kept / kept.sum(), findings
+
+
+def _combine(ladder: Ladder, fits: Mapping[str, Fit], weights: pd.Series, seed: int) -> Fit:
+    weights = weights[weights > 0].sort_values(ascending=False, kind="stable")
+    components = tuple(fits[name].main for name in weights.index)
+    return Fit(ladder, components, tuple(weights.tolist()), seed)
+
+
+def _scoring_notes(ladder: Ladder, held_out: pd.DataFrame) -> list[Note]:
+    if held_out.empty:
+        return [sentences.nothing_held_out()]
+    notes = [sentences.light_variants(LIGHTEST_WEIGHT)]
+    if ladder.has_curves:
+        notes.append(sentences.early_checkpoints(EARLIEST_SCORED))
+    scales = scales_of(ladder)
+    larger = scales.index[scales >= held_out["scale"].min()]
+    unscored = list(larger.difference(held_out["run"]))
+    if unscored:
+        notes.append(sentences.unscored(unscored))
+    return notes
+
+
+def _ranking_findings(
+    table: pd.DataFrame, held_out: pd.DataFrame, fold_fits: Mapping[tuple[str, int], Fit]
+) -> list[Finding]:
+    findings = []
+    worse = list(table["model"][table["clearly_worse"]])
+    if len(table) - len(worse) > 1:
+        findings.append(sentences.ranking_open(held_out["scale"].nunique()))
+    if worse:
+        findings.append(sentences.clearly_worse(worse))
+    best_coverage = table["in_90"].iloc[0]
+    if best_coverage < LOWEST_COVERAGE:
+        findings.append(sentences.low_coverage(best_coverage))
+    failed = {name for (name, _), fit in fold_fits.items() if fit.main.health.problems}
+    unsound = [name for name in table["model"] if name in failed]
+    if unsound:
+        findings.append(sentences.fold_sampler(unsound))
+    return findings
+
+
+def _with_one_sampler_line(findings: Sequence[Finding]) -> list[Finding]:
+    """A combination's findings, with one for all its samplers if they are sound."""
+    if any(each.topic == "sampler" and each.level != "ok" for each in findings):
+        return list(findings)
+    return [sentences.samplers_ok(), *(each for each in findings if each.topic != "sampler")]

@@ -1,4 +1,4 @@
-"""Scores of forecasts against outcomes, as plain functions, and how they are averaged."""
+"""Scores of forecasts against outcomes, and how they are averaged."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,7 +9,10 @@ from numpy.typing import ArrayLike
 from bayes_forecast.intervals import interval_levels
 
 FIGURES = ["error", "signed_error", "score", "in_50", "in_90", "width_90", "early_in_90"]
-EARLIEST_SCORED = 0.1  # the steep start of a run would outweigh the part that people care about
+# A judgement: the steep start of a run would outweigh the part that people care about.
+EARLIEST_SCORED = 0.1
+# Each band of distance ends below this multiple of the largest rung's compute.
+DISTANCES = {"under 10": 10, "10 to 30": 30, "30 to 100": 100, "100 and over": np.inf}
 
 
 def score_checkpoints(
@@ -18,55 +21,83 @@ def score_checkpoints(
     progress: ArrayLike = 1.0,
     relative: bool = True,
 ) -> pd.DataFrame:
-    """`FIGURES` at each checkpoint, from `median`, `lower_50`, ...; and `in_X` for any other interval among them.
+    """Score a forecast at each of its checkpoints.
 
-    Errors and widths are in percent of the outcome, or unless `relative`, in hundredths. `signed_error` is positive
-    where the forecast was too high. `score` is twice the mean pinball loss, so a point forecast's equals its error.
-    A checkpoint in the first tenth of its run has `early_in_90` alone.
+    Parameters
+    ----------
+    bands : table
+        `median`, `lower_50`, `upper_50`, `lower_90` and `upper_90`, each `(checkpoints,)`. Any
+        other interval among them gets its `in_X` too.
+    outcome, progress : array, `(checkpoints,)`
+    relative : bool
+        Give errors and widths in percent of the outcome, and otherwise in hundredths.
+
+    Returns
+    -------
+    pandas.DataFrame
+        `FIGURES`. `signed_error` is positive where the forecast was too high. `score` is twice the
+        mean pinball loss, so a point forecast's equals its error. A checkpoint in the first tenth
+        of its run has `early_in_90` alone.
     """
-    truth = np.asarray(outcome, float)
-    unit = (truth if relative else 1.0) / 100
-    at = {
-        name: np.asarray(bands[name], float)
-        for name in bands
-        if name.startswith(("median", "lower_", "upper_"))
-    }
-    pinball = np.mean(
-        [pinball_loss(at[name], truth, level) for name, level in interval_levels().items()], axis=0
+    outcome = np.asarray(outcome, float)
+    unit = outcome / 100 if relative else 0.01
+    names = [name for name in bands if name.startswith(("median", "lower_", "upper_"))]
+    quantile = {name: np.asarray(bands[name], float) for name in names}
+    losses = [
+        pinball_loss(quantile[name], outcome, level) for name, level in interval_levels().items()
+    ]
+    signed_error = (quantile["median"] - outcome) / unit
+    scores = pd.DataFrame(
+        {
+            "error": np.abs(signed_error),
+            "signed_error": signed_error,
+            "score": 2 * np.mean(losses, axis=0) / unit,
+            "width_90": (quantile["upper_90"] - quantile["lower_90"]) / unit,
+        }
     )
-    figures = {
-        "error": np.abs(at["median"] - truth) / unit,
-        "signed_error": (at["median"] - truth) / unit,
-        "score": 2 * pinball / unit,
-        "width_90": (at["upper_90"] - at["lower_90"]) / unit,
-    }
-    for width in (name.removeprefix("lower_") for name in at if name.startswith("lower_")):
-        figures[f"in_{width}"] = 100.0 * (
-            (at[f"lower_{width}"] <= truth) & (truth <= at[f"upper_{width}"])
-        )
-    is_early = np.broadcast_to(np.asarray(progress) < EARLIEST_SCORED, truth.shape)
-    scores = {name: np.where(is_early, np.nan, values) for name, values in figures.items()}
-    return pd.DataFrame(scores | {"early_in_90": np.where(is_early, figures["in_90"], np.nan)})
+    for name in names:
+        if name.startswith("lower_"):
+            width = name.removeprefix("lower_")
+            inside = (quantile[name] <= outcome) & (outcome <= quantile[f"upper_{width}"])
+            scores[f"in_{width}"] = np.where(inside, 100.0, 0.0)
+
+    is_early = np.broadcast_to(np.asarray(progress) < EARLIEST_SCORED, outcome.shape)
+    early_coverage = scores["in_90"].where(is_early)
+    scores.loc[is_early] = np.nan
+    return scores.assign(early_in_90=early_coverage)
 
 
 def average(scores: pd.DataFrame, levels: Sequence[str], keep: Sequence[str] = ()) -> pd.DataFrame:
-    """The mean of the numeric columns within each of the nested `levels` in turn, the last first, by `keep`.
+    """Average the numeric columns within each of the nested `levels` in turn, by `keep`.
 
-    With `levels=["family", "case", "run"]`: over a run's checkpoints, then its case's runs, and so on.
+    With `levels=["family", "case", "run"]`: over a run's checkpoints, then its case's runs, then
+    the family's cases, and last over the families.
     """
-    keys = ["_all", *keep, *levels]
-    table = scores.assign(_all=0)
-    while len(keys) > len(keep):
-        table = table.groupby(keys, sort=False, observed=True).mean(numeric_only=True).reset_index()
-        keys.pop()
-    return table.drop(columns="_all")
+    table = scores.assign(_everything=0)
+    for depth in range(len(levels), -1, -1):
+        groups = table.groupby(["_everything", *keep, *levels[:depth]], sort=False, observed=True)
+        table = groups.mean(numeric_only=True).reset_index()
+    return table.drop(columns="_everything")
 
 
-def pinball_loss(quantile: np.ndarray, truth: np.ndarray, level: float | np.ndarray) -> np.ndarray:
-    return (truth - quantile) * (level - (truth < quantile))
+def distance_band(times_largest_rung: pd.Series) -> pd.Series:
+    """Each hero's band in `DISTANCES`, from its multiple of the largest rung's compute."""
+    edges = [0, *DISTANCES.values()]
+    return pd.cut(times_largest_rung, edges, labels=list(DISTANCES), right=False)
 
 
-def crps(draws: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    """The continuous ranked probability score: twice the pinball loss, averaged over every quantile."""
+def pinball_loss(
+    quantile: np.ndarray, outcome: np.ndarray, level: float | np.ndarray
+) -> np.ndarray:
+    """`level (y - q)` for an outcome `y` above the quantile `q`, else `(1 - level) (q - y)`."""
+    miss = outcome - quantile
+    return np.maximum(level * miss, (level - 1) * miss)
+
+
+def crps(draws: np.ndarray, outcome: np.ndarray) -> np.ndarray:
+    """The continuous ranked probability score: twice the pinball loss, averaged over all levels.
+
+    `draws` is `(draws, points)`; `outcome` and the result are `(points,)`.
+    """
     levels = (np.arange(len(draws))[:, None] + 0.5) / len(draws)
-    return 2 * pinball_loss(np.sort(draws, axis=0), truth, levels).mean(axis=0)
+    return 2 * pinball_loss(np.sort(draws, axis=0), outcome, levels).mean(axis=0)

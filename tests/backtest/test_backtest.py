@@ -6,7 +6,7 @@ import pytest
 
 import bayes_forecast as bf
 from bayes_forecast.evaluation import backtesting
-from bayes_forecast.evaluation.cases import Case, read_cases
+from bayes_forecast.evaluation.cases import Case, cuts_of, read_cases, split_ladder
 from bayes_forecast.evaluation.scores import FIGURES, average, score_checkpoints
 from bayes_forecast.fitting import laplace_fit
 from tests.ladders import MARIN, simulated_ladder
@@ -24,12 +24,12 @@ def quick(monkeypatch):
     )
 
 
-def write_case(folder, times=1.0, hero_name="big", **design):
+def write_case(folder, times=1.0, hero_name="big", hero_size=5e9, **design):
     """A ladder and a hero on the true law, whose outcomes are then multiplied by `times`."""
     folder.mkdir(parents=True)
     design = {"checkpoints": 1} | design
     simulated_ladder(**design).to_csv(folder / "ladder.csv", index=False)
-    hero = simulated_ladder(sizes=(5e9,), checkpoints=design["checkpoints"], noise=0)
+    hero = simulated_ladder(sizes=(hero_size,), checkpoints=design["checkpoints"], noise=0)
     hero.assign(run=hero_name, loss=times * hero["loss"]).to_csv(folder / "hero.csv", index=False)
     return folder
 
@@ -138,6 +138,37 @@ def test_intervals_that_keep_missing_are_a_problem(quick, tmp_path):
     assert "low_coverage" not in codes(bf.backtest(tmp_path / "good").findings)
 
 
+def test_coverage_is_given_by_distance_and_a_band_that_misses_is_a_problem(quick, tmp_path):
+    largest = simulated_ladder()["params"].max()
+    for index in range(14):
+        write_case(tmp_path / f"near{index}", hero_size=2 * largest)
+    for index in range(2):
+        write_case(tmp_path / f"far{index}", times=1.5, hero_size=20 * largest)
+    with pytest.warns(bf.ForecastWarning, match="100 and over"):
+        result = bf.backtest(tmp_path)
+    assert result.overall["in_90"].item() == 87.5
+    assert result.distances[["distance", "families", "in_90"]].to_numpy().tolist() == [
+        ["under 10", 14, 100],
+        ["100 and over", 2, 0],
+    ]
+    assert [row["in_90"] for row in result.to_dict()["distances"]] == [100, 0]
+
+
+def test_a_case_is_cut_to_its_smaller_rungs_and_to_its_next_size():
+    sizes = (5e7, 1e8, 2e8, 4e8, 4.5e8, 5e9)
+    runs = bf.read_ladder(simulated_ladder(sizes=sizes, checkpoints=3))
+    case = split_ladder("lab-a", runs, 1e21)
+    cuts = cuts_of(case)
+    assert [cut.name for cut in cuts.values()] == ["lab-a-all", "lab-a-far", "lab-a-next"]
+    assert list(cuts["far"].ladder.plans["params"].sort_values()) == [5e7, 1e8, 2e8]
+    assert list(cuts["far"].outcomes) == list(case.outcomes)
+    assert list(cuts["next"].hero.plans["params"].sort_values()) == [4e8, 4.5e8]
+    assert cuts["next"].ladder.plans["params"].max() == 2e8
+    assert cuts["next"].hero.checkpoints["loss"].isna().all()
+    assert len(cuts["next"].outcomes) == 6
+    assert list(cuts_of(cuts["far"])) == ["all"]
+
+
 def test_accuracies_are_scored_in_points_and_apart_from_losses(quick, tmp_path, monkeypatch):
     (
         write_case(tmp_path / "losses"),
@@ -146,6 +177,7 @@ def test_accuracies_are_scored_in_points_and_apart_from_losses(quick, tmp_path, 
     row = dict(zip(QUANTILES, [0.5, 0.48, 0.52, 0.4, 0.6], strict=True)) | {
         "truth": 0.45,
         "progress": 1.0,
+        "times_largest_rung": 50.0,
     }
     rows = pd.DataFrame([row | {"task": "arc", "run": "big", "sampler_ok": True}])
     monkeypatch.setattr(backtesting, "score_accuracy_case", lambda folder, **_: rows)

@@ -12,7 +12,10 @@ from tests.compare.simulation import drawn_from
 from tests.ladders import MARIN, simulated_ladder
 
 LADDER, HERO = MARIN / "ladder.csv", MARIN / "hero.csv"
-KEYS = "metric model seed verdict models held_out final skipped findings warnings assumptions notes files fit_sha256"
+KEYS = (
+    "metric model seed verdict models held_out final skipped "
+    "findings warnings assumptions notes files fit_sha256"
+)
 
 
 class Quick(ThreadPoolExecutor):
@@ -168,8 +171,10 @@ def test_a_failed_sampler_loses_its_weight_only_to_variants_that_earned_it(marin
     assert weights.to_dict() == pytest.approx({"default": 1 - left, "compute": left})
 
 
-def test_a_combination_of_bad_samplers_is_a_problem():
-    findings = bf.compare(LADDER, models=["default", "compute"], draws=20).findings
+def test_a_combination_of_bad_samplers_is_a_problem_and_their_folds_are_noted():
+    with pytest.warns(bf.ForecastWarning):
+        findings = bf.compare(LADDER, models=["default", "compute"], draws=20).findings
+    assert "fold_sampler" in codes(findings)
     assert [each.level for each in findings if each.topic == "sampler"] == [
         "note",
         "problem",
@@ -209,7 +214,8 @@ def test_the_command_writes_a_report_in_which_names_stay_text(cli, tmp_path, mon
     result = json.loads(cli("compare", LADDER, *words, "--json")[1])
     assert list(result) == KEYS.split()
     assert list(result["models"][0]) == [
-        *("model", "weight", "log_score", "crps", "error", "in_50", "in_90", "clearly_worse")
+        *("model", "weight", "log_score", "crps", "error", "in_50", "in_90", "clearly_worse"),
+        *("log_score_se", "log_score_diff", "log_score_diff_se", "crps_se"),
     ]
     page = (tmp_path / "out" / "report.html").read_text()
     assert ("<b>" in page, "=$x_$&lt;b&gt;" in page, result["fit_sha256"] in page) == (
@@ -219,9 +225,3 @@ def test_the_command_writes_a_report_in_which_names_stay_text(cli, tmp_path, mon
     )
     assert f"\n'{name}," in (tmp_path / "out" / "comparison.csv").read_text()
     assert "--overwrite" in cli("compare", LADDER, *words)[2]
-
-
-def test_a_fold_that_was_sampled_badly_is_noted():
-    with pytest.warns(bf.ForecastWarning):
-        comparison = bf.compare(LADDER, models=["default", "compute"], draws=20)
-    assert "fold_sampler" in codes(comparison.findings)

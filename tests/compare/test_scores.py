@@ -57,5 +57,14 @@ def test_only_a_steady_and_large_gap_is_clear():
     )
 
 
+def test_the_difference_from_the_best_has_a_paired_standard_error():
+    table = ranked(best=[1, 3, 5, 7], steady=[0, 2, 4, 6], erratic=[1, 3, 1, 3])
+    assert list(table["log_score_diff"]) == [0, -1, -2]
+    assert list(table["log_score_diff_se"]) == pytest.approx([0, 0, np.sqrt(4 / 3)])
+    assert list(table["log_score_se"]) == pytest.approx(np.sqrt([5 / 3, 5 / 3, 1 / 3]))
+
+
 def test_one_held_out_scale_decides_nothing():
-    assert not ranked(best=[3], poor=[-5])["clearly_worse"].any()
+    table = ranked(best=[3], poor=[-5])
+    assert not table["clearly_worse"].any()
+    assert table["log_score_diff_se"].isna().all()
