@@ -201,9 +201,9 @@ def _unlike(ladder: RunSet, plan: PlanView) -> Iterator[tuple[str, str]]:
         yield "unlike_schedule", f"has a {plan['schedule']} schedule, which no rung ran."
     if plan["phases"] and (named or ladder.logged_rates):
         outlines = np.array(
-            [ladder.rate(name).outline for name in ladder.flops.nlargest(MOST_COMPARED).index]
+            [ladder.rate(name).shape for name in ladder.flops.nlargest(MOST_COMPARED).index]
         )
-        if np.abs(outlines - rate_of(plan).outline).max(axis=1).min() > UNLIKE_SHAPE:
+        if np.abs(outlines - rate_of(plan).shape).max(axis=1).min() > UNLIKE_SHAPE:
             yield "unlike_schedule", "has phases whose learning rate is unlike any rung's."
     count = plan["total_flops"] / (6 * plan["params"] * plan["total_tokens"])
     # Where the rungs count FLOPs beside 6ND, the hero's are checked against theirs instead.

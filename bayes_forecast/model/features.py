@@ -231,7 +231,7 @@ def run_points(
     log_length = np.log(length) - scaling.log_length
     points = Points(
         run=np.full(len(progress), name, dtype=object),
-        outline=np.tile(rate.outline, (len(progress), 1)),
+        outline=np.tile(rate.shape, (len(progress), 1)),
         log_size=ones * (np.log(size) - scaling.log_size),
         log_length=ones * log_length,
         log_tokens=log_length + np.log(progress),

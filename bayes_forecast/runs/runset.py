@@ -16,7 +16,7 @@ from bayes_forecast.notes import Note, counted, listed
 from bayes_forecast.results import Plottable
 from bayes_forecast.runs.columns import PLAN_COLUMNS, PLAN_NUMBERS, PLAN_TEXTS
 from bayes_forecast.runs.phases import mix_changes, rate_of
-from bayes_forecast.runs.schedules import GRID, LearningRate, is_logged, logged_rate, named_rate
+from bayes_forecast.runs.schedules import GRID, LearningRate, is_logged, logged_rate, memory_of
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -111,7 +111,10 @@ class RunSet:
 
     def rate(self, name: str) -> LearningRate:
         """The run's phases or logged learning rate, or else its named schedule."""
-        return self.logged_rates.get(name) or named_rate(self.plans.loc[name])
+        plan = self.plans.loc[name].to_dict()
+        if name in self.logged_rates:
+            return replace(self.logged_rates[name], memory=memory_of(plan))
+        return rate_of(plan)
 
     @cached_property
     def stages(self) -> np.ndarray:

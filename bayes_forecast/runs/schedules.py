@@ -1,4 +1,4 @@
-"""A run's learning rate over its peak, from a named schedule or a logged column."""
+"""A run's learning rate over its peak, as curves along the run, and what the laws read of it."""
 
 from dataclasses import dataclass
 
@@ -6,58 +6,97 @@ import numpy as np
 
 from bayes_forecast.runs.columns import PlanView
 
-GRID = np.linspace(0.0, 1.0, 2001)
+GRID = np.linspace(0.0, 1.0, 2001)  # shares of the run
+
+# What a silent plan is taken to do. Judgements, from the commonest published recipes.
 ASSUMED_SCHEDULE = "cosine"
 ASSUMED_FINAL_LR = {"cosine": 0.1, "linear": 0.0, "wsd": 0.0, "constant": 1.0}
-ASSUMED_WARMUP = 0.01
-ASSUMED_DECAY = 0.2
-RECENT_MEMORY, SLOW_MEMORY = 0.01, 0.1  # shares of the run
-FEWEST_LOGGED = 3  # fewer values than this show neither the peak nor the shape
+ASSUMED_WARMUP = 0.01  # share of the run
+ASSUMED_DECAY = 0.2  # share of a wsd run
+ASSUMED_BATCH = 4e6  # tokens per step
+
+LAG_STEPS = 1000  # derived: Tissue et al. forget a drop in the rate by 0.999 per step
+SHORTEST_MEMORY = 0.002  # share of the run; derived: four steps of the grid
+RECENT_MEMORY = 0.01  # the longest lag, as a share of the run; a judgement
+SLOW_MEMORY = 0.1  # the slow response to a drop, as a share of the run; a judgement
+LEAST_DECAY = 0.05  # a rate that falls by less than this counts as constant; a judgement
+FEWEST_LOGGED = 3  # fewer values show neither the peak nor the shape
 
 
 @dataclass(frozen=True, eq=False)
 class LearningRate:
-    """Two curves on `GRID`: `decay` is 1 through warm-up, and `applied` is what the optimiser used."""
+    """The learning rate over its peak. Methods take and return `(points,)` arrays.
+
+    Attributes
+    ----------
+    decay : numpy.ndarray
+        The rate on `GRID`, held at the peak through the warm-up.
+    applied : numpy.ndarray
+        The rate that counts as training on `GRID`: with its warm-up, and never above the peak.
+    memory : float
+        The share of the run that the loss takes to follow a drop.
+    """
 
     decay: np.ndarray
     applied: np.ndarray
-    memory: float = RECENT_MEMORY  # the share of the run that the loss takes to answer a drop
+    memory: float = RECENT_MEMORY
 
     def at(self, progress: np.ndarray) -> np.ndarray:
+        """The rate at these shares of the run."""
         return np.interp(progress, GRID, self.decay)
 
     @property
-    def outline(self) -> np.ndarray:
-        """The share of the decay still to come at each tenth of the run, whatever its depth."""
+    def shape(self) -> np.ndarray:
+        """The share of the decay still to come at each tenth of the run, as `(10,)`."""
         lowest = self.decay.min()
-        left = self.at(np.linspace(0.1, 1, 10)) - lowest
-        return left / (1 - lowest) if lowest < 0.95 else np.ones(10)
+        if lowest >= 1 - LEAST_DECAY:
+            return np.ones(10)
+        return (self.at(np.linspace(0.1, 1, 10)) - lowest) / (1 - lowest)
 
     def area(self, progress: np.ndarray) -> np.ndarray:
-        """The area under the applied rate so far; 1 is a whole run at the peak."""
+        """The integral of `applied` from 0 to `progress`; 1 is a whole run at the peak."""
         strips = (self.applied[1:] + self.applied[:-1]) / 2 * GRID[1]
-        return np.maximum(np.interp(progress, GRID, np.r_[0.0, np.cumsum(strips)]), 1e-9)
+        areas = np.r_[0.0, np.cumsum(strips)]
+        return np.maximum(np.interp(progress, GRID, areas), 1e-9)
 
     def lagged(self, progress: np.ndarray, memory: float) -> np.ndarray:
-        """A moving average over the last `memory` of the run: the loss follows a drop with a delay."""
+        """The moving average `1 + ∫ (rate(u) - 1) exp(-(f - u) / memory) du / memory` up to f."""
         growth = np.exp(GRID / memory)
-        average = 1 - np.expm1(-GRID[1] / memory) * np.cumsum((self.decay - 1) * growth) / growth
+        weight = -np.expm1(-GRID[1] / memory)
+        average = 1 + weight * np.cumsum((self.decay - 1) * growth) / growth
         return np.interp(progress, GRID, np.maximum(average, 0.0))
+
+    def drop(self, progress: np.ndarray) -> np.ndarray:
+        """How fast the rate has fallen: near 1 just after a step from the peak to 0.
+
+        With g the slow moving average less the recent one, it is `(g + max g so far) / 2`, so half
+        of a drop fades and half stays.
+        """
+        gap = self.lagged(GRID, SLOW_MEMORY) - self.lagged(GRID, self.memory)
+        return np.interp(progress, GRID, (gap + np.maximum.accumulate(gap)) / 2)
+
+
+def memory_of(plan: PlanView) -> float:
+    """`LAG_STEPS` as a share of the run, within its bounds."""
+    total = plan.get("total_tokens", np.nan)
+    batch = plan.get("batch_tokens", np.nan)
+    if np.isnan(total):
+        return RECENT_MEMORY
+    lag_tokens = LAG_STEPS * (batch if batch > 0 else ASSUMED_BATCH)
+    return min(max(lag_tokens / total, SHORTEST_MEMORY), RECENT_MEMORY)
 
 
 def warmup_share(plan: PlanView) -> float:
+    """The plan's warm-up as a share of the run, or else the assumed one."""
     share = plan["warmup_tokens"] / plan["total_tokens"]
     return ASSUMED_WARMUP if np.isnan(share) else float(np.clip(share, 1e-9, 0.999))
 
 
-def is_logged(lr: np.ndarray) -> bool:
-    return bool(np.count_nonzero(lr > 0) >= FEWEST_LOGGED)
-
-
 def named_settings(plan: PlanView) -> tuple[str, float, float]:
-    """The plan's schedule, last rate and share spent decaying, with the assumed values wherever it is silent."""
+    """The schedule, its last rate and its share spent decaying, assumed where they are unsaid."""
     schedule = plan["schedule"] if plan["schedule"] in ASSUMED_FINAL_LR else ASSUMED_SCHEDULE
-    final, decay = plan["final_lr_fraction"], plan["decay_fraction"]
+    final = plan["final_lr_fraction"]
+    decay = plan["decay_fraction"]
     return (
         schedule,
         ASSUMED_FINAL_LR[schedule] if np.isnan(final) else final,
@@ -65,26 +104,21 @@ def named_settings(plan: PlanView) -> tuple[str, float, float]:
     )
 
 
-def named_rate(plan: PlanView) -> LearningRate:
-    schedule, final, decay = named_settings(plan)
-    warmup = warmup_share(plan)
-    done = np.clip((GRID - warmup) / (1 - warmup), 0, 1)
-    if schedule == "constant":
-        left = np.ones_like(GRID)
-    elif schedule == "linear":
-        left = 1 - done
-    elif schedule == "wsd":
-        left = np.minimum((1 - GRID) / max(decay, 1e-9), 1)
-    else:
-        left = (1 + np.cos(np.pi * done)) / 2
-    curve = final + (1 - final) * left
-    return LearningRate(curve, curve * np.minimum(GRID / warmup, 1))
+def is_logged(lr: np.ndarray) -> bool:
+    """Whether a column of learning rates has enough values to stand for the schedule."""
+    return bool(np.count_nonzero(lr > 0) >= FEWEST_LOGGED)
 
 
 def logged_rate(plan: PlanView, progress: np.ndarray, lr: np.ndarray) -> LearningRate:
-    """The rate through these values. It holds after the last, and the plan's warm-up leads to the first."""
+    """The rate through these values. A warm-up leads to the first, and the last one holds."""
     order = np.argsort(progress, kind="stable")
-    progress, lr = progress[order], lr[order] / lr.max()
+    progress = progress[order]
+    lr = lr[order] / lr.max()
     logged = np.interp(GRID, progress, lr)
-    ramp = np.minimum(GRID / max(min(warmup_share(plan), progress[0]), 1e-9), 1)
-    return LearningRate(np.where(progress[lr.argmax()] > GRID, 1.0, logged), logged * ramp)
+    warmup = max(min(warmup_share(plan), progress[0]), 1e-9)
+    before_peak = progress[lr.argmax()] > GRID
+    return LearningRate(
+        decay=np.where(before_peak, 1.0, logged),
+        applied=logged * np.minimum(GRID / warmup, 1),
+        memory=memory_of(plan),
+    )

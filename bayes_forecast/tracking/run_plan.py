@@ -27,7 +27,7 @@ from bayes_forecast.runs.phases import (
     with_phases,
 )
 from bayes_forecast.runs.runset import RunSet, complete_columns
-from bayes_forecast.runs.schedules import GRID, LearningRate, named_rate
+from bayes_forecast.runs.schedules import GRID, LearningRate
 from bayes_forecast.runs.sizing import Sizing, size_and_length
 
 REPLANNABLE = ("total_tokens", *SCHEDULE_SETTINGS)
@@ -251,7 +251,7 @@ class RunPlan:
     def _kept_rate(self, changes: PlanView) -> LearningRate | None:
         """The issued rate, where no schedule's name describes it and the changes name none."""
         is_named = self.issued["schedule"] and np.array_equal(
-            named_rate(self.issued).decay, self.rate.decay
+            rate_of(self.issued).decay, self.rate.decay
         )
         moved = [
             name
@@ -275,7 +275,7 @@ class RunPlan:
                 f"A changed plan needs {option('phases')}, or one of the schedules cosine, linear, wsd or constant.",
                 "incomplete_plan",
             )
-        total, wanted = plan["total_tokens"], self._kept_rate(changes) or named_rate(plan)
+        total, wanted = plan["total_tokens"], self._kept_rate(changes) or rate_of(plan)
         mixes = {
             change.start: change
             for change in mix_changes({**self.issued, "phase_start_tokens": np.nan})

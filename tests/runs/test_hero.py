@@ -6,7 +6,7 @@ import bayes_forecast as bf
 from bayes_forecast.checks.caveats import hero_warnings
 from bayes_forecast.readers import read_plan
 from bayes_forecast.runs.hero import Spacing, plan_hero
-from bayes_forecast.runs.schedules import named_rate
+from bayes_forecast.runs.phases import rate_of
 from tests.ladders import MARIN, simulated_ladder
 
 LADDER = bf.read_ladder(MARIN / "ladder.csv")
@@ -100,7 +100,7 @@ def test_the_area_under_each_schedule(schedule, area):
         "warmup_tokens": 0.0,
         "total_tokens": 1.0,
     }
-    assert named_rate({"schedule": schedule, **settings}).area(np.ones(1)) == pytest.approx(
+    assert rate_of({"schedule": schedule, **settings}).area(np.ones(1)) == pytest.approx(
         area, abs=1e-3
     )
 

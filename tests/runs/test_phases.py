@@ -16,7 +16,6 @@ from bayes_forecast.runs.phases import (
     with_phases,
 )
 from bayes_forecast.runs.runset import RunSet
-from bayes_forecast.runs.schedules import named_rate
 from tests.ladders import simulated_ladder
 
 LADDER = bf.read_ladder(simulated_ladder())
@@ -45,12 +44,37 @@ def code_of(function, *args, **keywords):
 def test_a_named_schedule_written_as_phases_is_the_same_rate(schedule):
     plan = NAMED | {"schedule": schedule}
     phased = rate_of(with_phases(plan, phases_of(plan)))
-    np.testing.assert_allclose(phased.decay, named_rate(plan).decay, atol=1e-9)
-    np.testing.assert_allclose(phased.applied, named_rate(plan).applied, atol=1e-9)
+    np.testing.assert_allclose(phased.decay, rate_of(plan).decay, atol=1e-9)
+    np.testing.assert_allclose(phased.applied, rate_of(plan).applied, atol=1e-9)
+    assert phased.memory == rate_of(plan).memory == 0.004
+
+
+def test_the_lag_is_a_thousand_steps_however_the_rate_is_given():
+    size = {"params": "7B", "total_tokens": "1T", "batch_tokens": "5M"}
+    tokens = np.linspace(2e10, 1e12, 50)
+    logged = pd.DataFrame({"run": "hero", "tokens": tokens, "lr": np.minimum(1e12 - tokens, 2e10)})
+    rates = [
+        hero(**size, schedule="wsd", decay_fraction=0.02, final_lr_fraction=0).rate("hero"),
+        hero(**size, phases="warmup until=1%; stable until=98%; decay").rate("hero"),
+        hero(RunSet.from_table(logged), **size).rate("hero"),
+    ]
+    for rate in rates:
+        assert rate.memory == 0.005
+        # After a linear fall over T, an average with memory m is at m / T (1 - exp(-T / m)).
+        assert rate.lagged(np.ones(1), rate.memory) == pytest.approx(0.245, abs=0.015)
+        assert rate.drop(np.array([0.9, 1])) == pytest.approx([0, 0.67], abs=0.02)
+
+
+def test_a_rate_above_the_peak_is_no_more_training_and_far_above_it_is_refused():
+    phases = "warmup until=1%; decay until=500B lr=0.5; rewarm tokens=200B lr={}; decay until=1T"
+    at_peak, above = (hero(params="7B", phases=phases.format(lr)).rate("hero") for lr in (1, 1.4))
+    np.testing.assert_array_equal(above.applied, at_peak.applied)
+    assert above.decay.max() == pytest.approx(1.4)
+    assert code_of(hero, params="7B", phases=phases.format(3)) == "rate_above_peak"
 
 
 def test_a_logged_rate_becomes_straight_pieces():
-    logged = named_rate(NAMED | {"schedule": "cosine"})
+    logged = rate_of(NAMED | {"schedule": "cosine"})
     plan = NAMED | {"schedule": "constant"}
     np.testing.assert_allclose(
         rate_of(with_phases(plan, phases_of(plan, logged))).applied, logged.applied, atol=2e-3
@@ -68,7 +92,8 @@ def test_a_cut_cosine_is_annealed_from_where_it_stood():
 def test_the_rate_can_jump_and_rise_again():
     rate = rate_of(
         {
-            "phases": "stable until=1T; stable tokens=1T lr=0.2; rewarm tokens=1T lr=0.8; extension until=4T"
+            "phases": "stable until=1T; stable tokens=1T lr=0.2; "
+            "rewarm tokens=1T lr=0.8; extension until=4T"
         }
     )
     np.testing.assert_allclose(rate.at(np.array([0.2, 0.3, 0.625, 0.9])), [1, 0.2, 0.5, 0.8])
@@ -76,7 +101,8 @@ def test_the_rate_can_jump_and_rise_again():
 
 def test_ends_in_steps_percent_and_tables_mean_the_same():
     text = parse_phases(
-        "warmup until=10B; stable until=800B; decay until=1T lr=0.1 shape=sqrt mix='more code; maths'"
+        "warmup until=10B; stable until=800B; "
+        "decay until=1T lr=0.1 shape=sqrt mix='more code; maths'"
     )
     tables = [
         {"kind": "warm-up", "steps": 10_000},
@@ -93,7 +119,7 @@ def test_cutting_leaves_the_past_as_it_was():
     changed = rate_of(with_phases(plan, past + parse_phases("extension until=2T", after=past)))
     tokens = np.array([1e11, 4e11, 6e11, 1.5e12])
     np.testing.assert_allclose(
-        changed.at(tokens / 2e12), named_rate(plan).at(np.minimum(tokens, 6e11) / 1e12), atol=1e-5
+        changed.at(tokens / 2e12), rate_of(plan).at(np.minimum(tokens, 6e11) / 1e12), atol=1e-5
     )
 
 
