@@ -19,8 +19,8 @@ from bayes_forecast.report.metrics_forecast import (
 from bayes_forecast.report.page import write_page
 from bayes_forecast.report.text import write_csv
 from bayes_forecast.report.tracking import run_chart
+from bayes_forecast.sentences.tracking import alarm_sentence, place_text
 from bayes_forecast.tracking.metrics import MetricsTracking, moved_sentence
-from bayes_forecast.tracking.sentences import alarm_sentence, place_text
 
 FILES, check_folder = single.FILES, single.check_folder
 

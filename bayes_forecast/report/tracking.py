@@ -45,8 +45,8 @@ from bayes_forecast.report.page import write_page
 from bayes_forecast.report.text import short_label, write_csv
 from bayes_forecast.results import cautions
 from bayes_forecast.runs.numbers import format_count
-from bayes_forecast.tracking.sentences import hero_text, place_text, run_sentences
-from bayes_forecast.tracking.tracking import Tracking, cooled_now
+from bayes_forecast.sentences.tracking import place_text
+from bayes_forecast.tracking.tracking import Tracking, cooled_now, hero_text, run_sentences
 
 FILES = ("forecast.csv", "history.csv", "track.png", "report.html")
 MOST_IN_TERMINAL, MOST_IN_REPORT = 10, 200

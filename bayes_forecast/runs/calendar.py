@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bayes_forecast.errors import InputError, option
+from bayes_forecast.formatting import format_count
 from bayes_forecast.notes import Note
 from bayes_forecast.runs.columns import as_number
-from bayes_forecast.runs.numbers import format_count
+from bayes_forecast.sentences import tracking as say
 
-DAY = 86_400
+DAY = 86_400  # seconds
 LAST_DATE = datetime(9999, 12, 31, tzinfo=UTC).timestamp()
 
 
@@ -32,38 +33,32 @@ class Calendar:
         start_date: date | str | None,
         tokens: ArrayLike = (),
         seconds: ArrayLike = (),
+        saved: "Calendar | None" = None,
     ) -> Self | None:
-        """From the options, and from a log's tokens and timestamps if it has any. None if nothing gives dates."""
-        pace = (
-            None
-            if tokens_per_day is None
-            else as_number(option("tokens_per_day").rstrip("="), tokens_per_day)
-        )
-        if pace is not None and not 0 < pace < np.inf:
-            raise InputError(
-                f"The pace is {pace:g}. Give {option('tokens_per_day')} a positive number.",
-                "bad_value",
-            )
+        """The calendar that the options give, or else a log's timestamps, or else a saved one.
+
+        None if nothing gives dates.
+        """
+        pace = _pace(tokens_per_day)
         known = np.c_[tokens, seconds]
         known = known[np.isfinite(known).all(axis=1)]
         if start_date is not None:
-            known = np.r_[[[0.0, _seconds(start_date)]], known]
+            known = np.r_[[[0.0, moment_of(start_date, "start_date")]], known]
+        if saved and not len(known):
+            known = np.c_[saved.tokens, saved.seconds]
         places, first = np.unique(known[:, 0], return_index=True)
         times = np.maximum.accumulate(known[first, 1])
+
+        logged_pace = _later_pace(places, times)
+        if logged_pace and not pace:
+            return cls(places, times, logged_pace, say.dates_from_log(logged_pace))
+        if saved and not pace:
+            pace = saved.tokens_per_day
         if pace and len(places):
-            text = f"Dates assume {format_count(pace)} tokens a day from {_texts(times[-1:])[0][:10]} on."
-            return cls(places, times, pace, Note(text, "dates_assumed"))
-        # The later half shows today's batch and hardware, and is long enough to hold the usual stoppages.
-        half = min(int(np.searchsorted(places, places[-1:].sum() / 2)), len(places) - 2)
-        if half >= 0 and times[-1] > times[half]:
-            pace = float(DAY * (places[-1] - places[half]) / (times[-1] - times[half]))
-            text = f"Dates assume the pace of the log's later half, stoppages included: {format_count(pace)} tokens a day."
-            return cls(places, times, pace, Note(text, "dates_from_log"))
+            return cls(places, times, pace, say.dates_assumed(pace, time_text(times[-1])[:10]))
         if pace or start_date is not None:
-            raise InputError(
-                f"Dates need {option('start_date' if pace else 'tokens_per_day')} too.",
-                "incomplete_dates",
-            )
+            missing = option("start_date" if pace else "tokens_per_day")
+            raise InputError(f"Dates need {missing} too.", "incomplete_dates")
         return None
 
     def seconds_at(self, tokens: np.ndarray) -> np.ndarray:
@@ -71,34 +66,57 @@ class Calendar:
         return np.interp(tokens, self.tokens, self.seconds) + DAY * beyond / self.tokens_per_day
 
     def dates(self, tokens: ArrayLike) -> np.ndarray:
-        """As text, in UTC and to the minute: "2026-03-01 14:05". The first ten characters are the day."""
+        """As text, in UTC and to the minute: "2026-03-01 14:05"."""
         seconds = self.seconds_at(np.atleast_1d(np.asarray(tokens, dtype=float)))
-        if (
-            self.note.code == "dates_from_log"
-        ):  # nobody asked for these, so a standstill must not be an error
+        if self.note.code == "dates_from_log":
+            # Nobody asked for these dates, so a run at a standstill must not be an error.
             seconds = np.clip(seconds, 0, LAST_DATE)
         if (np.abs(seconds) > LAST_DATE).any():
             raise InputError(
-                f"At {format_count(self.tokens_per_day)} tokens a day the run takes thousands of years. Is "
-                f"{option('tokens_per_day')} missing a B?",
+                f"At {format_count(self.tokens_per_day)} tokens per day the run takes thousands "
+                f"of years. Is {option('tokens_per_day')} missing a B?",
                 "bad_value",
             )
         return _texts(seconds)
 
 
-def _texts(seconds: np.ndarray) -> np.ndarray:
-    minutes = np.round(seconds / 60).astype("datetime64[m]")
-    return np.array(
-        [text.replace("T", " ") for text in np.datetime_as_string(minutes).tolist()], dtype=object
-    )
-
-
-def _seconds(day: date | str) -> float:
+def moment_of(day: date | str, keyword: str) -> float:
+    """Seconds since the epoch. A time without a zone is in UTC."""
     try:
         moment = datetime.fromisoformat(str(day).strip())
     except ValueError:
-        raise InputError(
-            f"{option('start_date', str(day))} is not a date. Write it like 2026-03-01.",
-            "bad_value",
-        ) from None
-    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+        text = f"{option(keyword, str(day))} is not a date. Write it like 2026-03-01."
+        raise InputError(text, "bad_value") from None
+    if not moment.tzinfo:
+        moment = moment.replace(tzinfo=UTC)
+    return moment.timestamp()
+
+
+def time_text(seconds: float) -> str:
+    """One time, as `Calendar.dates` writes it."""
+    return _texts(np.array([seconds]))[0]
+
+
+def _pace(tokens_per_day: float | str | None) -> float | None:
+    if tokens_per_day is None:
+        return None
+    pace = as_number(option("tokens_per_day").rstrip("="), tokens_per_day)
+    if not 0 < pace < np.inf:
+        text = f"The pace is {pace:g}. Give {option('tokens_per_day')} a positive number."
+        raise InputError(text, "bad_value")
+    return pace
+
+
+def _later_pace(tokens: np.ndarray, seconds: np.ndarray) -> float | None:
+    """Tokens per day over the later half, which has today's hardware and the usual stoppages."""
+    if len(tokens) < 2:
+        return None
+    half = min(int(np.searchsorted(tokens, tokens[-1] / 2)), len(tokens) - 2)
+    elapsed = seconds[-1] - seconds[half]
+    return float(DAY * (tokens[-1] - tokens[half]) / elapsed) if elapsed > 0 else None
+
+
+def _texts(seconds: np.ndarray) -> np.ndarray:
+    minutes = np.round(seconds / 60).astype("datetime64[m]")
+    stamps = np.datetime_as_string(minutes).tolist()
+    return np.array([stamp.replace("T", " ") for stamp in stamps], dtype=object)

@@ -1,8 +1,8 @@
-"""Track a live run: where it stands, where it will end, and whether it has left its course.
+"""Track a live run: where it stands, where it will end, and whether it has left its curve.
 
-The log is placed along the plan (`alignment`, `run_plan`) and searched for `anomalies` against its own `noise`. It
-then moves the `prior_curve` (`update`), from which come the `alarms`, the result (`tracking`) and its
-`sentences`.
+The log is placed along the plan (`alignment`) and searched for `anomalies`. It then moves the
+forecast (`update`), from which come the `alarms`, the `standing`, the `tables` and the result
+(`tracking`).
 """
 
 from bayes_forecast.tracking.tracking import Tracking, future_draws, track

@@ -23,9 +23,10 @@ from bayes_forecast.multimetric import (
 from bayes_forecast.notes import Finding, Note, listed, problems
 from bayes_forecast.readers import Source, read_events, read_live, read_lives
 from bayes_forecast.results import Result, merged_notes, warns
-from bayes_forecast.tracking.alarms import TOO_EARLY, WORST_FIRST
-from bayes_forecast.tracking.sentences import MOST_SAID, alarm_sentence
-from bayes_forecast.tracking.tracking import Tracking, frame, track
+from bayes_forecast.sentences.tracking import MOST_SAID, alarm_sentence
+from bayes_forecast.tracking.standing import TOO_EARLY, WORST_FIRST
+from bayes_forecast.tracking.tables import frame
+from bayes_forecast.tracking.tracking import Tracking, track
 
 MOVED_COLUMNS = ("metric", "run", "direction", "reason", "step", "tokens", "size")
 

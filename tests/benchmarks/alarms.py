@@ -31,7 +31,7 @@ SHOWN = ["run", "kind", "status", "step", "noticed_step", "size"]
 
 def episodes(fit, log):
     """What `track` raises as alarms, without the time that its update takes."""
-    return examine(fit, align(fit, fit.issued, read_live(log), None, Options()))[1][0].episodes
+    return examine(fit, align(fit, fit.issued, read_live(log), [], Options()))[1][0].episodes
 
 
 def simulated(fit, runs):

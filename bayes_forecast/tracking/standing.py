@@ -1,0 +1,173 @@
+"""Where a run stands against the forecast as it was issued."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from bayes_forecast.fitting import ISSUED_LEVELS, Fit, Issued
+from bayes_forecast.intervals import Row, quantiles
+from bayes_forecast.tracking.alarms import silence
+from bayes_forecast.tracking.prior_curve import median_law
+from bayes_forecast.tracking.run_plan import ENDED, RunPlan
+from bayes_forecast.tracking.update import DRAWS, Updated, first_judged
+
+STANDING_COLUMNS = (
+    "run",
+    "standing",
+    "step",
+    "tokens",
+    "progress",
+    "loss",
+    "offset",
+    "issued_median",
+    "difference",
+    "percentile",
+    "compute_factor",
+    "ended",
+    "error",
+    "in_50",
+    "in_90",
+    "expected_median",
+)
+TOO_EARLY = "too early to judge"
+WORST_FIRST = ("alarm", "failed", "stale", "behind", "on track", "ahead", TOO_EARLY)
+AHEAD_BELOW = 5.0  # percentile: the lower end of the 90% interval
+BEHIND_ABOVE = 95.0  # percentile: its upper end
+MOST_SCORED = 200  # a judgement: evaluations enough for the coverage of an ended run
+LOG_FACTORS = np.linspace(-np.log(1000), np.log(1000), 57)  # the compute factors that are tried
+
+
+def standing_row(fit: Fit, issued: Issued, updated: Updated, alarms: list[Row], metric: str) -> Row:
+    """The standing at the latest evaluation that is neither NaN nor part of a spike."""
+    live = updated.run.live
+    row: Row = dict.fromkeys(STANDING_COLUMNS, np.nan)
+    row |= {"run": live.plan.name, "standing": TOO_EARLY, "ended": False}
+    row |= _place(fit, issued, updated)
+
+    lasting = set()
+    for alarm in alarms:
+        is_own = alarm["metric"] == metric
+        if alarm["status"] == "open" or (alarm["status"] == "acknowledged" and is_own):
+            lasting.add(alarm["kind"])
+    if "nan" in lasting or ("divergence" in lasting and row["standing"] != "behind"):
+        row["standing"] = "failed"
+    elif silence(live.evaluations["tokens"].to_numpy(), live):
+        row["standing"] = "stale"
+    return row
+
+
+def without_offsets(updated: Updated) -> np.ndarray:
+    """Each evaluation's loss, less the estimated effect of declared changes of measurement."""
+    evaluations = updated.run.live.evaluations
+    loss = evaluations["loss"].to_numpy(copy=True)
+    for index, term in enumerate(updated.run.terms):
+        if term.kind == "measurement":
+            is_after = evaluations["tokens"].to_numpy() >= term.tokens
+            loss[is_after] *= np.exp(-np.median(updated.sizes[:, index]))
+    return loss
+
+
+def expected_quantiles(fit: Fit, issued: Issued, plan: RunPlan, tokens: np.ndarray) -> np.ndarray:
+    """The quantiles that a run is judged against, as `(levels, points)`.
+
+    They are the stored ones, and NaN where none were stored. After a change of plan nothing was
+    issued, so there they are the fit's forecast of the new plan.
+    """
+    expected = _stored_quantiles(issued, plan.name, np.minimum(tokens, plan.issued["total_tokens"]))
+    replanned = tokens > plan.as_issued_until
+    if replanned.any():
+        rng = np.random.default_rng(fit.seed)
+        parts = []
+        for component, weight in fit.weighted:
+            points = plan.points(component.model.data.scaling, tokens[replanned])
+            parts.append(component.predict(points, max(round(weight * DRAWS), 1)).sample(rng)[1])
+        expected[:, replanned] = quantiles(np.exp(np.concatenate(parts)), ISSUED_LEVELS)
+    return expected
+
+
+def _stored_quantiles(issued: Issued, run: str, tokens: np.ndarray) -> np.ndarray:
+    own = np.flatnonzero(issued.hero.checkpoints["run"] == run)
+    planned = issued.hero.checkpoints["tokens"].to_numpy()[own]
+    order = np.argsort(planned)
+    stored = np.log(issued.quantiles[:, own[order]])
+    places = np.log(planned[order])
+    return np.exp([np.interp(np.log(tokens), places, level) for level in stored])
+
+
+def _place(fit: Fit, issued: Issued, updated: Updated) -> Row:
+    run = updated.run
+    plan = run.plan
+    tokens = run.live.evaluations["tokens"].to_numpy()
+    logged = run.live.evaluations["loss"].to_numpy()
+    usable = np.isfinite(logged)
+    for episode in run.episodes:
+        if episode.kind == "spike":
+            usable[episode.start : episode.end] = False
+    if not usable.any():
+        return {}
+
+    loss = without_offsets(updated)
+    last = np.flatnonzero(usable)[-1]
+    ended = bool(tokens[-1] >= ENDED * plan.total)
+    row = {
+        "step": run.live.evaluations["step"].iloc[last],
+        "tokens": tokens[last],
+        "progress": tokens[last] / plan.total,
+        "ended": ended,
+        "loss": loss[last],
+        "offset": logged[last] - loss[last],
+    }
+    judged = np.flatnonzero(usable & (tokens >= first_judged(fit, plan)))
+    if not len(judged):
+        return row
+    picked = np.linspace(len(judged) - 1, 0, MOST_SCORED if ended else 1).astype(int)
+    judged = np.unique(judged[picked])
+    expected = expected_quantiles(fit, issued, plan, tokens[judged])
+    if np.isnan(expected[0, -1]):
+        return row
+
+    percentiles = _percentiles(loss[judged], expected)
+    median = float(np.interp(0.5, ISSUED_LEVELS, expected[:, -1]))
+    row |= {
+        "standing": _verdict(percentiles[-1]),
+        "issued_median": median if tokens[last] <= plan.as_issued_until else np.nan,
+        "expected_median": median,
+        "difference": loss[last] - median,
+        "percentile": percentiles[-1],
+        "compute_factor": _compute_factor(fit, plan, tokens[last], np.log(loss[last] / median)),
+    }
+    if ended:
+        row["error"] = 100 * (median - loss[last]) / loss[last]
+        for width in (50, 90):
+            row[f"in_{width}"] = 100 * np.mean(np.abs(percentiles - 50) <= width / 2)
+    return row
+
+
+def _percentiles(loss: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Of each loss among its column of `(levels, points)` quantiles, where there are any."""
+    stored = np.flatnonzero(np.isfinite(expected[0]))
+    return 100 * np.array([np.interp(loss[i], expected[:, i], ISSUED_LEVELS) for i in stored])
+
+
+def _verdict(percentile: float) -> str:
+    if percentile < AHEAD_BELOW:
+        return "ahead"
+    return "behind" if percentile > BEHIND_ABOVE else "on track"
+
+
+def _compute_factor(fit: Fit, plan: RunPlan, tokens: float, log_gap: float) -> float:
+    """The multiple c of compute at which the law would have forecast the loss that was seen.
+
+    It solves log L(N sqrt(c), D sqrt(c)) - log L(N, D) = `log_gap`, and is NaN beyond 1,000.
+    """
+    gain = np.zeros(len(LOG_FACTORS))
+    for component, weight in fit.weighted:
+        points = plan.points(component.model.data.scaling, np.full(len(LOG_FACTORS), tokens))
+        scaled = {
+            name: points.feature(name) + LOG_FACTORS / 2
+            for name in ("log_size", "log_length", "log_tokens", "log_area")
+        }
+        log_loss = median_law(component, replace(points, **scaled))
+        gain += weight * (log_loss[len(log_loss) // 2] - log_loss)
+    gain = np.maximum.accumulate(gain)
+    return float(np.exp(np.interp(-log_gap, gain, LOG_FACTORS, left=np.nan, right=np.nan)))
