@@ -225,6 +225,9 @@ class Ladder(RunSet, Plottable):
         Whatever reading dropped, converted or assumed. Each has a `code`.
     hero : RunSet or None
         The plan that a ladder.toml names.
+    account : dict
+        What became of the source's values of the metric: how many were "kept", and how many were
+        left out for each cause.
 
     Examples
     --------
@@ -237,6 +240,7 @@ class Ladder(RunSet, Plottable):
     metric: str = "loss"
     notes: tuple[Note, ...] = ()
     hero: RunSet | None = None
+    account: Mapping[str, int] = field(default_factory=dict, kw_only=True)
 
     def __repr__(self) -> str:
         size = (
@@ -284,3 +288,4 @@ class LiveLog:
     notes: tuple[str, ...] = ()
     plans: pd.DataFrame | None = None
     reach: pd.DataFrame | None = None
+    unread_lines: int = 0  # whole lines, later than the last that was read, that could not be
