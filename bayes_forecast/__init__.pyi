@@ -38,7 +38,7 @@ from .readers import read_ladder as read_ladder
 from .report.outputs import plot as plot
 from .report.outputs import save as save
 from .runs.runset import Ladder as Ladder
-from .storage import load as load
+from .loading import load as load
 from .tracking import Tracking as Tracking
 from .tracking import track as track
 from .tracking.metrics import MetricsTracking as MetricsTracking

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import cached_property, partial
 from importlib import import_module
 from importlib.metadata import version
 from typing import TYPE_CHECKING
@@ -19,51 +18,37 @@ from bayes_forecast.errors import InputError, option
 from bayes_forecast.inference import DEFAULT_SEED
 from bayes_forecast.inference.datatree import datatree
 from bayes_forecast.inference.laplace import laplace_posterior, screened_model
-from bayes_forecast.inference.posterior import Posterior, handed_in
+from bayes_forecast.inference.posterior import Posterior, SamplerHealth, handed_in
+from bayes_forecast.intervals import interval_levels, summarise
 from bayes_forecast.model.error_models import Predictive, above_floor
 from bayes_forecast.model.fitted_law import FittedLaw, fitted_law
 from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.laws import Law, adopt_law, find_law
 from bayes_forecast.model.variants import Floor, ModelSource, Priors, Variant, load_model
-from bayes_forecast.notes import Finding, Note, counted, problems
+from bayes_forecast.notes import Finding, Note, counted
 from bayes_forecast.parallel import run_all
 from bayes_forecast.readers import Source, read_ladder
+from bayes_forecast.record import ISSUED_DRAWS as ISSUED_DRAWS
+from bayes_forecast.record import ISSUED_LEVELS as ISSUED_LEVELS
+from bayes_forecast.record import Issued as Issued
+from bayes_forecast.record import Record, StoredComponent, now
 from bayes_forecast.results import Plottable, warn_of
 from bayes_forecast.runs.runset import Ladder, RunSet
 from bayes_forecast.runs.sweeps import keep_best
+from bayes_forecast.sentences import forecast as sentences
 from bayes_forecast.threads import single_threaded
 
 if TYPE_CHECKING:
     import pymc as pm
 
-ISSUED_LEVELS, ISSUED_DRAWS = np.arange(1, 200) / 200, 4000
-LIBRARIES = ("bayes-forecast", "pymc", "pytensor", "nutpie", "arviz", "numpy", "xarray")
 LadderSource = Source | Ladder
-FEWEST_DRAWS = 10
-MOST_KNOTS, FEWEST_KNOTS = (
-    1000,
-    50,
-)  # checkpoints at which curves are drawn jointly: in all, and of a run
-HANDED_IN = Finding(
-    "sampler",
-    "note",
-    "The draws were sampled outside bayes-forecast. Checks that involve the priors take the variant's.",
-    code="handed_in",
-)
+
+LIBRARIES = ("bayes-forecast", "pymc", "pytensor", "nutpie", "arviz", "numpy", "xarray")
+FEWEST_DRAWS = 10  # per chain; a judgement of the fewest from which R-hat can be computed
 
 
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
-
-
-@dataclass(frozen=True, eq=False)
-class Issued:
-    """A forecast as it was first given."""
-
-    hero: RunSet
-    quantiles: np.ndarray  # of the measured loss, by `ISSUED_LEVELS` and checkpoint
-    assumptions: tuple[Note, ...]
-    date: str = field(default_factory=now)
+def _library_versions() -> dict[str, str]:
+    return {name: version(name) for name in LIBRARIES}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -86,51 +71,34 @@ class Fit(Plottable):
 
     _presenter = "ladder"
     ladder: Ladder
-    components: tuple[Posterior, ...]  # the heaviest first
+    components: Sequence[Posterior]  # the heaviest first; of a fit that was loaded, a `Record`
     weights: tuple[float, ...] = (1.0,)
     seed: int = DEFAULT_SEED
     issued: Issued | None = None
     date: str = field(default_factory=now)
-    versions: dict[str, str] = field(
-        default_factory=lambda: {name: version(name) for name in LIBRARIES}
-    )
-    drift: Finding | None = (
-        None  # from loading, if the fit no longer gives the forecast that it stores
-    )
+    versions: dict[str, str] = field(default_factory=_library_versions)
 
     def __repr__(self) -> str:
-        about = f"<Fit of {self.model!r} to {self.metric!r} on {len(self.ladder.plans)} rungs>"
-        return "\n".join(
-            [*(f"Problem: {each.text}" for each in self.problems), about, repr(self.law)]
+        lines = [f"Problem: {problem.text}" for problem in self.problems]
+        lines.append(
+            f"<Fit of {self.model!r} to {self.metric!r} on {len(self.ladder.plans)} rungs>"
         )
+        lines.append(repr(self.law))
+        return "\n".join(lines)
 
     def _repr_html_(self) -> str:
         return import_module("bayes_forecast.report.outputs").html(self)
 
-    @property
-    def remarks(self) -> list[Finding]:
-        """Where the draws came from, if that bears on trusting them."""
-        return [
-            *([self.drift] if self.drift else []),
-            *[HANDED_IN] * any(each.handed_in for each in self.components),
-        ]
+    # What was fitted. None of these needs the model, so a loaded fit gives them from its record.
 
     @property
-    def problems(self) -> list[Finding]:
-        """Those of the draws themselves. The checks of the ladder go with each answer."""
-        causes = [
-            "; ".join(each.health.problems) for each in self.components if each.health.problems
-        ]
-        texts = [f"The sampler cannot be trusted: {cause}." for cause in causes]
-        return [
-            *problems(self.remarks),
-            *(Finding("sampler", "problem", text, code="sampler_failed") for text in texts),
-        ]
+    def record(self) -> Record | None:
+        """What the file held, if this fit was loaded."""
+        return self.components if isinstance(self.components, Record) else None
 
     @property
-    def law(self) -> FittedLaw:
-        """The fitted law, which prints as a formula; its `table` has the intervals. Of the heaviest variant."""
-        return fitted_law(self.main.model, self.main.draws())
+    def _as_fitted(self) -> Sequence[Posterior | StoredComponent]:
+        return self.record.stored if self.record else self.components
 
     @property
     def metric(self) -> str:
@@ -140,14 +108,50 @@ class Fit(Plottable):
     @property
     def model(self) -> str:
         """The variant's name, or those of a combination with their weights."""
-        if len(self.components) == 1:
-            return self.main.name
-        return " + ".join(f"{weight:.0%} {member.name}" for member, weight in self.weighted)
+        if len(self.weights) == 1:
+            return self._as_fitted[0].name
+        pairs = zip(self._as_fitted, self.weights, strict=True)
+        return " + ".join(f"{weight:.0%} {component.name}" for component, weight in pairs)
 
     @property
     def posterior(self) -> xr.Dataset:
         """The parameters by chain and draw; in a combination, those of the heaviest variant."""
+        if self.record:
+            return self.record.stored[0].posterior.copy()
         return self.main.to_dataset()
+
+    @property
+    def law(self) -> FittedLaw:
+        """The heaviest variant's law, which prints as a formula. Its `table` has the intervals."""
+        if self.record:
+            return self.record.law
+        return fitted_law(self.main.model, self.main.draws())
+
+    @property
+    def health(self) -> dict[str, SamplerHealth]:
+        """The sampler's diagnostics, by variant."""
+        return {component.name: component.health for component in self._as_fitted}
+
+    @property
+    def problems(self) -> list[Finding]:
+        """Those of the draws themselves. The checks of the ladder go with each answer."""
+        failed = [health for health in self.health.values() if health.problems]
+        return [sentences.sampler_problem(health.problems) for health in failed]
+
+    # What needs the model. A loaded fit builds it here, and refits it if it is not the stored one.
+
+    @property
+    def needs_refit(self) -> bool:
+        """Whether it was loaded, and its stored draws are not of today's model."""
+        return self.record is not None and self.record.needs_refit
+
+    @property
+    def has_model(self) -> bool:
+        """Whether `components` are at hand: no refit is needed, and no law is unknown."""
+        try:
+            return not self.needs_refit
+        except InputError:
+            return False
 
     @property
     def main(self) -> Posterior:
@@ -157,6 +161,51 @@ class Fit(Plottable):
     @property
     def weighted(self) -> list[tuple[Posterior, float]]:
         return list(zip(self.components, self.weights, strict=True))
+
+    @cached_property
+    def remarks(self) -> list[Finding]:
+        """Where the draws of `components` came from, if that bears on trusting them."""
+        if self.record and self.record.needs_refit:
+            return [self._refit_finding(law_changed=self.record.is_todays_revision)]
+        if any(component.handed_in for component in self._as_fitted):
+            return [sentences.handed_in_finding()]
+        return []
+
+    def _refit_finding(self, law_changed: bool) -> Finding:
+        """The issued interval beside today's, at the last checkpoint of the largest run."""
+        if self.issued is None:
+            return sentences.refit_finding(law_changed, self.date, None, None)
+        hero = self.issued.hero
+        row = np.lexsort([hero.progress, hero.flops.to_numpy()[hero.run_index]])[-1]
+        issued = {"run": hero.plans.index[hero.run_index[row]], "progress": hero.progress[row]}
+        for name, level in interval_levels().items():
+            issued[name] = float(self.issued.quantile(level)[row])
+        checkpoint = replace(hero, checkpoints=hero.checkpoints.iloc[[row]])
+        with single_threaded():
+            _, loss = self.sample(checkpoint, ISSUED_DRAWS)
+        return sentences.refit_finding(law_changed, self.issued.date, issued, summarise(loss[:, 0]))
+
+    def as_fitted_today(self) -> Fit:
+        """The fit that answers new questions, without a forecast: this one, or else its refit."""
+        components = tuple(self.components)
+        if self.needs_refit:
+            return Fit(self.ladder, components, self.weights, self.seed)
+        return replace(self, components=components, issued=None)
+
+    def index_of(self, model: str | None) -> int:
+        """The position of a variant among the components; by default the heaviest."""
+        names = [component.name for component in self._as_fitted]
+        if model is None:
+            return 0
+        if model not in names:
+            message = f"This fit has no variant {model!r}. It has: {', '.join(names)}."
+            raise InputError(message, "unknown_model")
+        return names.index(model)
+
+    def ladder_model(self, model: str | None = None) -> LadderModel:
+        """Today's model of one variant. It takes no sampling, even where the draws would."""
+        index = self.index_of(model)
+        return self.record.models[index] if self.record else self.components[index].model
 
     def to_pymc(self, model: str | None = None) -> pm.Model:
         """The PyMC model whose posterior this is. `from_pymc` takes draws from it back.
@@ -170,12 +219,12 @@ class Fit(Plottable):
         -------
         pymc.Model
         """
-        from bayes_forecast.inference.pymc_model import pymc_model
+        from bayes_forecast.inference.pymc_model import pymc_model  # slow to import
 
-        return pymc_model(self._member(model).model)
+        return pymc_model(self.ladder_model(model))
 
     def to_datatree(self, model: str | None = None) -> xr.DataTree:
-        """The draws for ArviZ, with the prior, both predictive groups, `log_likelihood` and `log_prior`.
+        """The draws for ArviZ, with the prior, the predictives, `log_likelihood` and `log_prior`.
 
         Parameters
         ----------
@@ -186,16 +235,9 @@ class Fit(Plottable):
         -------
         xarray.DataTree
         """
+        component = self.components[self.index_of(model)]
         with single_threaded():
-            return datatree(self._member(model), self.seed)
-
-    def _member(self, name: str | None) -> Posterior:
-        members = {member.name: member for member in self.components}
-        if name is not None and name not in members:
-            raise InputError(
-                f"This fit has no variant {name!r}. It has: {', '.join(members)}.", "unknown_model"
-            )
-        return self.main if name is None else members[name]
+            return datatree(component, self.seed)
 
     def predict(self, runs: RunSet, count: int) -> Iterator[Predictive]:
         """Each member's view of fully planned runs, with its share of `count` draws."""
@@ -227,6 +269,9 @@ class Fit(Plottable):
         measured += curve
         curve, measured = (above_floor(self.main.model, each) for each in (curve, measured))
         return np.exp(curve, out=curve), np.exp(measured, out=measured)
+
+
+MOST_KNOTS, FEWEST_KNOTS = 1000, 50
 
 
 def _knots(runs: RunSet) -> tuple[np.ndarray, np.ndarray]:
@@ -276,34 +321,29 @@ class MetricsFit:
 
     def __getitem__(self, metric: str) -> Fit:
         if metric in self.failures:
-            raise InputError(
-                f"The fit of {metric!r} failed: {self.failures[metric]}", "metric_failed"
-            )
+            message = f"The fit of {metric!r} failed: {self.failures[metric]}"
+            raise InputError(message, "metric_failed")
         if metric not in self.fits:
-            raise InputError(
-                f"This fit has no metric {metric!r}. It has: {', '.join(self.fits)}.",
-                "unknown_metric",
-            )
+            message = f"This fit has no metric {metric!r}. It has: {', '.join(self.fits)}."
+            raise InputError(message, "unknown_metric")
         return self.fits[metric]
+
+
+def matches(metric: str, pattern: str) -> bool:
+    """Whether a metric's name is this one, or fits it as a pattern with `*` or `?`."""
+    return metric == pattern or fnmatchcase(metric.casefold(), pattern.casefold())
 
 
 def matching(fit: MetricsFit, pattern: str | None) -> MetricsFit:
     """Only the metrics that match; all of them without a pattern."""
     if pattern is None:
         return fit
-    names = [
-        name
-        for name in (*fit.fits, *fit.failures)
-        if fnmatchcase(name.casefold(), pattern.casefold())
-    ]
-    fits = {name: one for name, one in fit.fits.items() if name in names or name == pattern}
+    fits = {name: one for name, one in fit.fits.items() if matches(name, pattern)}
     if not fits:
-        raise InputError(
-            f"No metric of this fit matches {pattern!r}. It has: {', '.join(fit.fits)}.",
-            "unknown_metric",
-        )
-    failures = {name: reason for name, reason in fit.failures.items() if name in names}
-    return replace(fit, pattern=pattern, fits=fits, failures=failures)
+        message = f"No metric of this fit matches {pattern!r}. It has: {', '.join(fit.fits)}."
+        raise InputError(message, "unknown_metric")
+    failures = {name: cause for name, cause in fit.failures.items() if matches(name, pattern)}
+    return MetricsFit(pattern, fits, failures)
 
 
 def fit(
@@ -327,7 +367,8 @@ def fit(
     model : str, path or Variant
         One of `list_models()`, or your own.
     priors : dict, optional
-        By name: a number pins a parameter, a pair is its 90% range, and a PyMC distribution is used as it is.
+        By name: a number pins a parameter, a pair is its 90% range, and a PyMC distribution is
+        used as it is.
     floor : float or (float, float), optional
         The loss that no scale gets below, or its 90% range.
     exclude : list of str
@@ -349,9 +390,8 @@ def fit(
     >>> fit = bf.fit("ladder.csv", floor=(1.3, 1.7), priors={"alpha": (0.15, 0.3)})
     """
     variant = load_model(model).with_priors(priors, floor=floor)
-    return _warned(
-        fit_variant(variant, as_ladder(ladder, metric, perplexity, exclude, best), seed, draws)
-    )
+    rungs = as_ladder(ladder, metric, perplexity, exclude, best)
+    return _warned(fit_variant(variant, rungs, seed, draws))
 
 
 def build_model(
@@ -375,17 +415,18 @@ def build_model(
     Returns
     -------
     pymc.Model
-        With a variable for each parameter, the `law`, and the observed `log_loss` over the dimension `row`.
+        With a variable for each parameter, the `law`, and the observed `log_loss` over `row`.
 
     Examples
     --------
     >>> bf.build_model("ladder.csv").observed_RVs
     [log_loss]
     """
-    from bayes_forecast.inference.pymc_model import pymc_model
+    from bayes_forecast.inference.pymc_model import pymc_model  # slow to import
 
     variant = load_model(model).with_priors(priors, floor=floor)
-    return pymc_model(_screened(variant, as_ladder(ladder, metric, perplexity, exclude, best)))
+    rungs = as_ladder(ladder, metric, perplexity, exclude, best)
+    return pymc_model(_screened(variant, rungs))
 
 
 def from_pymc(
@@ -401,7 +442,7 @@ def from_pymc(
     perplexity: bool = False,
     seed: int = DEFAULT_SEED,
 ) -> Fit:
-    """Make a fit of draws that you sampled from the PyMC model, or from a copy of it with other priors.
+    """Make a fit of draws that you sampled from the PyMC model, or from a copy with other priors.
 
     Parameters
     ----------
@@ -410,7 +451,7 @@ def from_pymc(
     ladder : Fit, path, pandas.DataFrame or Ladder
         The fit whose `to_pymc()` was sampled, or else the ladder that `build_model` had.
     model, priors, floor, exclude, best, metric, perplexity
-        As they were given to `build_model`. With a fit, only `model`, as it was given to `to_pymc`.
+        As they were given to `build_model`. With a fit, only `model`, as given to `to_pymc`.
     seed : int
         For the forecast's draws.
 
@@ -426,15 +467,14 @@ def from_pymc(
     check_sampling(seed, None)
     if not isinstance(ladder, Fit):
         rungs = as_ladder(ladder, metric, perplexity, exclude, best)
-        sampled = _screened(load_model(model or "default").with_priors(priors, floor=floor), rungs)
+        variant = load_model(model or "default").with_priors(priors, floor=floor)
+        sampled = _screened(variant, rungs)
     elif priors or exclude or best or metric or perplexity or floor is not None:
-        raise InputError(
-            "A fit has its own priors and ladder. Give build_model's ladder instead.",
-            "needs_ladder",
-        )
+        message = "A fit has its own priors and ladder. Give build_model's ladder instead."
+        raise InputError(message, "needs_ladder")
     else:
         rungs = replace(ladder.ladder, hero=ladder.issued.hero) if ladder.issued else ladder.ladder
-        sampled = ladder._member(None if model is None else str(model)).model
+        sampled = ladder.ladder_model(None if model is None else str(model))
     return _warned(Fit(rungs, (handed_in(sampled, trace),), seed=seed))
 
 
@@ -449,47 +489,40 @@ def _screened(variant: Variant, ladder: Ladder) -> LadderModel:
 
 
 def require_fit(fit: object, function: str) -> Fit:
-    if not isinstance(fit, Fit):
-        several = (
-            " For several metrics, pick one with fit[METRIC]."
-            if isinstance(fit, MetricsFit)
-            else ""
-        )
-        raise InputError(
-            f"{function}() takes the result of fit() or load() for one metric.{several}",
-            "not_a_fit",
-        )
-    return fit
-
-
-def laplace_fit(
-    variant: Variant, ladder: Ladder, seed: int = DEFAULT_SEED, draws: int = 2000
-) -> Fit:
-    """A stand-in for `fit_variant` that takes milliseconds: its draws come from the Laplace approximation."""
-    with single_threaded():
-        return Fit(
-            ladder, (laplace_posterior(screened_model(variant, ladder), seed, draws),), seed=seed
-        )
+    if isinstance(fit, Fit):
+        return fit
+    message = f"{function}() takes the result of fit() or load() for one metric."
+    if isinstance(fit, MetricsFit):
+        message += " For several metrics, pick one with fit[METRIC]."
+    raise InputError(message, "not_a_fit")
 
 
 def check_sampling(seed: int, draws: int | None) -> None:
     if not 0 <= seed < 2**63:
         raise InputError(f"The seed is {seed}. Give a whole number from 0 to 2^63 - 1.", "bad_seed")
     if draws is not None and draws < FEWEST_DRAWS:
-        raise InputError(
-            f"{draws} draws a chain are too few to check. Give at least {FEWEST_DRAWS}.",
-            "too_few_draws",
-        )
+        message = f"{draws} draws per chain are too few to check. Give at least {FEWEST_DRAWS}."
+        raise InputError(message, "too_few_draws")
 
 
 def fit_variant(
     variant: Variant, ladder: Ladder, seed: int = DEFAULT_SEED, draws: int | None = None
 ) -> Fit:
+    """Sample a variant's posterior on a ladder that has been read."""
     check_sampling(seed, draws)
     model = _screened(variant, ladder)
-    from bayes_forecast.inference.sampling import sample_posterior
+    from bayes_forecast.inference.sampling import sample_posterior  # slow to import
 
     return Fit(ladder, (sample_posterior(model, seed=seed, draws=draws),), seed=seed)
+
+
+def laplace_fit(
+    variant: Variant, ladder: Ladder, seed: int = DEFAULT_SEED, draws: int = 2000
+) -> Fit:
+    """A stand-in for `fit_variant` that takes milliseconds, from the Laplace approximation."""
+    with single_threaded():
+        posterior = laplace_posterior(screened_model(variant, ladder), seed, draws)
+    return Fit(ladder, (posterior,), seed=seed)
 
 
 def as_ladder(
@@ -499,29 +532,29 @@ def as_ladder(
     exclude: Iterable[str] = (),
     best: bool = False,
 ) -> Ladder:
-    """Read the source unless it has been read, and leave out the excluded runs and the worse ones of a sweep."""
+    """Read the source unless it has been read, and leave out excluded runs and a sweep's worse."""
     if not isinstance(source, Ladder):
         source = read_ladder(source, metric=metric, perplexity=perplexity)
     elif perplexity or metric not in (None, source.metric):
-        raise InputError(
-            "This ladder has been read already. Give metric and perplexity to read_ladder.",
-            "read_already",
-        )
-    if names := [exclude] if isinstance(exclude, str) else list(exclude):
-        note = Note(f"Excluded on request: {', '.join(names)}.", "excluded")
-        source = replace(source.without(names), notes=(*source.notes, note))
+        message = "This ladder has been read already. Give metric and perplexity to read_ladder."
+        raise InputError(message, "read_already")
+    names = [exclude] if isinstance(exclude, str) else list(exclude)
+    if names:
+        notes = (*source.notes, sentences.excluded_note(names))
+        source = replace(source.without(names), notes=notes)
     if best:
         source = keep_best(source)
     if (names or best) and len(source.plans) < 2:
         keyword = option("exclude") if names else option("best", True)
-        raise InputError(
-            f"{keyword} leaves fewer than two rungs, and a fit needs two.", "too_few_rungs"
-        )
+        message = f"{keyword} leaves fewer than two rungs, and a fit needs two."
+        raise InputError(message, "too_few_rungs")
     return source
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
+    """One fit, as it is sent to a worker."""
+
     variant: Variant
     ladder: Ladder
     seed: int = DEFAULT_SEED
@@ -534,7 +567,9 @@ def fit_all[Key: Hashable](
     """The fits, and the reason for each that failed, both in the order of `jobs`."""
     calls = {key: partial(_run, job, find_law(job.variant.law)) for key, job in jobs.items()}
     fits, failures = run_all(calls, executor, f"Fitting {counted(len(jobs), 'model')}")
-    return {key: replace(fit, ladder=jobs[key].ladder) for key, fit in fits.items()}, failures
+    # A worker process sends back a copy of the ladder, which would be held once for each fit.
+    fits = {key: replace(fit, ladder=jobs[key].ladder) for key, fit in fits.items()}
+    return fits, failures
 
 
 def _run(job: Job, law: Law) -> Fit:

@@ -1,38 +1,54 @@
-"""Forecast a hero run from a fit."""
+"""Forecast a hero run from a fit.
+
+A new plan is first issued: drawn from the model, and kept as data. Every forecast is then read from
+that data, so one that was loaded years later is the same as the first.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from datetime import date
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from bayes_forecast.checks.caveats import hero_warnings, ladder_assumptions, reach
-from bayes_forecast.checks.findings import quick_findings, sampler_ok
+from bayes_forecast.checks.findings import quick_findings
 from bayes_forecast.checks.plans import plan_notes
 from bayes_forecast.errors import InputError, option
-from bayes_forecast.fitting import ISSUED_DRAWS, ISSUED_LEVELS, Fit, Issued, require_fit
-from bayes_forecast.intervals import as_intervals, final_sentence, quantiles, records, summarise
+from bayes_forecast.fitting import Fit, require_fit
+from bayes_forecast.intervals import (
+    as_intervals,
+    final_sentence,
+    interval_levels,
+    quantiles,
+    records,
+)
 from bayes_forecast.model.error_models import above_floor
-from bayes_forecast.model.features import cooled_points
+from bayes_forecast.model.features import cooled_points, points_of
 from bayes_forecast.notes import Finding, Note
-from bayes_forecast.readers import Source, read_plan
+from bayes_forecast.planning import HeroSource as HeroSource
+from bayes_forecast.planning import checkpoint_columns as checkpoint_columns
+from bayes_forecast.planning import has_hero as has_hero
+from bayes_forecast.planning import hero_or_stand_in as hero_or_stand_in
+from bayes_forecast.planning import resolve_hero as resolve_hero
+from bayes_forecast.planning import run_ends as run_ends
+from bayes_forecast.planning import with_run_ends as with_run_ends
+from bayes_forecast.record import ISSUED_DRAWS, ISSUED_LEVELS, Issued, level_row
 from bayes_forecast.results import Result, warns
 from bayes_forecast.runs.calendar import Calendar
-from bayes_forecast.runs.columns import PlanView
-from bayes_forecast.runs.hero import SCALE, Spacing, plan_hero, require_few_enough, with_plan_of
-from bayes_forecast.runs.numbers import format_count, parse_number
-from bayes_forecast.runs.runset import Ladder, RunSet, complete_columns
+from bayes_forecast.runs.runset import RunSet
+from bayes_forecast.sentences.forecast import plan_text as plan_text
 from bayes_forecast.threads import single_threaded
 
+if TYPE_CHECKING:
+    import pymc as pm
+
 DRAWS = ISSUED_DRAWS
-HeroSource = Source | RunSet
-STAND_IN_REACH = 100
-COOLED_DRAWS, COOLED_CHUNK = 2000, 250
-COOLED_LEVELS = {"cooled_median": 0.5, "cooled_lower_90": 0.05, "cooled_upper_90": 0.95}
-RATES = {"lr", "recent_lr", "slow_lr"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,11 +62,13 @@ class Forecast(Result):
     final : pandas.DataFrame
         The same at the end of each run, with `times_largest_rung`.
     draws : xarray.Dataset
-        Joint draws over `draw` and `checkpoint`: `curve` without evaluation noise, and `loss` as it will be measured.
+        Joint draws over `draw` and `checkpoint`: `curve` without evaluation noise, and `loss` as
+        it will be measured.
     fit : Fit
         The fit with this forecast as issued, which is what `track` needs.
     findings, warnings, assumptions
-        Whether to trust it, where the hero is unlike the ladder, and what was assumed. Each has a `code`.
+        Whether to trust it, where the hero is unlike the ladder, and what was assumed. Each has a
+        `code`.
 
     Examples
     --------
@@ -61,38 +79,89 @@ class Forecast(Result):
     _presenter = "forecast"
     fit: Fit
     hero: RunSet
-    draws: xr.Dataset
     table: pd.DataFrame
     final: pd.DataFrame
     assumptions: tuple[Note, ...]
     warnings: tuple[Note, ...]
 
-    def _headline(self) -> list[str]:
-        plans = records(self.hero.plans)
-        return [
-            final_sentence(row, self.fit.metric, plan_text(plan))
-            for row, plan in zip(records(self.final), plans, strict=True)
-        ]
-
     @cached_property
     def findings(self) -> list[Finding]:
         """Whether to trust it."""
-        return quick_findings(self.fit, self.hero)
+        stored = _issued(self.fit).findings
+        return quick_findings(self.fit, self.hero) if stored is None else list(stored)
+
+    @cached_property
+    def draws(self) -> xr.Dataset:
+        """Joint draws of `curve` and `loss`, over `draw` and `checkpoint`."""
+        curve, loss = _issued_draws(self.fit)
+        count = len(self.hero.checkpoints)
+        places = checkpoint_columns(self.hero)
+        return xr.Dataset(
+            {
+                "curve": (("draw", "checkpoint"), curve[:, :count].astype(float)),
+                "loss": (("draw", "checkpoint"), loss[:, :count].astype(float)),
+            },
+            coords={name: ("checkpoint", column.to_numpy()) for name, column in places.items()},
+            attrs={"metric": self.fit.metric},
+        )
+
+    def to_pymc(self, model: str | None = None) -> pm.Model:
+        """The fit's PyMC model with the hero in it, as `hero_loss` over `checkpoint`.
+
+        `pm.sample_posterior_predictive(trace, var_names=["hero_loss"])` then forecasts.
+
+        Parameters
+        ----------
+        model : str, optional
+            One variant of a combination; by default the heaviest.
+
+        Returns
+        -------
+        pymc.Model
+        """
+        from bayes_forecast.inference.pymc_model import pymc_model  # slow to import
+
+        ladder_model = self.fit.ladder_model(model)
+        return pymc_model(ladder_model, points_of(ladder_model.data.scaling, self.hero))
 
     def to_datatree(self, model: str | None = None) -> xr.DataTree:
-        """What `Fit.to_datatree` gives, and the hero's draws as the group `predictions`."""
+        """What `Fit.to_datatree` gives, and the hero's draws as the group `predictions`.
+
+        Parameters
+        ----------
+        model : str, optional
+            One variant of a combination, by default the heaviest. The predictions are its own.
+
+        Returns
+        -------
+        xarray.DataTree
+        """
+        component = self.fit.components[self.fit.index_of(model)]
+        chains, draws_per_chain = component.shape
+        alone = replace(self.fit, components=(component,), weights=(1.0,))
+        with single_threaded():
+            # One curve for each draw of the posterior, in its order, as ArviZ expects.
+            curve, loss = alone.sample(self.hero, chains * draws_per_chain)
+        dims = ("chain", "draw", "checkpoint")
+        shape = (chains, draws_per_chain, -1)
+        places = checkpoint_columns(self.hero)
+        coords = {name: ("checkpoint", column.to_numpy()) for name, column in places.items()}
+        predictions = xr.Dataset(
+            {"curve": (dims, curve.reshape(shape)), "loss": (dims, loss.reshape(shape))},
+            coords=coords,
+            attrs={"metric": self.fit.metric},
+        )
         tree = self.fit.to_datatree(model)
-        chains = self.fit.main.shape[0]
-        draws = self.draws.isel(draw=slice(self.draws.sizes["draw"] // chains * chains))
-        by_chain = draws.coarsen(draw=draws.sizes["draw"] // chains).construct(
-            draw=("chain", "draw")
-        )
-        tree["predictions"] = by_chain.assign_coords(
-            {dim: np.arange(size) for dim, size in by_chain.sizes.items()}
-        )
+        positions = {dim: np.arange(size) for dim, size in predictions.sizes.items()}
+        tree["predictions"] = predictions.assign_coords(positions)
         return tree
 
+    def _headline(self) -> list[str]:
+        ends = zip(records(self.final), records(self.hero.plans), strict=True)
+        return [final_sentence(row, self.fit.metric, plan_text(plan)) for row, plan in ends]
+
     def _answer(self) -> dict[str, object]:
+        samplers = [{"model": name, **asdict(health)} for name, health in self.fit.health.items()]
         return {
             "metric": self.fit.metric,
             "model": self.fit.model,
@@ -100,10 +169,8 @@ class Forecast(Result):
             "hero": records(self.hero.plans.reset_index()),
             "final": records(self.final),
             "checkpoints": records(self.table),
-            "sampler_ok": sampler_ok(self.fit),
-            "sampler": [
-                {"model": member.name, **asdict(member.health)} for member in self.fit.components
-            ],
+            "sampler_ok": not self.fit.problems,
+            "sampler": samplers,
         }
 
 
@@ -121,20 +188,25 @@ def forecast(
 ) -> Forecast:
     """Forecast a hero's loss at every checkpoint.
 
+    With no hero and no change of plan, it gives the fit's forecast exactly as it was issued.
+
     Parameters
     ----------
     fit : Fit
     hero : path or pandas.DataFrame, optional
-        A plan of one or several runs. What it leaves out follows the fit's saved plan, and then the ladder.
+        A plan of one or several runs. What it leaves out follows the fit's saved plan, and then
+        the ladder.
     every_tokens, every_steps : float or str, optional
         The spacing of the checkpoints.
     intervals : float or several
         Widths in percent, besides 50 and 90.
     tokens_per_day, start_date : optional
         The run's pace and first day, such as "2026-03-01". With them, the tables have a `date`.
+        They are kept with the forecast, and its what-ifs follow them.
     **plan
-        Plan columns, which describe the hero or change its plan: `params`, `total_tokens`, `total_flops`,
-        `schedule` and the others of docs/plans.md; and its `name`. Counts may be text such as "23B".
+        Plan columns, which describe the hero or change its plan: `params`, `total_tokens`,
+        `total_flops`, `schedule` and the others of docs/plans.md; and its `name`. Counts may be
+        text such as "23B".
 
     Returns
     -------
@@ -151,155 +223,110 @@ def forecast(
     >>> forecast.final["median"].round(1).item()
     2.0
     """
-    fit, intervals = require_fit(fit, "forecast"), as_intervals(intervals)
-    runs, assumed = resolve_hero(fit.ladder, fit.issued, hero, plan, every_tokens, every_steps)
+    fit = require_fit(fit, "forecast")
+    levels = interval_levels(as_intervals(intervals))
+    issued = fit.issued
+    runs, assumed = resolve_hero(fit.ladder, issued, hero, plan, every_tokens, every_steps)
+
     calendar = Calendar.of(tokens_per_day, start_date)
-    shown, ends = len(runs.checkpoints), run_ends(runs)
+    has_length = runs.plans["total_tokens"].notna().all()
+    if calendar and not has_length:
+        message = f"Dates need the hero's length. Give {option('total_tokens')}."
+        raise InputError(message, "incomplete_dates")
+    if not calendar and issued and hero is None and has_length:
+        calendar = issued.calendar
+
+    if issued is None or runs is not issued.hero:
+        issued = _issue(fit, runs, assumed, levels.values())
+        fit = fit.as_fitted_today()
+    return _read(replace(fit, issued=replace(issued, calendar=calendar)), levels)
+
+
+def _issue(fit: Fit, hero: RunSet, assumed: list[Note], levels: Iterable[float]) -> Issued:
+    """Draw a new forecast from the model."""
     with single_threaded():
-        curve, loss = fit.sample(with_run_ends(runs), DRAWS)
-        cooled = cooldown_columns(fit, runs)
-        learnt, unlearnt = plan_notes(fit.main, fit.ladder, runs)
-    places = checkpoint_columns(runs)
-    draws = xr.Dataset(
-        {
-            "curve": (("draw", "checkpoint"), curve[:, :shown]),
-            "loss": (("draw", "checkpoint"), loss[:, :shown]),
-        },
-        coords={name: ("checkpoint", column.to_numpy()) for name, column in places.items()},
-        attrs={"metric": fit.metric},
-    )
-    final = pd.DataFrame({"run": runs.plans.index, **summarise(loss[:, ends], intervals)})
-    if not (fit.issued and runs is fit.issued.hero):
-        fit = replace(
-            fit, issued=Issued(runs, quantiles(loss[:, :shown], ISSUED_LEVELS), tuple(assumed))
-        )
-    table = places.assign(**summarise(loss[:, :shown], intervals), **cooled)
-    final["times_largest_rung"] = reach(fit.ladder, runs)
-    if calendar:
-        if runs.plans["total_tokens"].isna().any():
-            raise InputError(
-                f"Dates need the hero's length. Give {option('total_tokens')}.", "incomplete_dates"
-            )
-        table["date"], final["date"] = (
-            calendar.dates(table["tokens"]),
-            calendar.dates(runs.plans["total_tokens"]),
-        )
-        learnt.append(calendar.note)
-    return Forecast(
-        fit=fit,
-        hero=runs,
-        draws=draws,
-        table=table,
-        final=final,
-        assumptions=(*assumed, *learnt, *ladder_assumptions(fit)),
-        warnings=(*hero_warnings(fit.ladder, runs), *unlearnt),
+        curve, loss = _sample(fit, hero)
+        cooled = cooldown_columns(fit, hero)
+        learnt, unlearnt = plan_notes(fit.main, fit.ladder, hero)
+    other_levels = [level for level in levels if level_row(level) is None]
+    found = quantiles(loss, [*ISSUED_LEVELS, *other_levels])
+    usual, others = np.split(found, [len(ISSUED_LEVELS)])
+    at_checkpoints, at_ends = np.split(usual, [len(hero.checkpoints)], axis=1)
+    return Issued(
+        hero=hero,
+        quantiles=at_checkpoints,
+        final_quantiles=at_ends,
+        assumptions=tuple(assumed),
+        model_assumptions=(*learnt, *ladder_assumptions(fit)),
+        warnings=(*hero_warnings(fit.ladder, hero), *unlearnt),
+        # Only the fit that was loaded can set its issued interval beside the new one.
+        findings=tuple(quick_findings(fit, hero)) if fit.needs_refit else None,
+        other_quantiles=dict(zip(other_levels, others, strict=True)),
+        curve=curve.astype(np.float32),
+        loss=loss.astype(np.float32),
+        cooled=cooled,
     )
 
 
-def resolve_hero(
-    ladder: Ladder,
-    issued: Issued | None,
-    hero: HeroSource | None = None,
-    plan: PlanView | None = None,
-    every_tokens: float | str | None = None,
-    every_steps: float | str | None = None,
-) -> tuple[RunSet, list[Note]]:
-    """The hero, fully planned, and what was assumed: from `hero`, else the saved plan, else the ladder's."""
-    changes = {name: value for name, value in (plan or {}).items() if value is not None}
-    spacing = Spacing(
-        *(
-            parse_number(every) if isinstance(every, str) else every
-            for every in (every_tokens, every_steps)
-        )
-    )
-    if hero is None and issued and not changes and spacing == Spacing():
-        return issued.hero, list(issued.assumptions)
-    if hero is None:
-        hero = issued.hero if issued else ladder.hero
-    base = hero if hero is None or isinstance(hero, RunSet) else read_plan(hero)
-    read = base.reading_notes if base else ()
-    earlier = issued.hero if issued else ladder.hero
-    if (
-        base
-        and earlier
-        and len(earlier.plans) == 1
-        and base.plans[list(SCALE)].isna().all(axis=None)
-    ):
-        # A plan that lists only checkpoints, or only a schedule, is for the run that was planned before.
-        base = with_plan_of(base, earlier)
-    runs, assumed = plan_hero(ladder, base, changes, spacing)
-    require_few_enough(len(runs.checkpoints))
-    return runs, [*read, *assumed]
+def _sample(fit: Fit, hero: RunSet) -> tuple[np.ndarray, np.ndarray]:
+    """Joint draws of the curve and the measured loss, as `(draws, checkpoints + runs)`."""
+    curve, loss = fit.sample(with_run_ends(hero), ISSUED_DRAWS)
+    points = np.concatenate([np.arange(len(hero.checkpoints)), run_ends(hero)])
+    return curve[:, points], loss[:, points]
 
 
-def plan_text(plan: PlanView) -> str:
-    """What a run is, as in "22.8B active of 535B parameters, 18T tokens, linear schedule"."""
-    size, total, tokens, flops = (
-        format_count(plan[name]) if pd.notna(plan[name]) else ""
-        for name in ("params", "total_params", "total_tokens", "total_flops")
-    )
-    size = f"{size} active of {total}" if size and total not in ("", size) else size
-    parts = [
-        size and f"{size} parameters",
-        tokens and f"{tokens} tokens",
-        "" if size and tokens else f"{flops} FLOPs",
-    ]
-    unique = plan.get("unique_tokens")
-    epochs = (
-        plan["total_tokens"] / unique if tokens and pd.notna(unique) else plan.get("epochs") or 1
-    )
-    parts.append(f"{epochs:.3g} epochs" if epochs > 1.01 else "")
-    schedule = "" if plan["schedule"] in ("", "other") else f"{plan['schedule']} schedule"
-    return ", ".join(filter(None, [*parts, "in phases" if plan.get("phases") else schedule]))
+def _issued(fit: Fit) -> Issued:
+    assert fit.issued is not None, "a forecast's fit holds that forecast"
+    return fit.issued
 
 
-def checkpoint_columns(runs: RunSet) -> pd.DataFrame:
-    """`run`, `progress`, and `tokens` and `step` where they are known: how every table names a checkpoint."""
-    rows = runs.checkpoints
-    table = pd.DataFrame(
-        {"run": rows["run"].astype(str), "tokens": rows["tokens"], "progress": runs.progress}
-    )
-    table["step"] = rows["step"].round().astype("Int64")
-    return table.dropna(axis=1, how="all")
+def _read(fit: Fit, levels: dict[str, float]) -> Forecast:
+    """The fit's issued forecast, with a column for each of these levels."""
+    issued = _issued(fit)
+    hero = issued.hero
+    columns = pd.DataFrame({name: issued.quantile(level) for name, level in levels.items()})
+    if columns.isna().any(axis=None):
+        _, loss = _issued_draws(fit)
+        drawn = quantiles(loss.astype(float), list(levels.values()))
+        columns = columns.fillna(pd.DataFrame(drawn.T, columns=columns.columns))
+
+    count = len(hero.checkpoints)
+    table = checkpoint_columns(hero).reset_index(drop=True).join(columns[:count])
+    table = table.assign(**issued.cooled)
+    final = columns[count:].reset_index(drop=True)
+    final.insert(0, "run", hero.plans.index)
+    final["times_largest_rung"] = reach(fit.ladder, hero)
+    assumptions = [*issued.assumptions, *issued.model_assumptions]
+    if issued.calendar:
+        table["date"] = issued.calendar.dates(table["tokens"])
+        final["date"] = issued.calendar.dates(hero.plans["total_tokens"])
+        assumptions.append(issued.calendar.note)
+    return Forecast(fit, hero, table, final, tuple(assumptions), issued.warnings)
 
 
-def run_ends(runs: RunSet) -> np.ndarray:
-    """The position of each run's end among the checkpoints of `with_run_ends(runs)`."""
-    ends = np.full(len(runs.plans), -1)
-    at_end = np.flatnonzero(runs.progress >= 1 - 1e-9)
-    ends[runs.run_index[at_end]] = at_end
-    ends[ends < 0] = len(runs.checkpoints) + np.arange(np.count_nonzero(ends < 0))
-    return ends
+def _issued_draws(fit: Fit) -> tuple[np.ndarray, np.ndarray]:
+    """The issued draws of the curve and the measured loss, as `(draws, checkpoints + runs)`.
+
+    Formats 1 and 2 kept quantiles alone. There, a refit gives the dependence between checkpoints,
+    and at each one its draws are mapped onto the stored quantiles: x -> x * Q_stored(p) / Q_new(p),
+    where x = Q_new(p). Beyond the outermost quantiles the ratio stays as it is there.
+    """
+    issued = _issued(fit)
+    if issued.curve is not None and issued.loss is not None:
+        return issued.curve, issued.loss
+    with single_threaded():
+        curve, loss = _sample(fit, issued.hero)
+    new = quantiles(loss, ISSUED_LEVELS)
+    ratios = np.hstack([issued.quantiles, issued.final_quantiles]) / new
+    for point in np.flatnonzero(np.isfinite(ratios[0])):
+        for draws in (curve, loss):
+            draws[:, point] *= np.interp(draws[:, point], new[:, point], ratios[:, point])
+    return curve, loss
 
 
-def with_run_ends(runs: RunSet) -> RunSet:
-    """The checkpoints, followed by the end of each run that has none there."""
-    plans = runs.plans[run_ends(runs) >= len(runs.checkpoints)]
-    steps = (plans["total_tokens"] / plans["batch_tokens"]).round()
-    added = pd.DataFrame({"tokens": plans["total_tokens"], "step": steps}).reset_index()
-    return replace(
-        runs, checkpoints=complete_columns(runs.plans, pd.concat([runs.checkpoints, added]))[1]
-    )
-
-
-def has_hero(
-    ladder: Ladder, issued: Issued | None, hero: HeroSource | None, plan: PlanView
-) -> bool:
-    return any(part is not None for part in (hero, issued, ladder.hero, *plan.values()))
-
-
-def hero_or_stand_in(
-    ladder: Ladder, issued: Issued | None, hero: HeroSource | None, plan: PlanView
-) -> tuple[RunSet, list[Note]]:
-    """The hero as `forecast` would plan it, or else one far beyond the ladder; and what was assumed."""
-    if has_hero(ladder, issued, hero, plan):
-        return resolve_hero(ladder, issued, hero, plan)
-    runs, assumed = plan_hero(ladder, None, {"total_flops": STAND_IN_REACH * ladder.flops.max()})
-    note = f"No hero is planned, so one with {STAND_IN_REACH} times the largest rung's compute stands in."
-    note += (
-        f" Give {option('hero')}, or {option('params')} and {option('total_tokens')}, for your own."
-    )
-    return runs, [Note(note, "stand_in_hero"), *assumed]
+COOLED_DRAWS, COOLED_CHUNK = 2000, 250
+COOLED_LEVELS = {"cooled_median": 0.5, "cooled_lower_90": 0.05, "cooled_upper_90": 0.95}
+RATES = {"lr", "recent_lr", "slow_lr"}
 
 
 def cooldown_columns(fit: Fit, runs: RunSet) -> dict[str, np.ndarray]:

@@ -56,7 +56,8 @@ def run(args: argparse.Namespace) -> None:
     from bayes_forecast.accuracy.forecasting import forecast_accuracy
     from bayes_forecast.accuracy.result import AccuracyForecast
     from bayes_forecast.accuracy.tasks import MEAN
-    from bayes_forecast.storage import load, one_of
+    from bayes_forecast.loading import load
+    from bayes_forecast.storage import one_of
 
     steps.check_out(AccuracyForecast, args)
     keywords = options.fit_keywords(args) | options.hero_keywords(args)
