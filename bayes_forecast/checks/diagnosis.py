@@ -28,10 +28,10 @@ from bayes_forecast.checks.sensitivity import (
 )
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.fitting import Fit, Job, as_ladder, fit_all, require_fit
-from bayes_forecast.forecasting import HeroSource, hero_or_stand_in
 from bayes_forecast.inference.posterior import FEWEST_ESS, Posterior
 from bayes_forecast.intervals import interval_levels, records, summarise
 from bayes_forecast.notes import Finding, Note, counted, is_prominent, problems
+from bayes_forecast.planning import HeroSource, hero_or_stand_in
 from bayes_forecast.results import Result, warns
 from bayes_forecast.threads import single_threaded
 

@@ -9,7 +9,6 @@ import xarray as xr
 
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.fitting import DEFAULT_SEED, LadderSource, as_ladder, check_sampling
-from bayes_forecast.forecasting import HeroSource, hero_or_stand_in, run_ends, with_run_ends
 from bayes_forecast.intervals import final_sentence, records, summarise
 from bayes_forecast.model.error_models import Predictive
 from bayes_forecast.model.features import Points, points_of
@@ -17,6 +16,7 @@ from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.training_data import require_suitable, select_training_data
 from bayes_forecast.model.variants import Floor, ModelSource, Priors, Variant, load_model
 from bayes_forecast.notes import Finding, Note
+from bayes_forecast.planning import HeroSource, hero_or_stand_in, run_ends, with_run_ends
 from bayes_forecast.results import Result, warns
 from bayes_forecast.runs.runset import Ladder, RunSet
 from bayes_forecast.threads import single_threaded

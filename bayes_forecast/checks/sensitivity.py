@@ -12,11 +12,11 @@ from scipy.special import ndtr, softmax
 from bayes_forecast.checks.refits import answer_text
 from bayes_forecast.errors import option
 from bayes_forecast.fitting import Fit
-from bayes_forecast.forecasting import run_ends, with_run_ends
 from bayes_forecast.inference.datatree import log_prior
 from bayes_forecast.intervals import interval_levels, loss_text
 from bayes_forecast.model.error_models import above_floor
 from bayes_forecast.notes import Finding
+from bayes_forecast.planning import run_ends, with_run_ends
 from bayes_forecast.runs.runset import RunSet
 
 POWERS = (0.8, 1.0, 1.25)  # reweighting cannot reach much farther than this

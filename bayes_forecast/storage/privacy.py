@@ -64,7 +64,7 @@ class Redaction:
         return replace(runs, plans=plans)
 
     def text(self, text: str, context: str = "") -> str:
-        """The text without paths, and without the cells of any column that it or `context` names."""
+        """The text without paths, or the cells of any column that it or `context` names."""
         for column, stand_ins in self._stand_ins.items():
             if column in text or column in context:
                 text = _replace_words(text, stand_ins)
