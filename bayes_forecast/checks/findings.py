@@ -31,7 +31,6 @@ from bayes_forecast.notes import Finding, listed, problems
 from bayes_forecast.runs.numbers import format_count
 from bayes_forecast.runs.runset import Ladder, RunSet
 from bayes_forecast.runs.sizing import sizing_of
-from bayes_forecast.runs.sweeps import sweep_finding
 from bayes_forecast.threads import single_threaded
 
 ALIKE = 1.3  # rungs within this factor of each other have "about" the same value
@@ -83,7 +82,7 @@ def ladder_checks(fit: Fit) -> LadderChecks:
         return _checked[member]
     rungs, (smaller, forecasts) = Rungs(ladder, member), held_out(ladder, member)
     spikes = np.unique(np.concatenate([each.model.data.spikes for each in fit.components]))
-    found = [*count_findings(ladder), *trend_findings(member), *_sweep_findings(ladder)]
+    found = [*count_findings(ladder), *trend_findings(member)]
     found += rungs.group_findings(_unread(fit, ladder))
     # With a fault that runs through the ladder, there is no trend for a rung to be off.
     off_trend, offsets, tested = (
@@ -153,14 +152,6 @@ def _with_answer(finding: Finding, without: Refit, end: RunSet) -> Finding:
     return replace(
         finding, text=f"{finding.text} {text}", values={**finding.values, "run": run, **answer}
     )
-
-
-def _sweep_findings(ladder: Ladder) -> list[Finding]:
-    compute = np.sort(ladder.flops)
-    has_three_alike = (
-        compute[2:] < ALIKE * compute[:-2]
-    ).any()  # most ladders are spared the search
-    return list(filter(None, [sweep_finding(ladder)])) if has_three_alike else []
 
 
 def _unread(fit: Fit, runs: RunSet) -> list[str]:

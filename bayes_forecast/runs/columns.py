@@ -1,4 +1,4 @@
-"""The one table of plan columns. Standard library only, since the command line builds its flags from it."""
+"""The one table of plan columns. Standard library only: the command line makes flags of it."""
 
 import math
 import re
@@ -17,7 +17,7 @@ type PlanView = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Column:
-    """Something that a run's plan may state. Counts, numbers and shares are held as floats, the rest as text."""
+    """Something that a plan may state. Counts, numbers and shares are floats, the rest text."""
 
     name: str
     kind: ColumnKind
@@ -67,6 +67,13 @@ COLUMNS = {
             "tokens that the other rung had seen at that checkpoint",
             hero=False,
         ),
+        Column(
+            "trusted",
+            "share",
+            "1 keeps a rung in the fit even where the others contradict it",
+            may_be_zero=True,
+            hero=False,
+        ),
     )
 }
 PLAN_COLUMNS = tuple(COLUMNS)
@@ -76,12 +83,16 @@ _RANGE = re.compile(r"(?P<low>[^%]+?)\s*%?\s*(?:\.\.|to)\s*(?P<high>[^%]+?)\s*%"
 
 
 def checked_setting(name: str, value: object) -> float | str:
-    """A plan column's value as given by a flag or a keyword. Phases are checked once the run's length is known."""
+    """A plan column's value, as given by a flag or a keyword.
+
+    Phases are checked later, once the run's length is known.
+    """
     if name not in COLUMNS:
         raise InputError(
             f"A plan has no {name!r}. It has: {', '.join(PLAN_COLUMNS)}.", code="unknown_column"
         )
-    column, label = COLUMNS[name], option(name).rstrip("=")
+    column = COLUMNS[name]
+    label = option(name).rstrip("=")
     if column.kind == "schedule" and value not in SCHEDULES:
         raise InputError(
             f"{label} is {value!r}. Use one of {', '.join(SCHEDULES)}.", code="bad_value"
@@ -114,11 +125,16 @@ def as_number(label: str, value: object) -> float:
 
 
 def parse_range(value: object) -> tuple[float, float]:
-    """A change of the loss such as '-3%..0%', as shares. The percent sign tells it from one in the loss's unit."""
+    """A change of the loss such as '-3%..0%', as shares.
+
+    The percent sign is required, since a change in the loss's own unit would look the same.
+    """
     text = "..".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
-    if not (match := _RANGE.fullmatch(text.strip())):
+    match = _RANGE.fullmatch(text.strip())
+    if not match:
         raise InputError(
-            f"{text[:60]!r} is not a range in percent of the loss. Write it like '-3%..0%', where below 0 is a gain.",
+            f"{text[:60]!r} is not a range in percent of the loss. Write it like '-3%..0%', "
+            "where below 0 is a gain.",
             code="bad_value",
         )
     low, high = sorted(parse_number(match[end]) / 100 for end in ("low", "high"))
@@ -131,4 +147,5 @@ def parse_range(value: object) -> tuple[float, float]:
 
 
 def range_text(ends: tuple[float, float]) -> str:
+    """The reverse of `parse_range`."""
     return "..".join(f"{100 * end:g}%" for end in ends)

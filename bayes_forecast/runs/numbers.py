@@ -1,4 +1,4 @@
-"""Counts as people type and read them. Standard library only, so that argument parsing stays instant."""
+"""Counts as people type them. Standard library only, so that parsing arguments stays instant."""
 
 import math
 import re

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import is_numeric_dtype
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.notes import Note, counted, listed
@@ -17,55 +19,67 @@ from bayes_forecast.results import Plottable
 from bayes_forecast.runs.columns import PLAN_COLUMNS, PLAN_NUMBERS, PLAN_TEXTS
 from bayes_forecast.runs.phases import mix_changes, rate_of
 from bayes_forecast.runs.schedules import GRID, LearningRate, is_logged, logged_rate, memory_of
+from bayes_forecast.sentences import ladder as say
 
 if TYPE_CHECKING:
     import xarray as xr
 
 CHECKPOINT_NUMBERS = ("tokens", "step", "lr", "loss")
 EVENT_KINDS = ("note", "training", "measurement")
+# The user's own columns that say what a run was trained on, with or without a config's prefix.
+DATA_COLUMN = re.compile(r"(.*[./])?(train(ing)?_)?(data|data_?set|corpus)(_name)?", re.IGNORECASE)
+CURVE_END = 0.9  # judgement: a checkpoint before this share of its run is not a final loss
+ONE_EPOCH = 1.01  # judgement: up to here, a second pass over the data is the rounding of the first
 
 
 @dataclass(frozen=True, eq=False)
 class RunSet:
     """Runs with every column present: numbers are float64, and unknown is NaN ("" for text).
 
-    `plans` is indexed by run name and has `PLAN_COLUMNS`, then any columns of the user's own. `checkpoints` has a
-    categorical `run` and `CHECKPOINT_NUMBERS`; a checkpoint without `tokens` is the end of its run. A planned hero
-    keeps a logged learning rate in `given_rates`, so that it does not depend on which checkpoints are asked for.
+    Attributes
+    ----------
+    plans : pandas.DataFrame
+        Indexed by run name, with `PLAN_COLUMNS` and then any columns of the user's own.
+    checkpoints : pandas.DataFrame
+        A categorical `run`, and `CHECKPOINT_NUMBERS`. A row without `tokens` is the end of its run.
+    given_rates : mapping
+        A planned hero's logged learning rate, which must not depend on the checkpoints asked for.
+    reading_notes : tuple of Note
+        From reading a plan file. A ladder has `notes` instead.
     """
 
     plans: pd.DataFrame
     checkpoints: pd.DataFrame
     given_rates: Mapping[str, LearningRate] = field(default_factory=dict, kw_only=True)
-    reading_notes: tuple[Note, ...] = field(
-        default=(), kw_only=True
-    )  # of a plan file; a ladder has `notes`
+    reading_notes: tuple[Note, ...] = field(default=(), kw_only=True)
 
     @classmethod
     def from_table(cls, table: pd.DataFrame) -> Self:
         """Split a clean table that has one row per checkpoint. Nothing is validated here."""
-        by_run = table.drop(columns=list(CHECKPOINT_NUMBERS), errors="ignore").groupby(
-            "run", sort=False, observed=True
-        )
+        stated = table.drop(columns=list(CHECKPOINT_NUMBERS), errors="ignore")
+        by_run = stated.groupby("run", sort=False, observed=True)
         plans = by_run.first()
-        plans = plans[
-            [name for name in plans if name in PLAN_COLUMNS or by_run[name].nunique().max() == 1]
-        ]
-        return cls(*complete_columns(plans, table))
+        constant = by_run.nunique().max() == 1
+        kept = [name for name in plans if name in PLAN_COLUMNS or constant[name]]
+        return cls(*complete_columns(plans[kept], table))
 
     def to_table(self) -> pd.DataFrame:
         """One row per checkpoint, without the columns that nothing fills."""
-        plans = self.plans.mask(self.plans == "")
+        plans = self.plans.mask(self.plans == "").dropna(axis=1, how="all")
         rows = self.checkpoints.dropna(axis=1, how="all")
-        table = (
-            plans.dropna(axis=1, how="all").iloc[self.run_index].rename_axis("run").reset_index()
-        )
+        table = plans.iloc[self.run_index].rename_axis("run").reset_index()
         return pd.concat([table, rows.drop(columns="run").reset_index(drop=True)], axis=1)
 
     @property
     def extra_columns(self) -> list[str]:
         """The user's own columns in `plans`."""
         return [name for name in self.plans if name not in PLAN_COLUMNS]
+
+    @property
+    def data_columns(self) -> list[str]:
+        """Those of the user's own columns that name the data set."""
+        named = [name for name in self.extra_columns if DATA_COLUMN.fullmatch(name)]
+        return [name for name in named if self.plans[name].dtype != float]
 
     @property
     def run_index(self) -> np.ndarray:
@@ -76,35 +90,34 @@ class RunSet:
     @property
     def progress(self) -> np.ndarray:
         """Each checkpoint's share of its run."""
-        share = (
-            self.checkpoints["tokens"].to_numpy()
-            / self.plans["total_tokens"].to_numpy()[self.run_index]
-        )
+        total = self.plans["total_tokens"].to_numpy()[self.run_index]
+        share = self.checkpoints["tokens"].to_numpy() / total
         return np.where(np.isnan(share), 1.0, share)
 
     @property
     def has_curves(self) -> bool:
         """Whether any checkpoint lies well before the end of its run."""
-        return bool((self.progress < 0.9).any())
+        return bool((self.progress < CURVE_END).any())
 
     @property
     def flops(self) -> pd.Series:
         """Each run's planned compute: its own count, or else 6 x params x tokens."""
-        return self.plans["total_flops"].fillna(
-            6.0 * self.plans["params"] * self.plans["total_tokens"]
-        )
+        plans = self.plans
+        return plans["total_flops"].fillna(6.0 * plans["params"] * plans["total_tokens"])
 
     @cached_property
     def logged_rates(self) -> dict[str, LearningRate]:
-        """The learning rate of each run that spells it out, in phases or else in a logged column."""
+        """The learning rate of each run that spells it out, in phases or in a logged column."""
         lr = self.checkpoints["lr"].to_numpy()
-        known = np.flatnonzero(np.isfinite(lr))
-        progress, lr, owner, rates = self.progress[known], lr[known], self.run_index[known], {}
-        for index in np.unique(owner):
-            if is_logged(own := lr[owner == index]):
-                rates[self.plans.index[index]] = logged_rate(
-                    self.plans.iloc[index], progress[owner == index], own
-                )
+        known = np.isfinite(lr)
+        progress = self.progress
+        owner = self.run_index
+        rates = {}
+        for index in np.unique(owner[known]):
+            rows = known & (owner == index)
+            if is_logged(lr[rows]):
+                plan = self.plans.iloc[index]
+                rates[self.plans.index[index]] = logged_rate(plan, progress[rows], lr[rows])
         rates |= {name: rate for name, rate in self.given_rates.items() if name in self.plans.index}
         phased = self.plans[self.plans["phases"] != ""].to_dict("index")
         return rates | {name: rate_of(plan) for name, plan in phased.items()}
@@ -120,21 +133,19 @@ class RunSet:
     def stages(self) -> np.ndarray:
         """For each checkpoint, how many reasons for its loss to rise the plan has given by then.
 
-        They are a change of data mix, a re-warm and a second pass over the data. Such a rise is no spike.
+        They are a change of data mix, a re-warm and a second pass over the data. Such a rise is no
+        spike.
         """
-        stages, progress, owner = (
-            np.zeros(len(self.checkpoints), dtype=int),
-            self.progress,
-            self.run_index,
-        )
+        stages = np.zeros(len(self.checkpoints), dtype=int)
+        progress = self.progress
+        owner = self.run_index
         for index, (name, plan) in enumerate(self.plans.to_dict("index").items()):
             total = plan["total_tokens"]
             starts = [change.start / total for change in mix_changes(plan)]
-            starts += [1.01 * plan["unique_tokens"] / total, 1.01 / plan["epochs"]]
+            starts += [ONE_EPOCH * plan["unique_tokens"] / total, ONE_EPOCH / plan["epochs"]]
             if plan["phases"]:
-                starts += list(
-                    GRID[:-1][np.diff(np.diff(self.rate(name).decay) > 0, prepend=0) > 0]
-                )
+                rising = np.diff(self.rate(name).decay) > 0
+                starts += list(GRID[:-1][np.diff(rising, prepend=0) > 0])
             stages[owner == index] = (progress[owner == index, None] > starts).sum(axis=1)
         return stages
 
@@ -143,9 +154,8 @@ class RunSet:
         wanted = list(names)
         self._require(wanted)
         plans = self.plans[self.plans.index.isin(wanted)]
-        plans, rows = complete_columns(
-            plans, self.checkpoints[self.checkpoints["run"].isin(wanted)]
-        )
+        rows = self.checkpoints[self.checkpoints["run"].isin(wanted)]
+        plans, rows = complete_columns(plans, rows)
         return replace(self, plans=plans, checkpoints=rows)
 
     def without(self, names: Iterable[str]) -> Self:
@@ -155,7 +165,8 @@ class RunSet:
         return self.select(self.plans.index.difference(unwanted))
 
     def _require(self, names: list[str]) -> None:
-        if unknown := [name for name in names if name not in self.plans.index]:
+        unknown = [name for name in names if name not in self.plans.index]
+        if unknown:
             known = listed(self.plans.index, 20)
             raise InputError(
                 f"No run is named {unknown[0]!r}. The runs are: {known}.", code="unknown_run"
@@ -165,49 +176,45 @@ class RunSet:
         """The runs over the dimensions `run` and `checkpoint`."""
         import xarray as xr
 
-        # The user's columns go by number, since netCDF allows only some names.
-        keys = {name: name for name in PLAN_COLUMNS} | {
-            name: f"extra_{i}" for i, name in enumerate(self.extra_columns)
-        }
         variables: dict[str, tuple] = {
-            key: ("run", self.plans[name].to_numpy()) for name, key in keys.items()
+            key: ("run", self.plans[name].to_numpy())
+            for name, key in _variable_names(self.extra_columns).items()
         }
         variables["run_index"] = ("checkpoint", self.run_index.astype(np.int32))
         for name in CHECKPOINT_NUMBERS:
             if self.checkpoints[name].notna().any():
                 variables[name] = ("checkpoint", self.checkpoints[name].to_numpy(float))
-        if given := [
-            index for index, name in enumerate(self.plans.index) if name in self.given_rates
-        ]:
+        given = np.flatnonzero(self.plans.index.isin(list(self.given_rates)))
+        if len(given):
             rates = [self.given_rates[name] for name in self.plans.index[given]]
-            variables["rate_run_index"] = ("rate", np.array(given))
-            variables["rate_curves"] = (
-                ("rate", "curve", "grid"),
-                np.array([(r.decay, r.applied) for r in rates]),
-            )
+            curves = np.array([(rate.decay, rate.applied) for rate in rates])
+            variables["rate_run_index"] = ("rate", given)
+            variables["rate_curves"] = (("rate", "curve", "grid"), curves)
         attrs = {"extra_columns": json.dumps(self.extra_columns)}
         return xr.Dataset(variables, coords={"run": self.plans.index.to_numpy(object)}, attrs=attrs)
 
     @classmethod
     def from_dataset(cls, dataset: xr.Dataset) -> Self:
+        """The reverse of `to_dataset`. An older file has fewer plan columns."""
         names = [str(name) for name in dataset["run"].values]
-        keys = {name: name for name in PLAN_COLUMNS if name in dataset}  # an older file has fewer
-        keys |= {
-            name: f"extra_{i}"
-            for i, name in enumerate(json.loads(dataset.attrs.get("extra_columns", "[]")))
-        }
-        plans = pd.DataFrame({name: dataset[key].values for name, key in keys.items()}, index=names)
-        rows = pd.DataFrame(
-            {name: dataset[name].values for name in CHECKPOINT_NUMBERS if name in dataset}
-        )
+        keys = _variable_names(json.loads(dataset.attrs.get("extra_columns", "[]")))
+        stored = {name: dataset[key].values for name, key in keys.items() if key in dataset}
+        plans = pd.DataFrame(stored, index=names)
+        logged = {name: dataset[name].values for name in CHECKPOINT_NUMBERS if name in dataset}
+        rows = pd.DataFrame(logged)
         rows["run"] = pd.Categorical.from_codes(dataset["run_index"].values, names)
         rates = {}
         if "rate_curves" in dataset:
-            pairs = zip(
-                dataset["rate_run_index"].values, dataset["rate_curves"].values, strict=True
-            )
-            rates = {names[index]: LearningRate(*curves) for index, curves in pairs}
+            owners = dataset["rate_run_index"].values
+            for index, curves in zip(owners, dataset["rate_curves"].values, strict=True):
+                rates[names[index]] = LearningRate(*curves)
         return cls(*complete_columns(plans, rows), given_rates=rates)
+
+
+def _variable_names(extra_columns: Iterable[str]) -> dict[str, str]:
+    """By plan column. The user's own go by number, since netCDF allows only some names."""
+    numbered = {name: f"extra_{index}" for index, name in enumerate(extra_columns)}
+    return {name: name for name in PLAN_COLUMNS} | numbered
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -228,6 +235,8 @@ class Ladder(RunSet, Plottable):
     account : dict
         What became of the source's values of the metric: how many were "kept", and how many were
         left out for each cause.
+    sweep : Ladder or None
+        Where these are the best runs of a sweep, all of its runs.
 
     Examples
     --------
@@ -241,31 +250,61 @@ class Ladder(RunSet, Plottable):
     notes: tuple[Note, ...] = ()
     hero: RunSet | None = None
     account: Mapping[str, int] = field(default_factory=dict, kw_only=True)
+    sweep: Ladder | None = field(default=None, kw_only=True)
 
     def __repr__(self) -> str:
-        size = (
-            f"{counted(len(self.plans), 'rung')} and {counted(len(self.checkpoints), 'checkpoint')}"
-        )
-        return f"<Ladder of {self.metric!r}: {size}, {self.flops.min():.2g} to {self.flops.max():.2g} FLOPs>"
+        rungs = counted(len(self.plans), "rung")
+        checkpoints = counted(len(self.checkpoints), "checkpoint")
+        span = f"{self.flops.min():.2g} to {self.flops.max():.2g} FLOPs"
+        return f"<Ladder of {self.metric!r}: {rungs} and {checkpoints}, {span}>"
+
+    def select(self, names: Iterable[str]) -> Self:
+        """Only these runs. The rest of a sweep goes too, or it would bring the others back."""
+        return replace(super().select(names), sweep=None)
+
+    def groups(self, column: str) -> list[str | float]:
+        """The values by which a column splits the rungs; none if each rung has its own."""
+        values = list(self.plans[column].unique())
+        return values if len(values) < len(self.plans) else []
+
+    def on_data_of(self, hero: RunSet | None) -> Self:
+        """Of rungs from several data sets, those of the one that the hero's plan names."""
+        if hero is None:
+            return self
+        ladder = self
+        for column in self.data_columns:
+            named = set(hero.plans.get(column, [])) - {""}
+            if len(named) == 1 and len(ladder.groups(column)) > 1:
+                ladder = ladder._with_value(column, named.pop())
+        return ladder
+
+    def _with_value(self, column: str, value: str) -> Self:
+        runs = self.plans.index[self.plans[column] == value]
+        if len(runs) < 2:
+            raise InputError(
+                f"The hero's {column} is {value!r}, and a fit needs two rungs with that. The "
+                f"rungs have: {listed(self.groups(column), 20)}.",
+                "too_few_rungs",
+            )
+        note = say.rungs_chosen(column, value, kept=len(runs), total=len(self.plans))
+        return replace(self.select(runs), notes=(*self.notes, note))
 
 
 def complete_columns(
     plans: pd.DataFrame, checkpoints: pd.DataFrame
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Give a pair of tables the columns and types that a `RunSet` holds. Other columns of `plans` stay."""
+    """Give two tables the columns and types of a `RunSet`. Other columns of `plans` stay."""
     extra = [name for name in plans if name not in (*PLAN_COLUMNS, *CHECKPOINT_NUMBERS, "run")]
+    extra_numbers = [name for name in extra if is_numeric_dtype(plans[name].infer_objects())]
     columns = {}
     for name in (*PLAN_COLUMNS, *extra):
         if name not in plans:
             columns[name] = np.full(len(plans), "" if name in PLAN_TEXTS else np.nan)
-        elif name in PLAN_NUMBERS or (
-            name in extra and pd.api.types.is_numeric_dtype(plans[name].infer_objects())
-        ):
+        elif name in PLAN_NUMBERS or name in extra_numbers:
             columns[str(name)] = plans[name].to_numpy(float, na_value=np.nan)
         else:
-            columns[str(name)] = np.array(
-                ["" if pd.isna(value) else str(value) for value in plans[name]], dtype=str
-            )
+            texts = ["" if pd.isna(value) else str(value) for value in plans[name]]
+            columns[str(name)] = np.array(texts, dtype=str)
     full = pd.DataFrame(columns, index=pd.Index([str(name) for name in plans.index], name="run"))
     rows = checkpoints.reindex(columns=CHECKPOINT_NUMBERS).astype(float).reset_index(drop=True)
     runs = pd.Categorical(checkpoints["run"]).rename_categories(str).set_categories(full.index)
@@ -277,10 +316,17 @@ def complete_columns(
 class LiveLog:
     """One metric of a live log.
 
-    `rows` has `run` ("" where the log names none), `step` and `tokens` (either may be NaN throughout),
-    `loss`, `logged`, and `time` (seconds since the epoch, UTC; NaN where unknown). A row that is `logged` with a NaN or
-    infinite loss is a failure of the run; one that is not `logged` is a checkpoint to forecast. `plans` holds whatever
-    plan columns the log had, by run, and `reach` the last `step` and `tokens` (either may be NaN) of any of its series.
+    Attributes
+    ----------
+    rows : pandas.DataFrame
+        `run` ("" where the log names none), `step` and `tokens` (either may be NaN throughout),
+        `loss`, `logged`, and `time` (seconds since the epoch, UTC; NaN where unknown). A row that
+        is `logged` with a NaN or infinite loss is a failure of the run; one that is not `logged` is
+        a checkpoint to forecast.
+    plans : pandas.DataFrame or None
+        By run, whatever plan columns the log had.
+    reach : pandas.DataFrame or None
+        By run, the last `step` and `tokens` (either may be NaN) of any of its series.
     """
 
     rows: pd.DataFrame

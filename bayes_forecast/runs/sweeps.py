@@ -1,15 +1,19 @@
-"""Runs of one size and length that differ in learning rate or batch size: a sweep, whose worse runs are not seeds."""
+"""A sweep: runs of one size and length that differ in their settings. Its worse runs are not seeds.
 
+A hero will be tuned, so a ladder keeps the best setting of each size and length.
+"""
+
+import re
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from bayes_forecast.errors import option
-from bayes_forecast.notes import Finding, Note, counted
 from bayes_forecast.runs.runset import Ladder, RunSet
+from bayes_forecast.sentences import ladder as say
 
-SAME_RUN = (
+SAME_NUMBERS = (
     "params",
     "total_params",
     "total_tokens",
@@ -17,85 +21,105 @@ SAME_RUN = (
     "epochs",
     "phase_start_tokens",
     "decay_fraction",
+    "fork_tokens",
 )
-SAME_TEXT = ("schedule", "phases", "recipe")
-ROUNDING = 0.02  # a length rounds to a whole batch
-FEWEST_SETTINGS = 3  # two may be an accident of hardware
-FINISHED = 0.95
+SAME_TEXTS = ("schedule", "phases", "recipe")
+# The user's own columns that are settings too, with or without a config's prefix.
+OTHER_SETTING = re.compile(
+    r"(.*[./_])?(weight_decay|wd|beta_?[12]|momentum|eps|epsilon|dropout|grad_clip|max_grad_norm)",
+    re.IGNORECASE,
+)
+ROUNDING = 0.02  # judgement: a length rounds to a whole batch
+LOGGED_ROUNDING = 0.1  # judgement: a logged rate is seldom read at its very peak
+FINISHED = 0.95  # judgement: of the way that the group's farthest run got
 
 
-def sweep_finding(ladder: RunSet) -> Finding | None:
-    """A problem, if the ladder holds a sweep: the fit would follow its typical run, and the hero will be tuned."""
-    runs = _runs(ladder)
-    swept = runs[runs.groupby("group")["setting"].transform("nunique") >= FEWEST_SETTINGS]
-    if swept.empty:
-        return None
-    by_group = swept.groupby("group")
-    varied = [
-        what
-        for name, what in (("lr", "learning rate"), ("batch", "batch size"))
-        if by_group[name].nunique().max() > 1
-    ]
-    gap = (by_group["loss"].median() / by_group["loss"].min()).median() - 1
-    return Finding(
-        "rungs",
-        "problem",
-        f"{len(swept):,} runs, at {counted(by_group.ngroups, 'scale')}, are a sweep over {' and '.join(varied)}, not "
-        f"seeds. The fit follows the typical run, which ends {gap:.1%} above the best, so a tuned hero will end lower.",
-        f"Keep the best run of each size and length with {option('best', True)}.",
-        code="sweep",
-    )
+def keep_best(ladder: Ladder, *, unstated: bool = True, read: Collection[str] = ()) -> Ladder:
+    """Keep, of each size and length, the setting that ends lowest on average, with all its seeds.
+
+    Parameters
+    ----------
+    ladder : Ladder
+    unstated : bool
+        Where runs state no settings, take each for a setting of its own, and not for a seed.
+    read : collection of str
+        Columns that the law reads. It explains what they do, so no run is dropped for them.
+
+    Returns
+    -------
+    Ladder
+        With every run in `sweep`; or the ladder itself if it holds no sweep.
+    """
+    settings = _settings(ladder).drop(columns=list(read), errors="ignore")
+    runs = _ends(ladder).assign(group=_groups(ladder, read))
+    differs = settings.groupby(runs["group"]).transform("nunique") > 1
+    swept = differs.any(axis=1)
+    stated = settings.where(differs).assign(group=runs["group"])
+    runs["setting"] = stated.groupby(list(stated), dropna=False).ngroup()
+    if unstated:
+        silent = ~swept & (settings["peak_lr"].isna() if "peak_lr" in settings else False)
+        runs["setting"] = runs["setting"].mask(silent, -1 - np.arange(len(runs)))
+        swept |= silent & runs["group"].duplicated(keep=False)
+
+    if not swept.any():
+        if unstated and ladder.sweep is None:
+            return replace(ladder, notes=(*ladder.notes, say.no_sweep()))
+        return ladder
+    winners = _winners(runs[swept])
+    kept = ladder.select([*runs.index[~swept], *winners])
+    largest_first = ladder.flops[winners].sort_values(ascending=False, kind="stable").index
+    won_with = {run: settings.loc[run, differs.loc[run]].to_dict() for run in largest_first}
+    note = say.best_of_sweep(won_with, swept=int(swept.sum()))
+    return replace(kept, notes=(*ladder.notes, note), sweep=ladder.sweep or ladder)
 
 
-def keep_best(ladder: Ladder) -> Ladder:
-    """Of each size and length, only the setting whose finished runs end lowest on average, with all its seeds."""
-    runs = _runs(ladder)
-    # Without a setting to go by, the user's word makes each run one.
-    alike = runs.groupby("group")["setting"].transform("nunique") == 1
-    unstated = runs["lr"].isna() & alike
-    runs["setting"] = runs["setting"].mask(unstated, -1 - np.arange(len(runs)))
-    finished = runs[
-        runs["progress"] >= FINISHED * runs.groupby("group")["progress"].transform("max")
-    ]
-    best = finished.groupby(["group", "setting"])["loss"].mean().groupby("group").idxmin()
-    kept = finished.index[pd.MultiIndex.from_frame(finished[["group", "setting"]]).isin(list(best))]
-    if len(kept) == len(runs):
-        note = Note(
-            "No two runs of one size and length differ in their settings, so all are kept.",
-            "no_sweep",
-        )
-    else:
-        note = Note(
-            f"Kept the best of each size and length: {len(kept):,} of {len(runs):,} runs. The forecast is for a hero "
-            "tuned as well as they were; the lowest of many noisy losses is a little lucky (selection bias).",
-            "best_of_sweep",
-        )
-    return replace(ladder.select(kept), notes=(*ladder.notes, note))
+def _winners(runs: pd.DataFrame) -> pd.Index:
+    """The finished runs of each group's best setting."""
+    farthest = runs.groupby("group")["progress"].transform("max")
+    finished = runs[runs["progress"] >= FINISHED * farthest]
+    mean_loss = finished.groupby("setting")["loss"].transform("mean")
+    best_run = mean_loss.groupby(finished["group"]).idxmin()
+    return finished.index[finished["setting"].isin(finished["setting"][best_run])]
 
 
-def _runs(ladder: RunSet) -> pd.DataFrame:
-    """By run: its `group` of runs that are otherwise alike, its `setting` of `lr` and `batch`, and where it ended."""
+def _ends(ladder: RunSet) -> pd.DataFrame:
+    """By run, its last `loss` and `progress`."""
+    rows = ladder.checkpoints.assign(progress=ladder.progress)
+    by_run = rows.groupby("run", observed=False)
+    return by_run[["loss", "progress"]].last().set_axis(ladder.plans.index)
+
+
+def _groups(ladder: RunSet, read: Collection[str]) -> pd.Series:
+    """By run, a number that it shares with the runs that differ in their settings alone."""
     plans = ladder.plans
-    by_run = ladder.checkpoints.assign(progress=ladder.progress).groupby("run", observed=False)
     sized = plans["params"].notna() & plans["total_tokens"].notna()
-    keys = [_alike(plans[name]) for name in SAME_RUN] + [_alike(plans["total_flops"].mask(sized))]
-    keys += [plans[name] for name in SAME_TEXT if name in plans]
-    runs = by_run[["loss", "progress"]].last().set_axis(plans.index)
-    logged = pd.Series(by_run["lr"].max().to_numpy(), plans.index).where(
-        by_run["lr"].count().to_numpy() > 1
-    )
-    runs["lr"], runs["batch"] = (
-        _alike(plans["peak_lr"].fillna(logged), 0.1),
-        _alike(plans["batch_tokens"]),
-    )
-    runs["group"] = plans.groupby(keys, dropna=False).ngroup()
-    runs["setting"] = runs.groupby(["lr", "batch"], dropna=False).ngroup()
-    return runs
+    keys = [_rounded(plans[name]) for name in SAME_NUMBERS]
+    keys.append(_rounded(plans["total_flops"].mask(sized)))
+    keys += [plans[name] for name in (*SAME_TEXTS, *ladder.data_columns, *read) if name in plans]
+    return plans.groupby(keys, dropna=False).ngroup()
 
 
-def _alike(values: pd.Series, rounding: float = ROUNDING) -> pd.Series:
-    """A label that values share if they are within rounding of the lowest among them."""
-    labels, lowest = {}, -np.inf
+def _settings(ladder: RunSet) -> pd.DataFrame:
+    """By run, `peak_lr`, `batch_tokens` and the user's other settings; NaN where not stated."""
+    plans = ladder.plans
+    logged = ladder.checkpoints.groupby("run", observed=False)["lr"]
+    logged_peak = logged.max().where(logged.count() > 1).set_axis(plans.index)
+    settings = {
+        "peak_lr": _rounded(plans["peak_lr"].fillna(logged_peak), LOGGED_ROUNDING),
+        "batch_tokens": _rounded(plans["batch_tokens"]),
+    }
+    for name in ladder.extra_columns:
+        if OTHER_SETTING.fullmatch(name) and plans[name].dtype == float:
+            settings[name] = plans[name]
+    return pd.DataFrame(settings)
+
+
+def _rounded(values: pd.Series, rounding: float = ROUNDING) -> pd.Series:
+    """Each value as the lowest of those that it is within rounding of."""
+    labels = {}
+    lowest = -np.inf
     for value in np.unique(values.dropna()):
-        lowest = labels[value] = lowest if value <= lowest * (1 + rounding) else value
+        if value > lowest * (1 + rounding):
+            lowest = value
+        labels[value] = lowest
     return values.map(labels).astype(float)

@@ -332,13 +332,6 @@ def test_unused_columns_of_ladder_and_plan_are_named_unless_the_law_reads_them()
     assert finding.values == {"heads": "ladder", "vocabulary": "plan"}
 
 
-def test_a_sweep_is_a_problem():
-    sizes, rates = np.repeat(SIZES, 3), np.tile([1e-3, 3e-3, 1e-2], 5)
-    assert "sweep" in problems(
-        found(finals(usual_law(sizes) * np.tile([1.02, 1, 1.03], 5), sizes, peak_lr=rates))
-    )
-
-
 @pytest.mark.parametrize(
     ("change", "codes"),
     [

@@ -1,15 +1,16 @@
 import numpy as np
 import pandas as pd
+import pytest
 
 from bayes_forecast.runs.runset import Ladder
-from bayes_forecast.runs.sweeps import keep_best, sweep_finding
+from bayes_forecast.runs.sweeps import keep_best
 from tests.ladders import simulated_ladder
 
 TUNED = simulated_ladder(checkpoints=2, noise=0)
 
 
 def copies(*changes):
-    """The tuned ladder once for each change, which is a suffix for the names, a factor on the loss, and columns."""
+    """The tuned ladder once for each change: a suffix for the names, a factor, and columns."""
     tables = [
         TUNED.assign(run=TUNED["run"] + name, loss=TUNED["loss"] * factor, **more)
         for name, factor, more in changes
@@ -24,17 +25,30 @@ SWEEP = copies(
 )
 
 
-def kept(table):
-    return {name.rpartition("-")[2] for name in keep_best(Ladder.from_table(table)).plans.index}
+def kept(table, unstated=False, **keywords):
+    best = keep_best(Ladder.from_table(table), unstated=unstated, **keywords)
+    return {name.rpartition("-")[2] for name in best.plans.index}
 
 
-def test_a_sweep_is_a_problem_until_the_best_are_kept():
+def test_the_best_runs_are_kept_and_named_and_the_others_stay_reachable():
     ladder = Ladder.from_table(SWEEP)
-    assert (sweep_finding(ladder).code, sweep_finding(ladder).level) == ("sweep", "problem")
-    best = keep_best(ladder)
+    best = keep_best(ladder, unstated=False)
     np.testing.assert_allclose(best.checkpoints["loss"], TUNED["loss"])
-    assert sweep_finding(best) is None
-    assert [note.code for note in best.notes] == ["best_of_sweep"]
+    (note,) = best.notes
+    assert note.code == "best_of_sweep"
+    assert all(name in note for name in [*best.plans.index, "0.002"])
+    assert best.sweep is ladder
+    assert keep_best(best) is best
+
+
+def test_a_selection_does_not_bring_the_other_runs_back():
+    best = keep_best(Ladder.from_table(SWEEP))
+    assert best.without(best.plans.index[-1:]).sweep is None
+
+
+@pytest.mark.parametrize("setting", ["peak_lr", "batch_tokens", "optimizer/weight_decay"])
+def test_two_values_of_any_setting_are_a_sweep(setting):
+    assert kept(copies(("-a", 1.05, {setting: 1}), ("-b", 1, {setting: 3}))) == {"b"}
 
 
 def test_batches_that_round_the_length_are_one_sweep():
@@ -43,15 +57,23 @@ def test_batches_that_round_the_length_are_one_sweep():
         for k in range(3)
     ]
     table = copies(("-a", 1.01, lengths[0]), ("-b", 1, lengths[1]), ("-c", 1.02, lengths[2]))
-    assert sweep_finding(Ladder.from_table(table)).code == "sweep"
     assert kept(table) == {"b"}
 
 
-def test_seeds_and_other_data_are_no_sweep():
+@pytest.mark.parametrize("unstated", [False, True])
+def test_seeds_are_no_sweep(unstated):
     seeds = copies(*((f"-{seed}", 1 + seed / 1000, {"peak_lr": 1e-3}) for seed in range(4)))
-    assert sweep_finding(Ladder.from_table(seeds)) is None
-    assert kept(seeds) == set("0123")
-    assert sweep_finding(Ladder.from_table(SWEEP.assign(epochs=SWEEP["peak_lr"] * 1000))) is None
+    assert kept(seeds, unstated) == set("0123")
+
+
+def test_runs_on_other_data_do_not_compete():
+    everything = {"low", "best", "high"}
+    assert kept(SWEEP.assign(epochs=SWEEP["peak_lr"] * 1000)) == everything
+    assert kept(SWEEP.assign(dataset=SWEEP["peak_lr"].astype(str) + " web")) == everything
+
+
+def test_a_law_that_reads_the_setting_keeps_every_run():
+    assert kept(SWEEP, read=["peak_lr"]) == {"low", "best", "high"}
 
 
 def test_the_best_setting_is_judged_on_all_its_seeds_and_on_finished_runs():
@@ -60,5 +82,7 @@ def test_the_best_setting_is_judged_on_all_its_seeds_and_on_finished_runs():
     assert kept(pd.concat([SWEEP, lucky, stopped])) == {"best"}
 
 
-def test_without_settings_each_run_is_one():
-    assert kept(SWEEP.drop(columns="peak_lr")) == {"best"}
+def test_runs_that_state_no_settings_are_a_sweep_only_on_the_users_word():
+    silent = SWEEP.drop(columns="peak_lr")
+    assert kept(silent) == {"low", "best", "high"}
+    assert kept(silent, unstated=True) == {"best"}
