@@ -17,13 +17,14 @@ import xarray as xr
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.inference import DEFAULT_SEED
 from bayes_forecast.inference.datatree import datatree
-from bayes_forecast.inference.laplace import laplace_posterior, screened_model
+from bayes_forecast.inference.laplace import laplace_posterior
 from bayes_forecast.inference.posterior import Posterior, SamplerHealth, handed_in
+from bayes_forecast.inference.screening import screened_model
 from bayes_forecast.intervals import interval_levels, summarise
-from bayes_forecast.model.error_models import Predictive, above_floor
 from bayes_forecast.model.fitted_law import FittedLaw, fitted_law
 from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.laws import Law, adopt_law, find_law
+from bayes_forecast.model.predictive import Predictive
 from bayes_forecast.model.variants import Floor, ModelSource, Priors, Variant, load_model
 from bayes_forecast.notes import Finding, Note, counted
 from bayes_forecast.parallel import run_all
@@ -262,12 +263,12 @@ class Fit(Plottable):
         """The curve is smooth, and its cost cubic: draw it at some checkpoints, and only the noise at all."""
         knots, weights = _knots(runs)
         parts = list(self.predict(replace(runs, checkpoints=runs.checkpoints.iloc[knots]), count))
-        at_knots = np.concatenate([part.sample(rng)[0] for part in parts])
-        noise = np.concatenate([part.scales.own * np.sqrt(part.noise_variance) for part in parts])
+        at_knots = np.concatenate([part.sample_latent(rng) for part in parts])
+        noise = np.concatenate([part.noise for part in parts])
         curve, measured = at_knots @ weights, noise @ weights
         measured *= rng.standard_normal(measured.shape, dtype=np.float32)
         measured += curve
-        curve, measured = (above_floor(self.main.model, each) for each in (curve, measured))
+        curve, measured = (self.main.model.link.log_loss(each) for each in (curve, measured))
         return np.exp(curve, out=curve), np.exp(measured, out=measured)
 
 

@@ -28,7 +28,6 @@ from bayes_forecast.intervals import (
     quantiles,
     records,
 )
-from bayes_forecast.model.error_models import above_floor
 from bayes_forecast.model.features import cooled_points, points_of
 from bayes_forecast.notes import Finding, Note
 from bayes_forecast.planning import HeroSource as HeroSource
@@ -351,8 +350,8 @@ def cooldown_columns(fit: Fit, runs: RunSet) -> dict[str, np.ndarray]:
                 for start in range(0, len(points), COOLED_CHUNK)
             )
             parts.append(
-                above_floor(
-                    member.model, np.hstack([view.mean + z * view.spread for view in views])
+                member.model.link.log_loss(
+                    np.hstack([view.mean + z * view.spread for view in views])
                 )
             )
     return dict(

@@ -30,7 +30,7 @@ from bayes_forecast.intervals import (
     records,
     summarise,
 )
-from bayes_forecast.model.error_models import gaussian_draws
+from bayes_forecast.model.gaussian import gaussian_draws
 from bayes_forecast.model.variants import Floor, ModelSource, Priors, load_model
 from bayes_forecast.notes import Finding, Note, counted, problems
 from bayes_forecast.parallel import run_all

@@ -11,13 +11,13 @@ import xarray as xr
 
 from bayes_forecast import model as todays_model
 from bayes_forecast.errors import InputError
-from bayes_forecast.inference.laplace import screened_model
 from bayes_forecast.inference.posterior import Posterior, SamplerHealth
+from bayes_forecast.inference.screening import screened_model
 from bayes_forecast.model.fitted_law import FittedLaw
 from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.laws import find_law
 from bayes_forecast.model.training_data import select_training_data
-from bayes_forecast.model.variants import Variant, validated
+from bayes_forecast.model.variants import Variant, validated, with_todays_defaults
 from bayes_forecast.notes import Finding, Note
 from bayes_forecast.runs.calendar import Calendar
 from bayes_forecast.runs.runset import Ladder, RunSet
@@ -265,4 +265,5 @@ class Record(Sequence[Posterior]):
 
     def _todays_variant(self, stored: StoredComponent) -> Variant:
         find_law(stored.variant["law"])
-        return validated(stored.variant, "The saved fit's model", saved=True)
+        saved = validated(stored.variant, "The saved fit's model", saved=True)
+        return with_todays_defaults(saved)

@@ -9,9 +9,9 @@ from arviz_stats.ecdf_utils import ecdf_pit
 import bayes_forecast as bf
 from bayes_forecast.forecasting import resolve_hero
 from bayes_forecast.inference.sampling import sample_posterior
-from bayes_forecast.model.error_models import Predictive
 from bayes_forecast.model.features import points_of
 from bayes_forecast.model.ladder_model import LadderModel
+from bayes_forecast.model.predictive import Predictive
 from bayes_forecast.model.training_data import select_training_data
 from tests.ladders import MARIN
 

@@ -13,7 +13,6 @@ import pandas as pd
 
 import bayes_forecast as bf
 from bayes_forecast.cli.main import build_parser
-from bayes_forecast.model.error_models import VERSIONS
 from bayes_forecast.model.features import CONSTANTS, FEATURES
 from bayes_forecast.model.priors import Correlation, Prior
 from bayes_forecast.readers.ladder_file import HeroEntry, LadderFile, RunEntry, Stage
@@ -86,9 +85,6 @@ def flags():
 def stored_files():
     for table in (bf.Variant, Prior, Correlation, LadderFile, RunEntry, HeroEntry, Stage):
         yield from (f"toml {table.__name__.lower()}.{key}" for key in table.model_fields)
-    yield from (
-        f"toml errors.{key}" for errors in VERSIONS.values() for key in errors.Settings.model_fields
-    )
     for name in bf.list_models():
         variant = bf.load_model(name)
         yield from (f"variant {name} ({variant.law}) {prior}" for prior in variant.priors)

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from bayes_forecast.fitting import Fit
-from bayes_forecast.model.training_data import LARGEST_RUNS, runs_without_schedule
+from bayes_forecast.model.thinning import LARGEST_RUNS
+from bayes_forecast.model.training_data import runs_without_schedule
 from bayes_forecast.model.variants import USER_REASON
 from bayes_forecast.notes import Note, listed
 from bayes_forecast.readers.benchmarks import recognise

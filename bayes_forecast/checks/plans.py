@@ -59,17 +59,10 @@ def plan_notes(member: Posterior, ladder: RunSet, hero: RunSet) -> tuple[list[No
 
 
 def _repeats(member: Posterior, end: Points) -> Iterator[Note]:
-    epochs, most = (
-        1 + points.feature("repeats.seen").max() for points in (end, member.model.data.points)
-    )
+    epochs, most = (1 + points.repeats_seen.max() for points in (end, member.model.data.points))
     if epochs == 1:
         return
-    fresh = replace(
-        end,
-        extra={
-            name: values for name, values in end.extra.items() if not name.startswith("repeats.")
-        },
-    )
+    fresh = end.with_fresh_data()
     what = f"Against fresh data, {epochs:.3g} epochs change the final loss by {_effect(member, end, fresh)}."
     if most == 1:
         text = f"{what} No rung repeats data, so a prior answers for that; a few rungs with repeats would narrow it."
@@ -102,8 +95,8 @@ def _sparsity(member: Posterior, ladder: RunSet, plan: PlanView, end: Points) ->
             )
         else:
             yield Note(f"{what} What experts give is learnt from the rungs.", "sparsity_learnt")
-    elif "sparsity.own" in end.extra and outside > NEGLIGIBLE:
-        like_rungs = replace(end, extra={**end.extra, "sparsity.own": end.extra["sparsity.usual"]})
+    elif (end.sparsity_own != end.sparsity_usual).any() and outside > NEGLIGIBLE:
+        like_rungs = replace(end, sparsity_own=end.sparsity_usual)
         effect = _effect(member, end, like_rungs)
         text = f"{what} The ladder cannot show what that changes, so a prior from other ladders "
         text += f"adds {effect} to the final loss."

@@ -5,7 +5,7 @@ import pandas as pd
 
 from bayes_forecast.errors import option
 from bayes_forecast.inference.posterior import Posterior
-from bayes_forecast.model.error_models.base import Basis
+from bayes_forecast.model.gaussian import Basis
 from bayes_forecast.model.priors import Draws
 from bayes_forecast.notes import Finding, listed
 

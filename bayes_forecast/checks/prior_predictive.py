@@ -10,9 +10,9 @@ import xarray as xr
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.fitting import DEFAULT_SEED, LadderSource, as_ladder, check_sampling
 from bayes_forecast.intervals import final_sentence, records, summarise
-from bayes_forecast.model.error_models import Predictive
 from bayes_forecast.model.features import Points, points_of
 from bayes_forecast.model.ladder_model import LadderModel
+from bayes_forecast.model.predictive import Predictive
 from bayes_forecast.model.training_data import require_suitable, select_training_data
 from bayes_forecast.model.variants import Floor, ModelSource, Priors, Variant, load_model
 from bayes_forecast.notes import Finding, Note

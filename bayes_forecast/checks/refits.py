@@ -10,15 +10,9 @@ import numpy as np
 import pandas as pd
 
 from bayes_forecast.errors import option
-from bayes_forecast.inference.laplace import (
-    Laplace,
-    fit_laplace,
-    linearised_forecast,
-    mixture_quantile,
-)
+from bayes_forecast.inference.laplace import Laplace, fit_laplace, laplace_forecast
 from bayes_forecast.inference.posterior import Posterior
 from bayes_forecast.intervals import interval_levels, loss_text
-from bayes_forecast.model.error_models import Predictive, above_floor
 from bayes_forecast.model.features import Points, points_of
 from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.priors import ndtr
@@ -71,24 +65,12 @@ class Refit:
 
     def predict(self, points: Points, loss: np.ndarray | None = None) -> pd.DataFrame:
         """The median and intervals by point; and for a measured `loss`, its normal score as `sigmas`."""
-        model, mode, factor = (
-            self.model,
-            self.laplace.mode,
-            np.linalg.cholesky(self.laplace.covariance),
-        )
-        mean, variance = linearised_forecast(model, self.laplace, points)
-        z = mode + np.random.default_rng(0).standard_normal((DRAWS, len(mode))) @ factor.T
-        spread = np.sqrt(
-            variance + sum(Predictive(model, model.prior.values(z), points).variances().values())
-        )
-        ends = {
-            name: mean + mixture_quantile(spread, level)
-            for name, level in interval_levels().items()
-        }
-        table = {name: np.exp(above_floor(model, values)) for name, values in ends.items()}
+        forecast = laplace_forecast(self.model, self.laplace, points)
+        levels = interval_levels().items()
+        table = {name: np.exp(forecast.quantile(level)) for name, level in levels}
         if loss is not None:
-            miss = np.log(loss) - mean
-            tail = ndtr(-np.abs(miss) / spread).mean(axis=0)
+            miss = self.model.link.latent(np.log(loss)) - forecast.mean
+            tail = ndtr(-np.abs(miss) / forecast.spreads).mean(axis=0)
             table["sigmas"] = -np.sign(miss) * np.vectorize(NormalDist().inv_cdf, otypes=[float])(
                 np.maximum(tail, 1e-300)
             )

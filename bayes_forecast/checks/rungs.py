@@ -51,7 +51,7 @@ class Rungs:
     def _failed(self) -> pd.Series:
         """Whether a rung ends so far above smaller ones that the fit gives it little weight, and so no `sigmas`."""
         model, last = self.member.model, np.r_[np.diff(self._owner) != 0, True]
-        setbacks = model.errors.setbacks(model.data.points, model.data.excess)
+        setbacks = model.errors.outlier_excess
         return pd.Series(setbacks[last] > 0, self.ladder.plans.index[self._owner[last]])
 
     @cached_property

@@ -14,7 +14,6 @@ from bayes_forecast.errors import option
 from bayes_forecast.fitting import Fit
 from bayes_forecast.inference.datatree import log_prior
 from bayes_forecast.intervals import interval_levels, loss_text
-from bayes_forecast.model.error_models import above_floor
 from bayes_forecast.notes import Finding
 from bayes_forecast.planning import run_ends, with_run_ends
 from bayes_forecast.runs.runset import RunSet
@@ -117,7 +116,7 @@ class Ending:
             ]
         )
         return dict(
-            zip(levels, np.exp(above_floor(self.fit.main.model, found)).tolist(), strict=True)
+            zip(levels, np.exp(self.fit.main.model.link.log_loss(found)).tolist(), strict=True)
         )
 
 

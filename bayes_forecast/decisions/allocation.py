@@ -15,9 +15,9 @@ from bayes_forecast.fitting import Fit, require_fit
 from bayes_forecast.forecasting import HeroSource
 from bayes_forecast.inference.posterior import Posterior
 from bayes_forecast.intervals import records, summarise
-from bayes_forecast.model.error_models import Predictive
 from bayes_forecast.model.features import Points
 from bayes_forecast.model.ladder_model import LadderModel
+from bayes_forecast.model.predictive import Predictive
 from bayes_forecast.model.priors import Draws
 from bayes_forecast.model.terms import terms_in
 from bayes_forecast.notes import Note, listed
@@ -258,9 +258,7 @@ def _members_that_split(fit: Fit, family: ScaledRun, budget: Budget) -> tuple[Fi
         sizes, lengths = Budget(budget.flops, 0).split(TILTS[::40])
         # Without the plan, since repeats or a mix would tell the splits apart for any law.
         points = family.ends(member.model.data.scaling, sizes, lengths)
-        bare = replace(
-            points, extra={name: values for name, values in points.extra.items() if "." not in name}
-        )
+        bare = points.without_terms()
         return bool(np.ptp(member.model.log_law(member.draws(1), bare)) > 1e-9)
 
     able = {member: weight for member, weight in fit.weighted if splits(member)}
@@ -287,10 +285,7 @@ def _sweep(
     """By draw: log loss along the budget, an evaluation's noise, the law's best on less compute, its exponent."""
     points, count = part.points, len(part.points)
     if "repeats" in terms_in(points):
-        fresh = replace(
-            points,
-            extra={key: at for key, at in points.extra.items() if not key.startswith("repeats.")},
-        )
+        fresh = points.with_fresh_data()
         part = replace(part, points=Points.join([points, fresh]))
     curves, measured = part.sample(rng)
     # Repeated data is never better than fresh. The error of that term can say so, and the search would pick on it.

@@ -11,11 +11,12 @@ from bayes_forecast.decisions.scaled_run import ScaledRun
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.fitting import Fit, require_fit
 from bayes_forecast.forecasting import HeroSource, forecast
-from bayes_forecast.inference.laplace import fit_laplace, linearised_forecast
+from bayes_forecast.inference.laplace import fit_laplace, laplace_forecast
 from bayes_forecast.intervals import records, summarise
-from bayes_forecast.model.error_models import Predictive, gaussian_draws
 from bayes_forecast.model.features import Points
+from bayes_forecast.model.gaussian import gaussian_draws
 from bayes_forecast.model.ladder_model import LadderModel
+from bayes_forecast.model.predictive import Predictive
 from bayes_forecast.model.training_data import TrainingData, select_training_data
 from bayes_forecast.notes import Note, counted, listed
 from bayes_forecast.progress import progress
@@ -328,7 +329,9 @@ def rung_outcomes(part: Predictive, rng: np.random.Generator) -> np.ndarray:
     residuals = np.linalg.solve((new / variances[:, None]) @ new.T, (pull @ new.T)[..., None])[
         ..., 0
     ]
-    surprise = part.scales.unseen * gaussian_draws(part.unseen_covariance, len(variances), rng)
+    surprise = part.scales.surprise * gaussian_draws(
+        part.covariances.get("surprise", np.zeros((len(part.points),) * 2)), len(variances), rng
+    )
     return model.log_law(draws, part.points) + residuals + surprise
 
 
@@ -337,14 +340,8 @@ def approximate_forecast(model: LadderModel, point: Points) -> tuple[float, np.n
 
     The posterior is taken as Gaussian around its mode, and the forecast as linear there.
     """
-    laplace, prior = fit_laplace(model), model.prior
-    mean, variance = linearised_forecast(model, laplace, point)
-    draws = prior.values(np.tile(laplace.mode, (len(SURPRISE_QUANTILES), 1)))
-    row = list(prior.kinds).index(model.errors.names.unseen)
-    draws[model.errors.names.unseen] = np.exp(
-        prior.centre[row] + np.linalg.norm(prior.factor[row]) * SURPRISE_QUANTILES
-    )
-    return mean[0], np.sqrt(np.ravel(Predictive(model, draws, point).spread ** 2 + variance))
+    forecast = laplace_forecast(model, fit_laplace(model), point)
+    return forecast.mean[0], forecast.spreads[:, 0]
 
 
 def mixture_width(forecasts: list[tuple[float, np.ndarray]], weights: tuple[float, ...]) -> float:

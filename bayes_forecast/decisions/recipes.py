@@ -13,7 +13,8 @@ from scipy.special import expit, logit
 
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.fitting import Fit, LadderSource, as_ladder
-from bayes_forecast.inference.laplace import NUDGE, fit_laplace, screened_model
+from bayes_forecast.inference.laplace import NUDGE, fit_laplace
+from bayes_forecast.inference.screening import screened_model
 from bayes_forecast.model.joint import JointModel, Likeness
 from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.priors import Z_90

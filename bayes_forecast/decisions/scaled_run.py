@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from bayes_forecast.fitting import Fit
-from bayes_forecast.model.error_models import Predictive
 from bayes_forecast.model.features import Points, Scaling, run_points
+from bayes_forecast.model.predictive import Predictive
 from bayes_forecast.runs.columns import Plan
 from bayes_forecast.runs.phases import Phase, mix_changes, phases_text, stated_phases, stretched
 from bayes_forecast.runs.runset import RunSet
@@ -83,9 +83,9 @@ class ScaledRun:
         scale["total_params"] = scale["params"] * self.plan["total_params"] / self.plan["params"]
         return replace(
             points,
-            extra={
-                **points.extra,
-                **{key: scale[key].to_numpy() for key in scale if key in points.extra},
+            columns={
+                **points.columns,
+                **{key: scale[key].to_numpy() for key in scale if key in points.columns},
             },
         )
 

@@ -33,9 +33,9 @@ from bayes_forecast.fitting import DEFAULT_SEED, Fit, check_sampling, laplace_fi
 from bayes_forecast.forecasting import HeroSource
 from bayes_forecast.inference.posterior import Posterior
 from bayes_forecast.intervals import loss_text, records, summarise
-from bayes_forecast.model.error_models import Predictive
 from bayes_forecast.model.features import Points
 from bayes_forecast.model.joint import Likeness
+from bayes_forecast.model.predictive import Predictive
 from bayes_forecast.model.variants import Floor, ModelSource, Priors, load_model
 from bayes_forecast.notes import Finding, Note, listed
 from bayes_forecast.results import merged_notes, warns
@@ -52,14 +52,6 @@ LOG_TIMES = (
 )  # finest around no speedup
 SCALES_PLOTTED = 9
 CLEARLY = 0.9  # a recipe ties with a better one unless it is behind with this probability
-
-
-class Trend(Predictive):
-    """A recipe is judged by its typical run, not by one run's luck."""
-
-    @cached_property
-    def run_covariance(self) -> np.ndarray:
-        return np.zeros((len(self.points), len(self.points)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -276,7 +268,7 @@ def final_losses(fit: Fit, families: Mapping[str, ScaledRun]) -> tuple[np.ndarra
     view, rng = _view(fit, families, np.ones(1), 2 * DRAWS), np.random.default_rng(fit.seed)
     with single_threaded():
         trends, sources = (
-            Trend(view.model, view.draws, view.points).sample(rng)[0],
+            view.trend().sample(rng)[0],
             view.variances(),
         )
     # The same luck for every recipe, so that chance does not shuffle their medians.
@@ -347,9 +339,7 @@ def _compare(
     times = np.exp(LOG_TIMES)
     view = _view(fit, families, times, DRAWS)
     with single_threaded():
-        trends = Trend(view.model, view.draws, view.points).sample(np.random.default_rng(fit.seed))[
-            0
-        ]
+        trends = view.trend().sample(np.random.default_rng(fit.seed))[0]
     curves = dict(zip(families, np.split(trends, len(families), axis=1), strict=True))
     found = {}
     for baseline, recipe in pairs:

@@ -23,7 +23,6 @@ from bayes_forecast.fitting import (
 )
 from bayes_forecast.forecasting import HeroSource, forecast, has_hero, hero_or_stand_in, plan_text
 from bayes_forecast.intervals import final_sentence, records, summarise
-from bayes_forecast.model.error_models import above_floor
 from bayes_forecast.model.features import points_of
 from bayes_forecast.model.training_data import reduce_ladder, require_suitable
 from bayes_forecast.model.variants import (
@@ -375,7 +374,7 @@ def _score_rungs(fit: Fit, ladder: Ladder, rows: np.ndarray) -> pd.DataFrame:
     predictive = fit.main.predict(points, DRAWS)
     # The same noise for every variant, so that chance does not enter their differences.
     noise = np.random.default_rng(fit.seed).standard_normal(predictive.mean.shape)
-    loss = np.exp(above_floor(fit.main.model, predictive.mean + predictive.spread * noise))
+    loss = np.exp(fit.main.model.link.log_loss(predictive.mean + predictive.spread * noise))
     log_density = norm.logpdf(np.log(outcome), predictive.mean, predictive.spread)
     bands = summarise(loss)
     return score_checkpoints(bands, outcome).assign(

@@ -13,17 +13,12 @@ from scipy import optimize, stats
 from bayes_forecast.errors import InputError
 from bayes_forecast.evaluation.cases import Case
 from bayes_forecast.evaluation.scores import EARLIEST_SCORED
-from bayes_forecast.inference.laplace import (
-    fit_laplace,
-    linearised_forecast,
-    mixture_quantile,
-    screened_model,
-)
-from bayes_forecast.model.error_models import Predictive
+from bayes_forecast.inference.laplace import fit_laplace, laplace_forecast
+from bayes_forecast.inference.screening import screened_model
 from bayes_forecast.model.features import Points, points_of
 from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.priors import bound, unbound
-from bayes_forecast.model.variants import Variant, error_model_of, kinds_of, validated
+from bayes_forecast.model.variants import Variant, kinds_of, validated
 
 # The hyperpriors' standard deviations. A centre moves on the logit or log scale; the others are log factors.
 CENTRES = {"floor_share": 0.2, "exponents": 0.1, "coupling": 0.2, "unseen": 0.4}
@@ -53,7 +48,7 @@ def constants_of(variant: Variant) -> list[Constant]:
     groups = {
         "exponents": [name for name, kind in kinds.items() if kind == "exponent"],
         "floor_share": ["floor_share"] * (variant.floor is None),
-        "unseen": [error_model_of(variant).names.unseen],
+        "unseen": ["surprise"],
     }
     constants = [
         Constant(
@@ -157,13 +152,9 @@ def learner(emulators: Sequence[Emulator]) -> Callable[[str | None], np.ndarray]
 
 def quick_forecast(model: LadderModel, points: Points) -> np.ndarray:
     """From the linearised Laplace fit, with the spread at which `MISSES` has the forecast's 90% interval."""
-    laplace, size = fit_laplace(model), len(model.prior.centre)
-    mean, variance = linearised_forecast(model, laplace, points)
-    # The same evenly spread draws every time, so that differences between settings are not noise.
-    normal = stats.qmc.MultivariateNormalQMC(np.zeros(size), rng=0).random(SCALE_DRAWS)
-    draws = model.prior.values(laplace.mode + normal @ np.linalg.cholesky(laplace.covariance).T)
-    spreads = np.sqrt(Predictive(model, draws, points).spread ** 2 + variance)
-    return np.array([mean, np.log(mixture_quantile(spreads, 0.95) / MISSES.ppf(0.95))])
+    forecast = laplace_forecast(model, fit_laplace(model), points)
+    spread = (forecast.quantile(0.95) - forecast.median) / MISSES.ppf(0.95)
+    return np.array([forecast.median, np.log(spread)])
 
 
 def _scored_rows(case: Case) -> tuple[np.ndarray, np.ndarray]:

@@ -7,18 +7,25 @@ import numpy as np
 import xarray as xr
 
 from bayes_forecast.errors import InputError
-from bayes_forecast.model.error_models import Predictive
 from bayes_forecast.model.features import Points, points_of
 from bayes_forecast.model.ladder_model import LadderModel
+from bayes_forecast.model.predictive import Predictive
 from bayes_forecast.model.priors import BOUNDS, Draws
 from bayes_forecast.runs.runset import RunSet
+from bayes_forecast.sentences import sampling as sentences
 
-MOST_R_HAT, FEWEST_ESS, MOST_DIVERGENT = 1.01, 400, 0.005
+# The thresholds of Vehtari et al. (2021), for four chains.
+MOST_R_HAT = 1.01
+FEWEST_ESS = 400
+# Judgement: the share of draws that may diverge.
+MOST_DIVERGENT = 0.005
+
 SAMPLE_STATS = ("diverging", "energy", "depth", "n_steps", "step_size", "logp")
-PYMC_NAMES = {"depth": "tree_depth", "logp": "lp"}
+PYMC_NAMES = {"depth": "tree_depth", "logp": "lp"}  # where they differ from nutpie's
 
 
 def by_chain_and_draw(values: Mapping[str, np.ndarray]) -> xr.Dataset:
+    """Arrays of `(chains, draws)` as a Dataset."""
     chains, draws = next(iter(values.values())).shape
     variables = {name: (("chain", "draw"), array) for name, array in values.items()}
     return xr.Dataset(variables, coords={"chain": np.arange(chains), "draw": np.arange(draws)})
@@ -26,7 +33,7 @@ def by_chain_and_draw(values: Mapping[str, np.ndarray]) -> xr.Dataset:
 
 @dataclass(frozen=True)
 class SamplerHealth:
-    """The worst value over the parameters."""
+    """The worst value of each diagnostic over the parameters."""
 
     r_hat: float
     ess_bulk: float
@@ -36,44 +43,45 @@ class SamplerHealth:
 
     @property
     def problems(self) -> list[str]:
-        """Why the draws cannot be trusted; empty if they can."""
+        """Why the draws cannot be trusted; empty if they can. A NaN counts as a failure."""
         found = []
         if not self.r_hat <= MOST_R_HAT:
-            found.append(f"the chains disagree (R-hat {self.r_hat:.3f}, over {MOST_R_HAT})")
+            found.append(sentences.chains_disagree(self.r_hat, MOST_R_HAT))
         if not self.ess_bulk >= FEWEST_ESS:
-            found.append(f"the effective sample size is {self.ess_bulk:.0f}, under {FEWEST_ESS}")
+            found.append(sentences.too_few_effective(self.ess_bulk, FEWEST_ESS))
         if self.divergences >= MOST_DIVERGENT * self.draws:
-            found.append(f"{self.divergences} of {self.draws} draws diverged")
+            found.append(sentences.diverged(self.divergences, self.draws))
         return found
 
 
 def sampler_health(
     samples: Mapping[str, np.ndarray], stats: Mapping[str, np.ndarray]
 ) -> SamplerHealth:
+    """ArviZ's diagnostics of `(chains, draws)` arrays."""
+    # A saved fit is loaded without it.
     from arviz_stats.base import array_stats
 
     stacked = np.array(list(samples.values()))
+    parameters, chains, draws = stacked.shape
+    compared = stacked
+    if chains == 1:  # a single chain is judged by its two halves
+        compared = stacked[..., : draws - draws % 2].reshape(parameters, 2, -1)
     with np.errstate(all="ignore"):
         return SamplerHealth(
-            # A single chain is judged by its two halves.
-            r_hat=float(
-                np.max(array_stats.rhat(stacked if stacked.shape[1] > 1 else _halves(stacked)))
-            ),
+            r_hat=float(np.max(array_stats.rhat(compared))),
             ess_bulk=float(np.min(array_stats.ess(stacked, method="bulk"))),
             ess_tail=float(np.min(array_stats.ess(stacked, method="tail", prob=(0.05, 0.95)))),
             divergences=int(np.sum(stats.get("diverging", 0))),
-            draws=stacked[0].size,
+            draws=chains * draws,
         )
-
-
-def _halves(stacked: np.ndarray) -> np.ndarray:
-    return stacked[..., : stacked.shape[-1] // 2 * 2].reshape(len(stacked), 2, -1)
 
 
 @dataclass(frozen=True, eq=False)
 class Posterior:
+    """A model with its draws. The `samples` and `sample_stats` are `(chains, draws)`."""
+
     model: LadderModel
-    samples: Mapping[str, np.ndarray]  # by chain and draw
+    samples: Mapping[str, np.ndarray]
     sample_stats: Mapping[str, np.ndarray]
     health: SamplerHealth
     handed_in: bool = False  # sampled by the user, perhaps under other priors than the variant's
@@ -105,6 +113,7 @@ class Posterior:
         return points_of(self.model.data.scaling, runs)
 
     def predict(self, points: Points, count: int | None = None) -> Predictive:
+        """The predictive distribution at these points, for `count` of the draws."""
         return Predictive(self.model, self.draws(count), points)
 
 
@@ -115,51 +124,59 @@ def handed_in(model: LadderModel, trace: xr.DataTree) -> Posterior:
         raise InputError(
             "The draws have no posterior group. Give what pm.sample returned.", "not_a_trace"
         )
-    seen = groups.get("observed_data", {}).get("log_loss")
-    if seen is not None and (
-        seen.shape != model.data.log_loss.shape or not np.allclose(seen, model.data.log_loss)
-    ):
+    observed = groups.get("observed_data", {}).get("log_loss")
+    if observed is not None and not _same_values(observed.values, model.data.log_loss):
         raise InputError(
-            "The draws were fitted to other losses. Give the ladder and the keywords that build_model had.",
+            "The draws were fitted to other losses. Give the ladder and the keywords that "
+            "build_model had.",
             "other_data",
         )
-    posterior, samples = groups["posterior"].transpose("chain", "draw", ...), {}
-    shape, pinned = (
-        (posterior.sizes["chain"], posterior.sizes["draw"]),
-        model.prior.draw(1, np.random.default_rng(0)),
-    )
+    samples = _parameters_in(groups, model)
+    stray = out_of_bounds(model, samples)
+    if stray:
+        raise InputError(
+            f"Some draws of {stray} are outside its range. Truncate its prior.",
+            "draws_out_of_bounds",
+        )
+
+    given_stats = groups.get("sample_stats", {})
+    stats = {}
+    for name in SAMPLE_STATS:
+        given = given_stats.get(PYMC_NAMES.get(name), given_stats.get(name))
+        if given is not None:
+            stats[name] = given.values
+    moving = {name: values for name, values in samples.items() if np.ptp(values)}
+    health = sampler_health(moving or samples, stats)
+    return Posterior(model, samples, stats, health, handed_in=True)
+
+
+def out_of_bounds(model: LadderModel, samples: Mapping[str, np.ndarray]) -> str | None:
+    """The first parameter with a draw outside its support."""
+    for name, support in model.prior.kinds.items():
+        low, high = BOUNDS[support]
+        if not ((samples[name] > low) & (samples[name] < high)).all():
+            return name
+    return None
+
+
+def _same_values(first: np.ndarray, second: np.ndarray) -> bool:
+    return first.shape == second.shape and np.allclose(first, second)
+
+
+def _parameters_in(groups: Mapping[str, xr.Dataset], model: LadderModel) -> dict[str, np.ndarray]:
+    """Every parameter as `(chains, draws)`: sampled, set as data, or pinned by the variant."""
+    posterior = groups["posterior"].transpose("chain", "draw", ...)
+    constants: Mapping = groups.get("constant_data", {})
+    shape = (posterior.sizes["chain"], posterior.sizes["draw"])
+    pinned = model.prior.values(np.zeros(len(model.prior.centre)))
+    samples = {}
     for name in model.prior.kinds:
-        given = posterior.get(name, groups.get("constant_data", {}).get(name))
+        given = posterior.get(name, constants.get(name))
         if given is None and name in model.prior.free:
             raise InputError(
                 f"The draws lack {name}, which the model {model.variant.name!r} needs.",
                 "missing_draws",
             )
-        samples[name] = np.broadcast_to(
-            pinned[name] if given is None else given.values, shape
-        ).astype(float)
-    if stray := out_of_bounds(model, samples):
-        raise InputError(
-            f"Some draws of {stray} are outside its range. Truncate its prior.",
-            "draws_out_of_bounds",
-        )
-    given_stats = groups.get("sample_stats", {})
-    names = {
-        own: name
-        for own in SAMPLE_STATS
-        for name in (own, PYMC_NAMES.get(own))
-        if name in given_stats
-    }
-    stats = {own: given_stats[name].values for own, name in names.items()}
-    moving = {name: values for name, values in samples.items() if np.ptp(values)}
-    return Posterior(
-        model, samples, stats, sampler_health(moving or samples, stats), handed_in=True
-    )
-
-
-def out_of_bounds(model: LadderModel, samples: Mapping[str, np.ndarray]) -> str | None:
-    """The first parameter with a draw that its kind does not allow."""
-    for name, kind in model.prior.kinds.items():
-        if not ((samples[name] > BOUNDS[kind][0]) & (samples[name] < BOUNDS[kind][1])).all():
-            return name
-    return None
+        values = pinned[name] if given is None else given.values
+        samples[name] = np.broadcast_to(values, shape).astype(float)
+    return samples

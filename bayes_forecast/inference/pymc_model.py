@@ -1,6 +1,4 @@
-"""The model as PyMC users read it. It is the reference that the accelerator in `_fast` has to agree with."""
-
-from types import SimpleNamespace
+"""The model as PyMC users read it. The accelerator in `_fast` has to agree with it."""
 
 import numpy as np
 import pymc as pm
@@ -8,10 +6,15 @@ import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
 from bayes_forecast.model.distributions import named_distribution
-from bayes_forecast.model.error_models import ErrorModel
-from bayes_forecast.model.error_models.base import rotated_variances
+from bayes_forecast.model.error_model import ErrorModel
+from bayes_forecast.model.features import Points
+from bayes_forecast.model.gaussian import rotated_variances
 from bayes_forecast.model.ladder_model import LadderModel
-from bayes_forecast.model.priors import BOUNDS, JointPrior, Prior, bound
+from bayes_forecast.model.predictive import Predictive
+from bayes_forecast.model.priors import BOUNDS, JointPrior, Prior, Support, bound, unbound
+from bayes_forecast.model.variants import for_terms, joint_prior
+
+type Variables = dict[str, TensorVariable]
 
 NORMAL_ON_ITS_SCALE = {
     "share": pm.LogitNormal,
@@ -19,93 +22,96 @@ NORMAL_ON_ITS_SCALE = {
     "exponent": pm.LogNormal,
     "real": pm.Normal,
 }
+NEGLIGIBLE = 1e-9
 
 
-def pymc_model(model: LadderModel) -> pm.Model:
-    data, errors = model.data, model.errors
-    rows = [
-        f"{run} at {100 * share:.4g}%"
-        for run, share in zip(data.points.run, data.points.progress, strict=True)
-    ]
-    with pm.Model(
-        coords={"row": rows if len(set(rows)) == len(rows) else range(len(rows))}
-    ) as built:
-        parameters = declare_priors(model.prior)
+def pymc_model(model: LadderModel, hero_points: Points | None = None) -> pm.Model:
+    """The ladder's model, with `hero_loss` over `checkpoint` if there are `hero_points`.
+
+    The features are constants and not `pm.Data`: the covariances were computed from them, so
+    `pm.set_data` would move the law and leave its errors behind.
+    """
+    points = model.data.points
+    prior = model.prior
+    if hero_points is not None and model.unlearnt_terms(hero_points):
+        terms = (*model.variant.terms, *model.unlearnt_terms(hero_points))
+        prior = joint_prior(for_terms(model.variant, terms), model.data.scaling.lowest_loss)
+
+    with pm.Model(coords={"row": _row_labels(points)}) as built:
+        parameters = declare_priors(prior)
         if "floor_share" in parameters:
-            pm.Deterministic("floor", parameters["floor_share"] * data.scaling.lowest_loss)
-        loss = model.relative_loss(
-            parameters,
-            _Features(data.points.inputs(model.law.features, data.scaling)),
-            data.points,
-            pt,
-        )
-        law = pm.Deterministic(
-            "law", pt.log(data.scaling.typical_loss * loss) + np.zeros(len(rows)), dims="row"
-        )
-        observe(errors, law, parameters[errors.names.shared], parameters[errors.names.own])
+            pm.Deterministic("floor", parameters["floor_share"] * model.data.scaling.lowest_loss)
+        law = pm.Deterministic("law", _law(model, parameters, points), dims="row")
+        _observe(model.errors, law, parameters)
+        if hero_points is not None:
+            built.add_coord("checkpoint", range(len(hero_points)))
+            _declare_hero(model, hero_points, law, parameters)
     return built
 
 
-def declare_priors(prior: JointPrior) -> dict[str, TensorVariable]:
-    """A variable for each parameter. One that is correlated with earlier ones is declared given them."""
-    covariance, names = prior.factor @ prior.factor.T, list(prior.kinds)
-    variables: dict[str, TensorVariable] = {}
+def declare_priors(prior: JointPrior) -> Variables:
+    """A variable for each parameter. One that is correlated with earlier ones is given them."""
+    covariance = prior.factor @ prior.factor.T
+    names = list(prior.kinds)
+    variables: Variables = {}
     drawn: list[int] = []
-    for index, (name, kind) in enumerate(prior.kinds.items()):
+    for index, (name, support) in enumerate(prior.kinds.items()):
         if name in prior.distributions:
-            variables[name] = _named(name, prior.distributions[name], *BOUNDS[kind])
+            variables[name] = _users_distribution(name, prior.distributions[name], support)
             continue
         slopes = np.linalg.solve(covariance[np.ix_(drawn, drawn)], covariance[drawn, index])
-        variance, mu = (
-            covariance[index, index] - slopes @ covariance[drawn, index],
-            prior.centre[index],
-        )
+        variance = covariance[index, index] - slopes @ covariance[drawn, index]
+        mu = prior.centre[index]
         for other, slope in zip(drawn, slopes, strict=True):
-            if abs(slope) > 1e-9:
-                mu += slope * (
-                    _unbound(prior.kinds[names[other]], variables[names[other]])
-                    - prior.centre[other]
-                )
-        if variance > 1e-9 * covariance[index, index]:
-            variables[name] = NORMAL_ON_ITS_SCALE[kind](name, mu=mu, sigma=np.sqrt(variance))
+            if abs(slope) > NEGLIGIBLE:
+                value = unbound(prior.kinds[names[other]], variables[names[other]], pt)
+                mu += slope * (value - prior.centre[other])
+
+        if variance > NEGLIGIBLE * covariance[index, index]:
+            variables[name] = NORMAL_ON_ITS_SCALE[support](name, mu=mu, sigma=np.sqrt(variance))
             drawn.append(index)
-        elif isinstance(mu, TensorVariable):
-            variables[name] = pm.Deterministic(name, bound(kind, mu, pt))
-        else:
-            variables[name] = pm.Data(name, bound(kind, mu))  # pinned
+        elif isinstance(mu, TensorVariable):  # fixed by the others
+            variables[name] = pm.Deterministic(name, bound(support, mu, pt))
+        else:  # pinned
+            variables[name] = pm.Data(name, bound(support, mu))
     return variables
 
 
-def observe(
-    errors: ErrorModel, law: TensorVariable, shared: TensorVariable, own: TensorVariable
-) -> None:
-    """log_loss ~ MvNormal(law, shared² × the discrepancy's covariance + own² × the runs' own).
+def _law(model: LadderModel, parameters: Variables, points: Points) -> TensorVariable:
+    return pt.as_tensor(model.law_at(parameters, points, pt)) + np.zeros(len(points))
 
-    It is written in the basis that makes both diagonal, which spares a Cholesky factorisation at every step.
+
+def _observe(errors: ErrorModel, law: TensorVariable, parameters: Variables) -> None:
+    """Declare log_loss ~ MvNormal(law, law_scale² × discrepancy + run_scale² × the runs' own).
+
+    It is written in the basis that makes both diagonal, which spares a Cholesky factorisation at
+    every step.
     """
-    rotation, spectrum = errors.basis.rotation, pt.as_tensor(errors.basis.spectrum)
-    back, log_determinant = np.linalg.inv(rotation), np.linalg.slogdet(rotation)[1]
+    rotation = errors.basis.rotation
+    spectrum = pt.as_tensor(errors.basis.spectrum)
+    inverse = np.linalg.inv(rotation)
+    _, log_determinant = np.linalg.slogdet(rotation)
 
-    def rotated(shared: TensorVariable, own: TensorVariable, size: object = None) -> TensorVariable:
-        return pm.Normal.dist(
-            0, pt.sqrt(rotated_variances(shared[..., None], own[..., None], spectrum)), size=size
-        )
+    def rotated(shared: TensorVariable, own: TensorVariable) -> TensorVariable:
+        variances = rotated_variances(shared[..., None], own[..., None], spectrum)
+        return pm.Normal.dist(0, pt.sqrt(variances))
 
     def draw(
         law: TensorVariable, shared: TensorVariable, own: TensorVariable, size: object
     ) -> TensorVariable:
-        return law + rotated(shared, own) @ back
+        return law + rotated(shared, own) @ inverse
 
     def logp(
         value: TensorVariable, law: TensorVariable, shared: TensorVariable, own: TensorVariable
     ) -> TensorVariable:
-        return (
-            pm.logp(rotated(shared, own), (value - law) @ rotation).sum(axis=-1) + log_determinant
-        )
+        by_row = pm.logp(rotated(shared, own), (value - law) @ rotation)
+        return by_row.sum(axis=-1) + log_determinant
 
     pm.CustomDist(
         "log_loss",
-        *(law, shared, own),
+        law,
+        parameters[errors.names.shared],
+        parameters[errors.names.own],
         dist=draw,
         logp=logp,
         signature="(n),(),()->(n)",
@@ -115,28 +121,52 @@ def observe(
     )
 
 
-class _Features(SimpleNamespace):
-    """A law's `x`. Each feature becomes a `pm.Data` when it is first read, so that the graph shows only those."""
+def _declare_hero(
+    model: LadderModel, points: Points, law: TensorVariable, parameters: Variables
+) -> None:
+    """Declare `hero_loss`: the Gaussian process of `model.predictive`, given the ladder's losses.
 
-    def __init__(self, values: SimpleNamespace) -> None:
-        self._values = values
+    It is a function of standard normal variables, so that NUTS can sample it too.
+    """
+    errors = model.errors
+    shared = parameters[errors.names.shared]
+    own = parameters[errors.names.own]
+    gain = shared**2 / rotated_variances(shared, own, pt.as_tensor(errors.basis.spectrum))
+    cross = errors.shared(points, model.data.points) @ errors.basis.rotation
+    rotated = (model.data.log_loss - law) @ errors.basis.rotation
+    mean = model.levelled(_law(model, parameters, points), pt) + pt.dot(cross, gain * rotated)
+    covariance = shared**2 * (errors.shared(points, points) - pt.dot(cross * gain, cross.T))
 
-    def __getattr__(self, name: str) -> TensorVariable | float:
-        value = getattr(self._values, name)
-        setattr(self, name, pm.Data(name, value, dims="row") if np.ndim(value) else value)
-        return getattr(self, name)
+    scales: dict[str, TensorVariable | float] = dict(parameters)
+    for name, spread in errors.hero_priors.items():
+        scales[name] = pm.LogNormal(name, mu=0, sigma=spread) if spread else 1.0
+    kernels = Predictive(model, {}, points)
+    for name, unscaled in kernels.covariances.items():
+        covariance += scales[name] ** 2 * unscaled
+    for name, unscaled in kernels.noise_variances.items():
+        covariance += scales[name] ** 2 * np.diag(unscaled)
+
+    standard = pm.Normal("hero_error", dims="checkpoint")
+    latent = mean + pt.linalg.cholesky(covariance) @ standard
+    pm.Deterministic("hero_loss", pt.exp(model.link.log_loss(latent, pt)), dims="checkpoint")
 
 
-def _named(name: str, prior: Prior, low: float, high: float) -> TensorVariable:
+def _row_labels(points: Points) -> list[str] | range:
+    places = zip(points.run, points.progress, strict=True)
+    labels = [f"{run} at {100 * share:.4g}%" for run, share in places]
+    return labels if len(set(labels)) == len(labels) else range(len(labels))
+
+
+def _users_distribution(name: str, prior: Prior, support: Support) -> TensorVariable:
+    """The user's distribution, truncated if it reaches outside the parameter's support."""
     distribution = named_distribution(str(prior.distribution), prior.parameters or {})
-    ends = [end for end in (low - 1e-9, high + 1e-9) if np.isfinite(end)]
-    if ends and np.isfinite(pm.logp(distribution, np.array(ends)).eval(mode="FAST_COMPILE")).any():
-        return pm.Truncated(
-            name, distribution, lower=low, upper=high if np.isfinite(high) else None
-        )
+    low, high = BOUNDS[support]
+    just_outside = np.array([low - NEGLIGIBLE, high + NEGLIGIBLE])
+    just_outside = just_outside[np.isfinite(just_outside)]
+    if len(just_outside):
+        log_density = pm.logp(distribution, just_outside).eval(mode="FAST_COMPILE")
+        if np.isfinite(log_density).any():
+            upper = high if np.isfinite(high) else None
+            return pm.Truncated(name, distribution, lower=low, upper=upper)
     arguments = {key: np.asarray(value) for key, value in (prior.parameters or {}).items()}
     return getattr(pm, str(prior.distribution))(name, **arguments)
-
-
-def _unbound(kind: str, value: TensorVariable) -> TensorVariable:
-    return pm.math.logit(value) if kind == "share" else value if kind == "real" else pt.log(value)

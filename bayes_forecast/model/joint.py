@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayes_forecast.model.error_models import ErrorModel
+from bayes_forecast.model.error_model import ErrorModel
 from bayes_forecast.model.features import Points
 from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.priors import Array, JointPrior
@@ -82,7 +82,7 @@ class JointModel(LadderModel):
     def errors(self) -> ErrorModel:
         return replace(
             LadderModel(self.variant, self.data).errors,
-            likeness=self.in_common,
+            ladder_correlation=self.in_common,
             same_ladder=self._same_ladder,
         )
 

@@ -8,17 +8,26 @@ from typing import Self
 
 import numpy as np
 
-from bayes_forecast.model.error_models import ErrorModel
+from bayes_forecast.model.error_model import ErrorModel
 from bayes_forecast.model.features import Points
 from bayes_forecast.model.laws import Law
+from bayes_forecast.model.link import Link
 from bayes_forecast.model.priors import Array, Draws, JointPrior
-from bayes_forecast.model.terms import TERMS, WithTerms, terms_in
+from bayes_forecast.model.terms import TERMS, WithTerms, parameters_of, terms_in
 from bayes_forecast.model.training_data import TrainingData
-from bayes_forecast.model.variants import Variant, error_model_of, for_terms, joint_prior, law_of
+from bayes_forecast.model.variants import Variant, for_terms, joint_prior, law_of
+
+# A power law diverges in a run's first steps, where a real loss stops at an untrained model's.
+# Judgements: the law starts to level off at 1.5 times the ladder's highest loss, and never passes
+# 3.3 times it, which for language models is near the log of the vocabulary's size.
+LEVELS_OFF = 0.4
+LEVELLING_RANGE = 0.8
 
 
 @dataclass(frozen=True, eq=False)
 class LadderModel:
+    """The joint distribution of a variant's parameters and a ladder's log losses."""
+
     variant: Variant
     data: TrainingData
 
@@ -34,70 +43,94 @@ class LadderModel:
         return joint_prior(self.variant, self.data.scaling.lowest_loss)
 
     @cached_property
+    def prior_with_all_terms(self) -> JointPrior:
+        """The prior, with the parameters of the terms that no rung calls for."""
+        return joint_prior(for_terms(self.variant, tuple(TERMS)), self.data.scaling.lowest_loss)
+
+    @cached_property
     def errors(self) -> ErrorModel:
-        return error_model_of(self.variant)(self.variant.errors, self.data)
+        return ErrorModel(self.variant.errors, self.data)
+
+    @cached_property
+    def link(self) -> Link:
+        lowest_loss = self.data.scaling.lowest_loss
+        return Link.above(self.variant.pinned_floor(lowest_loss), lowest_loss)
 
     def with_errors(self, errors: ErrorModel) -> Self:
+        """The same model with another error model."""
         other = replace(self)
         vars(other)["errors"] = errors
         return other
 
     def with_losses(self, log_loss: np.ndarray) -> Self:
         """Other outcomes at the same rows, spared the slow decomposition of their covariance."""
-        return replace(self, data=replace(self.data, log_loss=log_loss)).with_errors(self.errors)
+        data = replace(self.data, log_loss=log_loss)
+        return replace(self, data=data).with_errors(self.errors)
 
     def relative_loss(
         self, parameters: Mapping[str, Array], x: SimpleNamespace, points: Points, xp: ModuleType
     ) -> Array:
-        """The law at the points, whose features are `x`, over the typical loss; `xp` is NumPy or PyTensor."""
+        """The law at the points, whose features are `x`, over the typical loss."""
         return self.law.formula(SimpleNamespace(**parameters), x, xp)
 
+    def law_at(self, parameters: Mapping[str, Array], points: Points, xp: ModuleType) -> Array:
+        """The law's log loss, inside the terms that these points call for, in NumPy or PyTensor."""
+        unlearnt = self.unlearnt_terms(points)
+        features = list(self.law.features)
+        for term in unlearnt:
+            features += TERMS[term].features
+
+        def fitted(p: SimpleNamespace, x: SimpleNamespace, xp: ModuleType) -> Array:
+            return self.relative_loss(parameters, x, points, xp)
+
+        x = points.inputs(features, self.data.scaling)
+        loss = WithTerms(fitted, unlearnt)(SimpleNamespace(**parameters), x, xp)
+        return xp.log(loss * self.data.scaling.typical_loss)
+
     def log_law(self, draws: Draws, points: Points) -> np.ndarray:
-        """The law's log loss, by draw and point. A term that `draws` lacks is at the centre of its prior."""
-        scaling, unlearnt = self.data.scaling, self._unlearnt(points)
-        columns = {
-            name: values[:, None]
-            for name, values in self.completed(draws, points, spread=0.0).items()
-        }
-        x = points.inputs(
-            (*self.law.features, *(name for term in unlearnt for name in TERMS[term].features)),
-            scaling,
-        )
-        law = WithTerms(lambda _, x, xp: self.relative_loss(columns, x, points, xp), unlearnt)
-        loss = (
-            law(SimpleNamespace(**columns), x, np)
-            if unlearnt
-            else self.relative_loss(columns, x, points, np)
-        )
-        return np.broadcast_to(
-            np.log(loss * scaling.typical_loss), (len(next(iter(draws.values()))), len(points))
-        )
+        """The law's log loss, as `(draws, points)`. A term that `draws` lacks is at its centre."""
+        draws = self.completed(draws, points, spread=0.0)
+        columns = {name: values[:, None] for name, values in draws.items()}
+        law = np.asarray(self.law_at(columns, points, np))
+        return np.broadcast_to(law, (_count(draws), len(points)))
+
+    def hero_law(self, draws: Draws, points: Points) -> np.ndarray:
+        """The same as `log_law`, levelled off far above the ladder's losses."""
+        return self.levelled(self.log_law(draws, points), np)
+
+    def levelled[T: Array](self, log_law: T, xp: ModuleType) -> T:
+        """Return min(y, k) + w tanh(max(y - k, 0) / w), which is y itself on the whole ladder."""
+        knee = self.data.log_loss.max() + LEVELS_OFF
+        above = xp.maximum(log_law - knee, 0)
+        return xp.minimum(log_law, knee) + LEVELLING_RANGE * xp.tanh(above / LEVELLING_RANGE)
+
+    def unlearnt_terms(self, points: Points) -> tuple[str, ...]:
+        """The terms that these points call for and no rung does."""
+        return tuple(term for term in terms_in(points) if term not in self.variant.terms)
 
     def completed(self, draws: Draws, points: Points, spread: float = 1.0) -> Draws:
-        """The draws, with draws from the prior for the terms that these points call for and no rung does."""
-        unlearnt = self._unlearnt(points)
-        missing = [name for term in unlearnt for name in TERMS[term].priors if name not in draws]
+        """The draws, with draws from the prior for the parameters of unlearnt terms."""
+        missing = [name for name in parameters_of(self.unlearnt_terms(points)) if name not in draws]
         if not missing:
             return draws
-        prior = joint_prior(for_terms(self.variant, tuple(TERMS)), self.data.scaling.lowest_loss)
-        # The same numbers on every call, so that what-ifs and parts of one curve differ by their plans alone.
-        z = np.random.default_rng(0).standard_normal(
-            (len(next(iter(draws.values()))), len(prior.centre))
-        )
+        prior = self.prior_with_all_terms
+        # The same numbers on every call, so that what-ifs differ by their plans alone.
+        z = np.random.default_rng(0).standard_normal((_count(draws), len(prior.centre)))
         values = prior.values(spread * z)
         return {**draws, **{name: values[name] for name in missing}}
 
-    def _unlearnt(self, points: Points) -> tuple[str, ...]:
-        return tuple(term for term in terms_in(points) if term not in self.variant.terms)
-
     def residuals(self, draws: Draws) -> np.ndarray:
-        """The rows' distance from the law, by draw and row."""
+        """The rows' log loss less the law's, as `(draws, rows)`."""
         return self.data.log_loss - self.log_law(draws, self.data.points)
 
     def log_likelihood(self, draws: Draws) -> np.ndarray:
-        """Of the whole ladder, by draw, up to a constant."""
+        """Of the whole ladder up to a constant, as `(draws,)`."""
         return self.errors.log_likelihood(self.residuals(draws), draws)
 
     def simulate(self, draws: Draws, rng: np.random.Generator) -> np.ndarray:
-        """New log losses for the ladder's rows, with every error term drawn afresh."""
+        """New log losses with every error term drawn afresh, as `(draws, rows)`."""
         return self.log_law(draws, self.data.points) + self.errors.simulate(draws, rng)
+
+
+def _count(draws: Draws) -> int:
+    return len(next(iter(draws.values())))

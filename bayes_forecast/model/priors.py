@@ -1,6 +1,8 @@
-"""Priors: as a variant declares them, and as one multivariate normal, which the sampler and the checks work in."""
+"""Priors: as a variant declares them, and as a function of standard normal coordinates.
 
-import math
+The sampler, the Laplace fit and the checks all work in those coordinates.
+"""
+
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -14,26 +16,28 @@ if TYPE_CHECKING:
     from pytensor.tensor import TensorVariable
 
 type Array = np.ndarray | TensorVariable | float  # one formula serves NumPy and PyTensor
-Kind = Literal["share", "positive", "exponent", "real"]
-Draws = Mapping[str, np.ndarray]  # each parameter's values, one a draw
-Z_90 = 1.6448536269514722
+Support = Literal["share", "positive", "exponent", "real"]
+Draws = Mapping[str, np.ndarray]  # each parameter's values, as `(draws,)`
+
+Z_90 = 1.6448536269514722  # derived: the normal score of 95%
 BOUNDS = {
     "share": (0.0, 1.0),
     "positive": (0.0, np.inf),
     "exponent": (0.0, np.inf),
     "real": (-np.inf, np.inf),
 }
-SCORES = np.linspace(
-    -3.5, 3.5, 29
-)  # the normal scores at which a distribution's quantiles are tabulated
+# The normal scores at which a PyMC distribution's quantiles are tabulated.
+SCORES = np.linspace(-3.5, 3.5, 29)
 
 
 class Strict(BaseModel):
+    """A table of a variant file, in which an unknown key is a mistake."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class Prior(Strict):
-    """The central 90% `range`, a pinned `value`, or a PyMC `distribution` by name, with its `parameters`."""
+    """A central 90% `range`, a pinned `value`, or a PyMC `distribution` with its `parameters`."""
 
     range: tuple[float, float] | None = None
     value: float | None = None
@@ -42,8 +46,9 @@ class Prior(Strict):
     reason: str = ""
 
     @model_validator(mode="after")
-    def _one_form(self) -> Self:
-        if sum(form is not None for form in (self.range, self.value, self.distribution)) != 1:
+    def _has_one_form(self) -> Self:
+        given = [form for form in (self.range, self.value, self.distribution) if form is not None]
+        if len(given) != 1:
             raise ValueError(
                 "give one of range = [low, high], value = number and distribution = name"
             )
@@ -54,62 +59,89 @@ class Prior(Strict):
         return self
 
     def __str__(self) -> str:
-        if self.distribution:
-            numbers = [
-                f"{key}={value:g}"
-                for key, value in (self.parameters or {}).items()
-                if np.ndim(value) == 0
-            ]
-            return f"{self.distribution}({', '.join(numbers)})"
-        return " to ".join(f"{end:g}" for end in self.range or (self.value,))
+        if not self.distribution:
+            return " to ".join(f"{end:g}" for end in self.range or (self.value,))
+        numbers = []
+        for key, value in (self.parameters or {}).items():
+            if np.ndim(value) == 0:
+                numbers.append(f"{key}={value:g}")
+        return f"{self.distribution}({', '.join(numbers)})"
 
-    def quantiles(self, kind: Kind) -> np.ndarray:
-        """A distribution's quantiles at `SCORES`, on the unbounded scale. It is cut to what the kind allows."""
-        return _quantiles(str(self.distribution), tuple((self.parameters or {}).items()), kind)
+    @property
+    def ends(self) -> np.ndarray:
+        """The ends of the range, or the pinned value twice."""
+        return np.array(self.range or (self.value, self.value), dtype=float)
+
+    def quantiles(self, support: Support) -> np.ndarray:
+        """A distribution's quantiles at `SCORES`, cut to the support and on its unbounded scale."""
+        parameters = tuple((self.parameters or {}).items())
+        return _quantiles(str(self.distribution), parameters, support)
 
 
 class Correlation(Strict):
+    """The correlation of two parameters' priors, on their unbounded scales."""
+
     between: tuple[str, str]
     value: float = Field(gt=-1, lt=1)
     reason: str = ""
 
 
 @cache
-def _quantiles(name: str, parameters: tuple, kind: Kind) -> np.ndarray:
+def _quantiles(name: str, parameters: tuple, support: Support) -> np.ndarray:
+    # Importing PyMC takes seconds, and few fits have a distribution.
     from bayes_forecast.model.distributions import many_draws, named_distribution
 
-    draws, (low, high) = many_draws(named_distribution(name, dict(parameters))), BOUNDS[kind]
+    draws = many_draws(named_distribution(name, dict(parameters)))
+    low, high = BOUNDS[support]
     allowed = draws[(draws > low) & (draws < high)]
     if len(allowed) < len(draws) / 4:
         raise ValueError(f"most of {name} lies outside the range from {low:g} to {high:g}")
-    return np.quantile(unbound(kind, allowed), ndtr(SCORES))
+    return np.quantile(unbound(support, allowed), ndtr(SCORES))
 
 
 def ndtr(z: np.ndarray) -> np.ndarray:
-    """The normal distribution function. Importing SciPy's would take a tenth of a what-if."""
-    return np.vectorize(math.erfc, otypes=[float])(-z / math.sqrt(2)) / 2
+    """The normal distribution function. SciPy is imported late, as few commands need it."""
+    from scipy.special import ndtr as normal_cdf
+
+    return normal_cdf(z)
 
 
-def unbound(kind: Kind, value: np.ndarray) -> np.ndarray:
-    if kind == "share":
-        return np.log(value / (1 - value))
-    return value if kind == "real" else np.log(value)
+def unbound[T: (np.ndarray, TensorVariable)](support: Support, value: T, xp: ModuleType = np) -> T:
+    """The logit of a share, the log of a positive number, or a real number as it is."""
+    if support == "share":
+        return xp.log(value / (1 - value))
+    if support == "real":
+        return value
+    return xp.log(value)
 
 
-def bound[T: (np.ndarray, TensorVariable)](kind: Kind, value: T, xp: ModuleType = np) -> T:
-    if kind == "share":
+def bound[T: (np.ndarray, TensorVariable)](support: Support, value: T, xp: ModuleType = np) -> T:
+    """The inverse of `unbound`."""
+    if support == "share":
         return 1 / (1 + xp.exp(-value))
-    return value if kind == "real" else xp.exp(value)
+    if support == "real":
+        return value
+    return xp.exp(value)
 
 
 @dataclass(frozen=True, eq=False)
 class JointPrior:
-    """The parameters are `centre + factor @ z` on the unbounded scale, with z standard normal.
+    """All parameters as a function of standard normal coordinates z.
 
-    For one in `distributions`, that sum is its normal score instead.
+    On its unbounded scale, each parameter is an entry of `centre + factor @ z`. For one that has a
+    PyMC distribution, that entry is its normal score instead.
+
+    Attributes
+    ----------
+    kinds : mapping
+        The support of each parameter, in order.
+    centre : (parameters,)
+    factor : (parameters, parameters)
+        The row of a pinned parameter is 0.
+    distributions : mapping
     """
 
-    kinds: Mapping[str, Kind]
+    kinds: Mapping[str, Support]
     centre: np.ndarray
     factor: np.ndarray
     distributions: Mapping[str, Prior] = field(default_factory=dict)
@@ -120,37 +152,40 @@ class JointPrior:
         return [name for name, row in zip(self.kinds, self.factor, strict=True) if row.any()]
 
     def values(self, z: np.ndarray) -> dict[str, np.ndarray]:
-        """Named parameters from standard normal coordinates on the last axis of `z`."""
+        """Named parameters, each `(...)`, from coordinates `(..., parameters)`."""
         return self._named(self.centre + z @ self.factor.T)
 
     def ends(self, name: str) -> np.ndarray:
-        """The central 90% range."""
-        return self._named(
-            self.centre + np.outer([-Z_90, Z_90], np.linalg.norm(self.factor, axis=1))
-        )[name]
+        """A parameter's central 90% range."""
+        spreads = np.linalg.norm(self.factor, axis=1)
+        return self._named(self.centre + np.outer([-Z_90, Z_90], spreads))[name]
 
     def draw(self, count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        """Independent draws."""
         return self.values(rng.standard_normal((count, len(self.centre))))
 
     def normal(self, draws: Draws) -> np.ndarray:
-        """Draws as `centre + factor @ z`, by draw and parameter."""
-        columns = {name: unbound(kind, draws[name]) for name, kind in self.kinds.items()}
+        """Draws as `centre + factor @ z`, as `(draws, parameters)`."""
+        columns = {name: unbound(support, draws[name]) for name, support in self.kinds.items()}
         for name, prior in self.distributions.items():
-            columns[name] = _through(columns[name], prior.quantiles(self.kinds[name]), SCORES)
-        return np.transpose(list(columns.values()))
+            quantiles = prior.quantiles(self.kinds[name])
+            columns[name] = _extrapolate(columns[name], quantiles, SCORES)
+        return np.column_stack(list(columns.values()))
 
     def standardised(self, draws: Draws) -> np.ndarray:
-        """Draws as z, by draw and coordinate."""
+        """Draws as z, as `(draws, parameters)`."""
         return (self.normal(draws) - self.centre) @ np.linalg.pinv(self.factor).T
 
     def _named(self, normal: np.ndarray) -> dict[str, np.ndarray]:
         columns = dict(zip(self.kinds, np.moveaxis(normal, -1, 0), strict=True))
         for name, prior in self.distributions.items():
-            columns[name] = _through(columns[name], SCORES, prior.quantiles(self.kinds[name]))
-        return {name: bound(kind, columns[name]) for name, kind in self.kinds.items()}
+            quantiles = prior.quantiles(self.kinds[name])
+            columns[name] = _extrapolate(columns[name], SCORES, quantiles)
+        return {name: bound(support, columns[name]) for name, support in self.kinds.items()}
 
 
-def _through(values: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+def _extrapolate(values: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Linear interpolation that, unlike `np.interp`, carries on beyond the ends."""
     from scipy.interpolate import make_interp_spline
 
-    return make_interp_spline(x, y, k=1)(values)  # unlike np.interp, it carries on beyond the ends
+    return make_interp_spline(x, y, k=1)(values)

@@ -64,8 +64,11 @@ class PriorCurve:
             doubt = block_diag(
                 *(_change_doubt(member, *pair) for pair in zip(parts, paced, strict=True))
             )
-        discrepancy, own, unseen = errors.typical_covariances()
-        scales = np.sort(predictive.scales.unseen[:, 0])
+        kernels = errors.covariances
+        discrepancy = errors.typical_discrepancy() + kernels["stated"]
+        own = np.mean(errors.scales.own**2) * kernels.get("run_scale", 0 * discrepancy)
+        unseen = kernels.get("surprise", 0 * discrepancy)
+        scales = np.sort(predictive.scales.surprise[:, 0])
         typical = [
             _root_mean_square(part)
             for part in np.split(scales, (UNSEEN_EDGES[1:-1] * MEAN_DRAWS).astype(int))
@@ -76,7 +79,7 @@ class PriorCurve:
                 *((_root_mean_square(scales), one) for one in DEPARTURES),
             ]
         )
-        covariances = (discrepancy + doubt, errors.stated.T @ errors.stated + doubt, unseen, own)
+        covariances = (discrepancy + doubt, kernels["stated"] + doubt, unseen, own)
         return cls(member.model, weight, predictive.points, predictive.mean, *covariances, levels)
 
     @cached_property

@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from bayes_forecast.errors import InputError, option
-from bayes_forecast.model.features import Points, Scaling, run_points
+from bayes_forecast.model.features import TERM_FEATURES, Points, Scaling, run_points
 from bayes_forecast.runs.columns import Plan, PlanView, checked_setting
 from bayes_forecast.runs.hero import SCHEDULE_SETTINGS
 from bayes_forecast.runs.numbers import format_count
@@ -111,16 +111,16 @@ class RunPlan:
         moved = {
             name: later.feature(name)
             + to_go * np.nan_to_num(left.feature(name) - joined.feature(name))
-            for name in ("log_area", *RATES, *later.extra)
+            for name in ("log_area", *RATES, *TERM_FEATURES)
         }
         later = replace(
             later,
             progress=progress,
             log_length=later.log_tokens - np.log(progress),
-            outline=issued.outline,
+            schedule_shape=issued.schedule_shape,
             log_area=moved["log_area"],
             **{name: np.maximum(moved[name], 0) for name in RATES},
-            extra={name: moved[name] for name in later.extra},
+            **{name: moved[name] for name in TERM_FEATURES},
         )
         return Points.join([issued, later])[
             np.arange(len(tokens)) + len(tokens) * (tokens > change.tokens)
@@ -132,9 +132,9 @@ class RunPlan:
         The errors take these coordinates, so that a run that stops soon is not given the doubt of a long way to go.
         """
         paced = self._issued_points(scaling, self._paced_progress(tokens))
-        extra = {**points.extra, "phases.drop": paced.feature("phases.drop")}
         log_length = points.log_tokens - np.log(paced.progress)
-        return replace(paced, log_tokens=points.log_tokens, log_length=log_length, extra=extra)
+        kept = (*TERM_FEATURES, "columns", "stated_mixes", "learnt_mixes", "log_tokens")
+        return replace(paced, log_length=log_length, **{n: getattr(points, n) for n in kept})
 
     def at_checkpoints(self, tokens: np.ndarray) -> RunSet:
         """The plan as it stands."""

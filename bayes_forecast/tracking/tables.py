@@ -88,7 +88,9 @@ def cooled(
     for member, weight in fit.weighted:
         count, points = max(round(weight * FEW_DRAWS), 1), member.points(runs)
         # As after a change of plan, the ladder's correction for this run's own schedule goes on applying.
-        cooled = replace(cooled_points(member.model.data.scaling, runs), outline=points.outline)
+        cooled = replace(
+            cooled_points(member.model.data.scaling, runs), schedule_shape=points.schedule_shape
+        )
         gains.append(
             np.subtract(*np.hsplit(member.predict(Points.join([cooled, points]), count).mean, 2))
         )

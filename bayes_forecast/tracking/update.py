@@ -13,8 +13,8 @@ from scipy.linalg import block_diag
 
 from bayes_forecast.fitting import Fit
 from bayes_forecast.inference.posterior import Posterior
-from bayes_forecast.model.error_models import above_floor, gaussian_draws
 from bayes_forecast.model.features import Points
+from bayes_forecast.model.gaussian import gaussian_draws
 from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.training_data import EARLIEST
 from bayes_forecast.runs.schedules import warmup_share
@@ -150,8 +150,8 @@ class Updated:
 
     def loss(self, log_loss: np.ndarray) -> np.ndarray:
         seen = self.run.readings.log_loss[self.run.used]
-        if np.array_equal(above_floor(self.model, seen), seen):
-            log_loss = above_floor(self.model, log_loss)
+        if np.array_equal(self.model.link.log_loss(seen), seen):
+            log_loss = self.model.link.log_loss(log_loss)
         return np.exp(log_loss)
 
 

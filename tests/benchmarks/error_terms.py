@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 import bayes_forecast as bf
 from bayes_forecast.forecasting import resolve_hero
-from bayes_forecast.model.error_models import gaussian_draws
+from bayes_forecast.model.gaussian import gaussian_draws
 from tests.ladders import MARIN
 
 
@@ -29,7 +29,7 @@ def main():
         fit.ladder, None, plan={"params": 2.3e10, "total_tokens": 1.8e13}, every_tokens=1.5e11
     )[0]
     along = member.predict(member.points(hero)[hero.progress > 0.05])
-    share, surprise = 100 * along.points.progress, np.median(across.scales.unseen)
+    share, surprise = 100 * along.points.progress, np.median(across.scales.surprise)
     noise = np.diag(np.mean(along.scales.own**2) * along.noise_variance)
     panels = {
         "Model discrepancy, given the rungs": (compute, across.typical_covariances().shared),

@@ -8,8 +8,8 @@ import bayes_forecast as bf
 from bayes_forecast.decisions.recipes import joint_model, merge
 from bayes_forecast.decisions.scaled_run import ScaledRun
 from bayes_forecast.decisions.speedup import Trend
-from bayes_forecast.model.error_models import gaussian_draws
 from bayes_forecast.model.features import Points
+from bayes_forecast.model.gaussian import gaussian_draws
 from bayes_forecast.results import quietly
 from bayes_forecast.runs.hero import plan_hero
 from tests.ladders import simulated_ladder, true_loss

@@ -14,9 +14,9 @@ from bayes_forecast.decisions.recipes import (
     with_likeness_shown,
 )
 from bayes_forecast.decisions.speedup import Trend
-from bayes_forecast.model.error_models import Predictive
 from bayes_forecast.model.features import Points
 from bayes_forecast.model.joint import Likeness
+from bayes_forecast.model.predictive import Predictive
 from bayes_forecast.model.variants import joint_prior
 from bayes_forecast.notes import problems
 from tests.decisions.conftest import codes, refusal

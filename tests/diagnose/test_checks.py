@@ -13,9 +13,10 @@ from bayes_forecast.checks import hero_warnings, ladder_assumptions, quick_findi
 from bayes_forecast.checks.predictive import predictive_checks
 from bayes_forecast.checks.refits import held_out
 from bayes_forecast.forecasting import resolve_hero
-from bayes_forecast.inference.laplace import fit_laplace, screened_model
-from bayes_forecast.model.error_models import Predictive
+from bayes_forecast.inference.laplace import fit_laplace
+from bayes_forecast.inference.screening import screened_model
 from bayes_forecast.model.features import points_of
+from bayes_forecast.model.predictive import Predictive
 from tests.diagnose.faults import (
     HERO,
     LADDER,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import multivariate_normal
 
-from bayes_forecast.model.error_models import Predictive
+from bayes_forecast.model.predictive import Predictive
 
 
 @pytest.fixture

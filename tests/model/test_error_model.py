@@ -29,9 +29,7 @@ def ending(table, name="default"):
 
 def setbacks(table):
     model = model_of(table)
-    return pd.Series(
-        model.errors.setbacks(model.data.points, model.data.excess), model.data.points.run
-    )
+    return pd.Series(model.errors.outlier_excess, model.data.points.run)
 
 
 @pytest.fixture

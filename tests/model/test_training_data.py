@@ -2,13 +2,8 @@ import numpy as np
 import pytest
 
 import bayes_forecast as bf
-from bayes_forecast.model.error_models.base import MERGED
-from bayes_forecast.model.training_data import (
-    MOST_ROWS_IN_ALL,
-    MOST_RUNS,
-    reduce_ladder,
-    select_training_data,
-)
+from bayes_forecast.model.thinning import MOST_ROWS_IN_ALL, MOST_RUNS, reduce_ladder
+from bayes_forecast.model.training_data import select_training_data
 from tests.benchmarks.thinning import scattered_ladder
 from tests.ladders import simulated_ladder, true_loss
 
@@ -59,7 +54,7 @@ def test_rungs_of_one_compute_get_the_usual_slope():
 def test_a_very_large_sweep_is_averaged_and_keeps_its_largest_runs():
     ladder = bf.read_ladder(scattered_ladder(1200, scatter=0.01))
     data = select_training_data(ladder)
-    runs, rows = 1 + data.points.feature(MERGED), ladder.checkpoints.iloc[data.rows]
+    runs, rows = 1 + data.points.merged_runs, ladder.checkpoints.iloc[data.rows]
     assert len(runs) <= MOST_RUNS
     assert runs.sum() == 1200
     assert set(ladder.flops.nlargest(40).index) <= set(data.points.run[runs == 1])

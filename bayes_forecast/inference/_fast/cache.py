@@ -6,7 +6,6 @@ import os
 import sys
 import threading
 from collections.abc import Hashable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
@@ -17,13 +16,15 @@ import platformdirs
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.files import staged_file
-from bayes_forecast.model.error_models.base import rotated_variances
-from bayes_forecast.model.features import law_inputs
+from bayes_forecast.model import features, gaussian, laws, priors, terms
 from bayes_forecast.model.ladder_model import LadderModel
-from bayes_forecast.model.laws import Law, find_law
-from bayes_forecast.model.priors import bound
-from bayes_forecast.model.terms import WithTerms
+from bayes_forecast.model.laws import find_law
 from bayes_forecast.progress import announce
+from bayes_forecast.sentences import sampling as sentences
+
+# Every module from which the compiler takes a formula, and every library that shapes the code.
+COMPILED_MODULES = (features, gaussian, laws, priors, terms)
+LIBRARIES = ("bayes-forecast", "pytensor", "numba", "llvmlite", "numpy", "scipy")
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
 _callbacks: dict[Hashable, "Callback"] = {}
@@ -32,6 +33,8 @@ _lock = threading.Lock()
 
 @dataclass(frozen=True)
 class Callback:
+    """A compiled log density."""
+
     address: int
     owner: object  # keeps the machine code alive
 
@@ -46,57 +49,60 @@ def callback_for(model: LadderModel, joint: bool) -> Callback:
     """The machine code for the model's law, compiled at most once."""
     law = model.law
     label = repr((law.name, dict(law.parameters), law.features, model.errors.parameters, joint))
+    key: Hashable
+    if law.built_in:
+        key = label
+        name = hashlib.sha256(_fingerprint() + label.encode()).hexdigest()[:32]
+        path = cache_folder() / f"{name}.bin"
+    else:
+        # A label says nothing of a user's formula, so its code is never kept on disk.
+        key = (label, find_law(model.variant.law).formula)
+        path = None
     with _lock:
-        # On disk it goes by its label, so only a law that the package's own source fixes may be kept there.
-        key = label if law.built_in else (label, find_law(model.variant.law).formula)
         if key not in _callbacks:
-            name = (
-                hashlib.sha256(_fingerprint() + label.encode()).hexdigest()[:32]
-                if law.built_in
-                else None
-            )
-            path = cache_folder() / f"{name}.bin" if name else None
-            _callbacks[key] = (path and _load(path)) or _compile(model, joint, path)
+            stored = _load(path) if path else None
+            _callbacks[key] = stored or _compile(model, joint, path)
         return _callbacks[key]
 
 
 def _compile(model: LadderModel, joint: bool, path: Path | None) -> Callback:
-    announce(
-        f"Compiling the law {model.law.name!r} (about 10 seconds{', the first time only' if path else ''})"
-    )
+    announce(sentences.compiling_law(model.law.name, is_kept=path is not None))
+    # The compiler imports PyTensor, which a warm fit does without.
     from bayes_forecast.inference._fast.compiler import compile_callback, machine_code
 
     function = compile_callback(model, joint)
-    if path and (code := machine_code(function)):
+    code = machine_code(function) if path else None
+    if path and code:
         body = function.native_name.encode() + b"\n" + code
         try:
             with staged_file(path) as scratch:
                 scratch.write_bytes(_digest(path, body) + body)
         except InputError:
-            announce(
-                f"Cannot write to {path.parent}, so it will be compiled again; set BAYES_FORECAST_CACHE"
-            )
+            announce(sentences.CACHE_NOT_WRITABLE)
     return Callback(int(function.address or 0), function)
 
 
 def _load(path: Path) -> Callback | None:
-    with suppress(OSError):
+    """The stored code, unless it is missing or fails its checksum."""
+    try:
         content = path.read_bytes()
-        digest, body = content[:_DIGEST_SIZE], content[_DIGEST_SIZE:]
-        if digest == _digest(path, body):
-            symbol, _, code = body.partition(b"\n")
-            return _link(symbol.decode(), code)
-    return None
+    except OSError:
+        return None
+    body = content[_DIGEST_SIZE:]
+    if content[:_DIGEST_SIZE] != _digest(path, body):
+        return None
+    symbol, _, code = body.partition(b"\n")
+    return _link(symbol.decode(), code)
 
 
 def _link(symbol: str, code: bytes) -> Callback:
     from numba.core.registry import cpu_target
     from numba.core.runtime import rtsys
 
-    rtsys.initialize(
-        cpu_target.target_context
-    )  # registers the allocator and BLAS helpers that the code calls
-    # An engine of its own: Numba numbers its symbols per process, so two cached models can share a name.
+    # This registers the allocator and the helpers that the code calls.
+    rtsys.initialize(cpu_target.target_context)
+    # Numba numbers its symbols per process, so two cached models can share a name. Each therefore
+    # gets an engine of its own.
     machine = llvm.Target.from_default_triple().create_target_machine(jit=True)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
@@ -110,21 +116,9 @@ def _digest(path: Path, body: bytes) -> bytes:
 
 @cache
 def _fingerprint() -> bytes:
-    """Changes with anything that the machine code depends on."""
-    files = {
-        *Path(__file__).parent.glob("*.py"),
-        *(Path(inspect.getfile(part)) for part in (Law, WithTerms)),
-    }
-    functions = [function.__code__.co_code for function in (bound, law_inputs, rotated_variances)]
-    libraries = [
-        version(name)
-        for name in ("bayes-forecast", "pytensor", "numba", "llvmlite", "numpy", "scipy")
-    ]
+    """Changes with anything that the machine code depends on: whole files, constants and all."""
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    files += [Path(inspect.getfile(module)) for module in COMPILED_MODULES]
+    libraries = [version(name) for name in LIBRARIES]
     machine = [sys.version, llvm.get_process_triple(), llvm.get_host_cpu_features().flatten()]
-    return b"".join(
-        [
-            *(path.read_bytes() for path in sorted(files)),
-            *functions,
-            repr(libraries + machine).encode(),
-        ]
-    )
+    return b"".join(path.read_bytes() for path in files) + repr(libraries + machine).encode()

@@ -20,9 +20,9 @@ from pytensor.graph import Apply, Op, Variable, rewrite_graph
 from pytensor.link.numba.dispatch.basic import numba_funcify
 from pytensor.tensor import TensorVariable
 
-from bayes_forecast.inference.sampling import exact_rounding
-from bayes_forecast.model.error_models.base import rotated_variances
+from bayes_forecast.inference.nuts import exact_rounding
 from bayes_forecast.model.features import law_inputs
+from bayes_forecast.model.gaussian import rotated_variances
 from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.priors import Array, bound
 
@@ -34,48 +34,49 @@ NOT_FINITE = 4  # nutpie takes a positive status as a point to step back from
 def log_density(
     model: LadderModel, joint: bool, w: TensorVariable, matrices: list[TensorVariable]
 ) -> TensorVariable:
-    """Of any ladder under this model's law: all data and prior settings are in four matrices.
+    """The log posterior of any ladder under this model's law, at the sampler's coordinates `w`.
 
-    `rows` has log loss, the spectrum, the features and, for several ladders, a row for each that is 1 at its
-    checkpoints. `affine` takes w to the prior's standard normal coordinates and then the unbounded parameters.
+    All data and prior settings are in four matrices. `rows` has the log loss, the spectrum, the
+    features and, for several ladders, a row for each that is 1 at its checkpoints. `affine` takes
+    w to the prior's standard normal coordinates, followed by the unbounded parameters.
     """
     rows, constants, affine, rotation = matrices
-    kinds, errors, features = model.law.parameters, model.errors, model.law.features
+    kinds = model.law.parameters
+    features = model.law.features
+    errors = model.errors
     both = affine[0] + vector_times(w, affine[1:])
-    z, unbounded = both[: w.shape[0]], both[w.shape[0] :]
-    scales = {
-        name: bound(kind, unbounded[i], pt)
-        for i, (name, kind) in enumerate(errors.parameters.items(), -len(errors.parameters))
-    }
+    z = both[: w.shape[0]]
+    unbounded = both[w.shape[0] :]
+
+    scales = {}
+    for index, (name, support) in enumerate(errors.parameters.items()):
+        scales[name] = bound(support, unbounded[index - len(errors.parameters)], pt)
     if joint:
         unbounded = unbounded[: -len(scales)].reshape((len(kinds), -1))
-    parameters = {
-        name: bound(kind, unbounded[i], pt) for i, (name, kind) in enumerate(kinds.items())
-    }
-    if joint:
-        parameters = {
-            name: vector_times(values, rows[2 + len(features) :])
-            for name, values in parameters.items()
-        }
-    law = model.law.formula(
-        SimpleNamespace(**parameters), law_inputs(rows[2:], constants[0], features), pt
-    )
+    parameters = {}
+    for index, (name, support) in enumerate(kinds.items()):
+        parameters[name] = bound(support, unbounded[index], pt)
+        if joint:
+            parameters[name] = vector_times(parameters[name], rows[2 + len(features) :])
+
+    x = law_inputs(rows[2:], constants[0], features)
+    law = model.law.formula(SimpleNamespace(**parameters), x, pt)
     rotated = vector_times(rows[0] - pt.log(law), rotation)
     variance = rotated_variances(scales[errors.names.shared], scales[errors.names.own], rows[1])
     return -0.5 * (pt.sum(rotated**2 / variance + pt.log(variance)) + pt.sum(z**2))
 
 
 def compile_callback(model: LadderModel, joint: bool) -> CFunc:
-    w, inputs = pt.dvector(), [pt.dmatrix() for _ in range(4)]
-    logp: Any = rewrite_graph(
-        log_density(model, joint, w, inputs), include=("canonicalize", "stabilize")
-    )
+    """The log density and its gradient, as a C function with nutpie's signature."""
+    w = pt.dvector()
+    inputs = [pt.dmatrix() for _ in range(4)]
+    density = log_density(model, joint, w, inputs)
+    logp: Any = rewrite_graph(density, include=("canonicalize", "stabilize"))
     with exact_rounding(), warnings.catch_warnings():
         warnings.simplefilter("ignore", numba.NumbaWarning)
         outputs: list[Any] = [logp, pytensor.grad(logp, w)]
-        graph = pytensor.function(
-            [w, *inputs], outputs, mode="NUMBA", on_unused_input="ignore"
-        ).vm.jit_fn
+        function = pytensor.function([w, *inputs], outputs, mode="NUMBA", on_unused_input="ignore")
+        graph = function.vm.jit_fn
 
         @numba.njit
         def matrix(table: np.ndarray, i: int) -> np.ndarray:
@@ -93,7 +94,8 @@ def compile_callback(model: LadderModel, joint: bool) -> CFunc:
             value, gradient = graph(
                 at, matrix(table, 0), matrix(table, 1), matrix(table, 2), matrix(table, 3)
             )
-            total = value_out[0] = value.item()
+            total = value.item()
+            value_out[0] = total
             for i in range(size):
                 gradient_out[i] = gradient[i]
                 total += gradient[i]
@@ -111,7 +113,7 @@ def machine_code(function: CFunc) -> bytes | None:
 class MatVec(Op):
     """`matrix @ vector`, or `vector @ matrix` when transposed; the matrix is data.
 
-    It is plain loops, because PyTensor's own product finds BLAS through Python, which cannot be cached.
+    It is plain loops: PyTensor's own product finds BLAS through Python, and cannot be cached.
     """
 
     __props__ = ("transposed",)
