@@ -28,6 +28,7 @@ from bayes_forecast.model.predictive import Predictive
 from bayes_forecast.model.variants import Floor, ModelSource, Priors, Variant, load_model
 from bayes_forecast.notes import Finding, Note, counted
 from bayes_forecast.parallel import run_all
+from bayes_forecast.prediction import sample_heroes
 from bayes_forecast.readers import Source, read_ladder
 from bayes_forecast.record import ISSUED_DRAWS as ISSUED_DRAWS
 from bayes_forecast.record import ISSUED_LEVELS as ISSUED_LEVELS
@@ -183,7 +184,7 @@ class Fit(Plottable):
             issued[name] = float(self.issued.quantile(level)[row])
         checkpoint = replace(hero, checkpoints=hero.checkpoints.iloc[[row]])
         with single_threaded():
-            _, loss = self.sample(checkpoint, ISSUED_DRAWS)
+            _, loss = sample_heroes(self, checkpoint, ISSUED_DRAWS)
         return sentences.refit_finding(law_changed, self.issued.date, issued, summarise(loss[:, 0]))
 
     def as_fitted_today(self) -> Fit:
@@ -246,52 +247,6 @@ class Fit(Plottable):
         for member, share in zip(self.components, counts, strict=True):
             if share:
                 yield member.predict(member.points(runs), share)
-
-    def sample(self, runs: RunSet, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Joint draws of the noise-free and the measured loss, by draw and checkpoint. The seed fixes them."""
-        rng = np.random.default_rng(self.seed)
-        if len(runs.checkpoints) > MOST_KNOTS:
-            return self._interpolated(runs, count, rng)
-        curve, measured = np.concatenate(
-            [part.sample(rng) for part in self.predict(runs, count)], axis=1
-        )
-        return np.exp(curve), np.exp(measured)
-
-    def _interpolated(
-        self, runs: RunSet, count: int, rng: np.random.Generator
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The curve is smooth, and its cost cubic: draw it at some checkpoints, and only the noise at all."""
-        knots, weights = _knots(runs)
-        parts = list(self.predict(replace(runs, checkpoints=runs.checkpoints.iloc[knots]), count))
-        at_knots = np.concatenate([part.sample_latent(rng) for part in parts])
-        noise = np.concatenate([part.noise for part in parts])
-        curve, measured = at_knots @ weights, noise @ weights
-        measured *= rng.standard_normal(measured.shape, dtype=np.float32)
-        measured += curve
-        curve, measured = (self.main.model.link.log_loss(each) for each in (curve, measured))
-        return np.exp(curve, out=curve), np.exp(measured, out=measured)
-
-
-MOST_KNOTS, FEWEST_KNOTS = 1000, 50
-
-
-def _knots(runs: RunSet) -> tuple[np.ndarray, np.ndarray]:
-    """The positions of some of each run's checkpoints, and their weights in a line to every other."""
-    owner, place = runs.run_index, np.log(runs.progress)
-    by_run = [np.flatnonzero(owner == index) for index in range(len(runs.plans))]
-    most, knots = max(MOST_KNOTS // 2 // len(by_run), FEWEST_KNOTS), []
-    for rows in by_run:
-        rows = rows[np.unique(place[rows], return_index=True)[1]]
-        knots.append(
-            rows[np.unique(np.rint(np.linspace(0, 1, most) ** 1.5 * (len(rows) - 1)).astype(int))]
-        )
-    weights, first = np.zeros((sum(map(len, knots)), len(owner))), 0
-    for rows, own in zip(by_run, knots, strict=True):
-        weights[first : first + len(own), rows] = [
-            np.interp(place[rows], place[own], one) for one in np.eye(len(own))
-        ]
-        first += len(own)
-    return np.concatenate(knots), weights
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -28,7 +28,7 @@ from bayes_forecast.intervals import (
     quantiles,
     records,
 )
-from bayes_forecast.model.features import cooled_points, points_of
+from bayes_forecast.model.features import points_of
 from bayes_forecast.notes import Finding, Note
 from bayes_forecast.planning import HeroSource as HeroSource
 from bayes_forecast.planning import checkpoint_columns as checkpoint_columns
@@ -37,6 +37,7 @@ from bayes_forecast.planning import hero_or_stand_in as hero_or_stand_in
 from bayes_forecast.planning import resolve_hero as resolve_hero
 from bayes_forecast.planning import run_ends as run_ends
 from bayes_forecast.planning import with_run_ends as with_run_ends
+from bayes_forecast.prediction import cooled_columns, sample_heroes
 from bayes_forecast.record import ISSUED_DRAWS, ISSUED_LEVELS, Issued, level_row
 from bayes_forecast.results import Result, warns
 from bayes_forecast.runs.calendar import Calendar
@@ -140,7 +141,7 @@ class Forecast(Result):
         alone = replace(self.fit, components=(component,), weights=(1.0,))
         with single_threaded():
             # One curve for each draw of the posterior, in its order, as ArviZ expects.
-            curve, loss = alone.sample(self.hero, chains * draws_per_chain)
+            curve, loss = sample_heroes(alone, self.hero, chains * draws_per_chain)
         dims = ("chain", "draw", "checkpoint")
         shape = (chains, draws_per_chain, -1)
         places = checkpoint_columns(self.hero)
@@ -245,7 +246,7 @@ def _issue(fit: Fit, hero: RunSet, assumed: list[Note], levels: Iterable[float])
     """Draw a new forecast from the model."""
     with single_threaded():
         curve, loss = _sample(fit, hero)
-        cooled = cooldown_columns(fit, hero)
+        cooled = cooled_columns(fit, hero)
         learnt, unlearnt = plan_notes(fit.main, fit.ladder, hero)
     other_levels = [level for level in levels if level_row(level) is None]
     found = quantiles(loss, [*ISSUED_LEVELS, *other_levels])
@@ -269,7 +270,7 @@ def _issue(fit: Fit, hero: RunSet, assumed: list[Note], levels: Iterable[float])
 
 def _sample(fit: Fit, hero: RunSet) -> tuple[np.ndarray, np.ndarray]:
     """Joint draws of the curve and the measured loss, as `(draws, checkpoints + runs)`."""
-    curve, loss = fit.sample(with_run_ends(hero), ISSUED_DRAWS)
+    curve, loss = sample_heroes(fit, with_run_ends(hero), ISSUED_DRAWS)
     points = np.concatenate([np.arange(len(hero.checkpoints)), run_ends(hero)])
     return curve[:, points], loss[:, points]
 
@@ -321,43 +322,3 @@ def _issued_draws(fit: Fit) -> tuple[np.ndarray, np.ndarray]:
         for draws in (curve, loss):
             draws[:, point] *= np.interp(draws[:, point], new[:, point], ratios[:, point])
     return curve, loss
-
-
-COOLED_DRAWS, COOLED_CHUNK = 2000, 250
-COOLED_LEVELS = {"cooled_median": 0.5, "cooled_lower_90": 0.05, "cooled_upper_90": 0.95}
-RATES = {"lr", "recent_lr", "slow_lr"}
-
-
-def cooldown_columns(fit: Fit, runs: RunSet) -> dict[str, np.ndarray]:
-    """The loss after a linear decay to 0 over a tenth more tokens, by checkpoint.
-
-    There are no columns where nothing is left to forecast, or where a law knows nothing of the learning rate.
-    """
-    if not runs.has_curves or not all(
-        RATES & set(member.model.law.reads) for member in fit.components
-    ):
-        return {}
-    rng, parts = np.random.default_rng(fit.seed), []
-    for member, weight in fit.weighted:
-        if count := round(weight * COOLED_DRAWS):
-            points, z = (
-                cooled_points(member.model.data.scaling, runs),
-                rng.standard_normal((count, 1)),
-            )
-            # Each fork stands alone, so the covariance between them is never needed.
-            views = (
-                member.predict(points[start : start + COOLED_CHUNK], count)
-                for start in range(0, len(points), COOLED_CHUNK)
-            )
-            parts.append(
-                member.model.link.log_loss(
-                    np.hstack([view.mean + z * view.spread for view in views])
-                )
-            )
-    return dict(
-        zip(
-            COOLED_LEVELS,
-            np.exp(np.quantile(np.vstack(parts), list(COOLED_LEVELS.values()), axis=0)),
-            strict=True,
-        )
-    )

@@ -19,6 +19,7 @@ from bayes_forecast.accuracy.scores import FEWEST_RUNS, loss_at, thinned, with_c
 from bayes_forecast.accuracy.tasks import Task
 from bayes_forecast.fitting import Fit, laplace_fit
 from bayes_forecast.model.features import Points
+from bayes_forecast.prediction import sample_heroes
 from bayes_forecast.runs.runset import RunSet
 
 ROUTES = ("loss", "task_loss", "direct")
@@ -170,7 +171,7 @@ class Chain:
     def _forecast_losses(self) -> dict[str, np.ndarray]:
         """Joint draws of the hero's log losses from the ladder alone, by metric."""
         rng, ladder = np.random.default_rng([self.fit.seed, 3]), self.fit.ladder
-        main = rng.permutation(np.log(self.fit.sample(self._everywhere, self.count)[1]))
+        main = rng.permutation(np.log(sample_heroes(self.fit, self._everywhere, self.count)[1]))
         drawn = {self.fit.metric: main}
         standing = np.sort(rng.standard_normal(self.count))[
             np.argsort(np.argsort(main.mean(axis=1)))
@@ -185,7 +186,9 @@ class Chain:
                 )
                 variant = self.fit.main.model.variant.model_copy(update={"floor": None})
                 draws = np.log(
-                    laplace_fit(variant, own, self.fit.seed).sample(self._everywhere, self.count)[1]
+                    sample_heroes(
+                        laplace_fit(variant, own, self.fit.seed), self._everywhere, self.count
+                    )[1]
                 )
                 # The fits are separate, so their draws are paired by rank, through a Gaussian copula.
                 paired = standing + np.sqrt(LOSS_CORRELATION**-2 - 1) * rng.standard_normal(

@@ -24,6 +24,7 @@ from bayes_forecast.forecasting import (
 )
 from bayes_forecast.intervals import Row, interval_levels, records, summarise
 from bayes_forecast.notes import Finding, Note
+from bayes_forecast.prediction import sample_heroes
 from bayes_forecast.readers import Source
 from bayes_forecast.results import warns
 from bayes_forecast.runs.calendar import Calendar
@@ -196,7 +197,7 @@ def target(
     outlook = forecast(fit, hero, **plan)
     runs = with_run_ends(outlook.hero)
     with single_threaded():
-        measured = fit.sample(runs, FORECAST_DRAWS)[1]
+        measured = sample_heroes(fit, runs, FORECAST_DRAWS)[1]
         families = [
             ScaledRun(fit.ladder, runs.select([name]), sizing_of(fit.ladder))
             for name in runs.plans.index

@@ -15,7 +15,7 @@ from bayes_forecast.notes import listed
 from bayes_forecast.runs.columns import PlanView
 from bayes_forecast.runs.phases import UNNAMED_MIX, MixChange, mix_changes
 from bayes_forecast.runs.runset import RunSet
-from bayes_forecast.runs.schedules import GRID, SLOW_MEMORY, LearningRate
+from bayes_forecast.runs.schedules import SLOW_MEMORY, LearningRate
 from bayes_forecast.runs.sizing import (
     USUAL_TOKENS_PER_PARAM,
     Sizing,
@@ -440,41 +440,3 @@ def _tokens_on(change: MixChange, tokens: np.ndarray) -> np.ndarray:
 
 def _log_share(share: np.ndarray | float) -> np.ndarray:
     return np.log1p(share / MIX_ONSET)
-
-
-COOLDOWN = 0.1  # "if we cooled down now" adds this share of the tokens seen
-
-
-def cooled_points(scaling: Scaling, runs: RunSet) -> Points:
-    """For each checkpoint, the end of a fork that decays to 0 over `COOLDOWN` more tokens."""
-    sizes, lengths = size_and_length(runs, scaling.sizing)
-    falling = np.minimum((1 - GRID) * (1 + COOLDOWN) / COOLDOWN, 1)
-    fork = LearningRate(falling, falling)
-    parts = []
-    for index, (name, plan) in enumerate(runs.plans.to_dict("index").items()):
-        rate = runs.rate(name)
-        progress = runs.progress[runs.run_index == index]
-        now = run_points(scaling, name, sizes[index], lengths[index], rate, progress, plan)
-        ones = np.ones(len(now))
-        longer = progress * (1 + COOLDOWN)
-        repeats: dict = _repeat_features(plan, sizes[index], lengths[index], longer)
-        if repeats:
-            repeats["repeats_planned"] = repeats["repeats_seen"]
-        area = rate.area(progress) + now.lr * progress * COOLDOWN / 2
-        recent = now.lr * fork.lagged(np.ones(1), rate.memory)
-        slow = now.lr * fork.lagged(np.ones(1), SLOW_MEMORY)
-        cooled = replace(
-            now,
-            schedule_shape=np.c_[rate.at(longer[:, None] * np.linspace(0.1, 0.9, 9)), 0 * ones],
-            log_length=now.log_tokens + np.log1p(COOLDOWN),
-            log_tokens=now.log_tokens + np.log1p(COOLDOWN),
-            log_area=now.log_length + np.log(area / USUAL_AREA),
-            progress=ones,
-            lr=0 * ones,
-            recent_lr=recent,
-            slow_lr=slow,
-            lr_drop=slow - recent,
-            **{key: ones * value for key, value in repeats.items()},
-        )
-        parts.append(cooled)
-    return Points.join(parts)[np.argsort(np.argsort(runs.run_index, kind="stable"))]

@@ -41,12 +41,27 @@ def covariance_root(covariance: np.ndarray) -> np.ndarray:
     return np.linalg.cholesky(covariance + np.diag(jitter))
 
 
-def gaussian_draws(covariance: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Zero-mean draws from a `(points, points)` covariance, as `(count, points)`."""
+def gaussian_draws(
+    covariance: np.ndarray, count: int, rng: np.random.Generator, joint: int | None = None
+) -> np.ndarray:
+    """Zero-mean draws from a `(points, points)` covariance, as `(count, points)`.
+
+    A point's draws do not depend on the points after it. With `joint`, each point after the first
+    so many is drawn as if it alone came next.
+    """
+    root = covariance_root(covariance) if joint is None else _forked_root(covariance, joint)
     # Single precision is ample for draws, and twice as quick.
-    root = covariance_root(covariance).astype(np.float32)
-    standard = rng.standard_normal((count, len(covariance)), dtype=np.float32)
-    return (standard @ root.T).astype(float)
+    standard = rng.standard_normal((root.shape[1], count), dtype=np.float32)
+    return (standard.T @ root.T.astype(np.float32)).astype(float)
+
+
+def _forked_root(covariance: np.ndarray, joint: int) -> np.ndarray:
+    """The first rows of the Cholesky factor, then each candidate for the next row."""
+    head = covariance_root(covariance[:joint, :joint])
+    links = np.linalg.solve(head, covariance[:joint, joint:]).T
+    left = np.diag(covariance)[joint:] - (links**2).sum(axis=1)
+    last_column = np.r_[np.zeros(joint), np.sqrt(np.maximum(left, 0))]
+    return np.column_stack([np.vstack([head, links]), last_column])
 
 
 @dataclass(frozen=True, eq=False)

@@ -140,17 +140,22 @@ class Predictive:
         """The log density of the measured log loss, at each point by itself."""
         return linked_log_density(self.link, log_loss, self.mean, self.spread)
 
-    def sample_latent(self, rng: np.random.Generator) -> np.ndarray:
-        """Joint draws of the latent curve, without evaluation noise."""
+    def sample_latent(self, rng: np.random.Generator, jointly: bool = True) -> np.ndarray:
+        """Joint draws of the latent curve, without evaluation noise.
+
+        A point's draws do not depend on the points after it, since each term has its own stream of
+        random numbers. Unless `jointly`, every point is drawn as if it were the only one.
+        """
+        for_discrepancy, for_rungs, for_heroes = rng.spawn(3)
         errors = self.model.errors
         rows = len(self.model.data.points)
         # Matheron's rule: correct a draw from the prior, so that one factorisation serves every
         # draw.
-        discrepancy = self._prior_discrepancy(rng)
-        rung_errors = self.scales.own * rng.standard_normal((len(discrepancy), rows))
+        discrepancy = self._prior_discrepancy(for_discrepancy, jointly)
+        rung_errors = self.scales.own * for_rungs.standard_normal((len(discrepancy), rows))
         rotated = discrepancy[:, :rows] @ errors.basis.rotation + rung_errors
         left = discrepancy[:, rows:] - (rotated * self._gain) @ self._cross.T
-        return self.mean + left + self._own_errors(rng)
+        return self.mean + left + self._own_errors(for_heroes, jointly)
 
     def sample(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Joint draws of log loss: the curve without noise, and what will be measured."""
@@ -169,20 +174,23 @@ class Predictive:
         heroes += self.noise * rng.standard_normal(heroes.shape)
         return self.link.log_loss(np.hstack([rungs, heroes]) + self._prior_discrepancy(rng))
 
-    def _prior_discrepancy(self, rng: np.random.Generator) -> np.ndarray:
+    def _prior_discrepancy(self, rng: np.random.Generator, jointly: bool = True) -> np.ndarray:
         """Draws at the ladder's rows and then the points, as `(draws, rows + points)`."""
         errors = self.model.errors
         covariance = np.block(
             [[errors.shared_covariance, self._to_rows.T], [self._to_rows, self._discrepancy]]
         )
-        return self.scales.shared * gaussian_draws(covariance, len(self.scales.shared), rng)
+        joint = None if jointly else len(errors.shared_covariance)
+        return self.scales.shared * gaussian_draws(covariance, len(self.scales.shared), rng, joint)
 
-    def _own_errors(self, rng: np.random.Generator) -> np.ndarray:
+    def _own_errors(self, rng: np.random.Generator, jointly: bool = True) -> np.ndarray:
         count = len(self.scales.shared)
         total = np.zeros((count, len(self.points)))
-        for name, covariance in self.covariances.items():
+        streams = rng.spawn(len(self.covariances))
+        for (name, covariance), stream in zip(self.covariances.items(), streams, strict=True):
             if covariance.any():
-                total += self.hero_scales[name] * gaussian_draws(covariance, count, rng)
+                draws = gaussian_draws(covariance, count, stream, None if jointly else 0)
+                total += self.hero_scales[name] * draws
         return total
 
     @cached_property

@@ -8,7 +8,8 @@ import pandas as pd
 from bayes_forecast.intervals import Row, interval_levels, summarise
 from bayes_forecast.tracking.alignment import LiveRun
 from bayes_forecast.tracking.anomalies import Episode, plain_episodes
-from bayes_forecast.tracking.update import Updated, design
+from bayes_forecast.tracking.examination import design
+from bayes_forecast.tracking.update import Updated
 
 ALARM_COLUMNS = (
     "run",
@@ -177,7 +178,7 @@ def _event_size(updated: Updated, number: int, term_of: dict[int, int]) -> Row:
     columns = [term_of[other] for other in group]
     complete = max(run.terms[column].tokens + run.terms[column].onset for column in columns)
 
-    after = np.exp(updated.curve(np.array([max(complete, run.knots[0])]))[:, 0])
+    after = np.exp(updated.curve(np.array([max(complete, updated.knots[0])]))[:, 0])
     log_size = updated.sizes[:, columns].sum(axis=1)
     row = summarise(-after * np.expm1(-log_size))
     others = [events["event"].iloc[other] for other in group if other != number]

@@ -13,6 +13,7 @@ from bayes_forecast.errors import InputError, option
 from bayes_forecast.fitting import Fit, Issued
 from bayes_forecast.formatting import format_count
 from bayes_forecast.notes import Finding, Note, listed
+from bayes_forecast.prediction.run_plan import REPLANNABLE, RunPlan, run_plans, same_setting
 from bayes_forecast.readers import Source, read_plan
 from bayes_forecast.runs.calendar import Calendar
 from bayes_forecast.runs.columns import Plan, PlanView, as_number, checked_setting
@@ -20,7 +21,6 @@ from bayes_forecast.runs.hero import MOST_CHECKPOINTS, OVERSHOOT, SCHEDULE_SETTI
 from bayes_forecast.runs.runset import LiveLog, RunSet
 from bayes_forecast.runs.sizing import sizing_of
 from bayes_forecast.sentences import tracking as say
-from bayes_forecast.tracking.run_plan import REPLANNABLE, RunPlan, run_plans, same_setting
 
 SAME_BATCH = 0.06  # derived: 4M is often written for 4,194,304
 SAME_COUNT = 0.01  # a judgement: a log's own size or length often differs from the rounded plan's

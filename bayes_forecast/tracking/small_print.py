@@ -10,7 +10,8 @@ from bayes_forecast.intervals import Row
 from bayes_forecast.notes import Note
 from bayes_forecast.sentences import tracking as say
 from bayes_forecast.tracking.alarms import FAILURES
-from bayes_forecast.tracking.update import EVENT_SIZES, Updated
+from bayes_forecast.tracking.examination import EVENT_SIZES
+from bayes_forecast.tracking.update import Updated
 
 
 def run_notes(fit: Fit, updated: Updated, standing: Row) -> tuple[list[Note], list[Note]]:
@@ -49,8 +50,7 @@ def _assumptions(updated: Updated) -> Iterator[Note]:
     if run.readings.group_size > 1:
         yield say.evaluations_averaged(run.readings.group_size)
     if used:
-        autocorrelated = np.exp(run.weights @ np.log(run.candidates[:, 1]))
-        yield say.noise(np.median(updated.noise), autocorrelated)
+        yield say.noise(np.median(updated.noise), run.autocorrelated)
 
     kinds = {term.kind for term in run.terms}
     if "shift" in kinds:

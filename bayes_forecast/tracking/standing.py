@@ -6,10 +6,11 @@ import numpy as np
 
 from bayes_forecast.fitting import ISSUED_LEVELS, Fit, Issued
 from bayes_forecast.intervals import Row, quantiles
+from bayes_forecast.prediction import DRAWS
+from bayes_forecast.prediction.run_plan import ENDED, RunPlan
 from bayes_forecast.tracking.alarms import silence
-from bayes_forecast.tracking.prior_curve import median_law
-from bayes_forecast.tracking.run_plan import ENDED, RunPlan
-from bayes_forecast.tracking.update import DRAWS, Updated, first_judged
+from bayes_forecast.tracking.examination import first_judged
+from bayes_forecast.tracking.update import Updated
 
 STANDING_COLUMNS = (
     "run",
@@ -34,6 +35,7 @@ WORST_FIRST = ("alarm", "failed", "stale", "behind", "on track", "ahead", TOO_EA
 AHEAD_BELOW = 5.0  # percentile: the lower end of the 90% interval
 BEHIND_ABOVE = 95.0  # percentile: its upper end
 MOST_SCORED = 200  # a judgement: evaluations enough for the coverage of an ended run
+LAW_DRAWS = 200  # a judgement: enough for the median of the law
 LOG_FACTORS = np.linspace(-np.log(1000), np.log(1000), 57)  # the compute factors that are tried
 
 
@@ -167,7 +169,8 @@ def _compute_factor(fit: Fit, plan: RunPlan, tokens: float, log_gap: float) -> f
             name: points.feature(name) + LOG_FACTORS / 2
             for name in ("log_size", "log_length", "log_tokens", "log_area")
         }
-        log_loss = median_law(component, replace(points, **scaled))
+        log_law = component.model.log_law(component.draws(LAW_DRAWS), replace(points, **scaled))
+        log_loss = np.median(log_law, axis=0)
         gain += weight * (log_loss[len(log_loss) // 2] - log_loss)
     gain = np.maximum.accumulate(gain)
     return float(np.exp(np.interp(-log_gap, gain, LOG_FACTORS, left=np.nan, right=np.nan)))

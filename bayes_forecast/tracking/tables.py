@@ -1,7 +1,6 @@
 """The updated forecast as tables: by checkpoint, at the end, after each evaluation, and ahead."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,22 +8,11 @@ import xarray as xr
 
 from bayes_forecast.fitting import Fit
 from bayes_forecast.intervals import Row, summarise
-from bayes_forecast.model.features import Z_90, Points, cooled_points
 from bayes_forecast.tracking.alignment import LiveRun
-from bayes_forecast.tracking.prior_curve import CHANGE_ERROR, FEW_DRAWS
-from bayes_forecast.tracking.run_plan import RATES
+from bayes_forecast.tracking.forks import cooled_columns
 from bayes_forecast.tracking.update import PLACES_AHEAD, Updated
 
 type Intervals = tuple[float, ...]
-
-
-def draws_at(
-    updated: Updated, tokens: np.ndarray, *, offsets: bool = True
-) -> tuple[np.ndarray, np.ndarray]:
-    """The curve and the measured loss, each `(draws, points)`."""
-    curve = updated.curve(tokens, offsets=offsets)
-    noise = updated.noise * np.random.default_rng(0).standard_normal(updated.noise.shape)
-    return updated.loss(curve), updated.loss(curve + noise)
 
 
 def frame(rows: list[Row], columns: Sequence[str]) -> pd.DataFrame:
@@ -39,20 +27,21 @@ def checkpoints(
 ) -> tuple[pd.DataFrame, xr.Dataset]:
     """The forecast at every checkpoint, and joint draws at those that are still to come."""
     parts, curves, losses = [], [], []
-    for updated in updates:
+    tokens_by_run = [updated.run.live.checkpoints["tokens"].to_numpy() for updated in updates]
+    cooled_by_run = cooled_columns(fit, updates, tokens_by_run)
+    for updated, tokens, cooled in zip(updates, tokens_by_run, cooled_by_run, strict=True):
         live = updated.run.live
-        tokens = live.checkpoints["tokens"].to_numpy()
         # A step is rounded, and may count from 0, so a checkpoint one step on is the same one.
         is_reached = live.step_map.steps_at(tokens) <= live.step_map.steps_at(live.reached) + 1
         ahead = (tokens > live.reached) & ~is_reached
-        curve, loss = draws_at(updated, tokens[ahead])
+        curve, loss = updated.draws(tokens[ahead])
         curves.append(curve)
         losses.append(loss)
 
         columns = _past_intervals(updated, tokens, tokens[~ahead].max(initial=0), intervals)
         for name, values in summarise(loss, intervals).items():
             columns[name][ahead] = values
-        columns |= cooled(fit, updated, tokens, columns) | {"ahead": ahead}
+        columns |= cooled | {"ahead": ahead}
         part = places(live, tokens, live.checkpoints["step"], columns)
         parts.append(part.set_axis(live.checkpoints.index))
 
@@ -69,45 +58,12 @@ def _past_intervals(
     updated: Updated, tokens: np.ndarray, until: float, intervals: Intervals
 ) -> dict[str, np.ndarray]:
     """The past can have 100,000 rows, so its quantiles are interpolated instead of its draws."""
-    knots = updated.run.knots
+    knots = updated.knots
     knots = knots[: np.searchsorted(knots, until) + 1]
-    at_knots = summarise(draws_at(updated, knots)[1], intervals)
+    at_knots = summarise(updated.draws(knots)[1], intervals)
     return {
         name: np.interp(np.log(tokens), np.log(knots), values) for name, values in at_knots.items()
     }
-
-
-def cooled(
-    fit: Fit, updated: Updated, tokens: np.ndarray, loss: Mapping[str, np.ndarray]
-) -> dict[str, np.ndarray]:
-    """Where a cooldown from each place would end: the `loss` there, less the gain that the fit expects."""
-    plan, knots = updated.run.plan, updated.run.knots
-    if not all(set(RATES) & set(member.model.law.reads) for member in fit.components):
-        return {}
-    runs, gains = plan.at_checkpoints(knots), []
-    for member, weight in fit.weighted:
-        count, points = max(round(weight * FEW_DRAWS), 1), member.points(runs)
-        # As after a change of plan, the ladder's correction for this run's own schedule goes on applying.
-        cooled = replace(
-            cooled_points(member.model.data.scaling, runs), schedule_shape=points.schedule_shape
-        )
-        gains.append(
-            np.subtract(*np.hsplit(member.predict(Points.join([cooled, points]), count).mean, 2))
-        )
-    gain, spread = (
-        np.interp(tokens, knots, summary(np.vstack(gains), axis=0))
-        for summary in (np.median, np.std)
-    )
-    reach, middle = Z_90 * np.hypot(spread, CHANGE_ERROR * gain), loss["median"] * np.exp(gain)
-    down, up = (
-        np.hypot(np.log(loss[name] / loss["median"]), reach) for name in ("lower_90", "upper_90")
-    )
-    ends = {
-        "cooled_median": middle,
-        "cooled_lower_90": middle * np.exp(-down),
-        "cooled_upper_90": middle * np.exp(up),
-    }
-    return {name: updated.loss(np.log(values)) for name, values in ends.items()}
 
 
 def final(updates: list[Updated], intervals: Intervals, *, offsets: bool = True) -> pd.DataFrame:
@@ -115,7 +71,7 @@ def final(updates: list[Updated], intervals: Intervals, *, offsets: bool = True)
     rows = []
     for updated in updates:
         plan = updated.run.plan
-        _, loss = draws_at(updated, np.array([plan.total]), offsets=offsets)
+        _, loss = updated.draws(np.array([plan.total]), offsets=offsets)
         rows.append({"run": plan.name, "tokens": plan.total} | summarise(loss[:, 0], intervals))
     return pd.DataFrame(rows)
 
@@ -126,8 +82,7 @@ def history(updates: list[Updated], intervals: Intervals) -> pd.DataFrame:
     for updated in updates:
         run = updated.run
         latest = run.live.evaluations.iloc[[run.readings.members[index][-1] for index in run.used]]
-        noise = updated.noise * np.random.default_rng(0).standard_normal(updated.noise.shape)
-        columns = summarise(updated.loss(updated.history + noise), intervals)
+        columns = summarise(updated.history, intervals)
         parts.append(places(run.live, latest["tokens"].to_numpy(), latest["step"], columns))
     return pd.concat(parts, ignore_index=True)
 
@@ -140,7 +95,7 @@ def outlook(updates: list[Updated]) -> pd.DataFrame:
         tokens = live.way_ahead(PLACES_AHEAD)
         events = np.array([term.tokens for term in updated.run.terms if term.tokens > tokens[0]])
         tokens = np.unique(np.r_[tokens, events, events * (1 - 1e-9)])
-        parts.append(places(live, tokens, None, summarise(draws_at(updated, tokens)[1])))
+        parts.append(places(live, tokens, None, summarise(updated.draws(tokens)[1])))
     return pd.concat(parts, ignore_index=True)
 
 

@@ -21,10 +21,11 @@ from bayes_forecast.sentences import tracking as say
 from bayes_forecast.threads import single_threaded
 from bayes_forecast.tracking import alarms, tables
 from bayes_forecast.tracking.alignment import LiveRun, Options, align, alignment_notes
-from bayes_forecast.tracking.prior_curve import PriorCurve
+from bayes_forecast.tracking.examination import examine
+from bayes_forecast.tracking.forks import cooled_now as cooled_from_now
 from bayes_forecast.tracking.small_print import run_notes
 from bayes_forecast.tracking.standing import STANDING_COLUMNS, WORST_FIRST, standing_row
-from bayes_forecast.tracking.update import Observations, Updated, examine, resample, update, weigh
+from bayes_forecast.tracking.update import Updated, refitted, update
 
 type LiveSource = Source | Sequence[Source] | LiveLog
 
@@ -257,15 +258,12 @@ def future_draws(tracking: Tracking, run: str, count: int = 400) -> xr.Dataset:
     live = updated.run.live
     tokens = np.linspace(live.way_ahead(count)[0], live.plan.total, count)
     where = tables.dated(tables.places(live, tokens), [live])
-    return tables.dataset(where.astype({"step": float}), *tables.draws_at(updated, tokens))
+    return tables.dataset(where.astype({"step": float}), *updated.draws(tokens))
 
 
 def cooled_now(tracking: Tracking, run: str) -> dict[str, float]:
     """The `cooled_` columns at a run's latest evaluation, if the law knows the learning rate."""
-    now = tracking.outlook[tracking.outlook["run"] == run][:1]
-    loss = {name: now[name].to_numpy() for name in ("median", "lower_90", "upper_90")}
-    cooled = tables.cooled(tracking.fit, tracking._updates[run], now["tokens"].to_numpy(), loss)
-    return {name: float(values[0]) for name, values in cooled.items()}
+    return cooled_from_now(tracking.fit, list(tracking._updates.values()))[run]
 
 
 def run_sentences(tracking: Tracking, run: str) -> tuple[list[str], list[str], list[str]]:
@@ -319,30 +317,14 @@ def _open_log(
 
 def _updated(fit: Fit, runs: list[LiveRun], refit: bool) -> tuple[list[Updated], list[Finding]]:
     """The runs' updated forecasts, and whether to trust the update."""
-    rng = np.random.default_rng(fit.seed)
-    curves, examined = examine(fit, runs)
-    seen = Observations(examined)
-    weights = weigh(curves, seen)
-    quick = update(curves, weights, seen, rng)
+    examined = examine(fit, runs)
+    quick = update(fit, examined)
     if not any(len(run.used) for run in examined):
         return quick, [say.NO_EVALUATIONS]
     if not refit:
         worst = max(examined, key=lambda run: abs(run.extra_fall))
         is_surprising = abs(worst.extra_fall) >= SURPRISING_FALL
         return quick, [say.fall_finding(worst.plan.name, worst.extra_fall, is_surprising)]
-    sampled, plans, knots = [], [one.plan for one in examined], [one.knots for one in examined]
-    for index in np.flatnonzero(weights.sum(axis=1) > 1e-6):
-        sampled.append(
-            resample(fit.components[index], curves[index], weights[index], seen, fit.seed)
-        )
-        curves[index] = replace(
-            PriorCurve.of(sampled[-1], curves[index].weight, plans, knots), refitted=True
-        )
-    # The new draws have seen the whole log, so they cannot say what was known earlier.
-    pairs = zip(update(curves, weights, seen, rng), quick, strict=True)
-    updates = [
-        replace(new, history=np.hstack([old.history[:, :-1], new.history[:, -1:]]))
-        for new, old in pairs
-    ]
+    updates, sampled = refitted(fit, quick)
     sampler = sampler_findings(replace(fit, components=tuple(sampled)))
     return updates, [say.SAMPLED_AGAIN, *problems(sampler)]

@@ -9,6 +9,7 @@ from scipy.special import expit
 from bayes_forecast.accuracy.link import PRIORS, Link, parameters
 from bayes_forecast.accuracy.routes import SURPRISE, Chain
 from bayes_forecast.accuracy.tasks import Task
+from bayes_forecast.prediction import sample_heroes
 from tests.ladders import simulated_ladder
 
 # Chance, questions, and the loss at which a task is half learned. MMLU's lies beyond every rung.
@@ -55,7 +56,7 @@ def coverage_of_simulations(fit, hero, ladders, tasks, seed, draws=500):
             replace(fit, seed=int(rng.integers(2**31))), tuple(made), blank, hero, blank[:0], draws
         )
         _, origin, unit = chain._link("loss", made[0])
-        end = (-np.log(rng.choice(fit.sample(hero, draws)[1][:, -1])) - origin) / unit
+        end = (-np.log(rng.choice(sample_heroes(fit, hero, draws)[1][:, -1])) - origin) / unit
         end *= np.exp(SURPRISE["loss"] * rng.standard_normal())
         position = np.r_[(-np.log(fit.ladder.checkpoints["loss"]) - origin) / unit, end]
         order, run = np.argsort(position), np.r_[fit.ladder.run_index, -1]

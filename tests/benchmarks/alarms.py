@@ -14,7 +14,7 @@ import pandas as pd
 import bayes_forecast as bf
 from bayes_forecast.readers import read_live
 from bayes_forecast.tracking.alignment import Options, align
-from bayes_forecast.tracking.update import examine
+from bayes_forecast.tracking.examination import examine
 from tests.ladders import MARIN
 from tests.track.simulation import TOTAL, live_log, scaled
 
@@ -31,7 +31,7 @@ SHOWN = ["run", "kind", "status", "step", "noticed_step", "size"]
 
 def episodes(fit, log):
     """What `track` raises as alarms, without the time that its update takes."""
-    return examine(fit, align(fit, fit.issued, read_live(log), [], Options()))[1][0].episodes
+    return examine(fit, align(fit, fit.issued, read_live(log), [], Options()))[0].episodes
 
 
 def simulated(fit, runs):

@@ -18,6 +18,7 @@ from bayes_forecast.checks.refits import largest_end
 from bayes_forecast.fitting import laplace_fit
 from bayes_forecast.forecasting import resolve_hero
 from bayes_forecast.notes import problems
+from bayes_forecast.prediction import sample_heroes
 
 
 def corruptions(table, rng):
@@ -81,7 +82,7 @@ def outcome(table, plan, sample):
     """The fit, its hero, and the quantiles at 5%, 50% and 95% of the largest run's final loss."""
     fit = bf.fit(table) if sample else laplace_fit(bf.load_model(), bf.read_ladder(table))
     hero, _ = resolve_hero(fit.ladder, None, plan)
-    return fit, hero, np.quantile(fit.sample(largest_end(hero), 4000)[1], [0.05, 0.5, 0.95])
+    return fit, hero, np.quantile(sample_heroes(fit, largest_end(hero), 4000)[1], [0.05, 0.5, 0.95])
 
 
 def main():

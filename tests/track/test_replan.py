@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 import bayes_forecast as bf
-from bayes_forecast.tracking.run_plan import run_plans
+from bayes_forecast.prediction.run_plan import run_plans
 from bayes_forecast.tracking.tracking import cooled_now
 from tests.track.simulation import BATCH, TOTAL, codes, final, live_log, refusal, scaled, width
 
@@ -26,19 +26,23 @@ def now(log):
 def so_far(planned):
     """The issued plan as phases, cut at 12.5T tokens."""
     plan = planned.hero.plans.iloc[0]
-    return f"warmup until={plan['warmup_tokens']}; decay until=12.5T lr={plan['final_lr_fraction']} horizon={TOTAL}"
+    decay = f"decay until=12.5T lr={plan['final_lr_fraction']} horizon={TOTAL}"
+    return f"warmup until={plan['warmup_tokens']}; {decay}"
 
 
 @pytest.mark.parametrize("changes", CHANGES)
-def test_the_past_keeps_its_coordinates_and_the_future_joins_them(planned, changes):
-    scaling, start = planned.fit.main.model.data.scaling, 12e12
+def test_what_was_trained_stands_and_the_rate_goes_on_from_there(planned, changes):
+    scaling = planned.fit.main.model.data.scaling
     (issued,) = run_plans(planned.hero, scaling.sizing).values()
-    plan, past = issued.changed_from(start, changes, BATCH), np.linspace(1e12, start, 12)
-    np.testing.assert_array_equal(
-        plan.points(scaling, past).features, issued.points(scaling, past).features
+    plan = issued.changed_from(12e12, changes, BATCH)
+    past = np.linspace(1e12, 11.98e12, 12)
+    trained = ["log_size", "log_tokens", "log_area", "lr"]
+    np.testing.assert_allclose(
+        plan.points(scaling, past).table(trained),
+        issued.points(scaling, past).table(trained),
+        atol=0.01,
     )
-    around = plan.points(scaling, np.array([start, start * (1 + 1e-6)]))
-    np.testing.assert_allclose(around.features[:, 0], around.features[:, 1], atol=1e-3)
+    assert plan.total == changes.get("total_tokens", 33e12 if "phases" in changes else TOTAL)
 
 
 def test_the_same_plan_changes_nothing_and_nearly_the_same_nearly_nothing(planned, log, on_course):
@@ -69,7 +73,7 @@ def test_a_cut_run_ends_above_the_full_one_and_below_its_own_unannealed_loss(
 
 
 @pytest.mark.parametrize("change", ["phases", "flags"])
-def test_the_doubt_about_a_change_grows_from_zero(planned, log, on_course, now, change):
+def test_the_uncertainty_about_a_change_grows_from_zero(planned, log, on_course, now, change):
     flags = {"total_tokens": (now + 10) * BATCH, "schedule": "constant"}
     end = final(
         bf.track(

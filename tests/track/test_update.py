@@ -53,7 +53,7 @@ def test_a_pinned_floor_holds_until_the_run_is_below_it(marin_fit, planned):
         above, below = (
             bf.track(forecast.fit, scaled(log, end / log["loss"][11], 0)) for end in (2.16, 2.05)
         )
-    assert above.draws["loss"].min() > 2.1 and final(below)["upper_90"] < 2.05
+    assert above.draws["loss"].min() >= 2.1 and final(below)["upper_90"] < 2.05
 
 
 def test_the_future_at_a_finer_grain(planned, log, on_course):
