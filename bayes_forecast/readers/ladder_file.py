@@ -111,6 +111,7 @@ class Settings(_Strict):
     phases: Checked | None = None
     forked_from: Name | None = None
     fork_tokens: Number | None = None
+    trusted: Number | None = None
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
