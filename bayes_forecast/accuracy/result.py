@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -11,22 +12,24 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayes_forecast.accuracy.routes import Chain
+from bayes_forecast.accuracy.routes import ScoreModel
 from bayes_forecast.accuracy.scores import Scores
-from bayes_forecast.accuracy.tasks import MEAN, Task, as_share
+from bayes_forecast.accuracy.tasks import MEAN, Task, as_share, find_task
 from bayes_forecast.errors import InputError
 from bayes_forecast.fitting import Fit
-from bayes_forecast.forecasting import checkpoint_columns, run_ends, with_run_ends
-from bayes_forecast.intervals import Row, records, summarise
+from bayes_forecast.intervals import records, summarise
 from bayes_forecast.notes import Finding, Note, listed
+from bayes_forecast.planning import checkpoint_columns, run_ends, with_run_ends
 from bayes_forecast.results import Result
 from bayes_forecast.runs.runset import RunSet
+from bayes_forecast.sentences import accuracy as sentences
 from bayes_forecast.storage import Groups, fit_from_groups, fit_groups
+from bayes_forecast.storage.privacy import Redaction
 
 if TYPE_CHECKING:
     import pymc as pm
 
-FORMAT = 1
+FORMAT = 1  # of the groups of scores; the fit in the same file has a format of its own
 MOST_RUNS_SAID = 3
 
 
@@ -37,13 +40,16 @@ class AccuracyForecast(Result):
     Attributes
     ----------
     table, final : DataFrame
-        The intervals of each task, and of their `mean`, by checkpoint and at the end of each run.
+        The intervals of each task and of their `mean`, by checkpoint and at the end of each run.
     draws : Dataset
-        Joint draws of what will be measured: `accuracy` by `draw`, `task` and `checkpoint`, and the weighted `mean`.
+        Joint draws of what will be measured: `accuracy` by `draw`, `task` and `checkpoint`, and
+        the weighted `mean`.
     tasks : DataFrame
-        Each task's `chance` and `questions` with where they came from, its `loss` and `weight`, and `at_chance`.
+        Each task's `chance` and `questions` with where they came from, its `loss`, `weight` and
+        `shots`, and `at_chance`.
     routes : DataFrame
-        What each route says by itself of the end of each run, with its `weight` in that task's mixture.
+        What each route says by itself of the end of each run, with its `weight` in that task's
+        mixture.
     probabilities : DataFrame
         The answers to `at_least`.
     posterior : Dataset
@@ -80,19 +86,13 @@ class AccuracyForecast(Result):
         return self._scored.tasks
 
     def _sentences(self) -> list[str]:
-        """The mean of the largest runs, and the probabilities that were asked for."""
-        means = self.final[self.final["task"] == find_task(MEAN, self._tasks)].set_index(
-            "run", drop=False
-        )
-        largest = records(means.loc[self.hero.flops.nlargest(MOST_RUNS_SAID).index])
+        """The mean score of the largest runs, and the probabilities that were asked for."""
+        means = self.final[self.final["task"] == find_task(MEAN, self._tasks)]
+        largest = self.hero.flops.nlargest(MOST_RUNS_SAID).index
+        rows = records(means.set_index("run", drop=False).loc[largest])
         return [
-            f"{_who(row)} should end at {row['median']:.1%} {_where(row)}, and with 90% probability between "
-            f"{row['lower_90']:.1%} and {row['upper_90']:.1%}."
-            for row in largest
-        ] + [
-            f"{_who(row)} scores at least {row['at_least']:.1%} {_where(row)} with a probability of "
-            f"{_probability_text(row['probability'])}."
-            for row in records(self.probabilities)
+            *map(sentences.final_score, rows),
+            *map(sentences.chance_of_score, records(self.probabilities)),
         ]
 
     def _headline(self) -> list[str]:
@@ -101,26 +101,24 @@ class AccuracyForecast(Result):
 
     @cached_property
     def _by_name(self) -> dict[str, np.ndarray]:
+        """Draws `(draws, checkpoints)` of each task, and of their mean if there are several."""
         draws = {task.name: self._samples[:, index] for index, task in enumerate(self._tasks)}
         if len(draws) > 1:
             weights = np.array([task.weight for task in self._tasks])
-            draws[MEAN] = np.clip(
-                np.einsum("dtc,t->dc", self._samples, weights / weights.sum()), 0, 1
-            )
+            mean = np.einsum("dtc,t->dc", self._samples, weights / weights.sum())
+            draws[MEAN] = np.minimum(mean, 1.0)  # rounding can pass it
         return draws
 
     @cached_property
     def draws(self) -> xr.Dataset:
         places = checkpoint_columns(self.hero)
         mean = self._by_name[find_task(MEAN, self._tasks)]
-        return xr.Dataset(
-            {
-                "accuracy": (("draw", "task", "checkpoint"), self._samples[..., : len(places)]),
-                MEAN: (("draw", "checkpoint"), mean[:, : len(places)]),
-            },
-            coords={name: ("checkpoint", column.to_numpy()) for name, column in places.items()}
-            | {"task": [task.name for task in self._tasks]},
-        )
+        variables = {
+            "accuracy": (("draw", "task", "checkpoint"), self._samples[..., : len(places)]),
+            MEAN: (("draw", "checkpoint"), mean[:, : len(places)]),
+        }
+        coords = {name: ("checkpoint", column.to_numpy()) for name, column in places.items()}
+        return xr.Dataset(variables, coords).assign_coords(task=[task.name for task in self._tasks])
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -131,37 +129,25 @@ class AccuracyForecast(Result):
     def final(self) -> pd.DataFrame:
         return self._summary(pd.DataFrame({"run": self.hero.plans.index}), run_ends(self.hero))
 
-    def _summary(self, places: pd.DataFrame, columns: np.ndarray) -> pd.DataFrame:
-        parts = [
-            pd.DataFrame(
-                {
-                    "task": name,
-                    **places,
-                    **summarise(draws[:, columns].astype(float), self._intervals),
-                }
-            )
-            for name, draws in self._by_name.items()
-        ]
+    def _summary(self, places: pd.DataFrame, checkpoints: np.ndarray) -> pd.DataFrame:
+        parts = []
+        for name, draws in self._by_name.items():
+            bands = summarise(draws[:, checkpoints].astype(float), self._intervals)
+            parts.append(pd.DataFrame({"task": name, **places, **bands}))
         return pd.concat(parts, ignore_index=True)
 
     @property
     def tasks(self) -> pd.DataFrame:
-        table = (
-            pd.DataFrame(map(asdict, self._tasks))
-            .drop(columns="percent")
-            .rename(columns={"name": "task"})
-        )
-        return table.assign(
-            at_chance=table["task"].isin([n.about for n in self.warnings if n.code == "at_chance"])
-        )
+        table = pd.DataFrame(map(asdict, self._tasks)).rename(columns={"name": "task"})
+        at_chance = [note.about for note in self.warnings if note.code == "at_chance"]
+        return table.drop(columns="percent").assign(at_chance=table["task"].isin(at_chance))
 
     @property
     def probabilities(self) -> pd.DataFrame:
-        rows = [
-            (task, run, score, self.probability(score, task, run))
-            for task, score in self._at_least
-            for run in self.hero.plans.index
-        ]
+        rows = []
+        for task, score in self._at_least:
+            for run in self.hero.plans.index:
+                rows.append((task, run, score, self.probability(score, task, run)))
         return pd.DataFrame(rows, columns=["task", "run", "at_least", "probability"])
 
     def probability(self, at_least: float | str, task: str = MEAN, run: str | None = None) -> float:
@@ -186,12 +172,12 @@ class AccuracyForecast(Result):
         >>> scores.probability("99%", "piqa") < 0.05
         True
         """
-        runs = list(self.hero.plans.index)
-        if run not in runs and (run is not None or len(runs) > 1):
-            raise InputError(f"Choose a run among: {listed(runs, 20)}.", code="unknown_run")
-        draws = self._by_name[find_task(task, self._tasks)][
-            :, run_ends(self.hero)[runs.index(run or runs[0])]
-        ]
+        ends = dict(zip(self.hero.plans.index, run_ends(self.hero), strict=True))
+        if run is None and len(ends) == 1:
+            (run,) = ends
+        if run not in ends:
+            raise InputError(f"Choose a run among: {listed(ends, 20)}.", "unknown_run")
+        draws = self._by_name[find_task(task, self._tasks)][:, ends[run]]
         return float((draws >= np.float32(as_share(at_least, "The score"))).mean())
 
     def to_pymc(self, route: str = "loss") -> pm.Model:
@@ -204,7 +190,8 @@ class AccuracyForecast(Result):
         Returns
         -------
         pymc.Model
-            `accuracy_0`, `accuracy_1`, ... are the observed scores, in the order of the coordinate `task`.
+            `accuracy_0`, `accuracy_1`, ... are the observed scores, in the order of the coordinate
+            `task`.
 
         Examples
         --------
@@ -212,29 +199,23 @@ class AccuracyForecast(Result):
         >>> "ceiling" in scores.to_pymc().named_vars
         True
         """
-        from bayes_forecast.accuracy.pymc_model import build_model
+        from bayes_forecast.accuracy.pymc_model import build_model  # PyMC takes seconds to import
 
-        if route not in (routes := list(self.routes["route"].unique())):
-            raise InputError(
-                f"This forecast has no route {route!r}. It has: {listed(routes)}.",
-                code="unknown_route",
-            )
-        chain = Chain(
-            self.fit,
-            self._tasks,
-            self._scored.table,
-            with_run_ends(self.hero),
-            self._live,
-            len(self._samples),
-        )
-        return build_model([link for link, *_ in chain.links[route].values()])
+        hero = with_run_ends(self.hero)
+        count = len(self._samples)
+        links = ScoreModel(self.fit, self._tasks, self._scored.table, hero, self._live, count).links
+        if route not in links:
+            message = f"This forecast has no route {route!r}. It has: {listed(links)}."
+            raise InputError(message, "unknown_route")
+        return build_model([placed.link for placed in links[route].values()])
 
     def _answer(self) -> dict[str, object]:
+        plans = self.hero.plans.drop(columns=self.hero.extra_columns)
         return {
             "metric": self.fit.metric,
             "model": self.fit.model,
             "seed": self.fit.seed,
-            "hero": records(self.hero.plans.reset_index()),
+            "hero": records(plans.reset_index()),
             "tasks": records(self.tasks),
             "final": records(self.final),
             "probabilities": records(self.probabilities),
@@ -243,99 +224,67 @@ class AccuracyForecast(Result):
         }
 
 
-def find_task(name: str, tasks: tuple[Task, ...]) -> str:
-    """The task of that name, or the only one whose name holds it. One task is its own mean."""
-    names = [task.name for task in tasks]
-    if name == MEAN:
-        return MEAN if len(names) > 1 else names[0]
-    found = (
-        [name] if name in names else [each for each in names if name.casefold() in each.casefold()]
-    )
-    if len(found) != 1:
-        cause = "could be any of" if found else "is not among"
-        raise InputError(
-            f"The task {name!r} {cause}: {listed(found or names, 20)}.", code="unknown_task"
-        )
-    return found[0]
-
-
-def _who(row: Row) -> str:
-    return "The hero" if row["run"] == "hero" else row["run"]
-
-
-def _where(row: Row) -> str:
-    return "on average over the tasks" if row["task"] == MEAN else f"on {row['task']}"
-
-
-def _probability_text(probability: float) -> str:
-    return (
-        "under 1%"
-        if probability < 0.01
-        else "over 99%"
-        if probability > 0.99
-        else f"{probability:.0%}"
-    )
-
-
 def accuracy_groups(result: AccuracyForecast) -> Groups:
-    """The fit of the loss as `fit.nc` has it, and the rest below `accuracy`."""
-    notes = {
-        "warnings": result.warnings,
-        "assumptions": result.assumptions,
-        "read_notes": result._scored.notes,
+    """The fit of the loss as `fit.nc` has it, and the groups of scores, without what is private."""
+    redaction = Redaction(result.fit.ladder, [result.hero], (), result.findings)
+
+    def stored(notes: Iterable[Note]) -> list[dict[str, object]]:
+        return [{"text": note, **vars(note)} for note in map(redaction.note, notes)]
+
+    about = {
+        "warnings": stored(result.warnings),
+        "assumptions": stored(result.assumptions),
+        "read_notes": stored(result._scored.notes),
+        "tasks": [asdict(task) for task in result._tasks],
+        "findings": [asdict(redaction.finding(finding)) for finding in result.findings],
+        "intervals": result._intervals,
+        "at_least": result._at_least,
     }
-    about: dict[str, object] = {
-        name: [{"text": note, **vars(note)} for note in each] for name, each in notes.items()
-    }
-    about |= {
-        "tasks": list(map(asdict, result._tasks)),
-        "findings": list(map(asdict, result.findings)),
-    }
-    about |= {"intervals": result._intervals, "at_least": result._at_least}
-    tables = {"scores": result._scored.table, "live": result._live, "routes": result.routes}
-    return fit_groups(result.fit) | {
-        "accuracy": xr.Dataset(
-            {"accuracy": (("draw", "task", "checkpoint"), result._samples)},
-            coords={"task": [task.name for task in result._tasks]},
-            attrs={"format": FORMAT} | {name: json.dumps(value) for name, value in about.items()},
-        ),
-        "accuracy_posterior": result.posterior,
-        **{
-            f"accuracy_{name}": xr.Dataset(
-                {column: ("row", table[column].to_numpy()) for column in table}
-            )
-            for name, table in tables.items()
-        },
-    }
+    groups = fit_groups(result.fit)
+    groups["accuracy"] = xr.Dataset(
+        {"accuracy": (("draw", "task", "checkpoint"), result._samples)},
+        coords={"task": [task.name for task in result._tasks]},
+        attrs={"format": FORMAT, **{name: json.dumps(value) for name, value in about.items()}},
+    )
+    groups["accuracy_posterior"] = result.posterior
+    groups["accuracy_scores"] = _as_group(result._scored.table)
+    groups["accuracy_live"] = _as_group(result._live)
+    groups["accuracy_routes"] = _as_group(result.routes)
+    return groups
 
 
 def accuracy_from_groups(groups: Groups) -> AccuracyForecast:
-    stored = dict(groups["accuracy"].attrs)
-    if (found := stored.pop("format")) > FORMAT:
+    """The reverse of `accuracy_groups`."""
+    about = groups["accuracy"].attrs
+    if about["format"] > FORMAT:
         raise InputError(
-            f"These scores have format {found}, so upgrade bayes-forecast to open them.",
+            f"These scores have format {about['format']}, so upgrade bayes-forecast to open them.",
             "newer_format",
         )
-    about = {name: json.loads(text) for name, text in stored.items()}
-    warnings, assumptions, read_notes = (
-        tuple(Note(**note) for note in about[name])
-        for name in ("warnings", "assumptions", "read_notes")
-    )
-    scores, live, routes = (
-        pd.DataFrame({column: array.values for column, array in groups[f"accuracy_{name}"].items()})
-        for name in ("scores", "live", "routes")
-    )
+
+    def notes(name: str) -> tuple[Note, ...]:
+        return tuple(Note(**note) for note in json.loads(about[name]))
+
+    tasks = tuple(Task(**task) for task in json.loads(about["tasks"]))
     return AccuracyForecast(
         fit=fit_from_groups(groups),
         hero=RunSet.from_dataset(groups["hero"]),
-        routes=routes,
+        routes=_as_table(groups["accuracy_routes"]),
         posterior=groups["accuracy_posterior"],
-        findings=tuple(Finding(**finding) for finding in about["findings"]),
-        warnings=warnings,
-        assumptions=assumptions,
-        _scored=Scores(tuple(Task(**task) for task in about["tasks"]), scores, list(read_notes)),
-        _live=live,
+        findings=tuple(Finding(**finding) for finding in json.loads(about["findings"])),
+        warnings=notes("warnings"),
+        assumptions=notes("assumptions"),
+        _scored=Scores(tasks, _as_table(groups["accuracy_scores"]), list(notes("read_notes"))),
+        _live=_as_table(groups["accuracy_live"]),
         _samples=groups["accuracy"]["accuracy"].values,
-        _intervals=tuple(about["intervals"]),
-        _at_least=tuple(map(tuple, about["at_least"])),
+        _intervals=tuple(json.loads(about["intervals"])),
+        _at_least=tuple((task, score) for task, score in json.loads(about["at_least"])),
     )
+
+
+def _as_group(table: pd.DataFrame) -> xr.Dataset:
+    return xr.Dataset({column: ("row", table[column].to_numpy()) for column in table})
+
+
+def _as_table(group: xr.Dataset) -> pd.DataFrame:
+    return pd.DataFrame({column: array.values for column, array in group.items()})

@@ -1,408 +1,383 @@
-"""Benchmark scores as shares, each at its place in its run, with the tasks that they belong to.
+"""Benchmark scores as shares, each at its place in its run.
 
-A table of scores has `metric`, `run`, `tokens` and `value`, in order of tokens. Tasks' own losses are in it too.
+A table of scores has `metric`, `run`, `tokens` and `value`, in order of run and tokens. It holds
+the tasks' own losses too.
 """
 
-import re
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from bayes_forecast.accuracy.tasks import MEAN, ONE_MINUS, Task, as_share, describe_task
+from bayes_forecast.accuracy.tasks import (
+    ONE_MINUS,
+    Request,
+    Requests,
+    Task,
+    choose_tasks,
+    describe_task,
+    is_error_rate,
+    known_chance,
+    matching_names,
+    task_notes,
+    wanted_patterns,
+)
 from bayes_forecast.errors import InputError, option
-from bayes_forecast.notes import Note, counted, listed
-from bayes_forecast.readers import Columns, Source, read_scores, read_text_table
-from bayes_forecast.readers.names import fold, is_accuracy, is_loss
-from bayes_forecast.runs.numbers import parse_number
+from bayes_forecast.notes import Note, listed
+from bayes_forecast.readers import Columns, Source, read_scores
+from bayes_forecast.readers.sources import lm_eval
 from bayes_forecast.runs.runset import Ladder, RunSet, complete_columns
+from bayes_forecast.sentences import accuracy as sentences
 
-COLUMNS = ["metric", "run", "tokens", "value"]
-TASK_COLUMNS = ("task", "chance", "questions", "loss", "weight")
-USUAL_PATTERNS = ("*acc*", "*exact_match*")
-FEWEST_RUNS = 2
+PLACE = ["metric", "run", "tokens"]
+FEWEST_RUNS = 2  # derived: one run cannot show how a score scales
+# The rest are judgements.
 EARLIEST = 0.1  # of a run; before that a model is ruled by its warm-up
-ROWS_IN_ALL, MOST_ROWS_A_RUN, MOST_RUNS = 64, 8, 150
-NEARBY = 0.02  # in log tokens: a score this close to a run's first or last loss is taken to be from there
-_ACCURACY_WORD = re.compile(
-    r"(?<![a-z])(?:len_norm|acc_norm|acc_per_char|accuracy|acc|exact_match)(?![a-z])", re.I
-)
-_ERROR_RATE = re.compile(
-    r"(?<![a-z\d])(?:1|one)[ _]*(?:-|minus)[ _]*acc|^(?!.*acc).*(?<![a-z])err(?:or)?(?![a-z])", re.I
-)
-_SPREAD = re.compile(r"std_?err|(?<![a-z])std(?![a-z])", re.I)
-
-type Given = dict[str, dict[str, Any]]  # what the user said of each task, by name or pattern
+ROWS_IN_ALL = 64  # of a task that are fitted,
+MOST_ROWS_PER_RUN = 8
+MOST_RUNS = 150
+NEARBY = 0.02  # in log tokens: a score this close to a run's first or last loss is from there
+LAST_STEP = 1.005  # of the planned tokens: a score up to here is from the run's end
+GUESSABLE = 0.02  # above this chance level, a score under 1 cannot be a percentage
 
 
 class Scores(NamedTuple):
+    """Tasks, their table of scores, and what reading it assumed or left out."""
+
     tasks: tuple[Task, ...]
     table: pd.DataFrame
-    notes: list[Note]  # what reading them assumed
+    notes: list[Note]
 
 
-def read_tasks(source: Source) -> Given:
-    """Read a table with `task` and any of `chance`, `questions`, `loss` and `weight`."""
-    table = read_text_table(source, TASK_COLUMNS).rename(columns=fold)
-    if "task" not in table or table.columns.has_duplicates or set(table) - set(TASK_COLUMNS):
-        raise InputError(
-            f"The tasks have the columns {listed(table, 8)}. They need `task`, and may have one each of "
-            f"{', '.join(TASK_COLUMNS[1:])}.",
-            code="bad_tasks",
-        )
-    given: Given = {}
-    for number, row in table.iterrows():
-        cells, place = (
-            {name: cell for name, cell in row.items() if cell},
-            f"row {number} of the tasks",
-        )
-        if not cells:
-            continue
-        if (name := cells.pop("task", None)) is None or name in given:
-            raise InputError(
-                f"In {place}, the task is {'repeated' if name else 'blank'}.", code="bad_tasks"
-            )
-        given[name] = {column: _task_cell(column, cell, place) for column, cell in cells.items()}
-    if not given:
-        raise InputError("The table of tasks has no rows. Add one for each task.", code="bad_tasks")
-    return given
+@dataclass(frozen=True, eq=False)
+class _Found:
+    """What some sources hold."""
+
+    logged: pd.DataFrame  # from logs and tables: `metric`, `run`, `tokens`, `step` and `value`
+    evaluations: pd.DataFrame  # from harnesses, as `lm_eval.read_evaluations` gives them
+    notes: list[Note]
+
+    @property
+    def metrics(self) -> list[str]:
+        return list(dict.fromkeys([*self.logged["metric"], *self.evaluations["metric"]]))
+
+    def table(self, metrics: Iterable[str]) -> tuple[pd.DataFrame, list[Note]]:
+        """These metrics from all sources, with a harness's `shots` and `questions`; and notes."""
+        wanted = list(metrics)
+        settled, notes = lm_eval.settle(self.evaluations[self.evaluations["metric"].isin(wanted)])
+        logged = self.logged[self.logged["metric"].isin(wanted)]
+        numbers = ["tokens", "step", "value", "shots", "questions"]
+        types = {"metric": object, "run": object} | dict.fromkeys(numbers, float)
+        parts = [part.reindex(columns=list(types)).astype(types) for part in (logged, settled)]
+        return pd.concat(parts, ignore_index=True), [*self.notes, *notes]
 
 
-def _task_cell(column: str, cell: str, place: str) -> str | float:
-    if column == "loss":
-        return cell
-    try:
-        number = as_share(cell, column) if column == "chance" else parse_number(cell)
-    except InputError:
-        number = np.nan
-    is_sound, wanted = {
-        "chance": (number < 1, "a share below 1, such as 0.25"),
-        "questions": (number >= 1 and number.is_integer(), "a whole number"),
-        "weight": (0 <= number < np.inf, "a number, 0 or more"),
-    }[column]
-    if not is_sound:
-        raise InputError(f"In {place}, {column} is {cell!r}. Give {wanted}.", code="bad_tasks")
-    return int(number) if column == "questions" else number
+def _read(
+    sources: Sequence[Source], patterns: list[str], live: bool = False, columns: Columns = None
+) -> _Found:
+    logged = [pd.DataFrame(columns=["metric", "run", "tokens", "step", "value"])]
+    evaluations = [lm_eval.read_evaluations([], Path())]
+    notes = []
+    for source in sources:
+        path = Path(source) if isinstance(source, str | os.PathLike) else None
+        results = lm_eval.find_results(path) if path else []
+        if path and results:
+            evaluations.append(lm_eval.read_evaluations(results, path))
+        else:
+            table, own_notes = read_scores(source, patterns, live=live, columns=columns)
+            logged.append(table)
+            notes += own_notes
+    return _Found(pd.concat(logged), pd.concat(evaluations, ignore_index=True), notes)
 
 
 def ladder_scores(
     sources: Sequence[Source],
     ladder: Ladder,
-    given: Given,
+    requests: Requests,
     excluded: Iterable[str] = (),
     columns: Columns = None,
+    shots: int | None = None,
 ) -> Scores:
-    """The tasks, their scores and own losses on the ladder's runs, and what was assumed."""
-    patterns = list(given or USUAL_PATTERNS)
-    losses = [said["loss"] for said in given.values() if "loss" in said]
-    guessed = [] if losses else [guess for pattern in patterns for guess in _loss_names(pattern)]
-    table, notes = _read(sources, [*patterns, *losses, *guessed], columns=columns)
-    found = list(table["metric"].unique())
-    chosen = _choose_tasks(found, given, ladder.metric)
-    for metric, said in chosen.items():
-        candidates = (
-            [said["loss"]] if losses and "loss" in said else [] if losses else _loss_names(metric)
-        )
-        said["loss"] = next(
-            (name for wanted in candidates for name in _matches(wanted, found)), None
-        )
-        if losses and candidates and not said["loss"]:
-            raise InputError(
-                f"The ladder has no {candidates[0]!r}, the loss of {metric!r}.",
-                code="unknown_metric",
-            )
-        if said["loss"] == ladder.metric:
-            said["loss"] = None
-    own_losses = {said["loss"] for said in chosen.values()}
+    """The tasks, with their scores and own losses on the ladder's runs.
 
-    table = table[table["metric"].isin({*chosen, *own_losses}) & ~table["run"].isin(list(excluded))]
-    if strangers := list(table["run"][~table["run"].isin(ladder.plans.index)].unique()):
-        runs = listed(ladder.plans.index)
-        text = (
-            f"Left out the scores of {listed(map(repr, strangers))}: the ladder's runs are {runs}."
-        )
-        if len(strangers) == table["run"].nunique():
-            raise InputError(f"{text} Name the runs alike in both.", code="unknown_run")
-        notes.append(Note(text, code="scores_left_out"))
-    table = _in_tokens(table[~table["run"].isin(strangers)], ladder)
-    table = table[table["metric"].isin(list(chosen)) | (table["value"] > 0)]
-    table, percent = _as_shares(table, chosen, notes)
+    `excluded` are runs that were left out of the ladder. `shots` chooses for the tasks that were
+    scored at several numbers of shots, where `requests` does not.
+    """
+    found = _read(sources, wanted_patterns(requests), columns=columns)
+    groups = dict(zip(found.evaluations["metric"], found.evaluations["groups"], strict=True))
+    chosen, notes = choose_tasks(found.metrics, requests, ladder.metric, groups)
+    if not requests:
+        notes += _tasks_without_a_metric(found.evaluations, chosen)
+
+    # Another model's results may lie in the same folder, and their settings are no concern here.
+    evaluations, stranger_notes = _of_runs(found.evaluations, ladder, excluded)
+    evaluations, shot_notes = _at_shots(evaluations, chosen, shots)
+    logged, more_stranger_notes = _of_runs(found.logged, ladder, excluded)
+    own_losses = [request.loss for request in chosen.values() if request.loss]
+    table, read_notes = _Found(logged, evaluations, found.notes).table([*chosen, *own_losses])
+    notes = [*read_notes, *stranger_notes, *more_stranger_notes, *shot_notes, *notes]
+
+    stated = table.groupby("metric")[["shots", "questions"]].max()
+    table, percentages, unit_notes = _as_shares(table, chosen)
+    table, place_notes = _in_tokens(table, ladder)
+    notes += [*unit_notes, *place_notes]
 
     tasks = []
-    for metric, said in chosen.items():
-        rows = table[table["metric"].isin([metric, ONE_MINUS + metric])]
-        placed = np.isfinite(loss_at(ladder.checkpoints, rows))
-        if rows["run"][placed].nunique() < FEWEST_RUNS:
+    for metric, request in chosen.items():
+        name = ONE_MINUS + metric if is_error_rate(metric) else metric
+        rows = table[table["metric"] == name]
+        is_placed = np.isfinite(loss_at(ladder.checkpoints, rows))
+        if rows["run"][is_placed].nunique() < FEWEST_RUNS:
+            causes = [note for note in notes if note.startswith("Left out")]
             raise InputError(
-                f"{metric!r} is scored on fewer than {FEWEST_RUNS} runs at checkpoints that have {ladder.metric!r}, "
-                "which cannot show how it scales. Score more runs, or leave it out.",
-                code="too_few_runs",
+                f"{metric!r} is scored on fewer than {FEWEST_RUNS} runs at checkpoints that have "
+                f"{ladder.metric!r}, which cannot show how it scales. "
+                + " ".join([*causes, "Score more runs, or leave it out."]),
+                "too_few_runs",
             )
-        if not placed.all():
-            text = f"Left out {counted(int((~placed).sum()), 'score')} from before or after their run's logged losses."
-            notes.append(Note(text, code="scores_left_out").of(metric))
-        tasks.append(
-            describe_task(
-                rows["metric"].iloc[0], said, rows["value"].to_numpy(), percent=metric in percent
-            )
-        )
+        if not is_placed.all():
+            notes.append(sentences.outside_the_losses(metric, int((~is_placed).sum())))
+        request = replace(request, shots=_count(stated.at[metric, "shots"]))
+        questions = _count(stated.at[metric, "questions"])
+        scores = rows["value"].to_numpy()
+        tasks.append(describe_task(name, request, scores, questions, metric in percentages))
     if not any(task.weight for task in tasks):
-        raise InputError(
-            "Every task has the weight 0, so they have no mean. Give one a weight.",
-            code="bad_tasks",
-        )
-    return Scores(tuple(tasks), table, notes + _task_notes(tasks))
+        message = "Every task has the weight 0, so they have no mean. Give one a weight."
+        raise InputError(message, "bad_tasks")
+    return Scores(tuple(tasks), table, notes + task_notes(tasks))
+
+
+def _count(value: float) -> int | None:
+    return None if np.isnan(value) else int(value)
+
+
+def _tasks_without_a_metric(evaluations: pd.DataFrame, chosen: Requests) -> list[Note]:
+    """A harness's tasks that the usual patterns miss, such as HumanEval with its pass@1."""
+    used = set(evaluations["task"][evaluations["metric"].isin(list(chosen))])
+    is_covered = evaluations["task"].isin(used) | ~evaluations["groups"].map(
+        used.isdisjoint
+    ).astype(bool)
+    missed = list(evaluations[~is_covered].drop_duplicates("task")["metric"])
+    return [sentences.not_asked_for(missed)] if missed else []
+
+
+def _of_runs(
+    table: pd.DataFrame, ladder: Ladder, excluded: Iterable[str]
+) -> tuple[pd.DataFrame, list[Note]]:
+    """The rows of the ladder's runs, and a note of the others unless they were excluded."""
+    table = table[~table["run"].isin(list(excluded))]
+    is_known = table["run"].isin(ladder.plans.index)
+    if is_known.all():
+        return table, []
+    note = sentences.unknown_runs(list(table["run"][~is_known].unique()), list(ladder.plans.index))
+    if not is_known.any():
+        raise InputError(f"{note} Name the runs alike in both.", "unknown_run")
+    return table[is_known], [note]
+
+
+def _at_shots(
+    evaluations: pd.DataFrame, tasks: Requests, if_mixed: int | None = None
+) -> tuple[pd.DataFrame, list[Note]]:
+    """Without the evaluations of a task, and of its own loss, at other shots than were chosen."""
+    notes = []
+    for metric, request in tasks.items():
+        stated = evaluations["shots"].where(evaluations["metric"].isin([metric, request.loss]))
+        shots = request.shots
+        if shots is None and stated.nunique() > 1:
+            shots = if_mixed
+        is_other = stated.notna() & (stated != shots)
+        if shots is not None and is_other.any():
+            runs = list(evaluations["run"][is_other].unique())
+            notes.append(sentences.other_shots(metric, shots, runs))
+            evaluations = evaluations[~is_other]
+    return evaluations, notes
 
 
 def live_scores(
     source: Source, hero: RunSet, tasks: Sequence[Task], metric: str, *, perplexity: bool
 ) -> Scores:
-    """What a running hero has scored, with its losses."""
-    given = {task.metric: {"chance": task.chance, "percent": task.percent} for task in tasks}
-    wanted = [*given, metric, *(task.loss for task in tasks if task.loss)]
-    table, notes = _read([source], wanted, live=True)
-    table = table.assign(
-        metric=table["metric"].map(
-            {n: w for w in wanted for n in _matches(w, table["metric"].unique())}
-        )
-    )
-    if not table["metric"].isin(list(given)).any():
-        raise InputError(f"The live log has no score of {listed(given)}.", code="unknown_metric")
+    """What a running hero has scored, with its loss `metric` and its tasks' own losses."""
+    requests = {t.metric: Request(t.chance, loss=t.loss, shots=t.shots) for t in tasks}
+    wanted = list(dict.fromkeys([*requests, metric, *(task.loss for task in tasks if task.loss)]))
+    found = _read([source], wanted, live=True)
+    evaluations, shot_notes = _at_shots(found.evaluations, requests)
+    evaluations, trial_notes = _without_trials(evaluations, tasks)
+    ladder_names = {own: name for name in wanted for own in matching_names(name, found.metrics)}
+    table, notes = replace(found, evaluations=evaluations).table(ladder_names)
+    table["metric"] = table["metric"].map(ladder_names)
+    notes += [*shot_notes, *trial_notes]
+    if not table["metric"].isin(list(requests)).any():
+        message = f"The live log has no score of {listed(requests)}."
+        raise InputError(" ".join([message, *shot_notes, *trial_notes]), "unknown_metric")
+
     if table["run"].nunique() == len(hero.plans) == 1:
-        table = table.assign(run=hero.plans.index[0])
-    if strangers := list(table["run"][~table["run"].isin(hero.plans.index)].unique()):
+        table["run"] = hero.plans.index[0]
+    strangers = table["run"][~table["run"].isin(hero.plans.index)]
+    if len(strangers):
         raise InputError(
-            f"The live log has the run {strangers[0]!r}, and the plan has {listed(hero.plans.index)}. Name them alike.",
-            code="unknown_run",
+            f"The live log has the run {strangers.iloc[0]!r}, and the plan has "
+            f"{listed(hero.plans.index)}. Name them alike.",
+            "unknown_run",
         )
-    table = _in_tokens(table[table["metric"].isin(list(given)) | (table["value"] > 0)], hero)
-    if (table["tokens"].to_numpy() > hero.plans["total_tokens"][table["run"]].to_numpy()).any():
+    table, _, unit_notes = _as_shares(table, requests, [t.metric for t in tasks if t.percent])
+    table, place_notes = _in_tokens(table, hero)
+    notes += [*unit_notes, *place_notes]
+    if (table["tokens"] > table["run"].map(hero.plans["total_tokens"])).any():
         raise InputError(
             f"The live log goes past the hero's planned length. Give its {option('total_tokens')}.",
-            code="past_the_end",
+            "past_the_end",
         )
+
+    is_loss = table["metric"] == metric
     if perplexity:
-        table.loc[table["metric"] == metric, "value"] = np.log(
-            table["value"][table["metric"] == metric]
-        )
-    table = _as_shares(table, given, notes)[0]
-    if silent := [task.name for task in tasks if task.name not in set(table["metric"])]:
-        notes.append(Note(f"The live log has no score of {listed(silent)}.", code="no_live_score"))
-    if metric not in set(table["metric"]):
-        notes.append(
-            Note(
-                f"The live log has no {metric!r}, so it is taken to be as forecast.",
-                code="no_live_loss",
-            )
-        )
+        table.loc[is_loss, "value"] = np.log(table["value"][is_loss])
+    unscored = [task.name for task in tasks if task.name not in set(table["metric"])]
+    if unscored:
+        notes.append(sentences.no_live_score(unscored))
+    if not is_loss.any():
+        notes.append(sentences.no_live_loss(metric))
     return Scores(tuple(tasks), table, notes)
 
 
+def _without_trials(
+    evaluations: pd.DataFrame, tasks: Sequence[Task]
+) -> tuple[pd.DataFrame, list[Note]]:
+    """Without the hero's evaluations on fewer questions than the rungs were asked."""
+    questions = evaluations["metric"].map({task.metric: task.questions for task in tasks})
+    is_trial = evaluations["is_trial"] & (evaluations["questions"].fillna(0) < questions)
+    notes = [sentences.live_trials(int(is_trial.sum()))] if is_trial.any() else []
+    return evaluations[~is_trial], notes
+
+
+def _as_shares(
+    table: pd.DataFrame, tasks: Mapping[str, Request], known_percentages: Iterable[str] = ()
+) -> tuple[pd.DataFrame, set[str], list[Note]]:
+    """The table with accuracies from 0 to 1, the tasks that were percentages, and notes."""
+    table = table.copy()
+    scores = table[table["metric"].isin(list(tasks))]
+    impossible = scores[~scores["value"].between(0, 100)]
+    if len(impossible):
+        metric, run, value = impossible[["metric", "run", "value"]].iloc[0]
+        raise InputError(
+            f"{metric!r} is {value:g} in run {run!r}, which is neither a share nor a percentage.",
+            "bad_score",
+        )
+
+    # Runs may differ in their unit. One that stays under 1 is in shares where guessing scores more
+    # than that; elsewhere it may be a hard task's percentage.
+    highest = scores.groupby(["metric", "run"])["value"].transform("max")
+    is_above_one = highest > 1
+    guessable = [name for name in tasks if (known_chance(name, tasks[name]) or 0) > GUESSABLE]
+    could_be_either = ~is_above_one & ~scores["metric"].isin(guessable)
+    nothing_is_a_share = is_above_one.any() and (is_above_one | could_be_either).all()
+    is_elsewhere = scores["metric"].isin([*scores["metric"][is_above_one], *known_percentages])
+    is_assumed = could_be_either & (is_elsewhere | nothing_is_a_share)
+    is_percent = is_above_one | is_assumed
+    table.loc[scores.index[is_percent], "value"] /= 100
+
+    notes = []
+    for metric, own in scores[is_assumed & (highest > 0)].groupby("metric"):
+        notes.append(sentences.unit_assumed(str(metric), list(own["run"].unique())))
+    percentages = set(scores["metric"][is_percent])
+    if percentages:
+        notes.append(sentences.percentages(sorted(percentages)))
+
+    is_impossible_loss = ~table["metric"].isin(list(tasks)) & (table["value"] <= 0)
+    if is_impossible_loss.any():
+        notes.append(sentences.losses_not_positive(int(is_impossible_loss.sum())))
+    error_rates = [name for name in tasks if is_error_rate(name)]
+    if error_rates:
+        is_rate = table["metric"].isin(error_rates)
+        table.loc[is_rate, "value"] = 1 - table["value"][is_rate]
+        table.loc[is_rate, "metric"] = ONE_MINUS + table["metric"][is_rate]
+        notes.append(sentences.error_rates(error_rates))
+    return table[~is_impossible_loss], percentages, notes
+
+
+def _in_tokens(table: pd.DataFrame, runs: RunSet) -> tuple[pd.DataFrame, list[Note]]:
+    """Place each score by its run's plan. One with neither tokens nor a step is from the end."""
+    tokens = table["tokens"].copy()
+    for name, steps in table["step"][tokens.isna()].dropna().groupby(table["run"]):
+        tokens[steps.index] = _tokens_at(runs, str(name), steps.to_numpy())
+    total = table["run"].map(runs.plans["total_tokens"]).astype(float)
+    is_at_the_end = tokens.isna() | tokens.between(total, LAST_STEP * total)
+    table = table.assign(tokens=tokens.mask(is_at_the_end, total))[[*PLACE, "value"]]
+
+    notes = []
+    is_untrained = table["tokens"] == 0
+    if is_untrained.any():
+        notes.append(sentences.before_training(int(is_untrained.sum())))
+    table = table[~is_untrained].drop_duplicates(keep="last")
+    is_replaced = table.duplicated(PLACE, keep="last")
+    if is_replaced.any():
+        notes.append(sentences.scored_twice(list(table["run"][is_replaced].unique())))
+    return table[~is_replaced].sort_values(["run", "tokens"], ignore_index=True), notes
+
+
+def _tokens_at(runs: RunSet, name: str, steps: np.ndarray) -> np.ndarray:
+    """By the run's own steps and tokens, which follow a batch ramp, or else by its batch."""
+    pairs = runs.checkpoints[runs.checkpoints["run"] == name][["step", "tokens"]].dropna()
+    pairs = pairs[pairs["step"] > 0].drop_duplicates("step").sort_values("step")
+    batch = runs.plans.at[name, "batch_tokens"]
+    if pairs.empty:
+        if np.isnan(batch):
+            raise InputError(
+                f"The scores of {name!r} have steps, but its plan has no batch_tokens to turn them "
+                "into tokens. Add that.",
+                "missing_plan",
+            )
+        return steps * batch
+    known_steps = np.r_[0.0, pairs["step"]]
+    known_tokens = np.r_[0.0, pairs["tokens"]]
+    last_batch = np.diff(known_tokens)[-1] / np.diff(known_steps)[-1]
+    beyond = np.maximum(steps - known_steps[-1], 0)
+    return np.interp(steps, known_steps, known_tokens) + last_batch * beyond
+
+
 def loss_at(logged: pd.DataFrame, rows: pd.DataFrame) -> np.ndarray:
-    """The `loss` at each row's `run` and `tokens`, interpolated in logs; NaN outside what that run logged."""
-    found, names = np.full(len(rows), np.nan), rows["run"].to_numpy(object)
-    places = np.log(
-        rows["tokens"].fillna(1.0).to_numpy(float)
-    )  # a run with compute alone has its end only
+    """The logged `loss` at each row's `run` and `tokens`, interpolated in logs.
+
+    It is NaN outside what that run logged.
+    """
+    losses = np.full(len(rows), np.nan)
+    runs = rows["run"].to_numpy(object)
+    wanted = _log_tokens(rows)
     for name, own in logged.groupby("run", observed=True):
-        x, here = np.log(own["tokens"].fillna(1.0).to_numpy(float)), names == name
-        here &= (places >= x[0] - NEARBY) & (places <= x[-1] + NEARBY)
-        found[here] = np.exp(np.interp(places[here], x, np.log(own["loss"].to_numpy(float))))
-    return found
+        known = _log_tokens(own)
+        inside = (runs == name) & (wanted >= known[0] - NEARBY) & (wanted <= known[-1] + NEARBY)
+        log_loss = np.log(own["loss"].to_numpy(float))
+        losses[inside] = np.exp(np.interp(wanted[inside], known, log_loss))
+    return losses
+
+
+def _log_tokens(rows: pd.DataFrame) -> np.ndarray:
+    """A run with compute alone has only its end, which any one number can stand for."""
+    return np.log(rows["tokens"].fillna(1.0).to_numpy(float))
 
 
 def thinned(rows: pd.DataFrame, runs: RunSet) -> pd.DataFrame:
     """The same few checkpoints of each run however often it was scored, its last among them."""
     largest = runs.flops[rows["run"].unique()].nlargest(MOST_RUNS).index
-    count = int(np.clip(ROWS_IN_ALL // max(len(largest), 1), 1, MOST_ROWS_A_RUN))
+    count = int(np.clip(ROWS_IN_ALL // max(len(largest), 1), 1, MOST_ROWS_PER_RUN))
     kept = []
-    for name, own in rows[rows["run"].isin(largest)].groupby("run", sort=False)["tokens"]:
-        if len(own) > 1:
-            own = own[own >= min(EARLIEST * runs.plans.at[name, "total_tokens"], own.iloc[-1])]
-            targets = np.linspace(own.iloc[-1], own.iloc[0], count)
-            own = (
-                own
-                if len(own) <= count
-                else own.iloc[np.unique(np.abs(own.to_numpy()[:, None] - targets).argmin(0))]
-            )
-        kept += list(own.index)
+    for name, tokens in rows[rows["run"].isin(largest)].groupby("run", sort=False)["tokens"]:
+        if len(tokens) > 1:
+            start = min(EARLIEST * runs.plans.at[name, "total_tokens"], tokens.iloc[-1])
+            tokens = tokens[tokens >= start]
+        if len(tokens) > count:
+            targets = np.linspace(tokens.iloc[-1], tokens.iloc[0], count)
+            nearest = np.abs(tokens.to_numpy()[:, None] - targets).argmin(axis=0)
+            tokens = tokens.iloc[np.unique(nearest)]
+        kept += list(tokens.index)
     return rows.loc[kept]
 
 
 def with_checkpoints[Runs: RunSet](runs: Runs, rows: pd.DataFrame) -> Runs:
     """The same runs, on the same learning rates, at other checkpoints."""
     rows = rows.assign(run=rows["run"].astype(str)).drop(columns="lr", errors="ignore")
-    return replace(
-        runs, checkpoints=complete_columns(runs.plans, rows)[1], given_rates=runs.logged_rates
-    )
-
-
-def _read(
-    sources: Sequence[Source], patterns: list[str], *, live: bool = False, columns: Columns = None
-) -> tuple[pd.DataFrame, list[Note]]:
-    read = [
-        read_scores(source, list(dict.fromkeys(patterns)), live=live, columns=columns)
-        for source in sources
-    ]
-    table = pd.concat([table for table, _ in read], ignore_index=True).astype(
-        {"metric": object, "run": object}
-    )
-    return table, [note for _, notes in read for note in notes]
-
-
-def _matches(pattern: str, names: Iterable[str]) -> list[str]:
-    names = list(names)
-    if pattern in names:
-        return [pattern]
-    if re.search(r"[*?\[]", pattern):
-        return [name for name in names if fnmatchcase(name.casefold(), pattern.casefold())]
-    return [name for name in names if fold(name) == fold(pattern)]
-
-
-def _loss_names(name: str) -> list[str]:
-    """What a task's own loss may be called: `loss_mmlu` beside `acc_mmlu`."""
-    if not (word := _ACCURACY_WORD.search(name)):
-        return []
-    return [
-        name[: word.start()] + loss + name[word.end() :]
-        for loss in ("bpb", "loss", "ce_loss", "nll")
-    ]
-
-
-def _choose_tasks(found: list[str], given: Given, loss: str) -> Given:
-    chosen: Given = {}
-    for pattern, said in (given or {pattern: {} for pattern in USUAL_PATTERNS}).items():
-        names = _matches(pattern, found)
-        if names != [pattern]:  # a pattern also catches what lies beside the scores
-            names = [
-                name
-                for name in names
-                if not (is_loss(name) or _SPREAD.search(name) or name == loss)
-            ]
-        if given and not names:
-            raise InputError(
-                f"The ladder has no score that matches {pattern!r}.", code="unknown_metric"
-            )
-        chosen = chosen | {
-            name: chosen.get(name, {}) | said for name in names if given or is_accuracy(name)
-        }
-    if not chosen:
-        raise InputError(
-            f"No metric of the ladder is named like an accuracy. Name the scores with {option('task', 'eval/*/score')}"
-            f" or {option('tasks', 'tasks.csv')}.",
-            code="unknown_metric",
-        )
-    for name in chosen:
-        if name == MEAN:
-            raise InputError(
-                f"{MEAN!r} stands for the mean of the tasks. Rename that metric.", code="bad_tasks"
-            )
-        if name == loss or (is_loss(name) and not _ACCURACY_WORD.search(name)):
-            raise InputError(
-                f"{name!r} is a loss, not a score. `forecast` forecasts losses.",
-                code="loss_as_task",
-            )
-    return chosen
-
-
-def _in_tokens(table: pd.DataFrame, runs: RunSet) -> pd.DataFrame:
-    """Place each score by its run's plan: a step becomes tokens, and a score with neither is from the end."""
-    plans = runs.plans.loc[table["run"]].set_axis(table.index)
-    rates = (
-        (runs.checkpoints["tokens"] / runs.checkpoints["step"])
-        .groupby(runs.checkpoints["run"].astype(str))
-        .last()
-    )
-    tokens = table["tokens"].fillna(
-        table["step"] * plans["batch_tokens"].fillna(table["run"].map(rates))
-    )
-    if (lost := tokens.isna() & table["step"].notna()).any():
-        raise InputError(
-            f"The scores of {table['run'][lost].iloc[0]!r} have steps, but its plan has no batch_tokens to turn them "
-            "into tokens. Add that.",
-            code="missing_plan",
-        )
-    total = plans["total_tokens"]
-    tokens = tokens.fillna(total).mask((tokens > total) & (tokens < 1.005 * total), total)
-    table = table.assign(tokens=tokens)[COLUMNS].drop_duplicates(COLUMNS[:3], keep="last")
-    return table[table["tokens"] != 0].sort_values(
-        ["run", "tokens"], kind="stable", ignore_index=True
-    )
-
-
-def _as_shares(
-    table: pd.DataFrame, tasks: Given, notes: list[Note]
-) -> tuple[pd.DataFrame, set[str]]:
-    """The table with accuracies from 0 to 1, and the tasks that were percentages. Runs may differ in that."""
-    scores = table[table["metric"].isin(list(tasks))]
-    for row in scores[~scores["value"].between(0, 100)].head(1).itertuples():
-        raise InputError(
-            f"{row.metric!r} is {row.value:g} in run {row.run!r}, which is neither a share nor a percentage.",
-            code="bad_score",
-        )
-    highest = scores.groupby(["metric", "run"])["value"].transform("max")
-    is_percent = highest > 1
-    percent = {
-        *scores["metric"][is_percent],
-        *(name for name, said in tasks.items() if said.get("percent")),
-    }
-    # Up to 1 is a share where guessing scores more than 1%. Elsewhere it may be a hard task's percentage.
-    guessable = [
-        name for name, said in tasks.items() if describe_task(name, said, np.zeros(1)).chance > 0.02
-    ]
-    is_open = ~is_percent & ~scores["metric"].isin(guessable)
-    all_percent = is_percent.any() and (is_percent | is_open).all()
-    is_percent |= is_open & (all_percent | scores["metric"].isin(percent))
-    for name, own in scores[is_open & is_percent & (highest > 0)].groupby("metric"):
-        text = f"It stays under 1 in {listed(own['run'].unique())}, and is taken as a percentage there too."
-        notes.append(Note(text, code="unit_assumed").of(str(name)))
-    if percent := set(scores["metric"][is_percent]):
-        notes.append(
-            Note(f"Read as percentages: {listed(sorted(percent), 8)}.", code="percentages")
-        )
-    table = table.copy()
-    table.loc[scores.index[is_percent], "value"] /= 100
-    if rates := [name for name in tasks if _ERROR_RATE.search(name)]:
-        flipped = table["metric"].isin(rates)
-        table.loc[flipped, "value"] = 1 - table["value"][flipped]
-        table.loc[flipped, "metric"] = ONE_MINUS + table["metric"][flipped]
-        notes.append(
-            Note(
-                f"Taken as error rates, and turned into accuracies: {listed(rates, 8)}.",
-                code="error_rate",
-            )
-        )
-    return table, percent
-
-
-def _task_notes(tasks: Sequence[Task]) -> list[Note]:
-    def about(code: str, text: str, items: list[str]) -> list[Note]:
-        return [Note(f"{text}: {listed(items, 20)}.", code=code)] if items else []
-
-    notes = []
-    for origin, how in {
-        "name": "known by the benchmark's name",
-        "inferred": "inferred from the lowest scores",
-    }.items():
-        items = [f"{task.name} {task.chance:.0%}" for task in tasks if task.chance_from == origin]
-        notes += about(
-            f"chance_{'recognised' if origin == 'name' else origin}", f"Chance levels {how}", items
-        )
-    hows = {
-        "name": "known by the benchmark's name",
-        "inferred": "inferred from the scores' digits",
-        "assumed": "assumed",
-    }
-    for origin, how in hows.items():
-        items = [
-            f"{task.name} {task.questions:,}" for task in tasks if task.questions_from == origin
-        ]
-        notes += about(
-            f"questions_{'recognised' if origin == 'name' else origin}",
-            f"Numbers of questions {how}",
-            items,
-        )
-    return notes
+    _, checkpoints = complete_columns(runs.plans, rows)
+    return replace(runs, checkpoints=checkpoints, given_rates=runs.logged_rates)

@@ -360,7 +360,7 @@ def _accuracy_forecasts(
     rows = score_accuracy_case(
         folder, model=method, seed=seed, draws=draws, metric=metric, perplexity=perplexity
     )
-    return rows.rename(columns={"truth": "outcome"}).assign(measure="accuracy")
+    return rows.assign(measure="accuracy")
 
 
 def _scores(rows: pd.DataFrame) -> pd.DataFrame:

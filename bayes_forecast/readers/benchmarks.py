@@ -41,17 +41,26 @@ BENCHMARKS = {
     "humaneval": (0.0, 164),
     "mbpp": (0.0, 500),
 }
+MOST_WORDS = 3  # in a benchmark's name
+# Words that may stand beside a benchmark's name without making it a subset.
 _FILLER = re.compile(
     r"eval|downstream|acc|accuracy|norm|len|none|openai|test|val|exact|match|err|error|\d*shot|\d"
 )
 
 
 def recognise(name: str) -> tuple[float | None, int | None]:
-    """The chance level and questions of the benchmark in a metric's name. A subset, as of MMLU, has no count."""
+    """The chance level and the number of questions of the benchmark in a metric's name.
+
+    Both are None if it names none. A subset, such as a subject of MMLU, has no number.
+    """
     words = re.findall(r"[a-z0-9]+", name.casefold())
-    for length in (3, 2, 1):
+    for length in range(MOST_WORDS, 0, -1):
         for start in range(len(words) - length + 1):
-            if known := BENCHMARKS.get("".join(words[start : start + length])):
-                is_whole = all(map(_FILLER.fullmatch, words[:start] + words[start + length :]))
-                return known[0], known[1] if is_whole else None
+            benchmark = "".join(words[start : start + length])
+            if benchmark not in BENCHMARKS:
+                continue
+            chance, questions = BENCHMARKS[benchmark]
+            other_words = words[:start] + words[start + length :]
+            is_whole = all(_FILLER.fullmatch(word) for word in other_words)
+            return chance, questions if is_whole else None
     return None, None

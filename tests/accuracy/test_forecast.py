@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 
 import bayes_forecast as bf
 from bayes_forecast.accuracy import forecasting, sampling
@@ -124,7 +125,7 @@ def test_too_many_checkpoints_are_refused_before_any_work(result, monkeypatch):
 
 @pytest.fixture(scope="module")
 def live():
-    """A hero at 60%, two points better on PIQA than the ladder's curve, and past the emergence of MMLU."""
+    """A hero at 60%, two points above the ladder's curve on PIQA, and with MMLU emerged."""
     log = with_scores(simulated_ladder([HERO["params"]], [50], checkpoints=10))[:6]
     return log.assign(acc_piqa=log["acc_piqa"] + 0.02, acc_mmlu=np.linspace(0.3, 0.45, 6))[
         ["tokens", "loss", *TASKS]
@@ -146,18 +147,58 @@ def test_live_scores_move_and_narrow_the_forecast(result, live, without):
     assert "live_loss_off" not in problems(updated)
 
 
-def test_a_live_loss_in_another_unit_is_a_problem(result, live):
+def test_a_live_loss_in_another_unit_is_left_out_and_a_problem(result, live):
     with pytest.warns(bf.ForecastWarning):
-        assert "live_loss_off" in problems(
-            bf.forecast_accuracy(result, live=live.assign(loss=np.exp(live["loss"])))
-        )
+        updated = bf.forecast_accuracy(result, live=live.assign(loss=np.exp(live["loss"])))
+    assert "live_loss_off" in problems(updated)
+    without = bf.forecast_accuracy(result, live=live.drop(columns="loss"))
+    assert list(updated.final["median"]) == pytest.approx(list(without.final["median"]), abs=0.005)
 
 
-def test_a_falling_score_and_a_failed_backtest_are_problems(loss_fit, table):
+def test_a_loss_logged_after_the_last_score_moves_the_scores(result, live):
+    is_scored = live["tokens"] <= 1e11
+    log = live[["tokens", "loss"]].assign(acc_hellaswag=live["acc_hellaswag"].where(is_scored))
+    medians = []
+    for factor in (0.99, 1.01):
+        moved = log.assign(loss=log["loss"].where(is_scored, factor * log["loss"]))
+        routes = bf.forecast_accuracy(result, live=moved).routes.set_index(["task", "route"])
+        medians.append(routes.at[("acc_hellaswag", "loss"), "median"])
+    assert medians[0] > medians[1] + 0.003
+
+
+def test_a_score_that_falls_in_the_larger_rungs_is_followed():
+    ladder = Path(__file__).parent / "late-fall.csv"
+    fit = laplace_fit(bf.load_model("default"), bf.read_ladder(ladder, metric="loss"))
+    tasks = pd.DataFrame({"task": ["acc_task"], "chance": 0.25, "questions": 5000})
+    found = bf.forecast_accuracy(fit, scores=ladder, tasks=tasks, params="8B", total_tokens="160B")
+    (row,) = found.final.itertuples()
+    assert row.lower_90 < 0.498 < row.upper_90 < row.lower_90 + 0.25
+    assert row.median < 0.53
+
+
+def test_a_score_that_only_falls_is_followed_and_noted(loss_fit, table):
     falling = table.assign(acc_mine=1 - table["acc_hellaswag"])
-    assert "score_falls" in problems(
-        bf.forecast_accuracy(loss_fit, scores=falling, task="acc_mine", **END)
-    )
+    found = bf.forecast_accuracy(loss_fit, scores=falling, task="acc_mine", **END)
+    (row,) = found.final.itertuples()
+    assert row.lower_90 < 1 - true_score("acc_hellaswag", true_loss(*HERO.values())) < row.upper_90
+    assert "score_falls" in {finding.code for finding in found.findings}
+
+
+@pytest.mark.parametrize(
+    ("plan", "has_direct"),
+    [
+        ({"phases": "stable until=80%; decay lr=0"}, True),
+        ({"phases": "stable until=80%; decay lr=0 mix=maths"}, False),
+        ({"total_params": 8 * HERO["params"]}, False),
+        ({"epochs": 8}, False),
+    ],
+)
+def test_the_direct_law_is_only_for_what_size_and_tokens_tell(loss_fit, table, plan, has_direct):
+    found = bf.forecast_accuracy(loss_fit, scores=table, task="acc_piqa", **END, **plan)
+    assert ("direct" in set(found.routes["route"])) == has_direct
+
+
+def test_a_failed_backtest_is_a_problem(loss_fit, table):
     leaked = table.assign(acc_piqa=table["acc_piqa"] + 0.1 * (table["run"] == "1350M-80x"))
     assert "score_backtest" in problems(
         bf.forecast_accuracy(loss_fit, scores=leaked, task="acc_piqa", **END)
@@ -214,6 +255,25 @@ def test_the_command_saves_what_it_prints_and_goes_on_from_it(cli, table, tmp_pa
     )
 
 
+def test_no_output_holds_an_unused_column_or_a_path(table, tmp_path):
+    table.assign(owner="MARKER-" + table["run"].str[-3:]).to_csv(tmp_path / "a.csv", index=False)
+    (tmp_path / "tasks.csv").write_text("task,remarks\nacc_piqa,MARKER\n")
+    (tmp_path / "live.csv").write_text("tokens,acc_piqa,host\n1e11,0.8,MARKER\n1e11,0.81,MARKER\n")
+    fit = laplace_fit(bf.load_model("default"), bf.read_ladder(tmp_path / "a.csv", metric="loss"))
+    plan = pd.DataFrame({**HERO, "tokens": [5e11], "link": "MARKER"})
+    files = {"scores": "a.csv", "tasks": "tasks.csv", "live": "live.csv"}
+    result = bf.forecast_accuracy(
+        fit, plan, **{key: tmp_path / file for key, file in files.items()}
+    )
+    bf.save(result, tmp_path / "out")
+    with xr.open_datatree(tmp_path / "out" / "accuracy.nc") as tree:
+        stored = str([node.to_dataset().to_dict() for node in tree.subtree])
+    for text in (stored, str(result.to_dict()), (tmp_path / "out" / "report.html").read_text()):
+        assert "acc_piqa" in text
+        assert "MARKER" not in text
+        assert str(tmp_path) not in text
+
+
 def test_a_case_is_scored_without_its_outcomes(table, tmp_path):
     hero = with_scores(simulated_ladder([HERO["params"]], [50], checkpoints=2), seed=1)
     table.to_csv(tmp_path / "ladder.csv", index=False)
@@ -222,7 +282,7 @@ def test_a_case_is_scored_without_its_outcomes(table, tmp_path):
     for outcomes in (hero, hero.assign(acc_piqa=0.6, loss=3.0)):
         outcomes.to_csv(tmp_path / "hero.csv", index=False)
         scored.append(score_accuracy_case(tmp_path, draws=100))
-        assert list(scored[-1]["truth"]) == pytest.approx(list(outcomes["acc_piqa"]))
+        assert list(scored[-1]["outcome"]) == pytest.approx(list(outcomes["acc_piqa"]))
     pd.testing.assert_frame_equal(scored[0][QUANTILES], scored[1][QUANTILES])
 
 

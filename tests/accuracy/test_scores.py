@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import bayes_forecast as bf
-from bayes_forecast.accuracy.scores import ladder_scores, read_tasks, thinned
-from bayes_forecast.readers import read_scores
+from bayes_forecast.accuracy.scores import ladder_scores, thinned
+from bayes_forecast.accuracy.tasks import Request, read_tasks
 from bayes_forecast.readers.benchmarks import recognise
 from tests.accuracy.simulation import TASKS, scored_ladder
 
@@ -16,8 +16,10 @@ from tests.accuracy.simulation import TASKS, scored_ladder
 @pytest.fixture
 def read(loss_fit):
     def read(source, *patterns, tasks=None, ladder=loss_fit.ladder):
-        given = {pattern: {} for pattern in patterns} | ({} if tasks is None else read_tasks(tasks))
-        found, scores, notes = ladder_scores([source], ladder, given)
+        requests, task_notes = ({}, []) if tasks is None else read_tasks(tasks)
+        requests = dict.fromkeys(patterns, Request()) | requests
+        found, scores, notes = ladder_scores([source], ladder, requests)
+        notes += task_notes
         scores = scores.sort_values(["metric", "run", "tokens"], ignore_index=True)
         return {task.name: task for task in found}, scores, {note.code for note in notes}
 
@@ -67,6 +69,26 @@ def test_a_table_of_tasks_is_read_as_typed(read, table, tmp_path):
     assert (piqa.chance, piqa.questions, piqa.loss, piqa.weight) == (0.45, 2000, "bits", 0.5)
     assert tasks["acc_mmlu"].chance == 0.25
     assert set(scores["metric"]) == {"acc_piqa", "acc_mmlu", "bits"}
+
+
+def test_remarks_on_tasks_are_passed_over_and_said(read, table):
+    tasks = pd.DataFrame({"task": ["acc_piqa"], "chance": 0.4, "remarks": "0-shot, see the wiki"})
+    found, _, codes = read(table, tasks=tasks)
+    assert (found["acc_piqa"].chance, "unread_columns" in codes) == (0.4, True)
+
+
+def test_runs_may_be_named_in_a_tables_index(read, table, tmp_path):
+    table.set_index("run").rename_axis(None)[["tokens", "acc_piqa"]].to_parquet(
+        tmp_path / "a.parquet"
+    )
+    pd.testing.assert_frame_equal(read(tmp_path / "a.parquet")[1], read(table, "acc_piqa")[1])
+
+
+def test_steps_follow_a_batch_ramp(read, table):
+    table = table.assign(step=np.sqrt(table["tokens"]).round())
+    ladder = bf.read_ladder(table, metric="loss")
+    scores = read(table[["run", "step", "acc_piqa"]], ladder=ladder)[1]
+    pd.testing.assert_frame_equal(scores, read(table, "acc_piqa", ladder=ladder)[1])
 
 
 def test_a_tasks_own_loss_is_found_beside_it(read, table):
@@ -153,50 +175,6 @@ def test_scoring_more_often_adds_no_rows(read):
         )
         counts.append(len(rows))
     assert counts[0] == counts[1]
-
-
-def write_results(path, model_args, **scores):
-    results = {
-        task: {"alias": task, "acc,none": score, "acc_stderr,none": 0.01}
-        for task, score in scores.items()
-    }
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(
-        json.dumps(
-            {"results": results, "config": {"model": "hf", "model_args": model_args}}, indent=2
-        )
-    )
-
-
-def test_the_harnesss_results_give_what_a_table_gives(read, table, tmp_path):
-    for row in table.itertuples():
-        step = round(row.tokens / 1e6)
-        places = [
-            f"pretrained=lab/{row.run},revision=step{step}",
-            {"pretrained": f"/out/{row.run}/checkpoint-{step}"},
-        ]
-        for place, task in zip(places, ("piqa", "mmlu"), strict=True):
-            path = tmp_path / task / str(row.Index) / "results_2025-03-01T10-00-00.123456.json"
-            write_results(path, place, **{task: getattr(row, f"acc_{task}")})
-    ladder = bf.read_ladder(table.assign(batch_tokens=1e6), metric="loss")
-    tasks, scores, _ = read(tmp_path, "*/acc", ladder=ladder)
-    assert set(tasks) == {"piqa/acc", "mmlu/acc"}
-    columns = ["run", "tokens", "value"]
-    pd.testing.assert_frame_equal(scores[columns], read(table, "acc_piqa", "acc_mmlu")[1][columns])
-
-
-def test_the_harnesss_latest_score_of_a_checkpoint_stands(tmp_path):
-    for day, score in ((2, 0.7), (1, 0.6)):
-        write_results(
-            tmp_path / "a" / "step_10" / f"results_2025-03-0{day}T10-00-00.json", "", piqa=score
-        )
-    scores, notes = read_scores(tmp_path, ["piqa/acc"])
-    assert scores[["run", "step", "value"]].to_numpy().tolist() == [["a", 10, 0.7]]
-    assert "duplicates" in {note.code for note in notes}
-    (tmp_path / "cut.json").write_text('{"results": {"piqa": {"acc,none": 0.')
-    with pytest.raises(bf.InputError) as caught:
-        read_scores(tmp_path, ["piqa/acc"])
-    assert caught.value.code == "bad_json"
 
 
 def test_a_trainers_logs_give_what_a_table_gives(read, table, tmp_path):

@@ -175,7 +175,7 @@ def test_accuracies_are_scored_in_points_and_apart_from_losses(quick, tmp_path, 
         (write_case(tmp_path / "tasks") / "tasks.csv").write_text("task\narc\n"),
     )
     row = dict(zip(QUANTILES, [0.5, 0.48, 0.52, 0.4, 0.6], strict=True)) | {
-        "truth": 0.45,
+        "outcome": 0.45,
         "progress": 1.0,
         "times_largest_rung": 50.0,
     }

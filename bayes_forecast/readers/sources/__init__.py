@@ -19,7 +19,6 @@ from bayes_forecast.readers.sources import (
     delimited,
     frames,
     json_records,
-    lm_eval,
     mlflow_store,
     tensorboard_events,
     trainer_states,
@@ -137,12 +136,6 @@ def _open_folder(folder: Path, wanted: Wanted) -> list[Table]:
     if any(folder.glob("*/*/meta.yaml")) and any(folder.glob("*/meta.yaml")):
         return mlflow_store.open_folder(folder, wanted)
     kinds, notes = _find_logs(folder)
-    results = lm_eval.find_results(folder) if wanted.scores or not kinds else []
-    if results:
-        return [
-            replace(table, stands_alone=True)
-            for table in lm_eval.open_results(results, folder, wanted)
-        ]
     if not kinds:
         inside = listed(sorted(path.name for path in folder.iterdir()), 12) or "nothing"
         raise InputError(
@@ -239,8 +232,6 @@ def _open_file(path: Path, wanted: Wanted) -> list[Table]:
         return [frames.open_workbook(path, wanted)]
     if tensorboard_events.is_event_file(path, head):
         return [tensorboard_events.open_events(path, wanted)]
-    if lm_eval.is_results(path):
-        return lm_eval.open_results([path], path, wanted)
     return _open_text(TextFile(path), wanted)
 
 
