@@ -124,7 +124,7 @@ def test_what_is_not_a_full_score_of_the_run_is_left_out_and_said(
     write(tmp_path / "later", later, day=2)
     scores = read()
     assert_are_the_rungs(scores, rungs)
-    assert code in codes(scores)
+    assert [note.code for note in scores.notes if f"50M-20x {revision}" in note] == [code]
 
 
 def test_the_same_limit_everywhere_is_the_number_of_questions(read, rungs, tmp_path):

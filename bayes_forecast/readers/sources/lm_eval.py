@@ -37,6 +37,7 @@ class Checkpoint(NamedTuple):
     step: float  # NaN if none is named
     is_final: bool  # whether it is named as the end of its run
     branch: str  # what stands before the step, such as "stage2"; "" for the first stage
+    label: str  # as a message names it
     origin: str  # the model and the file's folder, which tell checkpoints without a step apart
 
 
@@ -241,11 +242,22 @@ def _checkpoint(model: str, revision: str, path: Path) -> Checkpoint:
     if stage and int(stage[1]) <= 1:
         branch = ""
 
-    steps = [found[1] for found in map(_STEP.search, places) if found]
-    steps += [place for place in (revision, *model_parts[:1]) if place.isdecimal()]
-    step = float(steps[0]) if steps else math.nan
-    is_final = any(_FINAL.fullmatch(place) for place in (revision, *model_parts[:2], *places[-1:]))
-    return Checkpoint(run, step, is_final, branch, f"{model} {revision} {path.parent}")
+    with_step = [found for found in map(_STEP.search, places) if found]
+    bare_numbers = [place for place in (revision, *model_parts[:1]) if place.isdecimal()]
+    steps = [found[1] for found in with_step] + bare_numbers
+    names = (
+        [found.string for found in with_step] + [place for place in places if place] + [path.name]
+    )
+    # The file's own folder names the checkpoint only where the model does not.
+    nearest = [revision, *model_parts[:2]] if model else places[:3]
+    return Checkpoint(
+        run=run,
+        step=float(steps[0]) if steps else math.nan,
+        is_final=any(_FINAL.fullmatch(place) for place in nearest),
+        branch=branch,
+        label=names[0] if run in names[0] else f"{run} {names[0]}",
+        origin=f"{model} {revision} {path.parent}",
+    )
 
 
 def settle(evaluations: pd.DataFrame) -> tuple[pd.DataFrame, list[Note]]:
@@ -264,12 +276,7 @@ def settle(evaluations: pd.DataFrame) -> tuple[pd.DataFrame, list[Note]]:
     for find_unusable, code, cause in _CAUSES:
         is_unusable = find_unusable(table)
         if is_unusable.any():
-            left_out = table[is_unusable]
-            text = (
-                f"Left out {counted(len(left_out), 'score')} of "
-                f"{listed(left_out['run'].unique())}: {cause}."
-            )
-            notes.append(Note(text, code))
+            notes.append(_left_out(table[is_unusable], cause, code))
             table = table[~is_unusable]
     _require_one_number_of_shots(table)
     _require_one_end(table)
@@ -277,13 +284,14 @@ def settle(evaluations: pd.DataFrame) -> tuple[pd.DataFrame, list[Note]]:
     keys = ["metric", "run", "step"]
     is_replaced = table.drop_duplicates([*keys, "value"], keep="last").duplicated(keys, keep="last")
     if is_replaced.any():
-        runs = table.loc[is_replaced.index[is_replaced], "run"].unique()
-        text = (
-            f"Left out {counted(int(is_replaced.sum()), 'score')} of {listed(runs)}: the same "
-            "checkpoint was scored again later."
-        )
-        notes.append(Note(text, "duplicates"))
+        replaced = table.loc[is_replaced.index[is_replaced]]
+        notes.append(_left_out(replaced, "for a later one of the same checkpoint", "duplicates"))
     return table.drop_duplicates(keys, keep="last"), notes
+
+
+def _left_out(rows: pd.DataFrame, cause: str, code: str) -> Note:
+    text = f"Left out {counted(len(rows), 'score')} {cause}: {listed(rows['label'].unique())}."
+    return Note(text, code)
 
 
 def _is_not_a_number(table: pd.DataFrame) -> pd.Series:
@@ -309,14 +317,10 @@ def _is_unplaced(table: pd.DataFrame) -> pd.Series:
 
 
 _CAUSES = (
-    (_is_not_a_number, "scores_left_out", "they are not finite"),
-    (_is_outdone_trial, "trials_left_out", "they are trials on fewer questions than the others"),
-    (
-        _is_of_later_stage,
-        "later_stage",
-        "they are from a later stage or a branch (such as stage2), which counts its own steps",
-    ),
-    (_is_unplaced, "no_step", "their checkpoints are named neither by a step nor `final`"),
+    (_is_not_a_number, "scores_left_out", "for not being finite"),
+    (_is_outdone_trial, "trials_left_out", "from a trial on fewer questions than the others"),
+    (_is_of_later_stage, "later_stage", "from a later stage, which may count its own steps"),
+    (_is_unplaced, "no_step", "of a checkpoint that is named neither by a step nor `final`"),
 )
 
 
