@@ -12,6 +12,7 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from bayes_forecast.errors import InputError, option
@@ -270,6 +271,7 @@ class MetricsFit:
     pattern: str
     fits: Mapping[str, Fit]
     failures: Mapping[str, str]
+    correlation: pd.DataFrame | None = None  # between the metrics' errors, as issued
 
     def __repr__(self) -> str:
         failed = f", {len(self.failures)} failed" if self.failures else ""
@@ -299,7 +301,7 @@ def matching(fit: MetricsFit, pattern: str | None) -> MetricsFit:
         message = f"No metric of this fit matches {pattern!r}. It has: {', '.join(fit.fits)}."
         raise InputError(message, "unknown_metric")
     failures = {name: cause for name, cause in fit.failures.items() if matches(name, pattern)}
-    return MetricsFit(pattern, fits, failures)
+    return replace(fit, pattern=pattern, fits=fits, failures=failures)
 
 
 def fit(
@@ -521,13 +523,13 @@ def fit_all[Key: Hashable](
     jobs: Mapping[Key, Job], executor: Executor | None = None
 ) -> tuple[dict[Key, Fit], dict[Key, Note]]:
     """The fits, and the reason for each that failed, both in the order of `jobs`."""
-    calls = {key: partial(_run, job, find_law(job.variant.law)) for key, job in jobs.items()}
+    calls = {key: partial(run_job, job, find_law(job.variant.law)) for key, job in jobs.items()}
     fits, failures = run_all(calls, executor, f"Fitting {counted(len(jobs), 'model')}")
     # A worker process sends back a copy of the ladder, which would be held once for each fit.
     fits = {key: replace(fit, ladder=jobs[key].ladder) for key, fit in fits.items()}
     return fits, failures
 
 
-def _run(job: Job, law: Law) -> Fit:
+def run_job(job: Job, law: Law) -> Fit:
     adopt_law(law)  # a worker process has not run the user's register_law
     return fit_variant(job.variant, job.ladder, job.seed, job.draws)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import pandas as pd
 import xarray as xr
 
 from bayes_forecast.errors import InputError, option
@@ -63,6 +64,9 @@ def saved_groups(fit: Fit | MetricsFit) -> Groups:
         "failures": json.dumps(failures),
         "failure_codes": json.dumps(codes),
     }
+    if fit.correlation is not None:
+        names = list(fit.fits)
+        about["correlation"] = json.dumps(fit.correlation.loc[names, names].to_numpy().tolist())
     groups = {"": xr.Dataset(attrs=about)}
     for index, one in enumerate(fit.fits.values()):
         groups |= nested(f"metric_{index}", fit_groups(one))
@@ -80,7 +84,10 @@ def saved_fit(groups: Groups) -> Fit | MetricsFit:
     codes = json.loads(about.get("failure_codes", "{}"))
     causes = json.loads(about["failures"])
     failures = {name: Note(cause, codes.get(name, "note")) for name, cause in causes.items()}
-    return MetricsFit(about["pattern"], fits, failures)
+    correlation = None
+    if "correlation" in about:
+        correlation = pd.DataFrame(json.loads(about["correlation"]), list(fits), list(fits))
+    return MetricsFit(about["pattern"], fits, failures, correlation)
 
 
 def is_saved_fit(path: str | Path) -> bool:

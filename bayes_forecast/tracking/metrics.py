@@ -1,28 +1,21 @@
 """Track every metric of a fit, and name those that moved."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from functools import cached_property, partial
 from typing import Any
 
 import pandas as pd
 
 from bayes_forecast.errors import InputError, option
-from bayes_forecast.fitting import MetricsFit, matching
+from bayes_forecast.fitting import MetricsFit, matches
 from bayes_forecast.intervals import as_intervals, records
-from bayes_forecast.multimetric import (
-    correlation,
-    mean_remark,
-    mean_sentences,
-    merged_findings,
-    require_any,
-    require_metrics,
-    stacked,
-    with_mean,
-)
-from bayes_forecast.notes import Finding, Note, listed, problems
+from bayes_forecast.multimetric.mapping import MetricsResult, chosen_metrics, over_metrics
+from bayes_forecast.multimetric.mean import stacked
+from bayes_forecast.notes import problems
 from bayes_forecast.readers import Source, read_events, read_live, read_lives
-from bayes_forecast.results import Result, merged_notes, warns
+from bayes_forecast.results import warns
+from bayes_forecast.runs.runset import LiveLog
+from bayes_forecast.sentences import metrics as sentences
 from bayes_forecast.sentences.tracking import MOST_SAID, alarm_sentence
 from bayes_forecast.tracking.standing import TOO_EARLY, WORST_FIRST
 from bayes_forecast.tracking.tables import frame
@@ -31,15 +24,14 @@ from bayes_forecast.tracking.tracking import Tracking, track
 MOVED_COLUMNS = ("metric", "run", "direction", "reason", "step", "tokens", "size")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class MetricsTracking(Result):
+class MetricsTracking(MetricsResult[Tracking]):
     """Several metrics of a running hero against their forecasts.
 
     Attributes
     ----------
     trackings : mapping of str to Tracking
     table, final, final_without_offsets : pandas.DataFrame
-        Theirs, one after another under a `metric` column, followed by the "mean" over the metrics.
+        Theirs, one after another under a `metric` column, followed by the "mean" of the metrics.
     standing, alarms, events : pandas.DataFrame
         Theirs, under a `metric` column.
     moved : pandas.DataFrame
@@ -55,49 +47,74 @@ class MetricsTracking(Result):
     """
 
     _presenter = "metrics_tracking"
-    fit: MetricsFit
-    trackings: Mapping[str, Tracking]
-    failures: Mapping[str, str]
-    table: pd.DataFrame
-    final: pd.DataFrame
-    final_without_offsets: pd.DataFrame
-    standing: pd.DataFrame
-    alarms: pd.DataFrame
-    events: pd.DataFrame
-    moved: pd.DataFrame
-    findings: tuple[Finding, ...]
-    warnings: tuple[Note, ...]
-    assumptions: tuple[Note, ...]
+
+    @property
+    def trackings(self) -> Mapping[str, Tracking]:
+        return self.parts
 
     @property
     def status(self) -> str:
         """The worst among the metrics."""
-        return min((one.status for one in self.trackings.values()), key=WORST_FIRST.index)
+        return min(self.each("status").values(), key=WORST_FIRST.index)
 
     @property
     def reliable(self) -> bool:
         """Whether every metric was tracked and can be trusted; if not, `findings` says why."""
         return not problems(self.findings)
 
+    @cached_property
+    def final_without_offsets(self) -> pd.DataFrame:
+        return self.with_mean("final_without_offsets")
+
+    @cached_property
+    def standing(self) -> pd.DataFrame:
+        return stacked(self.each("standing"))
+
+    @cached_property
+    def events(self) -> pd.DataFrame:
+        return stacked(self.each("events"))
+
+    @cached_property
+    def alarms(self) -> pd.DataFrame:
+        alarms = pd.concat(self.each("alarms").values())  # each names its metric already
+        return alarms.sort_values("tokens", kind="stable", ignore_index=True)
+
+    @cached_property
+    def moved(self) -> pd.DataFrame:
+        """Alarms that stand, declared events whose size is clearly not 0, and runs off track."""
+        rows = []
+        for alarm in records(self.alarms):
+            is_of_a_metric = alarm["metric"] in self.parts and alarm["kind"] != "stale"
+            if is_of_a_metric and alarm["status"] in ("open", "explained"):
+                rows.append(alarm | {"reason": alarm["kind"]})
+        for event in records(self.events):
+            if event["status"] == "estimated" and event["lower_90"] * event["upper_90"] > 0:
+                rows.append(event | {"reason": "event", "size": event["median"]})
+        for run in records(self.standing):
+            if run["standing"] in ("ahead", "behind"):
+                rows.append(run | {"reason": run["standing"], "size": run["difference"]})
+        for row in rows:
+            row["direction"] = "down" if (row["size"] or 0) < 0 else "up"
+        return frame(rows, MOVED_COLUMNS)
+
     def _headline(self) -> list[str]:
-        raised = map(
-            alarm_sentence, records(self.alarms[self.alarms["status"] == "open"].tail(MOST_SAID))
-        )
-        return [moved_sentence(self), *raised, *mean_sentences(self.final, self.fit.pattern)]
+        latest = records(self.alarms[self.alarms["status"] == "open"].tail(MOST_SAID))
+        return [moved_sentence(self), *map(alarm_sentence, latest), *super()._headline()]
 
     def _answer(self) -> dict[str, object]:
-        first = next(iter(self.trackings.values())).fit
-        tables = ("moved", "standing", "final", "final_without_offsets", "alarms", "events")
-        return {
-            "metrics": list(self.trackings),
-            "failures": dict(self.failures),
-            "model": first.model,
-            "seed": first.seed,
-            "status": self.status,
-            "reliable": self.reliable,
-            **{name: records(getattr(self, name)) for name in tables},
-            "checkpoints": records(self.table),
-        }
+        answer = super()._answer() | {"status": self.status, "reliable": self.reliable}
+        for name in ("moved", "standing", "final_without_offsets", "alarms", "events"):
+            answer[name] = records(getattr(self, name))
+        return answer
+
+
+def moved_sentence(tracking: MetricsTracking) -> str:
+    count = len(tracking.parts)
+    if tracking.moved.empty:
+        is_too_early = bool((tracking.standing["standing"] == TOO_EARLY).all())
+        return sentences.unmoved_sentence(count, tracking.status, is_too_early)
+    by_direction = tracking.moved.groupby("direction")["metric"].unique()
+    return sentences.moved_sentence(count, by_direction.to_dict())
 
 
 @warns
@@ -132,109 +149,33 @@ def track_metrics(
     >>> fit = bf.forecast_metrics(bf.fit_metrics("domains.csv"), "plan.csv").fit
     >>> moved = bf.track_metrics(fit, "domains_live.csv", events="events.csv").moved
     """
-    fit = matching(require_metrics(fit, "track_metrics"), metric)
+    fit = chosen_metrics(fit, metric, "track_metrics")
     if options.pop("same_metric", False):
-        text = f"Several metrics are matched by name. Rename the log's columns, or track one with {option('metric')}."
-        raise InputError(text, "conflicting_options")
-    # Ladders that were given by name need not follow the fit's pattern.
-    is_pattern = any(fnmatchcase(name.casefold(), fit.pattern.casefold()) for name in fit.fits)
-    logs = read_lives(live, metric=fit.pattern, perplexity=perplexity) if is_pattern else {}
-    watched = read_live(live, metric=watch) if watch else None
-    options |= {
-        "events": None if events is None else read_events(events),
-        "intervals": as_intervals(intervals),
-    }
-    trackings: dict[str, Tracking] = {}
-    failures = dict(fit.failures)
-    for name, one in fit.fits.items():
-        try:
-            log = logs.get(name) or read_live(live, metric=name, perplexity=perplexity)
-            trackings[name] = track(
-                one, log, same_metric=True, watch=None if trackings else watched, **options
-            )
-        except InputError as problem:
-            failures[name] = Note(str(problem), problem.code)
-    require_any(
-        trackings, {name: failures[name] for name in fit.fits if name in failures}, "tracked"
-    )
-
-    def each(attribute: str) -> dict:
-        return {name: getattr(one, attribute) for name, one in trackings.items()}
-
-    correlated = correlation({name: fit.fits[name] for name in trackings})
-    standing, declared = stacked(each("standing")), stacked(each("events"))
-    alarms = pd.concat(each("alarms").values()).sort_values(
-        "tokens", kind="stable", ignore_index=True
-    )
-    unfitted = [
-        name for name in logs if name not in fit.fits and name not in failures and name != watch
-    ]
-    notes = (
-        [Note(f"Only in the log, and so not tracked: {listed(unfitted)}.", "not_tracked")]
-        if unfitted
-        else []
-    )
-    means = {
-        name: with_mean(each(name), correlated, one.seed)
-        for name in ("table", "final", "final_without_offsets")
-    }
-    return MetricsTracking(
-        fit=fit,
-        trackings=trackings,
-        failures=failures,
-        **means,
-        standing=standing,
-        alarms=alarms,
-        events=declared,
-        moved=_moved(
-            standing,
-            alarms[alarms["metric"].isin(trackings) & (alarms["kind"] != "stale")],
-            declared,
-        ),
-        findings=merged_findings(each("findings"), failures),
-        warnings=merged_notes(each("warnings")),
-        assumptions=(mean_remark(correlated), *notes, *merged_notes(each("assumptions"))),
-    )
-
-
-def moved_sentence(tracking: MetricsTracking) -> str:
-    count, moved = len(tracking.trackings), tracking.moved
-    if moved.empty and tracking.status in ("alarm", "failed", "stale"):
-        return (
-            "An alarm is open."
-            if tracking.status == "alarm"
-            else f"The run is marked {tracking.status}."
+        raise InputError(
+            "Several metrics are matched by name. "
+            f"Rename the log's columns, or track one with {option('metric')}.",
+            "conflicting_options",
         )
-    if moved.empty:
-        too_early = (tracking.standing["standing"] == TOO_EARLY).all()
-        return (
-            f"All {count} metrics are {TOO_EARLY}."
-            if too_early
-            else f"None of the {count} metrics has moved."
-        )
-    ways = [
-        f"{way}: {listed(list(rows['metric'].unique()), 12)}"
-        for way, rows in moved.groupby("direction")
-    ]
-    return f"{moved['metric'].nunique()} of {count} metrics moved ({'; '.join(ways)})."
+    options["events"] = None if events is None else read_events(events)
+    options["intervals"] = as_intervals(intervals)
+    reading: dict[str, Any] = {"perplexity": perplexity}
 
+    # One pass reads all that match. Ladders that were given by name need not follow the pattern.
+    follows_pattern = any(matches(name, fit.pattern) for name in fit.fits)
+    matched = read_lives(live, metric=fit.pattern, **reading) if follows_pattern else {}
 
-def _moved(standing: pd.DataFrame, alarms: pd.DataFrame, events: pd.DataFrame) -> pd.DataFrame:
-    """Alarms that are open or explained, declared events whose size is clearly not 0, and standings off track."""
-    rows = [
-        row | {"reason": row["kind"]}
-        for row in records(alarms[alarms["status"].isin(["open", "explained"])])
-    ]
-    rows += [
-        row | {"reason": "event", "size": row["median"]}
-        for row in records(events[events["status"] == "estimated"])
-        if row["lower_90"] * row["upper_90"] > 0
-    ]
-    rows += [
-        row | {"reason": row["standing"], "size": row["difference"]}
-        for row in records(standing[standing["standing"].isin(["ahead", "behind"])])
-    ]
-    return frame(
-        [row | {"direction": "down" if (row["size"] or 0) < 0 else "up"} for row in rows],
-        MOVED_COLUMNS,
-    )
+    def log_of(name: str) -> LiveLog:
+        return matched.get(name) or read_live(live, metric=name, **reading)
+
+    logs, unread = over_metrics({name: partial(log_of, name) for name in fit.fits}, "Reading")
+    # The watched series goes with one metric, so that its alarms are raised once.
+    watched = {next(iter(logs)): read_live(live, metric=watch)} if watch else {}
+    calls = {
+        name: partial(track, fit[name], log, same_metric=True, watch=watched.get(name), **options)
+        for name, log in logs.items()
+    }
+    trackings, refused = over_metrics(calls, "Tracking")
+
+    unfitted = [name for name in matched if name not in (*fit.fits, *fit.failures, watch)]
+    notes = (sentences.not_tracked_note(unfitted),) if unfitted else ()
+    return MetricsTracking(fit, trackings, {**fit.failures, **unread, **refused}, notes)

@@ -6,7 +6,7 @@ import pytest
 
 import bayes_forecast as bf
 from bayes_forecast.intervals import summarise
-from bayes_forecast.multimetric import with_mean
+from bayes_forecast.multimetric.mean import with_mean
 from tests.ladders import MARIN
 
 NAMES = ["loss_web", "loss_code", "loss_books"]
@@ -37,6 +37,42 @@ def test_the_mean_of_gaussians_has_the_width_that_their_correlation_gives(rho):
     mean = with_mean(tables, correlation, seed=1).iloc[-1]
     assert mean["median"] == pytest.approx(3, abs=0.002)
     assert mean["upper_90"] - 3 == pytest.approx(1.645 * np.sqrt(0.05 + 0.04 * rho) / 2, rel=0.05)
+
+
+def test_the_mean_is_taken_where_every_metric_has_the_same_checkpoint():
+    draws = np.random.default_rng(0).standard_normal((1000, 1))
+
+    def table(tokens, losses):
+        return pd.DataFrame({"run": "hero", "tokens": tokens, **summarise(losses + 1e-4 * draws)})
+
+    tables = {
+        "a": table([1e9, 2e9, 3e9], np.array([3.0, 2.8, 2.6])),
+        "b": table([2e9, 2.5e9, 3e9], np.array([1.8, 1.7, 1.6])),
+    }
+    correlation = pd.DataFrame(np.eye(2), index=list(tables), columns=list(tables))
+    both = with_mean(tables, correlation, seed=1)
+    mean = both[both["metric"] == "mean"]
+    assert len(both) == 8
+    assert list(mean["tokens"]) == [2e9, 3e9]
+    assert list(mean["median"]) == pytest.approx([2.3, 2.1], abs=1e-3)
+
+
+def test_metrics_that_were_issued_for_different_heroes_have_no_mean(fitted):
+    lengths = {"loss_web": "18T", "loss_code": "9T"}
+    fits = {
+        name: bf.forecast(fitted[name], params="23B", total_tokens=length).fit
+        for name, length in lengths.items()
+    }
+    with pytest.raises(bf.InputError) as refusal:
+        bf.forecast_metrics(bf.MetricsFit("loss_*", fits, {}))
+    assert refusal.value.code == "unlike_checkpoints"
+
+
+def test_the_issued_mean_needs_no_model(forecasts, folder, monkeypatch):
+    monkeypatch.setattr("bayes_forecast.model.REVISION", -1)
+    monkeypatch.setattr("bayes_forecast.multimetric.mean.USUAL_WEIGHT", 1)
+    again = bf.forecast_metrics(bf.load(folder))
+    pd.testing.assert_frame_equal(again.table, forecasts.table, check_exact=True)
 
 
 def test_the_correlation_follows_the_ladder_without_trusting_four_rungs(forecasts):
@@ -74,15 +110,8 @@ def test_a_name_or_a_pattern_picks_from_the_saved_metrics(cli, folder):
 def test_a_failed_fit_is_reported_and_the_others_are_kept(cli, domains, tmp_path):
     one_rung = domains["loss_web"].where(domains["run"] == domains["run"][0])
     domains.assign(loss_books=one_rung).to_csv(tmp_path / "ladder.csv", index=False)
-    hero = [
-        "--params",
-        "23B",
-        "--total-tokens",
-        "18T",
-        "--floor",
-        1.6,
-        "--json",
-    ]  # above all that loss_code reached
+    # The floor is above all that loss_code reached.
+    hero = ["--params", "23B", "--total-tokens", "18T", "--floor", 1.6, "--draws", 50, "--json"]
     status, out, _ = cli(
         "forecast", tmp_path / "ladder.csv", "--metric", "loss_*", *hero, "--out", tmp_path / "out"
     )
@@ -92,6 +121,7 @@ def test_a_failed_fit_is_reported_and_the_others_are_kept(cli, domains, tmp_path
     ) == (0, 2)
     saved = bf.load(tmp_path / "out")
     assert list(saved.fits) == ["loss_web"] and set(saved.failures) == {"loss_code", "loss_books"}
+    assert saved.failures["loss_code"].code == "floor_too_high"
 
 
 def test_when_every_fit_fails_the_cause_is_raised(domains):
