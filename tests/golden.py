@@ -1,8 +1,8 @@
-"""The questions that every golden fit is asked, and the script with which a release writes its golden files.
+"""Write golden files: saved fits, each with the numbers that it gave on the day.
 
-    python tests/golden.py FOLDER
+    python tests/golden.py FOLDER [NAME ...]
 
-It uses the public API alone, so any release can run it. Files that have been written are never written again.
+It uses the public API alone, so any release can run it. A release's files are never written again.
 """
 
 import hashlib
@@ -17,108 +17,134 @@ import bayes_forecast as bf
 
 QUANTILES = ["lower_90", "lower_50", "median", "upper_50", "upper_90"]
 HERO = {"params": "8B", "total_tokens": "160B", "every_tokens": "40B"}
-WHAT_IFS = {
-    "issued": {},
-    "shorter": {"total_tokens": "100B"},
-    "larger": {"params": "30B", "total_tokens": "2T"},
-    "wsd": {"schedule": "wsd", "every_tokens": "16B"},
-    "linear": {"schedule": "linear"},
-    "constant": {"schedule": "constant"},
-}
 DRAWS = 25
+DEPTH_PARAMETERS = {
+    "floor_share": "share",
+    "amplitude": "positive",
+    "gamma": "exponent",
+    "depth_gain": "real",
+}
+
+
+def true_loss(params, tokens):
+    return 1.5 + 0.7 * (params / 3e8) ** -0.25 + 0.7 * (tokens / 6e9) ** -0.22
 
 
 def ladder():
-    share, runs = np.linspace(0.2, 1, 5), []
+    share = np.linspace(0.2, 1, 5)
+    runs = []
     for params, ratio in ((5e7, 20), (1e8, 60), (2e8, 20), (4e8, 40), (8e8, 20)):
         tokens = share * ratio * params
-        loss = (
-            1.5
-            + 0.7 * (params / 3e8) ** -0.25
-            + 0.7 * (tokens / 6e9) ** -0.22
-            + 0.06 * (1 + np.cos(np.pi * share))
-        )
-        plan = {
+        loss = true_loss(params, tokens) + 0.06 * (1 + np.cos(np.pi * share))
+        run = {
             "run": f"{params / 1e6:.0f}M",
             "params": params,
             "total_tokens": ratio * params,
             "schedule": "cosine",
+            "tokens": tokens,
+            "loss": loss * (1 + 0.001 * np.sin(tokens)),
         }
-        runs.append(
-            pd.DataFrame({**plan, "tokens": tokens, "loss": loss * (1 + 0.001 * np.sin(tokens))})
-        )
+        runs.append(pd.DataFrame(run))
     return pd.concat(runs, ignore_index=True)
 
 
 def live_log(factors):
-    """Half of the hero's run, close to its course."""
+    """Half of the hero's run, close to its expected curve, times a factor for each metric."""
     share = np.linspace(0.1, 0.5, 9)
-    loss = (
-        1.5
-        + 0.7 * (8e9 / 3e8) ** -0.25
-        + 0.7 * (share * 160 / 6) ** -0.22
-        + 0.04 * (1 + np.cos(np.pi * share))
-    )
-    return pd.DataFrame(
-        {"tokens": share * 160e9} | {name: loss * factor for name, factor in factors.items()}
-    )
+    tokens = share * 160e9
+    loss = true_loss(8e9, tokens) + 0.04 * (1 + np.cos(np.pi * share))
+    metrics = {name: loss * factor for name, factor in factors.items()}
+    return pd.DataFrame({"tokens": tokens, **metrics})
 
 
-def answers(fit):
-    """The quantiles of each what-if's checkpoints, and of the end of the run as `track` updates it."""
-    many = isinstance(fit, bf.MetricsFit)
-    forecast, track = (bf.forecast_metrics, bf.track_metrics) if many else (bf.forecast, bf.track)
-    tables = {name: forecast(fit, **plan).table for name, plan in WHAT_IFS.items()}
-    tables["track"] = track(
-        fit, live_log({"loss_web": 1.1, "loss_code": 0.6} if many else {"loss": 1})
-    ).final
-    return {name: table[QUANTILES].to_numpy().round(6).tolist() for name, table in tables.items()}
+def depth_law(p, x, xp):
+    floor = p.floor_share * x.lowest_loss
+    log_reducible = -p.gamma * (x.log_size + x.log_tokens) - p.depth_gain * xp.log(x.depth / 16)
+    return floor + p.amplitude * (1 - floor) * xp.exp(log_reducible)
 
 
-def planned_fits(table):
-    """What format 2 added: terms that the rungs inform, terms that only the hero has, and a range for the floor."""
-    repeated = table.assign(unique_tokens=2e9, phase_start_tokens=0.8 * table["total_tokens"])
-    yield (
-        "repeats-and-mix",
-        bf.forecast(bf.fit(repeated, draws=DRAWS), **HERO, unique_tokens="40B").fit,
-    )
-    plan = {
-        "unique_tokens": "20B",
-        "total_params": "100B",
-        "phases": "warmup until=1%; stable until=80%; decay mix=new",
-    }
-    yield (
-        "hero-alone",
-        bf.forecast(bf.fit(table, floor=(1.2, 1.6), draws=DRAWS), **HERO, **plan).fit,
-    )
+def register_depth_law():
+    bf.register_law("golden-depth", depth_law, parameters=DEPTH_PARAMETERS)
 
 
-def issued_fits():
+def default():
+    dates = {"tokens_per_day": "10B", "start_date": "2026-03-01"}
+    return bf.forecast(bf.fit(ladder(), draws=DRAWS), **HERO, **dates).fit
+
+
+def planned():
+    """Terms that the rungs inform, terms that only the hero has, and a range for the floor."""
+    fit = bf.fit(ladder().assign(unique_tokens=2e9), floor=(1.2, 1.6), draws=DRAWS)
+    phases = "warmup until=1%; stable until=80%; decay mix=new"
+    return bf.forecast(fit, **HERO, unique_tokens="40B", total_params="100B", phases=phases).fit
+
+
+def combination():
+    compared = bf.compare(ladder(), models=["default", "coupled"], draws=DRAWS)
+    return bf.forecast(compared.fit, **HERO).fit
+
+
+def metrics():
     table = ladder()
-    for name in bf.list_models():
-        yield name, bf.forecast(bf.fit(table, model=name, draws=DRAWS), **HERO).fit
-    yield "pinned-floor", bf.forecast(bf.fit(table, floor=1.4, draws=DRAWS), **HERO).fit
-    finals = table[table["tokens"] == table["total_tokens"]].drop(columns="schedule")
-    yield "final-losses", bf.forecast(bf.fit(finals, draws=DRAWS), **HERO).fit
-    sparse = table.assign(total_params=table["params"] * (1 + table["params"] / 1e8))
-    yield "sparse", bf.forecast(bf.fit(sparse, draws=DRAWS), **HERO, total_params="200B").fit
-    if hasattr(bf, "from_pymc"):
-        yield from planned_fits(table)
-    compared = bf.compare(table, models=["default", "annealing", "coupled"], draws=DRAWS)
-    yield "combination", bf.forecast(compared.fit, **HERO).fit
-    domains = table.assign(loss_web=1.1 * table["loss"], loss_code=0.6 * table["loss"]).drop(
-        columns="loss"
-    )
-    yield "metrics", bf.forecast_metrics(bf.fit_metrics(domains, draws=DRAWS), **HERO).fit
+    loss = table.pop("loss")
+    domains = table.assign(loss_web=1.1 * loss, loss_code=0.6 * loss)
+    return bf.forecast_metrics(bf.fit_metrics(domains, draws=DRAWS), **HERO).fit
+
+
+def own_law():
+    """A law that reads a column of the user's, beside a column that nothing reads."""
+    register_depth_law()
+    variant = bf.load_model("compute").with_law("golden-depth", {"depth_gain": (-0.05, 0.05)})
+    table = ladder()
+    table = table.assign(depth=np.log2(table["params"] / 1e6).round(), owner="team-a")
+    return bf.forecast(bf.fit(table, model=variant, draws=DRAWS), **HERO, depth=13).fit
+
+
+def own_priors():
+    import pymc as pm
+
+    priors = {"alpha": pm.Gamma.dist(mu=0.25, sigma=0.03), "beta": (0.2, 0.24), "coupling": 1.0}
+    return bf.forecast(bf.fit(ladder(), priors=priors, draws=DRAWS), **HERO).fit
+
+
+def handed_in():
+    import xarray as xr
+
+    fit = bf.fit(ladder(), draws=DRAWS)
+    trace = xr.DataTree.from_dict({"posterior": fit.posterior})
+    return bf.forecast(bf.from_pymc(trace, fit), **HERO).fit
+
+
+def no_last_checkpoint():
+    plan = pd.DataFrame({"params": 8e9, "total_tokens": 160e9, "tokens": [16e9, 40e9, 80e9]})
+    return bf.forecast(bf.fit(ladder(), draws=DRAWS), plan).fit
+
+
+FITS = (default, planned, combination, metrics, own_law, own_priors, handed_in, no_last_checkpoint)
+
+
+def numbers(fit):
+    """The issued quantiles by checkpoint, and the law's constants; of several metrics, by name."""
+    if isinstance(fit, bf.MetricsFit):
+        return {name: numbers(one) for name, one in fit.fits.items()}
+    return {
+        "issued": bf.forecast(fit).table[QUANTILES].to_numpy().round(6).tolist(),
+        "law": fit.law.table["median"].to_dict(),
+    }
+
+
+def write_sums(folder):
+    paths = sorted([*folder.glob("*.nc"), *folder.glob("*.toml")])
+    lines = [f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.name}\n" for path in paths]
+    (folder / "SHA256SUMS").write_text("".join(lines))
 
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    for name, fit in issued_fits():
-        (path,) = bf.save(fit, folder / f"{name}.nc")
-        path.with_suffix(".json").write_text(json.dumps(answers(bf.load(path))) + "\n")
-    lines = [
-        f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.name}\n"
-        for path in sorted(folder.iterdir())
-    ]
-    (folder / "SHA256SUMS").write_text("".join(lines))
+    for make in FITS:
+        name = make.__name__.replace("_", "-")
+        if name in sys.argv[2:] or not sys.argv[2:]:
+            fit = make()
+            (path,) = bf.save(fit, folder / f"{name}.nc", overwrite=True)
+            path.with_suffix(".json").write_text(json.dumps(numbers(fit)) + "\n")
+    write_sums(folder)

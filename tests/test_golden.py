@@ -1,64 +1,230 @@
-"""Fits that a release saved go on giving the answers that they gave then."""
+"""Fits that a release saved open whole, keep their issued numbers, and answer new questions."""
 
 import hashlib
 import json
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 
 import bayes_forecast as bf
-from tests.golden import answers
+from bayes_forecast import model
+from bayes_forecast.inference.laplace import laplace_posterior
+from bayes_forecast.model import laws
+from bayes_forecast.model.ladder_model import LadderModel
+from bayes_forecast.runs import schedules
+from tests import golden
+from tests.golden import QUANTILES
 
 GOLDEN = Path(__file__).parent / "fixtures" / "golden"
-FITS = sorted(GOLDEN.glob("*/*.nc"))
-# Of each release's SHA256SUMS. A golden file that has to be written again means that a promise was broken.
-PINNED = {
-    "510cf2b": "11d98f8a3e64d3c87bcd60b730f1123e5575be798d787fcd0a978ed5205d7254",
-    "format-2": "7bc7baf50ed001bbb0d3c76c7d85722ccd7c07d59074d1de235931cc3f909709",
+FILES = sorted(GOLDEN.glob("*/*.nc"))
+QUANTILE_ROWS = [9, 49, 99, 149, 189]  # of the 199 that are stored
+# Of each release's SHA256SUMS. A file that has to be written again means that a promise was broken.
+RELEASED = {
+    "510cf2b": "@510cf2b",
+    "format-2": "@format-2",
+    "dc571c7": "@dc571c7",
 }
+
+
+def name_of(path):
+    return f"{path.parent.name}-{path.stem}"
 
 
 def digest(path):
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
-def departures(path):
-    """By question, the largest move of a quantile, as a share of the 90% interval's width."""
-    then, now = json.loads(path.with_suffix(".json").read_text()), answers(bf.load(path))
-    return {
-        name: np.max(np.abs(np.subtract(now[name], old)).T / np.ptp(old, axis=1))
-        for name, old in then.items()
-    }
+def by_metric(path):
+    """Each fit in the file, with its group and the numbers that it gave when it was written."""
+    fit = bf.load(path)
+    numbers = json.loads(path.with_suffix(".json").read_text())
+    if isinstance(fit, bf.Fit):
+        return [(fit, "", numbers)]
+    return [(fit[name], f"metric_{i}", numbers[name]) for i, name in enumerate(numbers)]
+
+
+def finding(result, code):
+    (found,) = (each for each in result.findings if each.code == code)
+    return found
+
+
+@pytest.fixture
+def own_laws(monkeypatch):
+    """Whatever a test registers is forgotten after it."""
+    monkeypatch.setattr(laws, "_LAWS", dict(laws._LAWS))
+
+
+@pytest.fixture
+def quick_refits(monkeypatch):
+    def sample(ladder_model, seed):
+        return laplace_posterior(ladder_model, seed, 1000)
+
+    monkeypatch.setattr("bayes_forecast.inference.sampling.sample_posterior", sample)
 
 
 @pytest.mark.parametrize("folder", sorted(GOLDEN.iterdir()), ids=lambda folder: folder.name)
 def test_the_golden_files_are_those_that_were_written(folder):
-    assert digest(folder / "SHA256SUMS") == PINNED[folder.name]
-    listed = dict(line.split()[::-1] for line in (folder / "SHA256SUMS").read_text().splitlines())
-    assert {
-        path.name: digest(path) for path in folder.iterdir() if path.name != "SHA256SUMS"
-    } == listed
+    if folder.name in RELEASED:
+        assert digest(folder / "SHA256SUMS") == RELEASED[folder.name]
+    lines = (folder / "SHA256SUMS").read_text().splitlines()
+    listed = {line.split()[1]: line.split()[0] for line in lines}
+    stored = [*folder.glob("*.nc"), *folder.glob("*.toml")]
+    assert {path.name: digest(path) for path in stored} == listed
 
 
-@pytest.mark.parametrize("path", FITS, ids=lambda path: f"{path.parent.name}-{path.stem}")
-def test_a_saved_fit_gives_the_answers_that_it_gave(path):
-    moved = departures(path)
-    # A forecast repeats its draws, up to rounding. An update picks among 100 settings, which rounding can reorder:
-    # a 5% quantile of 4,000 draws has a standard error of 1% of the width, and about twice that with the picks.
-    assert moved.pop("track") < 0.12
-    assert max(moved.values()) < 0.002
+@pytest.mark.parametrize("path", FILES, ids=name_of)
+def test_a_file_opens_whole_and_gives_its_issued_numbers_without_a_model(
+    path, monkeypatch, quick_refits
+):
+    # Formats 1 and 2 kept the loss at checkpoints alone, so there the final loss takes a refit.
+    if path != GOLDEN / "dc571c7" / "no-last-checkpoint.nc":
+        monkeypatch.delattr(LadderModel, "__init__")
+    for fit, group, numbers in by_metric(path):
+        table = bf.forecast(fit).table[QUANTILES].to_numpy()
+        with h5py.File(path) as file:
+            np.testing.assert_array_equal(table.T, file[f"{group}/forecast/loss"][QUANTILE_ROWS])
+            np.testing.assert_array_equal(fit.ladder.checkpoints["loss"], file[f"{group}/ladder/loss"])
+            stored = file[f"{group}/posterior"]
+            assert set(fit.posterior.variables) == set(stored)
+            for name, draws in fit.posterior.items():
+                np.testing.assert_array_equal(draws, stored[name])
+        np.testing.assert_allclose(table, numbers["issued"], rtol=0, atol=6e-7)
+        assert fit.law.table["median"].to_dict() == pytest.approx(numbers["law"], rel=1e-9)
 
 
-def test_the_guard_notices_a_changed_constant(monkeypatch):
-    monkeypatch.setattr("bayes_forecast.runs.schedules.ASSUMED_DECAY", 0.25)
-    assert departures(GOLDEN / "510cf2b" / "default.nc")["wsd"] > 0.002
+@pytest.fixture
+def change_a_constant(monkeypatch):
+    return lambda: monkeypatch.setitem(schedules.ASSUMED_FINAL_LR, "cosine", 0.5)
 
 
-@pytest.mark.parametrize("folder", sorted(GOLDEN.iterdir()), ids=lambda folder: folder.name)
-def test_a_released_variant_file_means_what_it_meant(folder):
-    variant, saved = (
-        bf.load_model(folder / "variant.toml"),
-        bf.load(folder / "default.nc").main.model.variant,
+def test_an_issued_forecast_does_not_move_with_a_constant_of_the_model(change_a_constant):
+    paths = sorted(GOLDEN.glob("*/default.nc"))
+    before = [bf.forecast(bf.load(path)).to_dict() for path in paths]
+    change_a_constant()
+    assert [bf.forecast(bf.load(path)).to_dict() for path in paths] == before
+
+
+@pytest.mark.parametrize("path", [p for p in FILES if p.stem != "handed-in"], ids=name_of)
+def test_what_ifs_and_tracking_run(path, quick_refits, own_laws):
+    golden.register_depth_law()
+    fit, _, numbers = by_metric(path)[0]
+    last = dict(zip(QUANTILES, numbers["issued"][-1], strict=True))
+    half_width = (last["upper_90"] - last["lower_90"]) / 2
+
+    same_plan = bf.forecast(fit, fit.issued.hero)
+    assert same_plan.table["median"].iloc[-1] == pytest.approx(last["median"], abs=2 * half_width)
+    larger = bf.forecast(fit, params="12B")
+    assert larger.final["median"].item() < same_plan.final["median"].item()
+    if fit.needs_refit:
+        shown = finding(larger, "refitted").values
+        assert shown["issued_upper_90"] == pytest.approx(last["upper_90"], abs=1e-6)
+        assert shown["median"] == pytest.approx(same_plan.table["median"].iloc[-1], rel=0.01)
+
+    live = golden.live_log({fit.metric: 1.1 if fit.metric == "loss_web" else 1.0})
+    tracking = bf.track(fit, live)
+    at_half = bf.forecast(fit).table.query("progress == 0.5")["median"].item()
+    assert tracking.standing["issued_median"].item() == pytest.approx(at_half, rel=1e-12)
+    assert ("refitted" in {each.code for each in tracking.findings}) == fit.needs_refit
+
+
+def test_a_refit_keeps_the_users_own_priors_and_is_saved_as_todays(tmp_path):
+    old = bf.load(GOLDEN / "dc571c7" / "own-priors.nc")
+    what_if = bf.forecast(old, total_tokens="100B")
+    priors = what_if.fit.main.model.variant.priors
+    assert (priors["beta"].range, priors["coupling"].value) == ((0.2, 0.24), 1.0)
+    assert priors["alpha"].distribution == "Gamma"
+    assert what_if.fit.problems == []
+    assert old.posterior.sizes["draw"] == golden.DRAWS < what_if.fit.posterior.sizes["draw"]
+
+    bf.save(what_if.fit, tmp_path / "fit.nc")
+    again = bf.load(tmp_path)
+    assert not again.needs_refit
+    assert finding(bf.forecast(again), "refitted") == finding(what_if, "refitted")
+
+
+def test_a_refit_keeps_a_pinned_floor(quick_refits):
+    what_if = bf.forecast(bf.load(GOLDEN / "510cf2b" / "pinned-floor.nc"), total_tokens="100B")
+    np.testing.assert_allclose(what_if.fit.posterior["floor"], 1.4)
+
+
+def test_handed_in_draws_of_another_revision_are_refused_and_can_be_sampled_again():
+    fit = bf.load(GOLDEN / "dc571c7" / "handed-in.nc")
+    questions = [
+        lambda: bf.forecast(fit, total_tokens="100B"),
+        lambda: bf.track(fit, golden.live_log({"loss": 1.0})),
+    ]
+    for ask in questions:
+        with pytest.raises(bf.InputError) as refusal:
+            ask()
+        assert refusal.value.code == "cannot_refit"
+    assert "alpha" in fit.to_pymc().named_vars
+
+
+@pytest.mark.parametrize("folder", ["dc571c7", "format-3"])
+def test_an_unregistered_law_is_needed_only_for_a_new_question(folder, cli, tmp_path):
+    path = GOLDEN / folder / "own-law.nc"
+    status, _, err = cli("forecast", path, "--out", tmp_path)
+    assert status == 0, err
+    assert bf.forecast(bf.load(tmp_path)).table.equals(bf.forecast(bf.load(path)).table)
+    assert list(bf.load(tmp_path).ladder.plans["depth"]) == [6, 7, 8, 9, 10]
+    assert cli.refusal("forecast", path, "--total-tokens", "100B") == "unknown_law"
+
+
+def test_an_older_file_keeps_its_unread_columns():
+    plans = bf.load(GOLDEN / "dc571c7" / "own-law.nc").ladder.plans
+    assert set(plans["owner"]) == {"team-a"}
+
+
+def test_joint_draws_of_an_older_file_have_its_issued_quantiles(quick_refits):
+    forecast = bf.forecast(bf.load(GOLDEN / "510cf2b" / "default.nc"), intervals=99.5)
+    loss = forecast.draws["loss"]
+    drawn = loss.quantile([0.05, 0.25, 0.5, 0.75, 0.95], "draw").T
+    np.testing.assert_allclose(drawn, forecast.table[QUANTILES], rtol=1e-5)
+    assert np.corrcoef(loss[:, -1], loss[:, -2])[0, 1] > 0.5
+    assert (forecast.table["upper_99.5"] > forecast.fit.issued.quantiles[-1]).all()
+
+
+def test_an_older_file_that_is_saved_again_is_still_the_same_record(tmp_path):
+    old = bf.load(GOLDEN / "format-2" / "combination.nc")
+    bf.save(old, tmp_path / "fit.nc")
+    again = bf.load(tmp_path)
+    assert again.needs_refit
+    assert (again.model, again.date, again.versions) == (old.model, old.date, old.versions)
+    assert again.posterior.identical(old.posterior)
+    assert bf.forecast(again).to_dict() == bf.forecast(old).to_dict()
+
+
+def departure(name):
+    """How far today's model takes a golden fit from its forecast, as a share of the 90% width."""
+    fit = bf.load(GOLDEN / "format-3" / f"{name}.nc")
+    if fit.needs_refit:
+        return np.inf
+    issued = bf.forecast(fit).table[QUANTILES].to_numpy()
+    today = bf.forecast(fit, fit.issued.hero).table[QUANTILES].to_numpy()
+    return np.max(np.abs(today - issued).T / np.ptp(issued, axis=1))
+
+
+@pytest.mark.parametrize("name", ["default", "planned"])
+def test_the_model_has_not_changed_without_its_revision(name):
+    # The draws repeat, up to rounding.
+    assert departure(name) < 0.002, (
+        f"The model is not the one of revision {model.REVISION}'s golden files. If that revision "
+        "has been released, raise REVISION and keep them under the release's name. Then run: "
+        "python tests/golden.py tests/fixtures/golden/format-3"
     )
-    assert (variant.law, variant.priors, variant.errors) == (saved.law, saved.priors, saved.errors)
+
+
+def test_that_guard_notices_a_changed_constant(change_a_constant):
+    change_a_constant()
+    assert departure("default") > 0.002
+
+
+@pytest.mark.parametrize("folder", ["510cf2b", "format-2"])
+def test_a_released_variant_file_keeps_its_law_and_priors(folder):
+    variant = bf.load_model(GOLDEN / folder / "variant.toml")
+    saved = bf.load(GOLDEN / folder / "default.nc").record.stored[0].variant
+    assert variant.law == saved["law"]
+    for name in ("floor_share", "alpha", "beta", "anneal_gain"):
+        assert list(variant.priors[name].range) == saved["priors"][name]["range"]

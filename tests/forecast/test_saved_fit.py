@@ -1,49 +1,77 @@
 import json
-import re
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import arviz as az
-import h5py
 import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
 
 import bayes_forecast as bf
-from bayes_forecast.model import laws
-from tests.ladders import MARIN
+from bayes_forecast.fitting import laplace_fit
+from bayes_forecast.inference.laplace import laplace_posterior
+from bayes_forecast.model import REVISION, laws
+from bayes_forecast.model.ladder_model import LadderModel
+from bayes_forecast.notes import Note
+from tests.ladders import MARIN, scattered_ladder, simulated_ladder
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
-RELEASED = FIXTURES / "golden" / "510cf2b" / "default.nc"
-
-
-def refusal(path):
-    with pytest.raises(bf.InputError) as caught:
-        bf.load(path)
-    assert "\n" not in str(caught.value)
-    return caught.value.code
-
-
-def zeroed(source, at, target):
-    content = source.read_bytes()
-    target.write_bytes(content[:at] + bytes(64) + content[at + 64 :])
-    return target
 
 
 def test_a_loaded_fit_forecasts_exactly_as_the_fresh_one(marin_forecast, marin_folder):
     loaded = bf.load(marin_folder / "fit.nc")
+    fresh = marin_forecast.fit
     xr.testing.assert_identical(bf.forecast(loaded).draws, marin_forecast.draws)
     other = {"params": "7B", "total_tokens": "2T"}
     pd.testing.assert_frame_equal(
-        bf.forecast(loaded, **other).table, bf.forecast(marin_forecast.fit, **other).table
+        bf.forecast(loaded, **other).table, bf.forecast(fresh, **other).table
     )
-    fresh = marin_forecast.fit
+    assert not loaded.needs_refit
     assert (loaded.seed, loaded.date, loaded.versions) == (fresh.seed, fresh.date, fresh.versions)
-    np.testing.assert_array_equal(loaded.issued.quantiles, fresh.issued.quantiles)
     pd.testing.assert_frame_equal(loaded.ladder.to_table(), fresh.ladder.to_table())
-    assert loaded.drift is None
+    pd.testing.assert_frame_equal(loaded.law.table, fresh.law.table)
+    xr.testing.assert_identical(loaded.posterior, fresh.posterior)
+
+
+def test_all_of_an_issued_forecast_comes_back_without_a_model(marin_fit, tmp_path, monkeypatch):
+    plan = pd.DataFrame(
+        {"run": ["größer", "b", "b"], "params": 7e9, "total_tokens": 2e12, "schedule": "wsd"}
+    ).assign(tokens=[1e12, 1e12, 2e12])
+    dates = {"tokens_per_day": "20B", "start_date": "2026-03-01"}
+    fresh = bf.forecast(marin_fit, plan, intervals=[99, 99.9], **dates)
+    bf.save(fresh.fit, tmp_path / "fit.nc")
+    expected = fresh.to_dict()
+    assert {"cooled_median", "upper_99.9", "date"} <= set(expected["checkpoints"][0])
+    assert expected["final"][0]["date"] == "2026-06-09 00:00"
+
+    monkeypatch.setattr("bayes_forecast.model.REVISION", -1)
+    monkeypatch.delattr(LadderModel, "__init__")
+    again = bf.forecast(bf.load(tmp_path), intervals=[99, 99.9])
+    assert again.to_dict() == expected
+    xr.testing.assert_identical(again.draws, fresh.draws)
+
+
+def test_a_what_if_keeps_the_calendar(marin_fit):
+    dates = {"tokens_per_day": "20B", "start_date": "2026-03-01"}
+    issued = bf.forecast(marin_fit, params="7B", total_tokens="2T", **dates).fit
+    assert bf.forecast(issued, total_tokens="1T").final["date"].item() == "2026-04-20 00:00"
+
+
+def test_stored_quantiles_are_interpolated_and_never_extrapolated(marin_fit):
+    issued = bf.forecast(marin_fit, params="7B", total_tokens="4T", every_tokens="1T").fit.issued
+    found = issued.quantiles_at("hero", np.array([5e11, 1e12, 2**0.5 * 1e12, 4e12, 5e12]))
+    np.testing.assert_array_equal(found[:, [1, 3]], issued.quantiles[:, [0, 3]])
+    np.testing.assert_allclose(found[:, 2], np.sqrt(issued.quantiles[:, :2].prod(axis=1)))
+    assert np.isnan(found[:, [0, 4]]).all()
+
+
+def test_a_dense_plan_keeps_its_table_and_some_of_its_draws(marin_fit, tmp_path):
+    fresh = bf.forecast(marin_fit, params="7B", total_tokens="2T", every_tokens="4B")
+    bf.save(fresh.fit, tmp_path / "fit.nc")
+    again = bf.forecast(bf.load(tmp_path))
+    assert again.table.equals(fresh.table)
+    np.testing.assert_array_equal(again.draws["loss"], fresh.draws["loss"][::4])
 
 
 def test_notes_keep_their_codes(marin_fit, tmp_path):
@@ -91,12 +119,8 @@ def test_arviz_opens_the_file_and_it_names_its_versions(marin_folder, marin_fit)
     tree = az.from_netcdf(marin_folder / "fit.nc")
     np.testing.assert_array_equal(tree["posterior"]["alpha"], marin_fit.posterior["alpha"])
     assert tree["sample_stats"]["diverging"].dtype == bool
-    variant = json.loads(tree["posterior"].attrs["variant"])
-    assert (
-        tree.attrs["bayes_forecast_format"],
-        variant["law_version"],
-        variant["errors"]["version"],
-    ) == (2, 1, 2)
+    assert json.loads(tree["posterior"].attrs["variant"])["name"] == "default"
+    assert (tree.attrs["bayes_forecast_format"], tree.attrs["model_revision"]) == (3, REVISION)
 
 
 def test_a_file_of_format_1_still_opens_and_forecasts_as_it_did(tmp_path):
@@ -105,79 +129,91 @@ def test_a_file_of_format_1_still_opens_and_forecasts_as_it_did(tmp_path):
     bf.save(fit, tmp_path / "fit.nc")
     for each in (fit, bf.load(tmp_path)):
         table = bf.forecast(each).table[["lower_90", "median", "upper_90"]]
-        np.testing.assert_allclose(table.T, fit.issued.quantiles[[9, 99, 189]], rtol=1e-5)
+        np.testing.assert_array_equal(table.T, fit.issued.quantiles[[9, 99, 189]])
 
 
-def test_a_variant_file_of_format_1_keeps_its_errors():
+def test_a_variant_file_of_format_1_keeps_its_settings():
     variant = bf.load_model(FIXTURES / "format_1.toml")
-    assert (variant.floor, variant.priors["coupling"].value, variant.errors.reach) == (
-        1.5,
-        1.0,
-        5.0,
-    )
-    released = {
-        "law": 0.009,
-        "shape": 0.015,
-        "shape_drift": 0.01,
-        "run": 0.0025,
-        "high_loss": 0.05,
-        "early": 0.5,
-    }
-    bare = bf.Variant(**variant.model_dump() | {"errors": {}}).errors
-    assert bare.model_dump() == {"version": 1, "kind": "correlated", "reach": 6.5, **released}
+    assert (variant.floor, variant.priors["coupling"].value) == (1.5, 1.0)
+    assert variant.errors.reach == 5.0
 
 
-def test_a_fit_that_no_longer_gives_its_stored_forecast_warns(monkeypatch, marin_folder):
+def test_stored_draws_never_meet_a_changed_law(monkeypatch, marin_folder, marin_forecast):
     law = laws.find_law("whole-curve")
 
     def changed(p, x, xp):
-        return law.formula(p, x, xp) * (1 + 0.01 * (x.log_size > 3))
+        return law.formula(p, x, xp) * (1 + 0.01 * (x.log_size > 3))  # beyond every rung
 
     monkeypatch.setitem(laws._LAWS, law.name, replace(law, formula=changed))
+    monkeypatch.setattr("bayes_forecast.inference.sampling.sample_posterior", laplace_stand_in)
+    fit = bf.load(marin_folder)
+    assert bf.forecast(fit).table.equals(marin_forecast.table)
     with pytest.warns(bf.ForecastWarning) as caught:
-        fit = bf.load(marin_folder)
-    assert [each.message.code for each in caught] == ["forecast_moved"]
-    assert ("forecast_moved", "problem") in {
-        (each.code, each.level) for each in bf.forecast(fit).findings
-    }
+        what_if = bf.forecast(fit, total_tokens="15T")
+    assert "forecast_moved" in [each.message.code for each in caught]
+    (moved,) = (each for each in what_if.findings if each.code == "forecast_moved")
+    assert moved.values["issued_median"] == marin_forecast.table["median"].iloc[-1]
+    assert not what_if.fit.posterior.equals(fit.posterior)
 
 
-def test_a_newer_format_is_refused(marin_folder, tmp_path):
-    with h5py.File(shutil.copy(marin_folder / "fit.nc", tmp_path), "r+") as file:
-        file.attrs["bayes_forecast_format"] = 3
-    (tmp_path / "fit.nc").write_bytes(
-        (tmp_path / "fit.nc").read_bytes().partition(b"\nbayes-forecast sha256")[0]
-    )
-    assert refusal(tmp_path) == "newer_format"
+def laplace_stand_in(ladder_model, seed):
+    return laplace_posterior(ladder_model, seed, 1000)
 
 
-def test_damage_anywhere_in_a_new_file_is_refused(marin_folder, tmp_path):
-    content = (marin_folder / "fit.nc").read_bytes()
-    places = [
-        at for at in np.linspace(8, len(content) - 64, 60).astype(int) if any(content[at : at + 64])
+def test_a_ladder_of_very_many_runs_is_loaded_as_the_same_model(tmp_path):
+    table = scattered_ladder(450)
+    table["seconds"] = np.random.default_rng(0).exponential(1000, len(table))  # is not saved
+    fit = laplace_fit(bf.load_model(), bf.read_ladder(table), draws=100)
+    bf.save(fit, tmp_path / "fit.nc")
+    loaded = bf.load(tmp_path)
+    assert not loaded.needs_refit
+    np.testing.assert_allclose(loaded.main.model.data.log_loss, fit.main.model.data.log_loss)
+
+
+def test_nothing_private_is_saved(tmp_path):
+    table = simulated_ladder(checkpoints=5)
+    table["hub_token"] = "MARKER-token"
+    table["data_url"] = "https://bucket.example/d.bin?signature=MARKER"
+    table["output_dir"] = "/srv/MARKER/" + table["run"]
+    table["team"] = np.where(table["params"] < 2e8, "MARKER-red", "MARKER-blue")
+    table["job"] = 987654321.0 + table["params"]
+    ladder = bf.read_ladder(table)
+    told = [
+        Note("Read /home/MARKER/runs/a.csv and C:\\Users\\MARKER\\b.csv.", "read"),
+        Note("Read https://me:MARKER@host.example/c?key=MARKER, at 3 tokens/s.", "read"),
     ]
-    codes = {
-        refusal(zeroed(marin_folder / "fit.nc", at, tmp_path / "fit.nc"))
-        for at in [*places, len(content) - 100]
-    }
-    assert codes == {"damaged_fit"}
+    fit = laplace_fit(bf.load_model(), replace(ladder, notes=(*ladder.notes, *told)), draws=100)
+    plan = pd.DataFrame({"params": [7e9], "total_tokens": 2e12, "wandb_key": "MARKER-key"})
+    bf.save(bf.forecast(bf.forecast(fit, plan).fit, total_tokens="1T").fit, tmp_path / "fit.nc")
+
+    # The arrays are compressed, so a search of the file's bytes would find nothing.
+    for group in xr.open_groups(tmp_path / "fit.nc").values():
+        texts = [str(array.values.tolist()) for array in group.variables.values()]
+        assert "MARKER" not in " ".join([*texts, *map(str, group.attrs.values())])
+        if "json" in group:
+            assert b"MARKER" not in group["json"].values.tobytes()
+    loaded = bf.load(tmp_path)
+    assert loaded.ladder.extra_columns == ["team"]
+    assert list(loaded.ladder.plans["team"]) == ["group 1", "group 1", "group 2", "group 2"]
+    assert list(loaded.ladder.plans.index) == list(ladder.plans.index)
+    assert loaded.ladder.notes[-2] == "Read a.csv and b.csv."
+    assert loaded.ladder.notes[-1].endswith(", at 3 tokens/s.")
+    assert not loaded.needs_refit
 
 
-def test_zeroed_draws_or_text_in_a_released_file_are_refused(tmp_path):
-    with h5py.File(RELEASED) as file:
-        draws = [
-            file["posterior"][name].id.get_offset() + 80
-            for name in ("alpha", "anneal_ratio_slope", "run_scale")
-        ]
-    texts = [found.start() + 16 for found in re.finditer(b"GCOL", RELEASED.read_bytes())]
-    assert texts
-    assert {refusal(zeroed(RELEASED, at, tmp_path / "fit.nc")) for at in draws + texts} == {
-        "damaged_fit"
-    }
-
-
-def test_a_cut_or_foreign_file_is_refused(marin_folder, tmp_path):
-    (tmp_path / "cut.nc").write_bytes((marin_folder / "fit.nc").read_bytes()[:50_000])
-    xr.Dataset({"a": 1}).to_netcdf(tmp_path / "foreign.nc", engine="h5netcdf")
-    codes = [refusal(tmp_path / name) for name in ("cut.nc", "foreign.nc", "none.nc")]
-    assert codes == ["damaged_fit", "damaged_fit", "not_a_fit"]
+def test_the_predictions_of_a_combination_are_those_of_the_variant_asked_for():
+    ladder = bf.read_ladder(simulated_ladder(checkpoints=5))
+    variants = [
+        bf.load_model(name).with_priors(floor=floor)
+        for name, floor in (("chinchilla", 0.3), ("coupled", 2.0))
+    ]
+    alone = [laplace_fit(variant, ladder, draws=400) for variant in variants]
+    both = bf.Fit(ladder, (alone[0].main, alone[1].main), (0.5, 0.5))
+    hero = {"params": "100B", "total_tokens": "20T"}
+    forecast = bf.forecast(both, **hero)
+    for fit in alone:
+        tree = forecast.to_datatree(fit.model)
+        ends = tree["predictions"]["loss"][..., -1]
+        own = bf.forecast(fit, **hero).final.iloc[0]
+        assert ends.shape == tree["posterior"]["alpha"].shape
+        assert own["lower_50"] < ends.median() < own["upper_50"]
