@@ -15,7 +15,6 @@ from bayes_forecast.inference.posterior import Posterior, SamplerHealth
 from bayes_forecast.inference.screening import screened_model
 from bayes_forecast.model.fitted_law import FittedLaw
 from bayes_forecast.model.ladder_model import LadderModel
-from bayes_forecast.model.laws import find_law
 from bayes_forecast.model.training_data import select_training_data
 from bayes_forecast.model.variants import Variant, validated, with_todays_defaults
 from bayes_forecast.notes import Finding, Note
@@ -257,13 +256,16 @@ class Record(Sequence[Posterior]):
     def _restore(self, stored: StoredComponent) -> Posterior | None:
         variant = validated(stored.variant, "The saved fit's model", saved=True)
         model = LadderModel(variant, select_training_data(self.ladder, stored.spikes))
+        if not np.array_equal(model.data.rows, stored.rows):
+            # With the spikes gone, their neighbours can stand out. Find them as the fit did.
+            model = screened_model(variant, self.ladder)
         names = (*model.law.parameters, *model.errors.parameters)
-        if any(name not in stored.posterior for name in names):
+        has_draws = all(name in stored.posterior for name in names)
+        if not (has_draws and np.array_equal(model.data.rows, stored.rows)):
             return None
         samples = {name: stored.posterior[name].values for name in names}
         return Posterior(model, samples, stored.sample_stats, stored.health, stored.handed_in)
 
     def _todays_variant(self, stored: StoredComponent) -> Variant:
-        find_law(stored.variant["law"])
         saved = validated(stored.variant, "The saved fit's model", saved=True)
         return with_todays_defaults(saved)
