@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -33,6 +34,27 @@ def marin_folder(marin_forecast, tmp_path_factory):
     folder = tmp_path_factory.mktemp("marin")
     bf.save(marin_forecast, folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def sampled_so_far():
+    return {}
+
+
+@pytest.fixture
+def remembered_fits(sampled_so_far, monkeypatch):
+    """Sample each model once. The manual's examples fit the same ladder dozens of times."""
+    from bayes_forecast import fitting  # only once the tests' seed is set
+
+    sample = fitting.fit_variant
+
+    def remembered(variant, ladder, seed=fitting.DEFAULT_SEED, draws=None):
+        key = (variant.model_dump_json(), ladder.to_table().to_csv(), seed, draws)
+        if key not in sampled_so_far:
+            sampled_so_far[key] = sample(variant, ladder, seed, draws)
+        return replace(sampled_so_far[key], ladder=ladder)
+
+    monkeypatch.setattr(fitting, "fit_variant", remembered)
 
 
 @pytest.fixture

@@ -2,7 +2,8 @@
 
     python tests/golden.py FOLDER [NAME ...]
 
-It uses the public API alone, so any release can run it. A release's files are never written again.
+Without names it writes those of `USUAL`. It uses the public API alone, so any release can run it. A
+release's files are never written again.
 """
 
 import hashlib
@@ -79,11 +80,6 @@ def planned():
     return bf.forecast(fit, **HERO, unique_tokens="40B", total_params="100B", phases=phases).fit
 
 
-def combination():
-    compared = bf.compare(ladder(), models=["default", "coupled"], draws=DRAWS)
-    return bf.forecast(compared.fit, **HERO).fit
-
-
 def metrics():
     table = ladder()
     loss = table.pop("loss")
@@ -120,7 +116,8 @@ def no_last_checkpoint():
     return bf.forecast(bf.fit(ladder(), draws=DRAWS), plan).fit
 
 
-FITS = (default, planned, combination, metrics, own_law, own_priors, handed_in, no_last_checkpoint)
+FITS = (default, planned, metrics, own_law, own_priors, handed_in, no_last_checkpoint)
+USUAL = ("default", "planned", "metrics", "own-law")
 
 
 def numbers(fit):
@@ -143,7 +140,7 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     for make in FITS:
         name = make.__name__.replace("_", "-")
-        if name in sys.argv[2:] or not sys.argv[2:]:
+        if name in (sys.argv[2:] or USUAL):
             fit = make()
             (path,) = bf.save(fit, folder / f"{name}.nc", overwrite=True)
             path.with_suffix(".json").write_text(json.dumps(numbers(fit)) + "\n")

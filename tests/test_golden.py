@@ -22,9 +22,9 @@ FILES = sorted(GOLDEN.glob("*/*.nc"))
 QUANTILE_ROWS = [9, 49, 99, 149, 189]  # of the 199 that are stored
 # Of each release's SHA256SUMS. A file that has to be written again means that a promise was broken.
 RELEASED = {
-    "510cf2b": "@510cf2b",
-    "format-2": "@format-2",
-    "dc571c7": "@dc571c7",
+    "510cf2b": "dfd9f69f1839c7b8988855028a4e365307b6e9a24e99b0ca89d1962b28af3892",
+    "format-2": "4b47a40a0ecf1307c48c605a7038db414547c3a38a3516b9dba7b8f150d84e54",
+    "dc571c7": "b975f7d5aa80c6434c50612e3097a7c03f530c74df382b8f4d4149813ec2bb89",
 }
 
 
@@ -85,7 +85,9 @@ def test_a_file_opens_whole_and_gives_its_issued_numbers_without_a_model(
         table = bf.forecast(fit).table[QUANTILES].to_numpy()
         with h5py.File(path) as file:
             np.testing.assert_array_equal(table.T, file[f"{group}/forecast/loss"][QUANTILE_ROWS])
-            np.testing.assert_array_equal(fit.ladder.checkpoints["loss"], file[f"{group}/ladder/loss"])
+            np.testing.assert_array_equal(
+                fit.ladder.checkpoints["loss"], file[f"{group}/ladder/loss"]
+            )
             stored = file[f"{group}/posterior"]
             assert set(fit.posterior.variables) == set(stored)
             for name, draws in fit.posterior.items():

@@ -107,7 +107,7 @@ def test_very_many_checkpoints_are_forecast_as_few_are(marin_fit):
     few, many = (bf.forecast(marin_fit, **hero, every_tokens=18e12 / count) for count in (20, 1200))
     quantiles = ["lower_90", "median", "upper_90"]
     moved = many.table[quantiles].to_numpy()[59::60] - few.table[quantiles].to_numpy()
-    # Two 5% quantiles of 4,000 draws differ by 1.4% of the interval's width, and by more where its tails are heavy.
+    # Two 5% quantiles of 4,000 draws differ by 1.4% of the width, and by more in heavy tails.
     assert np.abs(moved.T / np.ptp(few.table[quantiles].to_numpy(), axis=1)).max() < 0.1
     noise = [
         float(np.log(each.draws["loss"] / each.draws["curve"])[:, -1].std()) for each in (few, many)
