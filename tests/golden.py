@@ -92,7 +92,8 @@ def own_law():
     register_depth_law()
     variant = bf.load_model("compute").with_law("golden-depth", {"depth_gain": (-0.05, 0.05)})
     table = ladder()
-    table = table.assign(depth=np.log2(table["params"] / 1e6).round(), owner="team-a")
+    table["depth"] = np.log2(table["params"] / 1e6).round()
+    table["output_dir"] = "/srv/runs/" + table["run"]
     return bf.forecast(bf.fit(table, model=variant, draws=DRAWS), **HERO, depth=13).fit
 
 

@@ -194,7 +194,9 @@ def test_nothing_private_is_saved(tmp_path):
             assert b"MARKER" not in group["json"].values.tobytes()
     loaded = bf.load(tmp_path)
     assert loaded.ladder.extra_columns == ["team"]
-    assert list(loaded.ladder.plans["team"]) == ["group 1", "group 1", "group 2", "group 2"]
+    teams = loaded.ladder.plans.sort_values("params")["team"]
+    assert set(teams) == {"group 1", "group 2"}
+    assert list(teams.factorize()[0]) == [0, 0, 1, 1]
     assert list(loaded.ladder.plans.index) == list(ladder.plans.index)
     assert loaded.ladder.notes[-2] == "Read a.csv and b.csv."
     assert loaded.ladder.notes[-1].endswith(", at 3 tokens/s.")
