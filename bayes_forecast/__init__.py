@@ -5,7 +5,7 @@ The names in `__all__` are the public API; every module below this one is privat
 
 import lazy_loader
 
-# `__init__.pyi` lists the names. Each is imported on first use, so that `--help` does not wait for pandas.
+# `__init__.pyi` lists the names. Each is imported on first use, so that `--help` is instant.
 _lazy, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 

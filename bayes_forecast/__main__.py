@@ -4,16 +4,16 @@ import gc
 import sys
 
 from bayes_forecast.cli import main
-from bayes_forecast.report.figures import start_drawing_process
+
+# Importing the libraries makes many objects and no garbage, and scanning them takes a fifth of a
+# quick command. A judgement: this many allocations between collections skips nearly all of that.
+COLLECTION_THRESHOLD = 500_000
 
 
 def launch() -> int:
-    # Importing the libraries makes many objects and no garbage; scanning them is a fifth of a quick command.
-    gc.set_threshold(500_000)
-    if "--out" in sys.argv and not {"init", "import"} & set(sys.argv[1:2]):
-        start_drawing_process()
+    gc.set_threshold(COLLECTION_THRESHOLD)
     status = main()
-    gc.freeze()
+    gc.freeze()  # or they would be scanned at exit
     return status
 
 

@@ -1,5 +1,6 @@
 """The error and the warning that users are meant to see, and how both name an option."""
 
+import shlex
 from contextvars import ContextVar
 
 ON_COMMAND_LINE = ContextVar("on_command_line", default=False)
@@ -12,7 +13,7 @@ _FLAGS = {
 
 
 class InputError(ValueError):
-    """Something the user gave cannot be used. The message names the place, the cause and the remedy.
+    """Input that cannot be used. The message names the place, the cause and the remedy.
 
     Attributes
     ----------
@@ -54,14 +55,11 @@ class ForecastWarning(UserWarning):
 
 
 def option(keyword: str, value: object = None) -> str:
-    """An option as this user would type it: `--total-tokens 18T` in a shell, `total_tokens='18T'` in Python."""
+    """An option as this user would type it: `--total-tokens 18T`, or `total_tokens='18T'`."""
     if not ON_COMMAND_LINE.get():
-        return f"{keyword}={'' if value is None else repr(value)}"
+        return f"{keyword}=" if value is None else f"{keyword}={value!r}"
     flag = _FLAGS.get(keyword, f"--{keyword.replace('_', '-')}")
     if value is None or value is True:
         return flag
-    from shlex import quote
-
-    return " ".join(
-        f"{flag} {quote(str(each))}" for each in (value if isinstance(value, list) else [value])
-    )
+    values = value if isinstance(value, list) else [value]
+    return " ".join(f"{flag} {shlex.quote(str(each))}" for each in values)

@@ -7,7 +7,6 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
-from importlib import import_module
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
@@ -88,9 +87,6 @@ class Fit(Plottable):
         )
         lines.append(repr(self.law))
         return "\n".join(lines)
-
-    def _repr_html_(self) -> str:
-        return import_module("bayes_forecast.report.outputs").html(self)
 
     # What was fitted. None of these needs the model, so a loaded fit gives them from its record.
 

@@ -21,6 +21,11 @@ def format_count(value: float) -> str:
     return f"{rounded:.3g}"
 
 
+def flops_text(value: float) -> str:
+    """Three significant digits with an exponent, as in 2.7e24."""
+    return f"{value:.3g}".replace("e+", "e")
+
+
 def loss_text(value: float) -> str:
     """Four significant digits, whatever the unit."""
     return f"{value:#.4g}".rstrip(".")

@@ -4,18 +4,30 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
-_PROMINENT = {"held_out_near_miss", "priors_overrule", "splits_rungs", "unused_columns"}
+# Findings short of a problem that can still change the answer, and so stand beside it.
+_PROMINENT = {
+    "held_out_near_miss",
+    "priors_overrule",
+    "refitted",
+    "splits_rungs",
+    "unused_columns",
+}
+# Assumptions that change no number. The page and the JSON have them, and a terminal does not.
+_ROUTINE = {"checkpoints_assumed", "unfinished"}
+# The topics of the checks that every answer from one fit shares.
+_FIT_TOPICS = {"columns", "counts", "fit", "held_out", "identification", "rungs", "sampler"}
 
 
 class Note(str):
-    """A warning or an assumption: a sentence, with a `code` and the run, metric or recipe that it is `about`."""
+    """A warning or an assumption, with a `code` and the run, metric or recipe it is `about`."""
 
     code: str
     about: str | None
 
     def __new__(cls, text: str, code: str = "note", about: str | None = None) -> Self:
         note = super().__new__(cls, text)
-        note.code, note.about = code, about
+        note.code = code
+        note.about = about
         return note
 
     def of(self, name: str) -> "Note":
@@ -25,38 +37,45 @@ class Note(str):
 
 @dataclass(frozen=True)
 class Finding:
-    """The outcome of one check. A `problem` means that the result should not be relied on."""
+    """The outcome of one check, with its figures in `values`.
+
+    A `problem` means that the result should not be relied on.
+    """
 
     topic: str
     level: Literal["ok", "note", "problem"]
     text: str
     remedy: str = ""
     code: str = field(default="finding", kw_only=True)
-    values: Mapping[str, float | str] = field(
-        default_factory=dict, kw_only=True, compare=False
-    )  # its figures
+    values: Mapping[str, float | str] = field(default_factory=dict, kw_only=True, compare=False)
 
 
 def problems(findings: Iterable[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.level == "problem"]
 
 
+def problem_texts(findings: Iterable[Finding]) -> list[str]:
+    return [finding.text for finding in problems(findings)]
+
+
 def is_prominent(finding: Finding) -> bool:
-    """Whether it is short of a problem but can still change the answer, and so stands beside it like a warning."""
     return finding.level == "note" and finding.code in _PROMINENT
+
+
+def is_about_the_fit(finding: Finding) -> bool:
+    return finding.topic in _FIT_TOPICS
+
+
+def is_routine(assumption: str) -> bool:
+    return isinstance(assumption, Note) and assumption.code in _ROUTINE
 
 
 def listed(names: Iterable[object], most: int = 4) -> str:
     """The first few names, and how many are left out."""
-    words = list(map(str, names))
-    return ", ".join(words[:most]) + (
-        f" and {len(words) - most:,} more" if len(words) > most else ""
-    )
+    words = [str(name) for name in names]
+    first = ", ".join(words[:most])
+    return f"{first} and {len(words) - most:,} more" if len(words) > most else first
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def problem_texts(findings: Iterable[Finding]) -> list[str]:
-    return [finding.text for finding in problems(findings)]
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

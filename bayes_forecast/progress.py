@@ -1,4 +1,4 @@
-"""One progress bar for anything long, in a terminal or a notebook, and a line in the log for each step."""
+"""One progress bar for anything long, in a terminal or a notebook, and a log line for each step."""
 
 import logging
 import sys
@@ -18,21 +18,33 @@ def announce(text: str) -> None:
 
 @contextmanager
 def progress(text: str, total: float) -> Iterator[Callable[[float], object]]:
-    """Run a task of `total` units. It gives the function to call with each further amount that is done."""
+    """Run a task of `total` units, giving the function to call with each amount that is done."""
     announce(text)
     if not _showing.acquire(blocking=False):
-        yield lambda amount: None
+        yield _ignore
         return
     try:
-        if "ipykernel" not in sys.modules and not (sys.stderr and sys.stderr.isatty()):
-            yield lambda amount: None
-            return
-        from tqdm import tqdm
-
-        layout = "{desc} {percentage:3.0f}%|{bar}| {remaining} left"
-        with tqdm(
-            desc=text, total=total, delay=DELAY, leave=False, bar_format=layout, smoothing=0.05
-        ) as bar:
-            yield lambda amount: bar.update(min(amount, total - bar.n))
+        if _is_watched():
+            yield from _bar(text, total)
+        else:
+            yield _ignore
     finally:
         _showing.release()
+
+
+def _is_watched() -> bool:
+    in_notebook = "ipykernel" in sys.modules
+    return in_notebook or (sys.stderr is not None and sys.stderr.isatty())
+
+
+def _bar(text: str, total: float) -> Iterator[Callable[[float], object]]:
+    from tqdm import tqdm
+
+    layout = "{desc} {percentage:3.0f}%|{bar}| {remaining} left"
+    bar = tqdm(desc=text, total=total, delay=DELAY, leave=False, bar_format=layout, smoothing=0.05)
+    with bar:
+        yield lambda amount: bar.update(min(amount, total - bar.n))
+
+
+def _ignore(amount: float) -> None:
+    """In place of a bar."""

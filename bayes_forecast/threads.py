@@ -1,14 +1,14 @@
-"""One BLAS thread: chains and batches already fill the cores, and sums then round alike wherever they run."""
+"""One BLAS thread: chains already fill the cores, and sums then round alike on any machine."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from threadpoolctl import OpenBLASController, ThreadpoolController
 
 _lock = threading.Lock()
 _users = 0
-_restore: list = []
+_restorers: list[Callable[[], None]] = []
 
 
 @contextmanager
@@ -18,7 +18,8 @@ def single_threaded() -> Iterator[None]:
     with _lock:
         _users += 1
         # Libraries load as they are needed, so each entry looks again.
-        _restore.append(ThreadpoolController().limit(limits=1, user_api="blas"))
+        limit = ThreadpoolController().limit(limits=1, user_api="blas")
+        _restorers.append(limit.restore_original_limits)
         # threadpoolctl ignores every thread but the first that set a limit, until that one lets go.
         OpenBLASController.clear_controlling_thread()
     try:
@@ -26,6 +27,7 @@ def single_threaded() -> Iterator[None]:
     finally:
         with _lock:
             _users -= 1
-            while not _users and _restore:
-                _restore.pop().restore_original_limits()
+            while not _users and _restorers:
+                restore = _restorers.pop()
+                restore()
             OpenBLASController.clear_controlling_thread()

@@ -1,4 +1,4 @@
-"""The command line. Each command's module imports the library only once it runs, so `--help` is instant."""
+"""The command line. The library is imported only once a command runs, so `--help` is instant."""
 
 from bayes_forecast.cli.main import main
 

@@ -106,7 +106,7 @@ class MetricsForecast(MetricsResult[Forecast]):
     ['loss_web', 'loss_code', 'mean']
     """
 
-    _presenter = "metrics_forecast"
+    _presenter = "metrics"
 
     @property
     def forecasts(self) -> Mapping[str, Forecast]:

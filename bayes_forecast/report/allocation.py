@@ -1,84 +1,76 @@
-"""The best split of a budget, in the terminal, as a figure and as files."""
+"""The best split of a budget."""
 
-from pathlib import Path
-from typing import Any
+from functools import partial
 
 from bayes_forecast.decisions.allocation import Allocation
-from bayes_forecast.decisions.decision import chance_text, times_text
-from bayes_forecast.intervals import Row, loss_text, records
-from bayes_forecast.report.blocks import Answer, Block, Heading, Paragraph, Table
-from bayes_forecast.report.charts import BLUE, ORANGE, Chart, Dots, Line, Rule, Tip, interval_layers
-from bayes_forecast.report.decision import (
-    decision_blocks,
-    decision_figure,
-    file_names,
-    write_decision,
+from bayes_forecast.decisions.decision import times_text
+from bayes_forecast.formatting import format_count, loss_text, probability_text
+from bayes_forecast.intervals import Row, estimate_text, records
+from bayes_forecast.report import tables
+from bayes_forecast.report.blocks import Answer, Block, Heading, Paragraph, Report, Table
+from bayes_forecast.report.charts import (
+    BLUE,
+    ORANGE,
+    PERCENT_RANGE,
+    Chart,
+    Dots,
+    Line,
+    Rule,
+    interval_layers,
+    tips_at,
 )
-from bayes_forecast.report.figures import Sheet
-from bayes_forecast.runs.numbers import format_count
+from bayes_forecast.report.common import alerts, small_print
+from bayes_forecast.report.decision import decision_files, decision_report
+from bayes_forecast.sentences import captions
 
-FILES = file_names("allocate")
+FILES = decision_files("allocate")
 
 
 def summary(result: Allocation) -> list[Block]:
+    return [*_blocks(result), *small_print(result)]
+
+
+def report(result: Allocation) -> Report:
+    size = result.best.loc["params"].to_dict()
+    title = captions.allocation_title(
+        size, result.total_flops, result.served_tokens, result.rests_on_priors
+    )
+    return decision_report(result, title, _blocks(result), {"allocate.csv": result.table})
+
+
+def _blocks(result: Allocation) -> list[Block]:
     prices = [
-        Paragraph(
-            f"The size of {result._who()}, at {format_count(row['tokens_per_param'])} tokens a parameter on this "
-            f"budget, gives up {_lost(row)} in {result.metric} and takes {_factor(row)} the compute that the best "
-            "split needs for the same loss."
+        captions.price_of_size(
+            result._who(), row["tokens_per_param"], _lost(row), _factor(row), result.metric
         )
         for row in records(result.table[result.table["planned"]])
-    ] or [Paragraph(f"Serving {result._who()} would leave nothing of the budget to train it.")]
-    details: list[Block] = [
+    ]
+    return [
+        *map(Answer, result._headline()),
+        *map(Paragraph, prices or [captions.nothing_left_to_train(result._who())]),
+        *alerts(result),
         *_charts(result),
         _best_table(result),
         Heading("The price of other sizes"),
         _price_table(result),
     ]
-    return decision_blocks(result, [*map(Answer, result._headline()), *prices], details)
-
-
-def figure(result: Allocation) -> Sheet:
-    return decision_figure(result, summary(result), _title(result))
-
-
-def write(result: Allocation, folder: Path, command: str | None) -> None:
-    write_decision(
-        result,
-        result.table,
-        summary(result),
-        _title(result),
-        [folder / name for name in FILES],
-        command,
-    )
-
-
-def _title(result: Allocation) -> str:
-    size = result.best.loc["params"].map(format_count)
-    about = f", with {format_count(result.served_tokens)} tokens served" * bool(
-        result.served_tokens
-    )
-    about += " by the priors" * result.rests_on_priors
-    interval = f"90% interval {size['lower_90']} to {size['upper_90']}"
-    return f"Best size for {format_count(result.total_flops)} FLOPs{about}: {size['median']}, {interval}"
 
 
 def _lost(row: Row) -> str:
-    return f"{row['median']:.4f} ({row['lower_90']:.4f} to {row['upper_90']:.4f})"
+    return estimate_text(row, style="{:.4f}".format)
 
 
 def _factor(row: Row) -> str:
-    median, low, high = (
-        times_text(row[f"compute_factor{end}"]) for end in ("", "_lower_90", "_upper_90")
-    )
-    return f"{median} ({low} to {high})"
+    low = times_text(row["compute_factor_lower_90"])
+    high = times_text(row["compute_factor_upper_90"])
+    return f"{times_text(row['compute_factor'])} ({low} to {high})"
 
 
 def _best_table(result: Allocation) -> Table:
     labels = {
         "params": "parameters",
         "total_tokens": "tokens",
-        "tokens_per_param": "tokens a parameter",
+        "tokens_per_param": "tokens per parameter",
         "loss": f"final {result.metric}",
         "smallest_params": f"smallest size within {result.within:g} of that",
         "largest_params": f"largest size within {result.within:g} of that",
@@ -86,56 +78,51 @@ def _best_table(result: Allocation) -> Table:
         "epochs": "epochs",
         "training_flops": "FLOPs spent on training",
     }
-    rows = []
-    for name, values in result.best.iterrows():
-        text = values.map({"loss": loss_text, "exponent": "{:.3f}".format}.get(name, format_count))
-        spans = [f"{text[f'lower_{width}']} to {text[f'upper_{width}']}" for width in (50, 90)]
-        rows.append([labels[name], text["median"], *spans])
-    return Table(["at the best split", "median", "50% interval", "90% interval"], rows, 1)
+    styles: dict[str, tables.Style] = dict.fromkeys(labels, format_count)
+    styles |= {"loss": loss_text, "exponent": "{:.3f}".format}
+    rows = result.best.assign(quantity=result.best.index, label=result.best.index.map(labels))
+    return tables.interval_table(rows, [tables.text("label", "at the best split")], style=styles)
 
 
 def _price_table(result: Allocation) -> Table:
-    header = ["", "params", "tokens", "tokens/param", "loss given up (90%)", "compute factor (90%)"]
-    rows = [
-        [
-            "hero" if row["planned"] else "",
-            *(format_count(row[name]) for name in ("params", "total_tokens", "tokens_per_param")),
-            _lost(row),
-            _factor(row),
-            chance_text(row["probability_within"]),
-        ]
-        for row in records(result.table)
+    rows = result.table.assign(mark=result.table["planned"].map({True: "hero", False: ""}))
+    columns = [
+        tables.text("mark", ""),
+        tables.number("params", format_count),
+        tables.number("total_tokens", format_count, "tokens"),
+        tables.number("tokens_per_param", format_count, "tokens/param"),
+        tables.Column("loss given up (90%)", _lost),
+        tables.Column("compute factor (90%)", _factor),
+        tables.number("probability_within", probability_text, f"within {result.within:g}"),
     ]
-    return Table([*header, f"within {result.within:g}"], rows, 1)
+    return tables.table(rows, columns)
 
 
 def _charts(result: Allocation) -> list[Chart]:
-    table, rows = result.table, records(result.table)
-    sizes, chance = table["params"], 100 * table["probability_within"]
+    table = result.table
+    sizes = table["params"]
+    percent = 100 * table["probability_within"]
     hero = [Rule(size, ORANGE, "the hero's size") for size in sizes[table["planned"]]]
-    texts = [
-        f"{format_count(row['params'])} parameters\ngives up {_lost(row)}\n{_factor(row)} the compute"
-        for row in rows
-    ]
-    axis: dict[str, Any] = {
-        "x_label": "parameters, at the same compute",
-        "log_x": True,
-        "x_text": format_count,
-    }
-    return [
-        Chart(
-            "The price of another size",
-            y_label=f"{result.metric} above the best split's",
-            layers=[*interval_layers(sizes, table, label="median"), *hero],
-            tips=list(map(Tip, sizes, table["median"], texts)),
-            **axis,
-        ),
-        Chart(
-            f"Whether a size is within {result.within:g} of the best",
-            y_label="probability (%)",
-            layers=[Line(sizes, chance, label="probability"), Dots(sizes, chance, BLUE), *hero],
-            tips=list(map(Tip, sizes, chance, texts)),
-            y_range=(-3, 103),
-            **axis,
-        ),
-    ]
+    texts = [_tip_text(row) for row in records(table)]
+    by_size = partial(
+        Chart, x_label="parameters, at the same compute", log_x=True, x_text=format_count
+    )
+    price = by_size(
+        "The price of another size",
+        y_label=f"{result.metric} above the best split's",
+        layers=[*interval_layers(sizes, table, label="median"), *hero],
+        tips=tips_at(sizes, table["median"], texts),
+    )
+    nearly_best = by_size(
+        f"Whether a size is within {result.within:g} of the best",
+        y_label="probability (%)",
+        layers=[Line(sizes, percent, label="probability"), Dots(sizes, percent, BLUE), *hero],
+        tips=tips_at(sizes, percent, texts),
+        y_range=PERCENT_RANGE,
+    )
+    return [price, nearly_best]
+
+
+def _tip_text(row: Row) -> str:
+    size = format_count(row["params"])
+    return f"{size} parameters\ngives up {_lost(row)}\n{_factor(row)} the compute"

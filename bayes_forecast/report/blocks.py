@@ -1,9 +1,21 @@
-"""The parts of a summary. The terminal and the HTML report both render these, and treat all text as text."""
+"""What a presenter lays out. The terminal and the page both render blocks, and keep text as text."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from __future__ import annotations
 
-from bayes_forecast.report.charts import Chart
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from bayes_forecast.report.charts import Chart, Sheet
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from bayes_forecast.fitting import Fit, MetricsFit
+
+    # A table for a CSV file, a fit to save, text, or a function that writes the path it is given.
+    type Content = pd.DataFrame | Fit | MetricsFit | str | Callable[[Path], object]
 
 
 @dataclass(frozen=True)
@@ -53,9 +65,43 @@ class Table:
 Block = Answer | Heading | Paragraph | Alert | Problem | Code | Bullets | Table | Chart
 
 
+@dataclass(frozen=True)
+class Files:
+    """The names of a command's files, which are checked before any slow work."""
+
+    command: str
+    page: str | None
+    figure: str | None
+    others: tuple[str, ...] = ()
+    routine: bool = False  # the command is rerun all the time, and replaces its own files unasked
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in (*self.others, self.figure, self.page) if name]
+
+
+@dataclass(frozen=True, eq=False)
+class Report:
+    """A result in full: its page, its figure, and the contents of its other files by name."""
+
+    title: str
+    blocks: Sequence[Block]
+    figure: Sheet
+    contents: Mapping[str, Content] = field(default_factory=dict)
+    provenance: str = ""  # follows the command line under "How to reproduce it"
+
+
 def section(title: str, items: Sequence[str]) -> list[Block]:
     """A headed list, or nothing if it would be empty."""
     return [Heading(title), Bullets(items)] if items else []
+
+
+def charts_among(blocks: Iterable[Block]) -> list[Chart]:
+    return [block for block in blocks if isinstance(block, Chart)]
+
+
+def without_charts(blocks: Iterable[Block]) -> list[Block]:
+    return [block for block in blocks if not isinstance(block, Chart)]
 
 
 def problems_first(blocks: Iterable[Block]) -> list[Block]:

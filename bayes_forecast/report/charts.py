@@ -1,9 +1,10 @@
-"""A chart as data, drawn by Matplotlib for images and as SVG for the report."""
+"""A chart as data, drawn by Matplotlib for images and as SVG for the page."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,17 +13,21 @@ from numpy.typing import ArrayLike
 if TYPE_CHECKING:
     import pandas as pd
 
-BLUE, ORANGE, GREEN, RED, PURPLE, GREY, INK = (
-    "#1f6fb2",
-    "#d97706",
-    "#14866d",
-    "#c0392b",
-    "#8452a8",
-    "#8a94a0",
-    "#1c2430",
-)
+    from bayes_forecast.notes import Finding
+
+BLUE = "#1f6fb2"
+ORANGE = "#d97706"
+GREEN = "#14866d"
+RED = "#c0392b"
+PURPLE = "#8452a8"
+GREY = "#8a94a0"
+INK = "#1c2430"
 PALETTE = (BLUE, ORANGE, GREEN, PURPLE, RED, "#7a6a2f", "#c2568f", "#3a9fb5")
-LETTER = 0.02  # of upright text, as a share of the chart's height
+PERCENT_RANGE = (-3, 103)
+LETTER_HEIGHT = 0.02  # of upright text, as a share of the chart's height
+MOST_TICKS = 6
+
+type Range = tuple[float, float]
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +84,7 @@ class Level:
 
 @dataclass(frozen=True)
 class Tip:
-    """What the report shows while the pointer is near this place."""
+    """What the page shows while the pointer is near this place."""
 
     x: float
     y: float
@@ -98,54 +103,40 @@ class Chart:
     tips: Sequence[Tip] = ()
     log_x: bool = False
     x_text: Callable[[float], str] = "{:g}".format
-    y_range: tuple[float, float] | None = None
+    y_range: Range | None = None
     x_names: Sequence[str] = ()  # categories, at x = 1, 2, ...
 
-    def limits(self) -> tuple[tuple[float, float], tuple[float, float]]:
-        """The x and y ranges that show every layer."""
-        x = np.concatenate(
-            [np.ravel(layer.x) for layer in self.layers if not isinstance(layer, Level)]
-        ).astype(float)
-        y = [
-            np.ravel(getattr(layer, name))
-            for layer in self.layers
-            for name in ("y", "low", "high")
-            if hasattr(layer, name)
-        ]
-        left, right = np.exp(_padded(np.log(x))) if self.log_x else _padded(x)
-        left, right = (0.4, len(self.x_names) + 0.6) if self.x_names else (left, right)
-        return (left, right), self.y_range or _padded(np.concatenate(y).astype(float))
+    def x_limits(self) -> Range:
+        """The range that shows every layer."""
+        if self.x_names:
+            return 0.4, len(self.x_names) + 0.6
+        x = _joined(layer.x for layer in self.layers if not isinstance(layer, Level))
+        if not self.log_x:
+            return padded(x)
+        left, right = padded(np.log(x))
+        return math.exp(left), math.exp(right)
 
-    def x_ticks(self, left: float, right: float) -> list[tuple[float, str]]:
+    def y_limits(self) -> Range:
+        return self.y_range or padded(_joined(heights(layer) for layer in self.layers))
+
+    def x_ticks(self) -> list[tuple[float, str]]:
         if self.x_names:
             return list(enumerate(self.x_names, start=1))
-        return [(x, self.x_text(x)) for x in ticks(left, right, log=self.log_x)]
+        return [(x, self.x_text(x)) for x in _ticks(*self.x_limits(), log=self.log_x)]
+
+    def y_ticks(self) -> list[tuple[float, str]]:
+        return [(y, f"{y:g}") for y in _ticks(*self.y_limits())]
 
     def text_above(self, rule: Rule) -> bool:
-        """Whether its text belongs at the top. The legend is often there, so only if it does not fit under the data."""
+        """Whether a rule's text goes at the top: only if it does not fit under the data."""
         drawn = [layer for layer in self.layers if isinstance(layer, Line | Dots)]
-        across, up = (
-            np.concatenate([[], *(np.ravel(getattr(layer, name)) for layer in drawn)])
-            for name in "xy"
-        )
-        (low, high), needed = self.limits()[1], min(LETTER * (len(rule.text) + 3), 0.5)
-        return bool(
-            len(across) and up[np.abs(across - rule.x).argmin()] < low + needed * (high - low)
-        )
-
-    def frozen(self) -> Chart:
-        """Without functions or tables, so that a process which has not loaded pandas can draw it."""
-
-        def bare(layer: Layer) -> Layer:
-            columns = {name: value for name, value in vars(layer).items() if np.ndim(value)}
-            return replace(
-                layer, **{name: np.asarray(value, dtype=float) for name, value in columns.items()}
-            )  # type: ignore[arg-type]
-
-        labels = dict(self.x_ticks(*self.limits()[0]))
-        return replace(
-            self, layers=list(map(bare, self.layers)), tips=(), x_text=labels.__getitem__
-        )
+        x = _joined(layer.x for layer in drawn)
+        if not x.size:
+            return False
+        nearest_height = _joined(layer.y for layer in drawn)[np.abs(x - rule.x).argmin()]
+        low, high = self.y_limits()
+        needed = min(LETTER_HEIGHT * (len(rule.text) + 3), 0.5)
+        return bool(nearest_height < low + needed * (high - low))
 
     def legend(self) -> list[Layer]:
         """The first layer under each label."""
@@ -155,34 +146,67 @@ class Chart:
         return [layer for label, layer in first.items() if label]
 
 
-def ticks(low: float, high: float, *, log: bool = False) -> np.ndarray:
-    """Up to six round values within a range."""
-    if log and high / low > 8:
-        powers = np.arange(np.floor(np.log10(low)), np.ceil(np.log10(high)))
-        steps = [1.0] if high / low > 300 else [1.0, 3.0]
-        values = np.outer(10.0 ** powers[:: int(np.ceil(len(powers) / 7))], steps).ravel()
-    else:
-        candidates = 10 ** np.floor(np.log10((high - low) / 6)) * np.array([1, 2, 2.5, 5, 10])
-        step = candidates[candidates >= (high - low) / 6][0]
-        values = step * np.arange(np.ceil(low / step), np.floor(high / step) + 1) + 0.0
-    return values[(values >= low) & (values <= high)]
+@dataclass(frozen=True, eq=False)
+class Sheet:
+    """A figure: charts in a grid under a title, and above that the problems among `findings`."""
+
+    charts: Sequence[Chart]
+    title: str
+    caption: str = ""
+    columns: int | None = None  # by default, as many as fill the grid
+    findings: Iterable[Finding] = field(default=(), kw_only=True)
 
 
 def interval_layers(
     x: ArrayLike, table: pd.DataFrame, colour: str = BLUE, label: str = "", *, bars: bool = False
 ) -> list[Layer]:
-    """The 90% and 50% intervals and the median, from the usual columns. `label` names the median."""
+    """The 90% and 50% intervals and the median, from the usual columns, with `label` on the last."""
     bars = bars or np.size(x) == 1
-    return [
-        Band(x, table["lower_90"], table["upper_90"], colour, 0.18, label and "90% interval", bars),
-        Band(x, table["lower_50"], table["upper_50"], colour, 0.32, label and "50% interval", bars),
-        Dots(x, table["median"], colour, 6, label)
-        if bars
-        else Line(x, table["median"], colour, label=label),
-    ]
+    layers: list[Layer] = []
+    for width, opacity in ((90, 0.18), (50, 0.32)):
+        name = f"{width}% interval" if label else ""
+        low, high = table[f"lower_{width}"], table[f"upper_{width}"]
+        layers.append(Band(x, low, high, colour, opacity, name, bars))
+    if bars:
+        return [*layers, Dots(x, table["median"], colour, 6, label)]
+    return [*layers, Line(x, table["median"], colour, label=label)]
 
 
-def _padded(values: np.ndarray) -> tuple[float, float]:
-    low, high = values[np.isfinite(values)].min(), values[np.isfinite(values)].max()
-    margin = 0.04 * (high - low) or 0.05 * abs(high) or 1.0
-    return float(low - margin), float(high + margin)
+def tips_at(x: Iterable[float], y: Iterable[float], texts: Iterable[str]) -> list[Tip]:
+    return [Tip(*parts) for parts in zip(x, y, texts, strict=True)]
+
+
+def heights(layer: Layer) -> np.ndarray:
+    """Every y that a layer draws."""
+    if isinstance(layer, Band):
+        return _joined([layer.low, layer.high])
+    return _joined([] if isinstance(layer, Rule) else [layer.y])
+
+
+def padded(values: ArrayLike, margin: float = 0.04) -> Range:
+    """The range of the finite values, widened on both sides by a share of itself."""
+    finite = _joined([values])
+    finite = finite[np.isfinite(finite)]
+    low, high = float(finite.min()), float(finite.max())
+    padding = margin * (high - low) or 0.05 * abs(high) or 1.0
+    return low - padding, high + padding
+
+
+def _joined(parts: Iterable[ArrayLike]) -> np.ndarray:
+    return np.concatenate([[], *(np.ravel(part) for part in parts)]).astype(float)
+
+
+def _ticks(low: float, high: float, *, log: bool = False) -> np.ndarray:
+    """A few round values within a range."""
+    if log and high / low > 8:
+        powers = np.arange(np.floor(np.log10(low)), np.ceil(np.log10(high)))
+        stride = math.ceil(len(powers) / (MOST_TICKS + 1))
+        multiples = [1.0] if high / low > 300 else [1.0, 3.0]
+        values = np.outer(10.0 ** powers[::stride], multiples).ravel()
+    else:
+        least_step = (high - low) / MOST_TICKS
+        steps = 10 ** np.floor(np.log10(least_step)) * np.array([1, 2, 2.5, 5, 10])
+        step = steps[steps >= least_step][0]
+        multiples = np.arange(np.ceil(low / step), np.floor(high / step) + 1)
+        values = step * multiples + 0.0  # adding 0 turns -0 into 0
+    return values[(values >= low) & (values <= high)]

@@ -1,79 +1,85 @@
-"""Pieces that several results show alike."""
+"""Pieces that several presenters lay out alike."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from bayes_forecast.fitting import Fit
-from bayes_forecast.intervals import Row, loss_text, records
-from bayes_forecast.notes import Finding, is_prominent, problems
-from bayes_forecast.report.blocks import (
-    Alert,
-    Block,
-    Code,
-    Heading,
-    Paragraph,
-    Problem,
-    Table,
-    section,
-)
-from bayes_forecast.report.charts import Tip
+from bayes_forecast.formatting import format_count, loss_text
+from bayes_forecast.intervals import records, span
+from bayes_forecast.notes import Finding, is_about_the_fit, is_prominent, is_routine, problems
+from bayes_forecast.report.blocks import Alert, Block, Paragraph, Problem, section
+from bayes_forecast.report.charts import Chart, Tip
 from bayes_forecast.results import Result, cautions
-from bayes_forecast.runs.numbers import format_count
+from bayes_forecast.sentences import captions
 
-MARKS = {"ok": "", "note": "Note: ", "problem": "Problem: "}
-
-
-def span(row: Row, width: str = "90", prefix: str = "") -> str:
-    return (
-        f"{loss_text(row[f'{prefix}lower_{width}'])} to {loss_text(row[f'{prefix}upper_{width}'])}"
-    )
+EARLIEST_SHOWN = 0.045  # of a run, whose steep start would flatten the rest of a chart
+COMPUTE_SPENT = "compute spent (FLOPs)"
 
 
-def interval_widths(table: pd.DataFrame) -> list[str]:
-    return [name.removeprefix("lower_") for name in table if name.startswith("lower_")]
+def problem_alerts(findings: Iterable[Finding]) -> list[Block]:
+    return [Problem(captions.finding_text(finding)) for finding in problems(findings)]
 
 
-def checkpoint_table(table: pd.DataFrame, rows_per_run: int | None = None) -> Table:
-    """A table with the columns of `forecast.csv`, whole or at a few shares of each run."""
-    if rows_per_run:
-        table = pd.concat(
-            _spread(rows, rows_per_run) for _, rows in table.groupby("run", sort=False)
-        )
-    formats: dict[str, Callable[..., str]] = {"run": str} if table["run"].nunique() > 1 else {}
-    formats |= {
-        "progress": "{:.1%}".format,
-        "tokens": format_count,
-        "step": "{:,.0f}".format,
-        "date": lambda text: text[:10],
-        "median": loss_text,
-    }
-    formats = {name: text for name, text in formats.items() if name in table}
-    widths, cooled = (
-        interval_widths(table),
-        ["if cooled down now (90%)"] * ("cooled_median" in table),
-    )
-    cells = [
-        ["" if row[name] is None else text(row[name]) for name, text in formats.items()]
-        + [span(row, width) for width in widths]
-        + [f"{loss_text(row['cooled_median'])} ({span(row, '90', 'cooled_')})" for _ in cooled]
-        for row in records(table)
-    ]
-    return Table(
-        [*formats, *(f"{width}% interval" for width in widths), *cooled],
-        cells,
-        int("run" in formats),
-    )
+def alerts(result: Result) -> list[Block]:
+    """Its problems, which go above the answer, and its warnings, which go where these are put."""
+    return [*problem_alerts(result.findings), *map(Alert, cautions(result))]
+
+
+def small_print(result: Result, *, with_fit: bool = False) -> list[Block]:
+    """For a terminal: the notes, the assumptions that matter, and the passed checks in one line.
+
+    The checks of the fit are named only `with_fit`, so that each command does not repeat them.
+    """
+    findings = _beside_alerts(result)
+    notes = [captions.advice(finding) for finding in findings if finding.level == "note"]
+    assumptions = [note for note in result.assumptions if not is_routine(note)]
+    passed = [finding for finding in findings if finding.level == "ok"]
+    if not with_fit:
+        passed = [finding for finding in passed if not is_about_the_fit(finding)]
+    blocks = [*section("Notes", notes), *section("What was assumed", assumptions)]
+    if passed:
+        blocks.append(Paragraph(captions.checks_passed(passed)))
+    return blocks
+
+
+def all_small_print(result: Result) -> list[Block]:
+    """For a page, which stands alone: every assumption, and every finding that is not an alert."""
+    checks = [captions.finding_text(finding) for finding in _beside_alerts(result)]
+    return [*section("What was assumed", result.assumptions), *section("Checks", checks)]
+
+
+def provenance(fit: Fit) -> str:
+    return captions.provenance(fit.model, fit.seed, fit.date, fit.versions)
+
+
+def past_the_start(run: pd.DataFrame) -> pd.DataFrame:
+    return run[run["progress"] >= EARLIEST_SHOWN * run["progress"].max()]
+
+
+def thinned(rows: pd.DataFrame, most: int) -> pd.DataFrame:
+    """At most so many evenly spaced rows, with the last among them."""
+    stride = len(rows) // most + 1
+    return rows.iloc[(len(rows) - 1) % stride :: stride]
 
 
 def checkpoint_tips(x: Iterable[float], table: pd.DataFrame) -> list[Tip]:
     tips = []
     for place, row in zip(x, records(table), strict=True):
-        step = f", step {row['step']:,.0f}" if row.get("step") is not None else ""
-        step += f", {row['date'][:10]}" if row.get("date") else ""
-        text = f"{row['run']} at {row['progress']:.1%}{step}\nmedian {loss_text(row['median'])}"
-        tips.append(Tip(place, row["median"], f"{text}\n50%: {span(row, '50')}\n90%: {span(row)}"))
+        where = f"{row['run']} at {row['progress']:.1%}"
+        if row.get("step") is not None:
+            where += f", step {row['step']:,.0f}"
+        if row.get("date"):
+            where += f", {row['date'][:10]}"
+        lines = [
+            where,
+            f"median {loss_text(row['median'])}",
+            f"50%: {span(row, '50')}",
+            f"90%: {span(row)}",
+        ]
+        tips.append(Tip(place, row["median"], "\n".join(lines)))
     return tips
 
 
@@ -82,52 +88,36 @@ def token_ticks(table: pd.DataFrame) -> Callable[[float], str]:
     if "date" not in table or table["tokens"].nunique() < 2:
         return format_count
     rows = table.drop_duplicates("tokens").sort_values("tokens")
-    tokens, minutes = (
-        rows["tokens"].to_numpy(),
-        np.array(rows["date"].tolist(), "datetime64[m]").astype(float),
-    )
+    tokens = rows["tokens"].to_numpy()
+    minutes = np.array(rows["date"].tolist(), "datetime64[m]").astype(float)
+    minutes_per_token = np.diff(minutes) / np.diff(tokens)
 
-    def text(x: float) -> str:
-        left = np.clip(np.searchsorted(tokens, x) - 1, 0, len(tokens) - 2)
-        minute = minutes[left] + (x - tokens[left]) * np.diff(minutes)[left] / np.diff(tokens)[left]
-        return f"{format_count(x)}\n{np.datetime64(round(minute), 'm').astype('datetime64[D]')}"
+    def label(x: float) -> str:
+        segment = np.clip(np.searchsorted(tokens, x) - 1, 0, len(tokens) - 2)
+        minute = minutes[segment] + (x - tokens[segment]) * minutes_per_token[segment]
+        day = np.datetime64(round(minute), "m").astype("datetime64[D]")
+        return f"{format_count(x)}\n{day}"
 
-    return text
-
-
-def finding_text(finding: Finding) -> str:
-    return f"{MARKS[finding.level]}{finding.text} {finding.remedy}".strip()
+    return label
 
 
-def problem_alerts(findings: Iterable[Finding]) -> list[Block]:
-    return [Problem(finding_text(finding)) for finding in problems(findings)]
+def with_shared_legend(charts: Sequence[Chart]) -> list[Chart]:
+    """The same charts, with each label in the legend of the first that needs it only."""
+    explained: set[str] = set()
+    shared = []
+    for chart in charts:
+        layers = [
+            replace(layer, label="") if layer.label in explained else layer
+            for layer in chart.layers
+        ]
+        explained.update(layer.label for layer in layers)
+        shared.append(replace(chart, layers=layers))
+    return shared
 
 
-def alerts(result: Result) -> list[Block]:
-    """Its problems, which go above the answer, and its warnings, which go where these blocks are put."""
-    return [*problem_alerts(result.findings), *map(Alert, cautions(result))]
-
-
-def small_print(result: Result) -> list[Block]:
-    """The `assumptions` of a result, and the `findings` that are not among its `alerts`."""
-    rest = [each for each in result.findings if each.level != "problem" and not is_prominent(each)]
+def _beside_alerts(result: Result) -> list[Finding]:
     return [
-        *section("Checks", list(map(finding_text, rest))),
-        *section("What was assumed", result.assumptions),
+        finding
+        for finding in result.findings
+        if finding.level != "problem" and not is_prominent(finding)
     ]
-
-
-def reproduction(fit: Fit, command: str | None) -> list[Block]:
-    versions = ", ".join(f"{name} {number}" for name, number in fit.versions.items())
-    about = Paragraph(
-        f"Model {fit.model}, seed {fit.seed}, fitted {fit.date[:10]} with {versions}."
-    )
-    return [Heading("How to reproduce it"), *([Code(command)] if command else []), about]
-
-
-def _spread(rows: pd.DataFrame, count: int) -> pd.DataFrame:
-    if len(rows) <= count:
-        return rows
-    progress = rows["progress"].to_numpy()
-    targets = np.linspace(progress.min(), progress.max(), count + 1)[1:]
-    return rows.iloc[np.unique(np.abs(progress[:, None] - targets).argmin(axis=0))]

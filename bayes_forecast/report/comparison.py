@@ -1,246 +1,225 @@
-"""A comparison in the terminal, as a figure, and as the files of its folder."""
+"""A comparison of model variants."""
 
 from itertools import cycle
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
 from bayes_forecast.evaluation.comparison import COMBINATION, Comparison
-from bayes_forecast.files import sha256
-from bayes_forecast.intervals import loss_text, records
-from bayes_forecast.report.blocks import Answer, Block, Code, Heading, Paragraph, Table, section
-from bayes_forecast.report.charts import INK, PALETTE, Band, Chart, Dots, Layer, Line, Tip
-from bayes_forecast.report.common import alerts, reproduction, small_print, span
-from bayes_forecast.report.figures import Sheet, save_figure
-from bayes_forecast.report.page import write_page
-from bayes_forecast.report.text import write_csv
-from bayes_forecast.runs.numbers import format_count
-from bayes_forecast.storage import fit_groups, write_groups
-
-FILES = ("comparison.csv", "held_out.csv", "final.csv", "comparison.png", "report.html", "fit.nc")
-FARTHEST_SHOWN = 4  # times the range of the best variant
-SCORE_COLUMNS = {
-    "log_score": ("log score", "{:.2f}"),
-    "crps": ("CRPS", "{:.2f}%"),
-    "error": ("error", "{:.2f}%"),
-    "in_50": ("in 50%", "{:.0f}%"),
-    "in_90": ("in 90%", "{:.0f}%"),
-}
-READING = (
-    "Each variant was fitted on the smaller rungs and scored on the larger. A higher log score is better, and decides "
-    "the order; CRPS and error are in percent of the loss, and lower is better."
+from bayes_forecast.formatting import format_count, loss_text
+from bayes_forecast.intervals import records, span
+from bayes_forecast.report import tables
+from bayes_forecast.report.blocks import (
+    Answer,
+    Block,
+    Files,
+    Heading,
+    Paragraph,
+    Report,
+    Table,
+    charts_among,
+    section,
 )
+from bayes_forecast.report.charts import (
+    INK,
+    PALETTE,
+    Band,
+    Chart,
+    Dots,
+    Layer,
+    Line,
+    Range,
+    Sheet,
+    Tip,
+    padded,
+    tips_at,
+)
+from bayes_forecast.report.common import alerts, all_small_print, provenance, small_print
+from bayes_forecast.sentences import captions
+
+FILES = Files(
+    "compare",
+    "report.html",
+    "comparison.png",
+    ("comparison.csv", "held_out.csv", "final.csv", "fit.nc"),
+)
+FARTHEST_SHOWN = 4  # times the range of the best variant, so that a wild one squashes no chart
 
 
 def summary(comparison: Comparison) -> list[Block]:
-    """The terminal passes over the charts."""
+    return [*_blocks(comparison), *small_print(comparison)]
+
+
+def report(comparison: Comparison) -> Report:
+    fit = comparison.fit
+    blocks = [*_blocks(comparison), *all_small_print(comparison)]
+    caption = captions.credit(fit.model)
+    figure = Sheet(charts_among(blocks), comparison.verdict, caption, findings=comparison.findings)
+    contents = {
+        "comparison.csv": comparison.table,
+        "held_out.csv": comparison.held_out,
+        "final.csv": comparison.final,
+        "fit.nc": fit,
+    }
+    title = f"Comparison of models for {fit.metric}"
+    return Report(title, blocks, figure, contents, provenance(fit))
+
+
+def _blocks(comparison: Comparison) -> list[Block]:
     verdict, combined = comparison._headline()
+    blocks: list[Block] = [Answer(verdict), Paragraph(combined), *alerts(comparison)]
+    if len(comparison.held_out):
+        blocks += [
+            Heading("How each variant extrapolates"),
+            _ranking_table(comparison.table),
+            Paragraph(captions.READING_A_COMPARISON),
+            *_fold_charts(comparison),
+            _score_chart(comparison),
+        ]
+    final = comparison.final.sort_values("times_largest_rung", kind="stable")
+    names = [*tables.if_several(final, "run"), tables.text("model")]
+    skipped = [f"{name}: {reason}" for name, reason in comparison.skipped.items()]
     return [
-        Answer(verdict),
-        Paragraph(combined),
-        *alerts(comparison),
-        *_ranking(comparison),
-        *_held_out_charts(comparison),
+        *blocks,
         Heading("What each variant forecasts"),
         _hero_chart(comparison),
-        _forecasts(comparison.final),
-        *section(
-            "Not compared", [f"{name}: {reason}" for name, reason in comparison.skipped.items()]
-        ),
-        *small_print(comparison),
+        tables.interval_table(final, names, median="final median"),
+        *section("Not compared", skipped),
     ]
 
 
-def figure(comparison: Comparison) -> Sheet:
-    charts = [*_held_out_charts(comparison), _hero_chart(comparison)]
-    caption = f"Combination: {comparison.fit.model}, bayes-forecast."
-    return Sheet(charts, comparison.verdict, caption, findings=comparison.findings)
-
-
-def write(comparison: Comparison, folder: Path, command: str | None) -> None:
-    for name, table in zip(
-        FILES, (comparison.table, comparison.held_out, comparison.final), strict=False
-    ):
-        write_csv(table, folder / name)
-    write_groups(fit_groups(comparison.fit), folder / "fit.nc")
-    save_figure(figure(comparison), folder / "comparison.png")
-    blocks = [*summary(comparison), *reproduction(comparison.fit, command)]
-    blocks.append(Code(f"SHA-256 of fit.nc: {sha256(folder / 'fit.nc')}"))
-    write_page(f"Comparison of models for {comparison.fit.metric}", blocks, folder / "report.html")
-
-
-def _ranking(comparison: Comparison) -> list[Block]:
-    if comparison.held_out.empty:
-        return []
-    rows = [
-        [
-            row["model"] + (" (clearly worse)" if row["clearly_worse"] else ""),
-            f"{row['weight']:.0%}",
-            *(form.format(row[name]) for name, (_, form) in SCORE_COLUMNS.items()),
-        ]
-        for row in comparison.table.to_dict("records")
+def _ranking_table(ranking: pd.DataFrame) -> Table:
+    names = ranking["model"].mask(ranking["clearly_worse"], ranking["model"] + " (clearly worse)")
+    columns = [
+        tables.text("model"),
+        tables.number("weight", "{:.0%}"),
+        tables.number("log_score", "{:.2f}", "log score"),
+        tables.number("crps", "{:.2f}%", "CRPS"),
+        tables.number("error", "{:.2f}%"),
+        tables.number("in_50", "{:.0f}%", "in 50%"),
+        tables.number("in_90", "{:.0f}%", "in 90%"),
     ]
-    header = ["model", "weight", *(title for title, _ in SCORE_COLUMNS.values())]
-    return [Heading("How each variant extrapolates"), Table(header, rows, 1), Paragraph(READING)]
-
-
-def _forecasts(final: pd.DataFrame) -> Table:
-    names = ["run", "model"] if final["run"].nunique() > 1 else ["model"]
-    rows = [
-        [*(row[name] for name in names), loss_text(row["median"]), span(row, "50"), span(row)]
-        for row in records(final.sort_values("times_largest_rung", kind="stable"))
-    ]
-    return Table([*names, "final median", "50% interval", "90% interval"], rows, len(names))
-
-
-def _largest_hero(comparison: Comparison) -> pd.DataFrame:
-    final = comparison.final
-    return final[final["run"] == final.at[final["times_largest_rung"].idxmax(), "run"]]
+    return tables.table(ranking.assign(model=names), columns)
 
 
 def _colours(comparison: Comparison) -> dict[str, str]:
     return dict(zip(comparison.table["model"], cycle(PALETTE))) | {COMBINATION: INK}
 
 
-def _held_out_charts(comparison: Comparison) -> list[Chart]:
-    if comparison.held_out.empty:
-        return []
+def _fold_charts(comparison: Comparison) -> list[Chart]:
+    """Of the first fold and the last."""
     rows = comparison._checkpoints
-    folds = dict.fromkeys([rows["fold"].min(), rows["fold"].max()])
-    return [
-        *(_fold_chart(comparison, rows[rows["fold"] == fold]) for fold in folds),
-        _score_chart(comparison),
-    ]
+    folds = sorted({rows["fold"].min(), rows["fold"].max()})
+    return [_fold_chart(comparison, rows[rows["fold"] == fold]) for fold in folds]
 
 
 def _fold_chart(comparison: Comparison, rows: pd.DataFrame) -> Chart:
     """The largest held-out run along its curve, or else every held-out run's final loss."""
     largest = rows.loc[rows["times_largest_rung"].idxmax()]
     curve = rows[rows["run"] == largest["run"]]
-    if is_curve := curve["model"].duplicated().any():
-        title, x_label, rows = (
-            f"Held-out rung {largest['run']}",
-            "tokens",
-            curve.assign(x=curve["tokens"]),
-        )
+    is_curve = curve["model"].duplicated().any()
+    if is_curve:
+        title = f"Held-out rung {largest['run']}"
+        rows = curve.assign(x=curve["tokens"])
     else:
+        title = "Held-out rungs"
         rows = rows.groupby(["model", "run"]).tail(1)
-        title, x_label = "Held-out rungs", "compute (FLOPs)"
         rows = rows.assign(x=rows["run"].map(comparison.fit.ladder.flops))
-    models, colours = list(comparison.table["model"]), _colours(comparison)
-    by_model = {
-        name: rows[rows["model"] == name].sort_values("x", kind="stable") for name in models
-    }
-    best = by_model[models[0]]
-    x, outcome, is_line = best["x"], best["outcome"], is_curve and len(best) > 1
-    layers: list[Layer] = [
-        Band(
-            x,
-            best["lower_90"],
-            best["upper_90"],
-            colours[models[0]],
-            0.18,
-            f"90% under {models[0]}",
-            not is_line,
-        )
+    rows = rows.sort_values("x", kind="stable")
+
+    colours = _colours(comparison)
+    best_model = comparison.table["model"].iloc[0]
+    best = rows[rows["model"] == best_model]
+    x = best["x"]
+    y_range = _range_near(best[["lower_90", "upper_90", "outcome"]], rows["median"])
+    low, high, label = best["lower_90"], best["upper_90"], f"90% under {best_model}"
+    layers: list[Layer] = [Band(x, low, high, colours[best_model], label=label, bars=not is_curve)]
+    for model in comparison.table["model"]:
+        medians = rows["median"][rows["model"] == model]
+        label = _label(model, medians, y_range)
+        if is_curve:
+            layers.append(Line(x, medians, colours[model], 1.4, label=label))
+        else:
+            layers.append(Dots(x, medians, colours[model], 4, label))
+    layers.append(Dots(x, best["outcome"], INK, 6, "measured"))
+    texts = [
+        f"{row['run']}: {loss_text(row['outcome'])}\n90%: {span(row)}" for row in records(best)
     ]
-    frame = _frame(best[["lower_90", "upper_90", "outcome"]], rows["median"])
-    for name, own in by_model.items():
-        label = _label(name, own["median"], frame)
-        layers.append(
-            Line(x, own["median"], colours[name], 1.4, label=label)
-            if is_line
-            else Dots(x, own["median"], colours[name], 4, label)
-        )
-    layers.append(Dots(x, outcome, INK, 6, "measured"))
-    tips = [
-        Tip(
-            row["x"], row["outcome"], f"{row['run']}: {loss_text(row['outcome'])}\n90%: {span(row)}"
-        )
-        for row in records(best)
-    ]
-    title += f", {largest['times_largest_rung']:.3g}x beyond the fit"
     return Chart(
-        title, x_label, comparison.fit.metric, layers, tips, not is_curve, format_count, frame
+        f"{title}, {largest['times_largest_rung']:.3g}x beyond the fit",
+        "tokens" if is_curve else "compute (FLOPs)",
+        comparison.fit.metric,
+        layers,
+        tips_at(x, best["outcome"], texts),
+        log_x=not is_curve,
+        x_text=format_count,
+        y_range=y_range,
     )
 
 
 def _score_chart(comparison: Comparison) -> Chart:
-    layers: list[Layer] = []
-    tips, colours = [], _colours(comparison)
+    colours = _colours(comparison)
     by_scale = comparison.held_out.groupby(["model", "scale"])["crps"].mean()
-    frame = (
-        0,
-        1.1
-        * by_scale[
-            by_scale <= FARTHEST_SHOWN * by_scale[comparison.table["model"].iloc[0]].max()
-        ].max(),
-    )
-    for name in comparison.table["model"]:
-        scores, colour = by_scale[name], colours[name]
-        layers += [
-            Line(scores.index, scores, colour, 1.3, label=_label(name, scores, frame)),
-            Dots(scores.index, scores, colour, 6),
-        ]
-        tips += [Tip(scale, score, f"{name}\nCRPS {score:.2f}%") for scale, score in scores.items()]
-    labels = (
+    best = by_scale[comparison.table["model"].iloc[0]]
+    y_range = (0, 1.1 * by_scale[by_scale <= FARTHEST_SHOWN * best.max()].max())
+    layers: list[Layer] = []
+    tips = []
+    for model in comparison.table["model"]:
+        scores = by_scale[model]
+        label = _label(model, scores, y_range)
+        layers.append(Line(scores.index, scores, colours[model], 1.3, label=label))
+        layers.append(Dots(scores.index, scores, colours[model], 6))
+        tips += [Tip(scale, crps, f"{model}\nCRPS {crps:.2f}%") for scale, crps in scores.items()]
+    return Chart(
         "Score on held-out rungs (lower is better)",
         "their compute (FLOPs)",
         "CRPS (% of the loss)",
+        layers,
+        tips,
+        log_x=True,
+        x_text=format_count,
+        y_range=y_range,
     )
-    return Chart(*labels, layers, tips, True, format_count, frame)
 
 
 def _hero_chart(comparison: Comparison) -> Chart:
-    layers: list[Layer] = []
-    final = _largest_hero(comparison)
-    tips, colours, rows = [], _colours(comparison), records(final)
+    final = comparison.final
+    largest = final.at[final["times_largest_rung"].idxmax(), "run"]
+    final = final[final["run"] == largest]
     ends = final[["lower_90", "median", "upper_90"]]
-    frame = _frame(ends.iloc[-1], ends)
-    for place, row in enumerate(rows, start=1):
-        colour, label = colours[row["model"]], _label(row["model"], [row["median"]], frame)
-        for width, opacity in (("90", 0.25), ("50", 0.45)):
-            layers.append(
-                Band(
-                    [place],
-                    [row[f"lower_{width}"]],
-                    [row[f"upper_{width}"]],
-                    colour,
-                    opacity,
-                    bars=True,
-                )
-            )
-        layers.append(
-            Dots([place], [row["median"]], colour, 7, "" if label == row["model"] else label)
-        )
-        tips.append(
-            Tip(
-                place,
-                row["median"],
-                f"{row['model']}\nmedian {loss_text(row['median'])}\n90%: {span(row)}",
-            )
-        )
-    title, y_label = (
-        f"{rows[0]['run']}: median, 50% and 90% intervals",
+    y_range = _range_near(ends.iloc[-1], ends)
+    colours = _colours(comparison)
+    layers: list[Layer] = []
+    tips = []
+    for place, row in enumerate(records(final), start=1):
+        model, median = row["model"], row["median"]
+        for width, opacity in ((90, 0.25), (50, 0.45)):
+            low, high = row[f"lower_{width}"], row[f"upper_{width}"]
+            layers.append(Band([place], [low], [high], colours[model], opacity, bars=True))
+        label = _label(model, [median], y_range)
+        layers.append(Dots([place], [median], colours[model], 7, "" if label == model else label))
+        tips.append(Tip(place, median, f"{model}\nmedian {loss_text(median)}\n90%: {span(row)}"))
+    return Chart(
+        f"{largest}: median, 50% and 90% intervals",
+        "",
         f"final {comparison.fit.metric}",
+        layers,
+        tips,
+        y_range=y_range,
+        x_names=list(final["model"]),
     )
-    return Chart(title, "", y_label, layers, tips, y_range=frame, x_names=list(final["model"]))
 
 
-def _frame(core: ArrayLike, others: ArrayLike) -> tuple[float, float]:
-    """A range for the `core` values and the others that are near, so that one wild variant cannot squash it."""
-    low, high, rest = np.ravel(core).min(), np.ravel(core).max(), np.ravel(others)
-    shown = np.r_[
-        low, high, rest[np.abs(rest - (low + high) / 2) <= FARTHEST_SHOWN * (high - low) / 2]
-    ]
-    return float(shown.min() - 0.04 * np.ptp(shown)), float(shown.max() + 0.04 * np.ptp(shown))
+def _range_near(core: ArrayLike, others: ArrayLike) -> Range:
+    """A range for the `core` values, and those of the others that are near them."""
+    low, high = np.ravel(core).min(), np.ravel(core).max()
+    rest = np.ravel(others)
+    is_near = np.abs(rest - (low + high) / 2) <= FARTHEST_SHOWN * (high - low) / 2
+    return padded([low, high, *rest[is_near]])
 
 
-def _label(name: str, values: ArrayLike, frame: tuple[float, float]) -> str:
-    return (
-        name
-        if np.array_equal(np.clip(np.ravel(values), *frame), np.ravel(values))
-        else f"{name} (off the scale)"
-    )
+def _label(model: str, values: ArrayLike, y_range: Range) -> str:
+    low, high = y_range
+    is_inside = low <= np.min(values) and np.max(values) <= high
+    return model if is_inside else f"{model} (off the scale)"

@@ -1,52 +1,28 @@
-"""How every decision is shown and written: a table, a figure and a report, with its doubts beside the answer."""
+"""How every decision is laid out: its answer, its alerts, and then its charts and tables."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
 from bayes_forecast.decisions.decision import Decision
-from bayes_forecast.report.blocks import Alert, Block
-from bayes_forecast.report.charts import Chart
-from bayes_forecast.report.common import alerts, reproduction, small_print
-from bayes_forecast.report.figures import Sheet, save_figure
-from bayes_forecast.report.page import write_page
-from bayes_forecast.report.text import write_csv
+from bayes_forecast.report.blocks import Block, Files, Report, charts_among
+from bayes_forecast.report.charts import Sheet
+from bayes_forecast.report.common import all_small_print, provenance
+from bayes_forecast.results import cautions
+from bayes_forecast.sentences import captions
 
 
-def file_names(stem: str) -> tuple[str, str, str]:
-    """Named after the command, so that all decisions can share the folder of their forecast."""
-    return f"{stem}.csv", f"{stem}.png", f"{stem}.html"
+def decision_files(command: str, *more: str) -> Files:
+    stem = command.replace("-", "_")
+    return Files(command, f"{stem}.html", f"{stem}.png", (f"{stem}.csv", *more))
 
 
-def decision_blocks(
-    result: Decision, answer: Sequence[Block], details: Sequence[Block]
-) -> list[Block]:
-    return [
-        *answer,
-        *alerts(result),
-        *details,
-        *small_print(result),
-    ]
-
-
-def decision_figure(result: Decision, blocks: Sequence[Block], title: str) -> Sheet:
-    """The charts among the blocks, with every warning in the caption."""
-    doubts = [block.text for block in blocks if isinstance(block, Alert)]
-    caption = " ".join([*doubts, f"Model: {result._fit.model}, bayes-forecast."])
-    charts = [block for block in blocks if isinstance(block, Chart)]
-    return Sheet(charts, title, caption, len(charts), findings=result.findings)
-
-
-def write_decision(
-    result: Decision,
-    table: pd.DataFrame,
-    blocks: Sequence[Block],
-    title: str,
-    paths: Sequence[Path],
-    command: str | None,
-) -> None:
-    csv, png, html = paths
-    write_csv(table, csv)
-    save_figure(decision_figure(result, blocks, title), png)
-    write_page(title, [*blocks, *reproduction(result._fit, command)], html)
+def decision_report(
+    result: Decision, title: str, blocks: Sequence[Block], tables: Mapping[str, pd.DataFrame]
+) -> Report:
+    """The figure has the charts among the blocks in a row, and every warning in its caption."""
+    charts = charts_among(blocks)
+    caption = " ".join([*cautions(result), captions.credit(result._fit.model)])
+    figure = Sheet(charts, title, caption, len(charts), findings=result.findings)
+    page = [*blocks, *all_small_print(result)]
+    return Report(title, page, figure, tables, provenance(result._fit))

@@ -1,90 +1,63 @@
 """The demo: a forecast with the outcome and Marin's own forecast drawn over it."""
 
 from dataclasses import replace
-from pathlib import Path
+
+import pandas as pd
 
 from bayes_forecast.demo import Demo
-from bayes_forecast.intervals import Row, loss_text, records
-from bayes_forecast.report import forecast
-from bayes_forecast.report.blocks import Block, Bullets, Heading, Paragraph, Table
+from bayes_forecast.formatting import loss_text
+from bayes_forecast.intervals import records
+from bayes_forecast.report import forecast, tables
+from bayes_forecast.report.blocks import Block, Bullets, Heading, Paragraph, Report
 from bayes_forecast.report.charts import INK, ORANGE, Chart, Dots, Line
-from bayes_forecast.report.common import checkpoint_table, small_print, span
-from bayes_forecast.report.figures import Sheet
-from bayes_forecast.report.forecast import forecast_charts
-from bayes_forecast.report.ladder import past_the_start
+from bayes_forecast.report.common import past_the_start, small_print
+from bayes_forecast.sentences import demo as say
 
 FILES = forecast.FILES
-CAVEATS = (
-    "This is hindsight: the default priors were learnt from this case among others, and the dates use the run's real "
-    "pace. Besides its planned midtraining, the hero changed its data mix at step 108,000 and grew its context twice, "
-    "which the ladder did not do. Its final 1.982 is a re-evaluation at the ladder's 4K context, where the log has "
-    "1.960 at a longer one; both come from a third party quoting Marin's logs "
-    "(github.com/mindscanlabs/NAI-track-record). Data: the Marin community."
-)
+HISTORY_ROWS = 6
 
 
 def summary(demo: Demo) -> list[Block]:
-    blocks = [*forecast.answer(demo.forecast), checkpoint_table(forecast.shown(demo.forecast), 8)]
-    finals = {name: records(each.final)[0] for name, each in demo.what_ifs.items()}
-    cells = [[name, loss_text(row["median"]), span(row)] for name, row in finals.items()]
-    blocks += [Heading("What if it had"), Table(["", "final median", "90% interval"], cells, 1)]
-    blocks += [Bullets([note for each in demo.what_ifs.values() for note in each.warnings])]
-    chance = demo.target.final["probability"].item()
-    blocks += [
-        Paragraph(
-            f"As planned, it ends at {demo.target.loss:g} or less with probability {chance:.0%}."
-        )
-    ]
-    blocks += [
+    finals = [what_if.final.assign(change=name) for name, what_if in demo.what_ifs.items()]
+    warnings = [note for what_if in demo.what_ifs.values() for note in what_if.warnings]
+    history = demo.tracking.history
+    measured = demo.outcome["loss"].iloc[-1]
+    return [
+        *forecast.answer(demo.forecast),
+        Paragraph(say.target(demo.target.loss, demo.target.final["probability"].item())),
+        *small_print(demo.forecast, with_fit=True),
+        Heading("What if it had"),
+        tables.interval_table(
+            pd.concat(finals), [tables.text("change", "")], median="final median", widths=["90"]
+        ),
+        Bullets(warnings),
         Heading("What the hero then did"),
-        Paragraph(_remark(demo)),
-        *small_print(demo.forecast),
+        Paragraph(_outcome(demo)),
+        Heading("Tracking it: the final loss, as forecast after the hero's evaluation at"),
+        tables.checkpoint_table(history, HISTORY_ROWS),
+        Paragraph(say.tracked(measured, records(history)[-1], demo.tracking.status)),
     ]
-    blocks += [Heading("Tracking it: the final loss, as forecast after the hero's evaluation at")]
-    last = records(demo.voyage.history)[-1]
-    check = (
-        "These take out the estimated effect of evaluating at longer contexts, as the log does from 66% on. "
-        f"The re-evaluation at 4K is {_where(demo, last)} of the last row. "
-        f"The tracked run's status is {demo.voyage.status}; its report has the alarms."
-    )
-    return [*blocks, checkpoint_table(demo.voyage.history, 6), Paragraph(check)]
 
 
-def figure(demo: Demo) -> Sheet:
-    return forecast.forecast_figure(demo.forecast, _charts(demo), _remark(demo))
+def report(demo: Demo) -> Report:
+    return forecast.report_with(demo.forecast, _charts(demo), _outcome(demo))
 
 
-def write(demo: Demo, folder: Path, command: str | None) -> None:
-    forecast.write_forecast(demo.forecast, folder, command, _charts(demo), _remark(demo))
-
-
-def _remark(demo: Demo) -> str:
-    last = records(demo.outcome)[-1]
-    marin = loss_text(demo.published["predicted_loss"].iloc[-1])
-    return f"It ended at {loss_text(last['loss'])}, {_where(demo, last)}; Marin had forecast {marin}. {CAVEATS}"
-
-
-def _where(demo: Demo, interval: Row) -> str:
-    inside = interval["lower_90"] <= demo.outcome["loss"].iloc[-1] <= interval["upper_90"]
-    return f"{'inside' if inside else 'outside'} the 90% interval"
+def _outcome(demo: Demo) -> str:
+    return say.outcome(records(demo.outcome)[-1], demo.published["predicted_loss"].iloc[-1])
 
 
 def _charts(demo: Demo) -> list[Chart]:
-    ladder, hero = forecast_charts(demo.forecast)
-    seen, published = past_the_start(demo.outcome), demo.published
-    flops = seen["progress"] * demo.forecast.hero.flops.iloc[0]
-    label = f"Marin's own forecast, ending at {loss_text(published['predicted_loss'].iloc[-1])}"
-    marin = Line(
-        published["tokens"], published["predicted_loss"], ORANGE, 1.6, dashed=True, label=label
-    )
-    measured = Dots(
-        seen["tokens"],
-        seen["loss"],
-        INK,
-        3.5,
-        f"measured, ending at {loss_text(seen['loss'].iloc[-1])}",
-    )
+    from_ladder, along = forecast.forecast_charts(demo.forecast)
+    seen = past_the_start(demo.outcome)
+    flops = seen["progress"] * demo.forecast.hero.flops.item()
+    by_flops = Dots(flops, seen["loss"], INK, 2.5, "measured")
+    label = f"measured, ending at {loss_text(seen['loss'].iloc[-1])}"
+    by_tokens = Dots(seen["tokens"], seen["loss"], INK, 3.5, label)
+    published = demo.published["predicted_loss"]
+    label = f"Marin's own forecast, ending at {loss_text(published.iloc[-1])}"
+    marins_own = Line(demo.published["tokens"], published, ORANGE, 1.6, dashed=True, label=label)
     return [
-        replace(ladder, layers=[*ladder.layers, Dots(flops, seen["loss"], INK, 2.5, "measured")]),
-        replace(hero, layers=[*hero.layers, marin, measured]),
+        replace(from_ladder, layers=[*from_ladder.layers, by_flops]),
+        replace(along, layers=[*along.layers, marins_own, by_tokens]),
     ]

@@ -1,27 +1,36 @@
-"""A diagnosis in the terminal, as a figure, and as the files of its folder."""
+"""A diagnosis of a fit."""
 
+import math
 import warnings
-from collections.abc import Callable
+from functools import partial
 from itertools import cycle
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from bayes_forecast.checks.diagnosis import Diagnosis
 from bayes_forecast.checks.predictive import free_exponents
 from bayes_forecast.fitting import Fit
+from bayes_forecast.formatting import flops_text, loss_text
 from bayes_forecast.inference.datatree import sampler_groups
-from bayes_forecast.intervals import final_sentence, loss_text, records
-from bayes_forecast.notes import listed
+from bayes_forecast.inference.posterior import Posterior
+from bayes_forecast.intervals import Row, estimate_text, final_sentence, records, span
+from bayes_forecast.notes import listed, problems
+from bayes_forecast.report import tables
 from bayes_forecast.report.blocks import (
     Alert,
     Answer,
     Block,
     Bullets,
+    Files,
     Heading,
     Paragraph,
+    Report,
     Table,
+    charts_among,
     section,
 )
 from bayes_forecast.report.charts import (
@@ -34,167 +43,49 @@ from bayes_forecast.report.charts import (
     Layer,
     Level,
     Line,
+    Sheet,
     Tip,
     interval_layers,
+    tips_at,
 )
-from bayes_forecast.report.common import finding_text, problem_alerts, reproduction, span
-from bayes_forecast.report.figures import Sheet, save_figure
-from bayes_forecast.report.ladder import flops_text
-from bayes_forecast.report.page import write_page
-from bayes_forecast.report.text import write_csv
+from bayes_forecast.report.common import COMPUTE_SPENT, problem_alerts, provenance
+from bayes_forecast.sentences import captions
 
-# None shares a name with a forecast's files, so both fit in one folder.
-FILES = (
+if TYPE_CHECKING:
+    from bayes_forecast.report.blocks import Content
+
+FILES = Files(
+    "diagnose",
     "diagnosis.html",
     "diagnosis.png",
-    "ranks.png",
-    "energy.png",
-    "parameters.csv",
-    "rungs.csv",
-    "residuals.csv",
+    ("ranks.png", "energy.png", "parameters.csv", "rungs.csv", "residuals.csv"),
 )
-READING = (
-    "Look for a run that parts from the others. A pattern that all runs share is no fault: a model with correlated "
-    "errors learns it, and carries it to the hero."
-)
-SHARE_TEXT = "{:.0%}".format
-MOST_BANDS, MOST_HELD_OUT = 30, 4
+FIT_TOPICS = ("counts", "held_out", "fit", "rungs", "spikes", "columns")
+MOST_BANDS = 30
+MOST_HELD_OUT = 4
+DENSITY_DRAWS = 100_000
+share_text = "{:.0%}".format
 
 
 def summary(diagnosis: Diagnosis) -> list[Block]:
-    return _blocks(diagnosis, illustrated=False)
+    return _blocks(diagnosis, for_page=False)
 
 
-def figure(diagnosis: Diagnosis) -> Sheet:
-    charts = [*fit_charts(diagnosis), *exponent_charts(diagnosis), *sensitivity_charts(diagnosis)]
-    caption, columns = (
-        f"Model: {diagnosis.fit.model}, bayes-forecast.",
-        {5: 3, 6: 3, 7: 4}.get(len(charts), 2),
-    )
-    return Sheet(charts, diagnosis.verdict, caption, columns, findings=diagnosis.findings)
-
-
-def write(diagnosis: Diagnosis, folder: Path, command: str | None) -> None:
-    for name in ("parameters", "rungs", "residuals"):
-        write_csv(getattr(diagnosis, name), folder / f"{name}.csv")
-    save_figure(figure(diagnosis), folder / "diagnosis.png")
-    _write_sampler_plots(diagnosis.fit, folder)
-    blocks = [*_blocks(diagnosis, illustrated=True), *reproduction(diagnosis.fit, command)]
-    write_page(f"Diagnosis of the fit to {diagnosis.fit.metric}", blocks, folder / "diagnosis.html")
-
-
-def _blocks(diagnosis: Diagnosis, *, illustrated: bool) -> list[Block]:
-    def said(*topics: str) -> Bullets:
-        own = [each for each in diagnosis.findings if each.topic in topics]
-        above = ["See the problem above."] * any(each.level == "problem" for each in own)
-        return Bullets([*above, *(finding_text(each) for each in own if each.level != "problem")])
-
-    others = {each.topic for each in diagnosis.fit.remarks}
-    blocks: list[Block] = [Answer(diagnosis.verdict), *problem_alerts(diagnosis.findings)]
-    blocks += [
-        *map(Alert, diagnosis.warnings),
-        Heading("Did the sampler work?"),
-        said("sampler", *others),
-    ]
-    has_plots = illustrated and "energy" in diagnosis.fit.main.sample_stats
-    blocks += (
-        [Paragraph("The rank and energy plots are in ranks.png and energy.png.")]
-        if has_plots
-        else []
-    )
-    blocks += [
-        Heading("Does the model fit the ladder?"),
-        said("counts", "held_out", "fit", "rungs", "spikes", "columns"),
-    ]
-    blocks += [*fit_charts(diagnosis), Paragraph(READING)] if illustrated else []
-    blocks += [Heading("What did the ladder inform?"), said("identification", "priors")]
-    blocks += exponent_charts(diagnosis) if illustrated else []
-    blocks += [
-        _parameter_table(diagnosis, everything=illustrated),
-        Heading("What does the forecast hang on?"),
-    ]
-    blocks += [
-        Paragraph(final_sentence(records(diagnosis.final)[0], diagnosis.fit.metric)),
-        said("sensitivity"),
-    ]
-    blocks += sensitivity_charts(diagnosis) if illustrated else []
-    return [*blocks, *section("What was assumed", diagnosis.assumptions)]
-
-
-def _parameter_table(diagnosis: Diagnosis, *, everything: bool) -> Table:
-    """The terminal has room for the heaviest variant alone."""
-    table, members = diagnosis.parameters, diagnosis.fit.components
-    table = table if everything else table[table["model"] == members[0].name]
-    names = ["model", "parameter"] if members[1:] else ["parameter"]
-    rows = [
-        [
-            *(row[name] for name in names),
-            f"{row['prior_lower_90']:.3g} to {row['prior_upper_90']:.3g}",
-            f"{row['lower_90']:.3g} to {row['upper_90']:.3g}",
-            "yes" if row["informed"] else "no",
-            f"{row['r_hat']:.3f}",
-            f"{row['ess_bulk']:,.0f}",
-        ]
-        for row in table.to_dict("records")
-    ]
-    return Table(
-        [*names, "prior (90%)", "posterior (90%)", "informed", "R-hat", "ESS"], rows, len(names)
-    )
-
-
-def fit_charts(diagnosis: Diagnosis) -> list[Chart]:
-    along = [_residual_chart(diagnosis)] if diagnosis.fit.ladder.has_curves else []
-    held_out = [_held_out_chart(diagnosis)] if len(diagnosis.held_out) else []
-    return [*held_out, _replication_chart(diagnosis), _rung_chart(diagnosis), *along]
-
-
-def exponent_charts(diagnosis: Diagnosis) -> list[Chart]:
-    """Prior against posterior for each exponent of the heaviest variant."""
-    from arviz_stats.base import array_stats
-
-    member = diagnosis.fit.main
-    prior = member.model.prior.draw(100_000, np.random.default_rng(0))
-    layers: list[Layer] = []
-    for name, colour in zip(free_exponents(member), cycle(PALETTE)):
-        values, density, _ = array_stats.kde(
-            prior[name][prior[name] < np.quantile(prior[name], 0.999)], grid_len=100
-        )
-        grid, fitted, _ = array_stats.kde(member.samples[name].ravel(), grid_len=100)
-        layers += [
-            Line(values, density, colour, 1.3, True, f"{name}, prior"),
-            Line(grid, fitted, colour, label=name),
-        ]
-    return (
-        [Chart("Exponents: prior against posterior", "exponent", "density", layers)]
-        if layers
-        else []
-    )
-
-
-def sensitivity_charts(diagnosis: Diagnosis) -> list[Chart]:
-    axes = [
-        ("Final loss against the floor", "floor", "floor", diagnosis.by_floor),
-        (
-            "Final loss against the priors' strength",
-            "strength",
-            "power of the priors",
-            diagnosis.by_prior_strength,
-        ),
-    ]
-    charts = []
-    for title, column, label, table in axes:
-        tips = [
-            Tip(
-                row[column],
-                row["median"],
-                f"{column} {row[column]:.4g}\n{loss_text(row['median'])} ({span(row)})",
-            )
-            for row in records(table)
-        ]
-        if tips[1:]:
-            layers = interval_layers(table[column], table, label="median")
-            charts.append(Chart(title, label, f"final {diagnosis.fit.metric}", layers, tips))
-    return charts
+def report(diagnosis: Diagnosis) -> Report:
+    fit = diagnosis.fit
+    blocks = _blocks(diagnosis, for_page=True)
+    charts = charts_among(blocks)
+    columns = max(2, math.ceil(len(charts) / 2))
+    caption = captions.credit(fit.model)
+    figure = Sheet(charts, diagnosis.verdict, caption, columns, findings=diagnosis.findings)
+    contents = {
+        "parameters.csv": diagnosis.parameters,
+        "rungs.csv": diagnosis.rungs,
+        "residuals.csv": diagnosis.residuals,
+        **_sampler_plots(fit),
+    }
+    title = f"Diagnosis of the fit to {fit.metric}"
+    return Report(title, blocks, figure, contents, provenance(fit))
 
 
 def run_bands(
@@ -205,164 +96,236 @@ def run_bands(
     runs = [run for _, run in table.groupby("run", sort=False)]
     if len(runs) > MOST_BANDS or len(runs) == len(table):
         runs = [table.groupby("run").tail(1)]
-    opacity = 0.25 if len(runs) <= 8 else 0.1
-    layers: list[Layer] = [
-        Band(
-            run["x"],
-            run["lower_90"],
-            run["upper_90"],
-            colour,
-            opacity,
-            label,
-            bars=run["run"].is_unique,
-        )
-        for run in runs
-    ]
+    opacity = 0.25 if len(runs) <= len(PALETTE) else 0.1
+    layers: list[Layer] = []
+    for run in runs:
+        low, high = run["lower_90"], run["upper_90"]
+        layers.append(Band(run["x"], low, high, colour, opacity, label, bars=run["run"].is_unique))
     shown = pd.concat(runs)
-    return [*layers, Dots(shown["x"], shown["loss"], size=3.5, label="measured")], _tips(shown)
+    layers.append(Dots(shown["x"], shown["loss"], size=3.5, label="measured"))
+    return layers, _measured_tips(shown)
+
+
+def _blocks(diagnosis: Diagnosis, *, for_page: bool) -> list[Block]:
+    fit = diagnosis.fit
+    blocks: list[Block] = [
+        Answer(diagnosis.verdict),
+        *problem_alerts(diagnosis.findings),
+        *map(Alert, diagnosis.warnings),
+        Heading("Did the sampler work?"),
+        _findings(diagnosis, "sampler", *(remark.topic for remark in fit.remarks)),
+    ]
+    if for_page and "energy" in fit.main.sample_stats:
+        blocks.append(Paragraph(captions.SAMPLER_PLOTS))
+    blocks += [Heading("Does the model fit the ladder?"), _findings(diagnosis, *FIT_TOPICS)]
+    if for_page:
+        blocks += [*_fit_charts(diagnosis), Paragraph(captions.READING_RESIDUALS)]
+    blocks.append(Heading("What did the ladder inform?"))
+    blocks.append(_findings(diagnosis, "identification", "priors"))
+    if for_page:
+        blocks += _exponent_charts(fit.main)
+    blocks += [
+        _parameter_table(diagnosis, every_variant=for_page),
+        Heading("What does the forecast hang on?"),
+        Paragraph(final_sentence(records(diagnosis.final)[0], fit.metric)),
+        _findings(diagnosis, "sensitivity"),
+    ]
+    if for_page:
+        blocks += _sensitivity_charts(diagnosis)
+    return blocks + section("What was assumed", diagnosis.assumptions)
+
+
+def _findings(diagnosis: Diagnosis, *topics: str) -> Bullets:
+    findings = [finding for finding in diagnosis.findings if finding.topic in topics]
+    items = [captions.finding_text(each) for each in findings if each.level != "problem"]
+    if problems(findings):
+        items.insert(0, captions.SEE_PROBLEM)
+    return Bullets(items)
+
+
+def _parameter_table(diagnosis: Diagnosis, *, every_variant: bool) -> Table:
+    rows = diagnosis.parameters
+    names = [*tables.if_several(rows, "model"), tables.text("parameter")]
+    if not every_variant:
+        rows = rows[rows["model"] == diagnosis.fit.main.name]
+    three_digits = "{:.3g}".format
+    columns = [
+        *names,
+        tables.Column("prior (90%)", partial(span, prefix="prior_", style=three_digits)),
+        tables.Column("posterior (90%)", partial(span, style=three_digits)),
+        tables.number("informed", lambda informed: "yes" if informed else "no"),
+        tables.number("r_hat", "{:.3f}", "R-hat"),
+        tables.number("ess_bulk", "{:,.0f}", "ESS"),
+    ]
+    return tables.table(rows, columns)
+
+
+def _fit_charts(diagnosis: Diagnosis) -> list[Chart]:
+    charts = [_replication_chart(diagnosis), _rung_chart(diagnosis)]
+    if len(diagnosis.held_out):
+        charts.insert(0, _held_out_chart(diagnosis))
+    if diagnosis.fit.ladder.has_curves:
+        charts.append(_residual_chart(diagnosis))
+    return charts
+
+
+def _exponent_charts(posterior: Posterior) -> list[Chart]:
+    """Prior against posterior for each exponent."""
+    from arviz_stats.base import array_stats
+
+    prior = posterior.model.prior.draw(DENSITY_DRAWS, np.random.default_rng(0))
+    layers: list[Layer] = []
+    for name, colour in zip(free_exponents(posterior), cycle(PALETTE)):
+        without_tail = prior[name][prior[name] < np.quantile(prior[name], 0.999)]
+        grid, density, _ = array_stats.kde(without_tail, grid_len=100)
+        layers.append(Line(grid, density, colour, 1.3, dashed=True, label=f"{name}, prior"))
+        grid, density, _ = array_stats.kde(posterior.samples[name].ravel(), grid_len=100)
+        layers.append(Line(grid, density, colour, label=name))
+    if not layers:
+        return []
+    return [Chart("Exponents: prior against posterior", "exponent", "density", layers)]
+
+
+def _sensitivity_charts(diagnosis: Diagnosis) -> list[Chart]:
+    axes = [
+        (diagnosis.by_floor, "floor", "the floor", "floor"),
+        (diagnosis.by_prior_strength, "strength", "the priors' strength", "power of the priors"),
+    ]
+    y_label = f"final {diagnosis.fit.metric}"
+    charts = []
+    for table, column, subject, x_label in axes:
+        if len(table) > 1:
+            texts = [f"{column} {row[column]:.4g}\n{estimate_text(row)}" for row in records(table)]
+            tips = tips_at(table[column], table["median"], texts)
+            layers = interval_layers(table[column], table, label="median")
+            charts.append(Chart(f"Final loss against {subject}", x_label, y_label, layers, tips))
+    return charts
 
 
 def _replication_chart(diagnosis: Diagnosis) -> Chart:
     ladder = diagnosis.fit.ladder
     layers, tips = run_bands(diagnosis.residuals, ladder.flops, BLUE, "90% of simulated ladders")
     title = "The ladder against the fit's simulations"
-    return Chart(
-        title, "compute spent (FLOPs)", ladder.metric, layers, tips, log_x=True, x_text=flops_text
-    )
+    return Chart(title, COMPUTE_SPENT, ladder.metric, layers, tips, log_x=True, x_text=flops_text)
 
 
 def _rung_chart(diagnosis: Diagnosis) -> Chart:
-    rungs = diagnosis.rungs.assign(x=diagnosis.fit.ladder.flops[diagnosis.rungs["run"]].to_numpy())
-    usual, off = rungs[~rungs["off_trend"]], rungs[rungs["off_trend"]]
+    rungs = diagnosis.rungs
+    rungs = rungs.assign(x=diagnosis.fit.ladder.flops[rungs["run"]].to_numpy())
+    usual = rungs[~rungs["off_trend"]]
+    off = rungs[rungs["off_trend"]].sort_values("sigmas", key=np.abs, ascending=False)
     layers: list[Layer] = [Level(0), Dots(usual["x"], usual["residual"], BLUE, 6, "on trend")]
-    named = f"off trend: {listed(off.sort_values('sigmas', key=np.abs, ascending=False)['run'], 2)}"
-    layers += [Dots(off["x"], off["residual"], RED, 8, named)] if len(off) else []
-    tips = [
-        Tip(
-            row["x"],
-            row["residual"],
-            f"{row['run']}\n{row['residual']:+.2f}%, {row['sigmas']:+.1f} sigma",
-        )
+    if len(off):
+        label = f"off trend: {listed(off['run'], 2)}"
+        layers.append(Dots(off["x"], off["residual"], RED, 8, label))
+    texts = [
+        f"{row['run']}\n{row['residual']:+.2f}%, {row['sigmas']:+.1f} sigma"
         for row in records(rungs)
     ]
-    reach = 1.15 * max(rungs["residual"].abs().max(), 2.0)  # a healthy ladder should look flat
-    title, y_label = "Each rung's end against the other rungs", "above their prediction (%)"
-    return Chart(title, "compute (FLOPs)", y_label, layers, tips, True, flops_text, (-reach, reach))
+    limit = 1.15 * max(rungs["residual"].abs().max(), 2.0)  # a healthy ladder should look flat
+    return Chart(
+        "Each rung's end against the other rungs",
+        "compute (FLOPs)",
+        "above their prediction (%)",
+        layers,
+        tips_at(rungs["x"], rungs["residual"], texts),
+        log_x=True,
+        x_text=flops_text,
+        y_range=(-limit, limit),
+    )
 
 
 def _residual_chart(diagnosis: Diagnosis) -> Chart:
-    table, off = diagnosis.residuals, set(diagnosis.rungs["run"][diagnosis.rungs["off_trend"]])
-    few = len(diagnosis.rungs) <= len(PALETTE)
+    table, rungs = diagnosis.residuals, diagnosis.rungs
+    off_trend = set(rungs["run"][rungs["off_trend"]])
     layers: list[Layer] = [Level(0)]
     for (name, run), colour in zip(table.groupby("run", sort=False), cycle(PALETTE)):
-        colour, label = (colour, name) if few else (RED, "off trend") if name in off else (BLUE, "")
-        layers.append(
-            Line(run["progress"], run["residual"], colour, 1.6 if label else 0.7, label=label)
-        )
-    tips = [
-        Tip(row["progress"], row["residual"], f"{_place(row)}\n{row['residual']:+.2f}%")
-        for row in records(table)
-    ]
-    return Chart(
-        "Residuals along the run",
-        "share of the run",
-        "above the law (%)",
-        layers,
-        tips,
-        x_text=SHARE_TEXT,
-    )
-
-
-def _place(row: dict) -> str:
-    return f"{row['run']} at {row['progress']:.0%}"
+        line = partial(Line, run["progress"], run["residual"])
+        if len(rungs) <= len(PALETTE):
+            layers.append(line(colour, 1.6, label=name))
+        elif name in off_trend:
+            layers.append(line(RED, 1.6, label="off trend"))
+        else:
+            layers.append(line(BLUE, 0.7))
+    texts = [f"{_place(row)}\n{row['residual']:+.2f}%" for row in records(table)]
+    tips = tips_at(table["progress"], table["residual"], texts)
+    title = "Residuals along the run"
+    return Chart(title, "share of the run", "above the law (%)", layers, tips, x_text=share_text)
 
 
 def _held_out_chart(diagnosis: Diagnosis) -> Chart:
-    table, ladder = diagnosis.held_out, diagnosis.fit.ladder
-    ends, title = (
-        table.groupby("run", sort=False).tail(1),
-        "The largest scale, forecast from the smaller rungs",
-    )
+    table = diagnosis.held_out
+    ends = table.groupby("run", sort=False).tail(1)
     ends = ends.sort_values("sigmas", key=np.abs, ascending=False)
-    layers: list[Layer] = []
+    title = "The largest scale, forecast from the smaller rungs"
+    metric = diagnosis.fit.metric
     if len(ends) == len(table):
-        ends = ends.head(MOST_BANDS // 2)
-        shown, names = ends.assign(x=np.arange(1, len(ends) + 1)), list(ends["run"])
-        layers = [*interval_layers(shown["x"], shown, label="forecast", bars=True)]
+        shown = ends.head(MOST_BANDS // 2)
+        shown = shown.assign(x=np.arange(1, len(shown) + 1))
+        layers = interval_layers(shown["x"], shown, label="forecast", bars=True)
         layers.append(Dots(shown["x"], shown["loss"], RED, 5, "measured"))
-        label = "" if len(ends) == len(table) else f"the worst {len(ends)} of {len(table)} runs"
-        return Chart(title, label, ladder.metric, layers, _tips(shown), x_names=names)
+        x_label = f"the worst {len(shown)} of {len(ends)} runs" if len(shown) < len(ends) else ""
+        names = list(shown["run"])
+        return Chart(title, x_label, metric, layers, _measured_tips(shown), x_names=names)
+
     shown = table[table["run"].isin(ends["run"][:MOST_HELD_OUT])].assign(x=table["progress"])
-    for (name, run), colour in zip(shown.groupby("run", sort=False), PALETTE, strict=False):
-        layers.append(
-            Band(
-                run["x"],
-                run["lower_90"],
-                run["upper_90"],
-                colour,
-                0.18,
-                "90% interval of the forecast",
-            )
-        )
-        layers.append(Line(run["x"], run["median"], colour, 1.3, label="forecast"))
-        layers.append(Dots(run["x"], run["loss"], colour, 5, f"{name}, measured"))
-    cut = f" (the worst {MOST_HELD_OUT} of {len(ends)} runs)" * (len(ends) > MOST_HELD_OUT)
-    return Chart(
-        title, f"share of the run{cut}", ladder.metric, layers, _tips(shown), x_text=SHARE_TEXT
-    )
+    layers = []
+    for (name, run), colour in zip(shown.groupby("run", sort=False), cycle(PALETTE)):
+        x = run["x"]
+        layers += [
+            Band(x, run["lower_90"], run["upper_90"], colour, label="90% interval of the forecast"),
+            Line(x, run["median"], colour, 1.3, label="forecast"),
+            Dots(x, run["loss"], colour, 5, f"{name}, measured"),
+        ]
+    x_label = "share of the run"
+    if len(ends) > MOST_HELD_OUT:
+        x_label += f" (the worst {MOST_HELD_OUT} of {len(ends)} runs)"
+    return Chart(title, x_label, metric, layers, _measured_tips(shown), x_text=share_text)
 
 
-def _tips(table: pd.DataFrame) -> list[Tip]:
-    return [
-        Tip(
-            row["x"],
-            row["loss"],
-            f"{_place(row)}\nmeasured {loss_text(row['loss'])}\n90%: {span(row)}",
-        )
+def _place(row: Row) -> str:
+    return f"{row['run']} at {row['progress']:.0%}"
+
+
+def _measured_tips(table: pd.DataFrame) -> list[Tip]:
+    texts = [
+        f"{_place(row)}\nmeasured {loss_text(row['loss'])}\n90%: {span(row)}"
         for row in records(table)
     ]
+    return tips_at(table["x"], table["loss"], texts)
 
 
-def _write_sampler_plots(fit: Fit, folder: Path) -> None:
-    """ArviZ's rank and energy plots, of the first variant whose sampler failed or else the heaviest."""
+def _sampler_plots(fit: Fit) -> "dict[str, Content]":
+    """ArviZ's rank and energy plots, of the first variant that failed or else the heaviest."""
+    failed = [component for component in fit.components if component.health.problems]
+    posterior = failed[0] if failed else fit.main
+    chains, _ = posterior.shape
+    plots: dict[str, Content] = {}
+    if chains > 1:
+        plots["ranks.png"] = partial(_write_sampler_plot, posterior, "rank")
+    if "energy" in posterior.sample_stats:
+        plots["energy.png"] = partial(_write_sampler_plot, posterior, "energy")
+    return plots
+
+
+def _write_sampler_plot(posterior: Posterior, kind: str, path: Path) -> None:
     import arviz_plots
-    import xarray as xr
     from matplotlib import pyplot
 
     from bayes_forecast.report.drawing import plain, png
 
-    member = next((member for member in fit.components if member.health.problems), fit.main)
-    tree = xr.DataTree.from_dict(sampler_groups(member))
-    height = 2.4 * -(-len(tree["posterior"].data_vars) // 4) + 0.5
-    plots: list[tuple[str, Callable, float, str]] = [
-        (
-            "ranks.png",
-            arviz_plots.plot_rank,
-            height,
-            "chains that agree stay near zero, with no dots",
-        )
-    ]
-    plots *= member.shape[0] > 1
-    if "energy" in member.sample_stats:
-        plots.append(
-            (
-                "energy.png",
-                arviz_plots.plot_energy,
-                4.0,
-                "the two curves should be alike, and BFMI over 0.3",
-            )
-        )
-    for name, draw, height, reading in plots:
-        with pyplot.ioff(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", category=FutureWarning, module="arviz_plots")
-            drawn = draw(
-                tree,
-                backend="matplotlib",
-                figure_kwargs={"figsize": (12, height), "layout": "constrained"},
-            )
-        figure = drawn.viz["figure"].item()
-        try:
-            figure.suptitle(plain(f"Sampler of {member.name}: {reading}"))
-            (folder / name).write_bytes(png(figure))
-        finally:
-            pyplot.close(figure)  # ArviZ draws through pyplot, which would keep it
+    tree = xr.DataTree.from_dict(sampler_groups(posterior))
+    draw = arviz_plots.plot_energy
+    height = 4.0
+    if kind == "rank":
+        draw = arviz_plots.plot_rank
+        height = 2.4 * math.ceil(len(tree["posterior"].data_vars) / 4) + 0.5
+    layout = {"figsize": (12, height), "layout": "constrained"}
+    with pyplot.ioff(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", category=FutureWarning, module="arviz_plots")
+        figure = draw(tree, backend="matplotlib", figure_kwargs=layout).viz["figure"].item()
+    try:
+        figure.suptitle(plain(captions.sampler_plot_title(posterior.name, kind)))
+        path.write_bytes(png(figure))
+    finally:
+        pyplot.close(figure)  # ArviZ draws through pyplot, which would keep it

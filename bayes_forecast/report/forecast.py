@@ -1,16 +1,16 @@
-"""A forecast in the terminal, as a figure, and as the files of its folder."""
+"""A forecast of a hero's loss."""
 
 from collections.abc import Sequence
-from itertools import cycle
-from pathlib import Path
+from itertools import cycle, pairwise
 
 import pandas as pd
 
-from bayes_forecast.files import sha256
-from bayes_forecast.forecasting import Forecast, plan_text
-from bayes_forecast.intervals import Row, final_sentence, loss_text, records
-from bayes_forecast.report.blocks import Answer, Block, Code, Heading, Paragraph, Table
+from bayes_forecast.forecasting import Forecast
+from bayes_forecast.intervals import Row, final_sentence, records
+from bayes_forecast.report import tables
+from bayes_forecast.report.blocks import Answer, Block, Code, Files, Heading, Paragraph, Report
 from bayes_forecast.report.charts import (
+    BLUE,
     GREEN,
     GREY,
     PALETTE,
@@ -19,186 +19,85 @@ from bayes_forecast.report.charts import (
     Layer,
     Line,
     Rule,
+    Sheet,
     Tip,
     interval_layers,
 )
 from bayes_forecast.report.common import (
+    EARLIEST_SHOWN,
     alerts,
-    checkpoint_table,
+    all_small_print,
     checkpoint_tips,
-    interval_widths,
-    reproduction,
+    past_the_start,
+    provenance,
     small_print,
-    span,
+    thinned,
     token_ticks,
 )
-from bayes_forecast.report.figures import Sheet, save_figure
-from bayes_forecast.report.ladder import EARLIEST_SHOWN, ladder_chart, law_line, past_the_start
-from bayes_forecast.report.page import write_page
-from bayes_forecast.report.text import short_label, write_csv
+from bayes_forecast.report.ladder import ladder_chart, law_lines
 from bayes_forecast.results import cautions
 from bayes_forecast.runs.columns import PlanView
 from bayes_forecast.runs.phases import mix_changes, phases_of
-from bayes_forecast.storage import fit_groups, write_groups
+from bayes_forecast.sentences import captions
+from bayes_forecast.sentences.forecast import plan_text
 
-FILES = ("forecast.csv", "forecast.png", "report.html", "fit.nc")
-MOST_POINTS, MOST_ROWS = 400, 500  # of a run, in a chart and in the report's table
-COOLED = "if cooled down now"
+FILES = Files("forecast", "report.html", "forecast.png", ("forecast.csv", "fit.nc"))
+MOST_POINTS = 400  # of a run, in a chart
+ROWS_IN_TERMINAL = 8  # of a run
+ROWS_IN_PAGE = 500
+MOST_RUNS_IN_TERMINAL = 3  # more are shown by their ends alone
 
 
 def summary(forecast: Forecast) -> list[Block]:
-    along = len(forecast.table) > len(forecast.final) and len(forecast.final) <= 3
-    return [
-        *answer(forecast),
-        *([checkpoint_table(shown(forecast), 8)] if along else []),
-        *small_print(forecast),
-    ]
+    blocks = answer(forecast)
+    runs = len(forecast.final)
+    if len(forecast.table) > runs and runs <= MOST_RUNS_IN_TERMINAL:
+        blocks.append(tables.checkpoint_table(shown(forecast), ROWS_IN_TERMINAL))
+    return [*blocks, *small_print(forecast, with_fit=True)]
 
 
-def figure(forecast: Forecast) -> Sheet:
-    return forecast_figure(forecast, forecast_charts(forecast))
+def report(forecast: Forecast) -> Report:
+    return report_with(forecast, forecast_charts(forecast))
 
 
-def write(forecast: Forecast, folder: Path, command: str | None) -> None:
-    write_forecast(forecast, folder, command, forecast_charts(forecast))
-
-
-def write_forecast(
-    forecast: Forecast, folder: Path, command: str | None, charts: Sequence[Chart], remark: str = ""
-) -> None:
-    save_figure(forecast_figure(forecast, charts, remark), folder / "forecast.png")
-    write_csv(forecast.table, folder / "forecast.csv")
-    write_groups(fit_groups(forecast.fit), folder / "fit.nc")
-    table, law = checkpoint_table(shown(forecast), MOST_ROWS), forecast.fit.law
-    some = (
-        "At each checkpoint"
-        if len(table.rows) == len(forecast.table)
-        else "At some checkpoints; forecast.csv has all"
-    )
-    blocks = [
-        *answer(forecast),
-        *([Paragraph(remark)] if remark else []),
-        *charts,
-        Heading(some),
-        table,
-    ]
-    blocks += [*small_print(forecast), Heading("The fitted law"), Code(repr(law))]
+def report_with(forecast: Forecast, charts: Sequence[Chart], remark: str = "") -> Report:
+    """The report around these charts, with a remark under the answer and in the caption."""
+    table = tables.checkpoint_table(shown(forecast), ROWS_IN_PAGE)
+    is_whole = len(table.rows) == len(forecast.table)
+    blocks = answer(forecast)
+    if remark:
+        blocks.append(Paragraph(remark))
     blocks += [
-        *reproduction(forecast.fit, command),
-        Code(f"SHA-256 of fit.nc: {sha256(folder / 'fit.nc')}"),
+        *charts,
+        Heading("At each checkpoint" if is_whole else "At some checkpoints; the CSV file has all"),
+        table,
+        *all_small_print(forecast),
+        Heading("The fitted law"),
+        Code(repr(forecast.fit.law)),
     ]
-    write_page(f"Forecast of {forecast.fit.metric}", blocks, folder / "report.html")
-
-
-def forecast_figure(forecast: Forecast, charts: Sequence[Chart], remark: str = "") -> Sheet:
-    row, plan = _largest(forecast)
-    others = f", the largest of {len(forecast.final)} runs" if len(forecast.final) > 1 else ""
-    title = f"{row['run']} ({plan_text(plan)}){others}: final {short_label(forecast.fit.metric)} "
-    title += f"{loss_text(row['median'])}, 90% interval {span(row)}"
-    caption = [
-        *cautions(forecast)[:2],
-        _reach(forecast),
-        f"Model: {forecast.fit.model}, bayes-forecast.",
-        remark,
-    ]
-    return Sheet(charts, title, " ".join(caption), findings=forecast.findings)
+    return Report(
+        f"Forecast of {forecast.fit.metric}",
+        blocks,
+        _figure(forecast, charts, remark),
+        {"forecast.csv": forecast.table, "fit.nc": forecast.fit},
+        provenance(forecast.fit),
+    )
 
 
 def answer(forecast: Forecast) -> list[Block]:
-    (largest, plan), widths = _largest(forecast), interval_widths(forecast.final)
-    blocks: list[Block] = [Answer(final_sentence(largest, forecast.fit.metric, plan_text(plan)))]
-    said = [
-        _reach(forecast),
-        *([f"It ends on {largest['date'][:10]}."] if largest.get("date") else []),
-    ]
+    final, plan = _largest(forecast)
+    blocks: list[Block] = [Answer(final_sentence(final, forecast.fit.metric, plan))]
+    sentences = [_reach(forecast)]
     if len(forecast.final) == 1:
-        said[:0] = [
-            f"The {width}% interval is {span(largest, width)}." for width in widths if width != "90"
-        ]
+        sentences.insert(0, captions.other_intervals(final))
     else:
-        cells = [
-            [
-                row["run"],
-                plan_text(plan),
-                loss_text(row["median"]),
-                *(span(row, width) for width in widths),
-            ]
-            for row, plan in zip(records(forecast.final), records(forecast.hero.plans), strict=True)
-        ]
-        blocks.append(
-            Table(
-                ["run", "plan", "final median", *(f"{width}% interval" for width in widths)],
-                cells,
-                2,
-            )
-        )
-    return [*blocks, Paragraph(" ".join(said)), *alerts(forecast)]
-
-
-def forecast_charts(forecast: Forecast) -> list[Chart]:
-    table, hero = forecast.table, forecast.hero
-    layers, tips = hero_layers(
-        table.assign(x=hero.flops[table["run"]].to_numpy() * table["progress"])
-    )
-    charts = [
-        ladder_chart(
-            forecast.fit.ladder,
-            "From the ladder to the hero",
-            [law_line(forecast.fit, hero), *layers],
-            tips,
-        )
-    ]
-    if not (hero.has_curves and len(table) > len(forecast.final)):
-        return charts
-    layers, tips = hero_layers(table.assign(x=table["tokens"]))
-    if len(hero.plans) == 1:
-        layers += phase_rules(hero.plans.iloc[0])
-        if "cooled_median" in shown(forecast):
-            run = past_the_start(table.sort_values("tokens"))
-            layers.append(
-                Line(run["tokens"], run["cooled_median"], GREEN, 1.4, dashed=True, label=COOLED)
-            )
-    return [
-        *charts,
-        Chart(
-            "Along the hero run",
-            "tokens",
-            forecast.fit.metric,
-            layers,
-            tips,
-            x_text=token_ticks(table),
-        ),
-    ]
-
-
-def hero_layers(table: pd.DataFrame) -> tuple[list[Layer], list[Tip]]:
-    runs = [past_the_start(run) for _, run in table.sort_values("x").groupby("run", sort=False)]
-    few = len(runs) <= len(PALETTE)
-    layers, tips = [], []
-    for run, colour in zip(runs, cycle(PALETTE if few else PALETTE[:1])):
-        run = run.iloc[:: -(len(run) // MOST_POINTS + 1)].iloc[::-1]
-        label = run["run"].iloc[0] if few and len(runs) > 1 else "forecast (median)"
-        layers += interval_layers(run["x"], run, colour, label)
-        tips += checkpoint_tips(run["x"], run)
-    return layers, tips
-
-
-def phase_rules(plan: PlanView) -> list[Layer]:
-    """Where each phase and each change of the data mix begins, in tokens."""
-    mixes = {change.start: change.name for change in mix_changes(plan)}
-    rules: list[Layer] = [
-        Rule(start, PURPLE, "change of data mix", name) for start, name in mixes.items()
-    ]
-    if plan["phases"]:
-        phases = phases_of(plan)
-        starts = zip((phase.until for phase in phases), phases[1:], strict=False)
-        late = EARLIEST_SHOWN * plan["total_tokens"]
-        rules += [
-            Rule(at, GREY, "start of a phase", phase.kind)
-            for at, phase in starts
-            if at > late and at not in mixes
-        ]
-    return rules
+        plans = [plan_text(row) for row in records(forecast.hero.plans)]
+        names = [tables.text("run"), tables.text("plan")]
+        finals = forecast.final.assign(plan=plans)
+        blocks.append(tables.interval_table(finals, names, median="final median"))
+    if final.get("date"):
+        sentences.append(captions.end_date(final["date"]))
+    return [*blocks, Paragraph(" ".join(sentences)), *alerts(forecast)]
 
 
 def shown(forecast: Forecast) -> pd.DataFrame:
@@ -209,13 +108,73 @@ def shown(forecast: Forecast) -> pd.DataFrame:
     return forecast.table.drop(columns=forecast.table.filter(like="cooled_").columns)
 
 
-def _largest(forecast: Forecast) -> tuple[Row, Row]:
+def forecast_charts(forecast: Forecast) -> list[Chart]:
+    """From the ladder to the hero, and along the hero if it has a curve."""
+    table, hero = forecast.table, forecast.hero
+    spent = hero.flops[table["run"]].to_numpy() * table["progress"]
+    layers, tips = hero_layers(table.assign(x=spent))
+    layers = [*law_lines(forecast.fit, hero), *layers]
+    charts = [ladder_chart(forecast.fit.ladder, "From the ladder to the hero", layers, tips)]
+    if hero.has_curves and len(table) > len(forecast.final):
+        charts.append(_hero_chart(forecast))
+    return charts
+
+
+def hero_layers(table: pd.DataFrame, most: int = MOST_POINTS) -> tuple[list[Layer], list[Tip]]:
+    """Each run's median and intervals against the column `x`."""
+    runs = table.sort_values("x").groupby("run", sort=False)
+    are_named = 1 < len(runs) <= len(PALETTE)
+    layers = []
+    tips = []
+    for (name, run), colour in zip(runs, cycle(PALETTE if are_named else [BLUE])):
+        run = thinned(past_the_start(run), most)
+        layers += interval_layers(run["x"], run, colour, name if are_named else "forecast (median)")
+        tips += checkpoint_tips(run["x"], run)
+    return layers, tips
+
+
+def _hero_chart(forecast: Forecast) -> Chart:
+    table = forecast.table
+    layers, tips = hero_layers(table.assign(x=table["tokens"]))
+    if len(forecast.final) == 1:
+        layers += _phase_rules(forecast.hero.plans.iloc[0])
+        if "cooled_median" in shown(forecast):
+            run = past_the_start(table.sort_values("tokens"))
+            label = "if cooled down now"
+            layers.append(Line(run["tokens"], run["cooled_median"], GREEN, 1.4, True, label))
+    title = "Along the hero run"
+    return Chart(title, "tokens", forecast.fit.metric, layers, tips, x_text=token_ticks(table))
+
+
+def _phase_rules(plan: PlanView) -> list[Layer]:
+    """Where each phase and each change of the data mix begins, in tokens."""
+    mixes = {change.start: change.name for change in mix_changes(plan)}
+    rules: list[Layer] = [
+        Rule(start, PURPLE, "change of data mix", name) for start, name in mixes.items()
+    ]
+    if not plan["phases"]:
+        return rules
+    for earlier, phase in pairwise(phases_of(plan)):
+        start = earlier.until
+        if start > EARLIEST_SHOWN * plan["total_tokens"] and start not in mixes:
+            rules.append(Rule(start, GREY, "start of a phase", phase.kind))
+    return rules
+
+
+def _figure(forecast: Forecast, charts: Sequence[Chart], remark: str) -> Sheet:
+    final, plan = _largest(forecast)
+    fit = forecast.fit
+    title = captions.forecast_title(final, plan, fit.metric, len(forecast.final))
+    caption = [*cautions(forecast)[:2], _reach(forecast), captions.credit(fit.model), remark]
+    return Sheet(charts, title, " ".join(caption), findings=forecast.findings)
+
+
+def _largest(forecast: Forecast) -> tuple[Row, str]:
+    """The end of the largest run, and its plan in words."""
     index = forecast.final["times_largest_rung"].argmax()
-    return records(forecast.final)[index], records(forecast.hero.plans)[index]
+    return records(forecast.final)[index], plan_text(records(forecast.hero.plans)[index])
 
 
 def _reach(forecast: Forecast) -> str:
     times = forecast.final["times_largest_rung"].max()
-    who = "The hero" if len(forecast.final) == 1 else "The largest run"
-    amount = f"{times:,.0f}" if times >= 10 else f"{times:.2g}"
-    return f"{who} has {amount} times the compute of the largest of {len(forecast.fit.ladder.plans):,} rungs."
+    return captions.beyond_ladder(times, len(forecast.final), len(forecast.fit.ladder.plans))

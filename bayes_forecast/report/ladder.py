@@ -1,199 +1,209 @@
 """A ladder as a chart, with the fitted law through it; and a fit in a notebook."""
 
+from collections.abc import Sequence
 from itertools import cycle
 
 import numpy as np
 import pandas as pd
 
 from bayes_forecast.fitting import Fit
-from bayes_forecast.intervals import loss_text, records, summarise
+from bayes_forecast.formatting import flops_text, format_count, loss_text
 from bayes_forecast.model.features import run_points
-from bayes_forecast.report.blocks import Answer, Block, Code, Paragraph, Table
-from bayes_forecast.report.charts import INK, PALETTE, Chart, Dots, Layer, Line, Tip
-from bayes_forecast.report.common import problem_alerts, span
-from bayes_forecast.report.figures import Sheet
-from bayes_forecast.runs.numbers import format_count
+from bayes_forecast.report import tables
+from bayes_forecast.report.blocks import Answer, Block, Code, Paragraph, Report
+from bayes_forecast.report.charts import INK, PALETTE, Chart, Dots, Layer, Line, Sheet, Tip, heights
+from bayes_forecast.report.common import COMPUTE_SPENT, past_the_start, problem_alerts, thinned
 from bayes_forecast.runs.runset import Ladder, RunSet
 from bayes_forecast.runs.sizing import size_and_length, sizing_of
+from bayes_forecast.sentences import captions
 from bayes_forecast.threads import single_threaded
 
-EARLIEST_SHOWN = 0.045  # the steep start of a run would flatten the rest
-MOST_POINTS, MOST_CURVES, MOST_NAMED = 100, 60, 6
-SHADES = (
-    "#f2b134",
-    "#e8743b",
-    "#c4417a",
-    "#8a2a9e",
-    "#3b1f8f",
-)  # from the smallest rungs to the largest
-FINISHED = 0.95
-LAW_POINTS, LAW_DRAWS = 40, 200
+MOST_CURVES = 60
+MOST_POINTS = 100  # of a curve
+MOST_TIPS = 10  # of a curve
+MOST_NAMED = 6  # more rungs than this are coloured by size
+SHADES = ("#f2b134", "#e8743b", "#c4417a", "#8a2a9e", "#3b1f8f")  # from small rungs to large
+FINISHED = 0.95  # a rung that got this far is not labelled as cut short
+LAW_POINTS = 40
+LAW_DRAWS = 200
 
 
-def summary(fit: Fit) -> list[Block]:
+def summary(fit: Ladder | Fit) -> list[Block]:
+    if isinstance(fit, Ladder):
+        return []
     law = fit.law
-    rows = [
-        [row["parameter"], loss_text(row["median"]), span(row)]
-        for row in records(law.table.reset_index())
-    ]
-    table = Table(["", "median", "90% interval"], rows, 1)
+    parameters = law.table.reset_index()
     return [
         *problem_alerts(fit.problems),
         Answer(_title(fit)),
         Code(law.formula),
-        table,
+        tables.interval_table(parameters, [tables.text("parameter", "")], widths=["90"]),
         Paragraph(law.legend),
     ]
 
 
-def figure(source: Ladder | Fit) -> Sheet:
+def report(source: Ladder | Fit) -> Report:
     if isinstance(source, Ladder):
-        return Sheet(
-            [ladder_chart(source, "Each rung's loss")], f"A ladder of {len(source.plans):,} rungs"
-        )
-    chart = ladder_chart(source.ladder, "The rungs and the law", [law_line(source)])
-    return Sheet([chart], _title(source), source.law.formula, findings=source.problems)
-
-
-def flops_text(value: float) -> str:
-    return f"{value:.3g}".replace("e+", "e")
-
-
-def past_the_start(run: pd.DataFrame) -> pd.DataFrame:
-    return run[run["progress"] >= EARLIEST_SHOWN * run["progress"].max()]
+        chart = ladder_chart(source, "Each rung's loss")
+        sheet = Sheet([chart], captions.ladder_title(len(source.plans)))
+    else:
+        chart = ladder_chart(source.ladder, "The rungs and the law", law_lines(source))
+        sheet = Sheet([chart], _title(source), source.law.formula, findings=source.problems)
+    return Report(sheet.title, [chart], sheet)
 
 
 def ladder_chart(
-    ladder: Ladder, title: str, more: list[Layer] | None = None, tips: list[Tip] | None = None
+    ladder: Ladder, title: str, more: Sequence[Layer] = (), tips: Sequence[Tip] = ()
 ) -> Chart:
-    """Loss against compute. Its height goes to where runs end, and their steep starts leave it at the top."""
-    layers, rung_tips = rung_layers(ladder)
-    ends = _ends(ladder)["loss"]
-    shown = [np.ravel(getattr(layer, "low", getattr(layer, "y", []))) for layer in more or ()]
-    low = min(ends.min(), *(values.min(initial=np.inf) for values in shown), np.inf)
-    high = max(
-        [
-            ends.quantile(0.95) if len(ends) > MOST_CURVES else ends.max(),
-            *(v.min() for v in shown if v.size),
-        ]
-    )
-    height = (high - low) or 0.1 * high
+    """Each rung's loss against the compute spent, with a dot where it ends, under `more` layers."""
+    ends = _ends(ladder)
+    ends = ends.join(_by_name(ladder, ends) if len(ends) <= MOST_NAMED else _by_size(ladder))
+    curves, curve_tips = _curves(ladder, ends) if ladder.has_curves else ([], [])
+    end_tips = [_tip(end.Index, end.flops, end.progress, end.loss) for end in ends.itertuples()]
     return Chart(
         title,
-        "compute spent (FLOPs)",
+        COMPUTE_SPENT,
         ladder.metric,
-        [*layers, *(more or ())],
-        [*rung_tips, *(tips or ())],
+        [*curves, *_end_dots(ends), *more],
+        [*end_tips, *curve_tips, *tips],
         log_x=True,
         x_text=flops_text,
-        y_range=(low - 0.06 * height, high + (0.3 if ladder.has_curves else 0.06) * height),
+        y_range=_loss_range(ends["loss"], more, ladder.has_curves),
     )
 
 
-def rung_layers(ladder: Ladder) -> tuple[list[Layer], list[Tip]]:
-    """Each rung's loss against the compute spent, with a dot where it ends. A few have names, and many go by size."""
-    ends, flops = _ends(ladder), ladder.flops
-    ends = ends.assign(**_colours(ladder))
-    layers: list[Layer] = []
-    tips = [
-        Tip(end.flops, end.loss, f"{end.Index} at {end.progress:.0%}\n{loss_text(end.loss)}")
-        for end in ends.itertuples()
-    ]
-    drawn = ends.index[:: len(ends) // MOST_CURVES + 1] if ladder.has_curves else []
-    rows = ladder.checkpoints[["run", "loss"]].assign(progress=ladder.progress)
-    for name, run in rows[rows["run"].isin(drawn)].groupby("run", observed=True):
-        run = past_the_start(run)
-        run = run.iloc[np.unique(np.linspace(len(run) - 1, 0, MOST_POINTS).astype(int))]
-        progress, loss = run["progress"].to_numpy(), run["loss"].to_numpy()
-        x = flops[name] * progress
-        layers.append(
-            Line(x, loss, ends.at[name, "colour"], 1.2 if len(ends) <= MOST_NAMED else 0.7)
-        )
-        tips += [
-            Tip(x[i], loss[i], f"{name} at {progress[i]:.0%}\n{loss_text(loss[i])}")
-            for i in range(len(x) - 2, -1, -max(1, len(x) // 10))
-        ]
-    for (label, colour), alike in ends.sort_values("order").groupby(
-        ["label", "colour"], sort=False
-    ):
-        layers.append(
-            Dots(
-                alike["flops"], alike["loss"], colour, 6 if len(ends) <= MOST_CURVES else 3.5, label
-            )
-        )
-    return layers, tips
-
-
-def law_line(fit: Fit, hero: RunSet | None = None) -> Line:
-    """Where finished runs end: along the rungs that are best for their compute, and on to the hero."""
-    ladder, sizing = fit.ladder, sizing_of(fit.ladder)
-    ends, scales = _ends(ladder), np.log(size_and_length(ladder, sizing))
-    order = np.lexsort([ends["loss"], scales.sum(axis=0).round(1)])
-    best = order[ends["loss"].iloc[order].cummin().diff().fillna(-1).to_numpy() < 0]
-    log_compute = scales.sum(axis=0)
-    knots = np.array([log_compute.min(), log_compute.max()])
-    # Size follows compute in a straight line through those rungs, so that their zigzag does not show.
-    spread = np.ptp(log_compute[best]) > 1
-    sizes = np.polyval(np.polyfit(log_compute[best], scales[0, best], 1), knots) if spread else None
-    sizes = scales[0, best[-1]] + (knots - log_compute[best[-1]]) / 2 if sizes is None else sizes
-    rate = ladder.rate(ladder.plans.index[best[-1]])
+def law_lines(fit: Fit, hero: RunSet | None = None) -> list[Line]:
+    """Where finished runs end: along the rungs that are best for their compute, and to the hero."""
+    if not fit.has_model:  # a line is not worth a refit
+        return []
+    ladder = fit.ladder
+    sizing = sizing_of(ladder)
+    log_size, log_length = np.log(size_and_length(ladder, sizing))
+    log_scale = log_size + log_length
+    best = _frontier(log_scale, _ends(ladder)["loss"].to_numpy())
+    knots = np.array([log_scale.min(), log_scale.max()])
+    log_sizes = _size_trend(log_scale[best], log_size[best], knots)
     if hero is not None:
-        heroes = np.log(size_and_length(hero, sizing))
-        size, length = heroes[:, heroes.sum(axis=0).argmax()]
-        if size + length > knots[-1]:
-            knots, sizes = np.r_[knots, size + length], np.r_[sizes, size]
-    x = np.linspace(knots[0], knots[-1], LAW_POINTS)
-    size, parts = np.exp(np.interp(x, knots, sizes)), []
-    with single_threaded():
-        for member, weight in fit.weighted:
-            # Columns that a user's law reads are those of the largest of these rungs.
-            plan = {
-                key: ladder.plans.iloc[best[-1]][key]
-                for key in member.model.law.reads
-                if key in ladder.plans
-            }
-            scaling = member.model.data.scaling
-            points = run_points(
-                scaling, "", size, np.exp(x) / size, rate, np.ones(LAW_POINTS), plan or None
-            )
-            parts.append(member.predict(points, max(round(weight * LAW_DRAWS), 1)).mean)
-    median = np.exp(summarise(np.concatenate(parts))["median"])
-    return Line(
-        6 * np.exp(x), median, INK, 1.1, dashed=True, label="fitted law, for a finished run"
-    )
+        hero_size, hero_length = np.log(size_and_length(hero, sizing))
+        hero_scale = hero_size + hero_length
+        if hero_scale.max() > knots[-1]:
+            knots = np.append(knots, hero_scale.max())
+            log_sizes = np.append(log_sizes, hero_size[hero_scale.argmax()])
+
+    grid = np.linspace(knots[0], knots[-1], LAW_POINTS)
+    size = np.exp(np.interp(grid, knots, log_sizes))
+    loss = _final_loss(fit, size, np.exp(grid) / size, like=ladder.plans.index[best[-1]])
+    label = "fitted law, for a finished run"
+    return [Line(6 * np.exp(grid), loss, INK, 1.1, dashed=True, label=label)]
 
 
 def _title(fit: Fit) -> str:
-    return f"Fit of {fit.model} to {fit.metric} on {len(fit.ladder.plans):,} rungs"
+    return captions.fit_title(fit.model, fit.metric, len(fit.ladder.plans))
+
+
+def _frontier(log_scale: np.ndarray, loss: np.ndarray) -> np.ndarray:
+    """The positions of the rungs that beat every smaller one, from small to large."""
+    order = np.lexsort([loss, log_scale.round(1)])
+    lowest_so_far = np.minimum.accumulate(loss[order])
+    return order[np.diff(lowest_so_far, prepend=np.inf) < 0]
+
+
+def _size_trend(log_scale: np.ndarray, log_size: np.ndarray, at: np.ndarray) -> np.ndarray:
+    """Log size as a straight line in log compute, so that the rungs' zigzag does not show."""
+    if np.ptp(log_scale) > 1:
+        return np.polyval(np.polyfit(log_scale, log_size, 1), at)
+    return log_size[-1] + (at - log_scale[-1]) / 2
+
+
+def _final_loss(fit: Fit, size: np.ndarray, length: np.ndarray, like: str) -> np.ndarray:
+    """The median final loss of runs of these sizes and lengths, otherwise like the named rung."""
+    rate = fit.ladder.rate(like)
+    rung = fit.ladder.plans.loc[like]
+    log_losses = []
+    with single_threaded():
+        for component, weight in fit.weighted:
+            model = component.model
+            plan = {name: rung[name] for name in model.law.reads if name in rung}
+            progress = np.ones(len(size))
+            points = run_points(model.data.scaling, "", size, length, rate, progress, plan or None)
+            draws = max(round(weight * LAW_DRAWS), 1)
+            log_losses.append(component.predict(points, draws).mean)
+    return np.exp(np.median(np.concatenate(log_losses), axis=0))
 
 
 def _ends(ladder: Ladder) -> pd.DataFrame:
-    last = np.r_[np.diff(ladder.run_index) != 0, True]
+    """Each rung's last `loss`, and the `progress` and `flops` at which it was measured."""
+    is_last = np.diff(ladder.run_index, append=-1) != 0
     ends = pd.DataFrame(
-        {"loss": ladder.checkpoints["loss"].to_numpy()[last], "progress": ladder.progress[last]}
+        {
+            "loss": ladder.checkpoints["loss"].to_numpy()[is_last],
+            "progress": ladder.progress[is_last],
+        },
+        index=ladder.plans.index[ladder.run_index[is_last]],
     )
-    ends.index = ladder.plans.index[ladder.run_index[last]]
     return ends.assign(flops=ladder.flops * ends["progress"]).reindex(ladder.plans.index)
 
 
-def _colours(ladder: Ladder) -> dict[str, pd.Series]:
-    plans, flops = ladder.plans, ladder.flops
-    if len(plans) <= MOST_NAMED:
-        colours = dict(zip(flops.sort_values().index, cycle(PALETTE[1:])))
-        ends = _ends(ladder)["progress"].items()
-        labels = pd.Series(
-            {name: name if at >= FINISHED else f"{name}, to {at:.0%}" for name, at in ends}
-        )
-        return {"label": labels, "colour": pd.Series(colours), "order": flops}
-    size, unit = (
-        (plans["params"], "parameters") if plans["params"].notna().all() else (flops, "FLOPs")
-    )
-    rank = size.rank(method="dense") - 1
-    shade = (rank * min(len(SHADES) / (rank.max() + 1), 1)).astype(int)
-    low, high = (size.groupby(shade).transform(end).map(format_count) for end in ("min", "max"))
-    labels = low.where(low == high, low + " to " + high) + f" {unit}"
-    shades = {
-        each: SHADES[round((len(SHADES) - 1) * each / max(shade.max(), 1))]
-        for each in shade.unique()
+def _by_name(ladder: Ladder, ends: pd.DataFrame) -> pd.DataFrame:
+    """Each rung's `label` and `colour`, and its `order` in the legend."""
+    labels = {
+        name: name if progress >= FINISHED else f"{name}, to {progress:.0%}"
+        for name, progress in ends["progress"].items()
     }
-    return {"label": labels, "colour": shade.map(shades), "order": shade}
+    colours = dict(zip(ladder.flops.sort_values().index, cycle(PALETTE[1:])))
+    return pd.DataFrame({"label": labels, "colour": colours, "order": ladder.flops})
+
+
+def _by_size(ladder: Ladder) -> pd.DataFrame:
+    """The same for many rungs, in a few classes of size."""
+    has_params = ladder.plans["params"].notna().all()
+    size = ladder.plans["params"] if has_params else ladder.flops
+    rank = size.rank(method="dense") - 1
+    classes_per_size = min(len(SHADES) / (rank.max() + 1), 1)
+    size_class = (rank * classes_per_size).astype(int)
+    low = size.groupby(size_class).transform("min").map(format_count)
+    high = size.groupby(size_class).transform("max").map(format_count)
+    labels = low.where(low == high, low + " to " + high)
+    labels += " parameters" if has_params else " FLOPs"
+    shade = ((len(SHADES) - 1) * size_class / max(size_class.max(), 1)).round().astype(int)
+    colours = shade.map(dict(enumerate(SHADES)))
+    return pd.DataFrame({"label": labels, "colour": colours, "order": size_class})
+
+
+def _curves(ladder: Ladder, ends: pd.DataFrame) -> tuple[list[Layer], list[Tip]]:
+    rows = ladder.checkpoints[["run", "loss"]].assign(progress=ladder.progress)
+    rows = rows[rows["run"].isin(thinned(ends, MOST_CURVES).index)]
+    flops = ladder.flops
+    width = 1.2 if len(ends) <= MOST_NAMED else 0.7
+    layers: list[Layer] = []
+    tips = []
+    for name, run in rows.groupby("run", observed=True):
+        run = thinned(past_the_start(run), MOST_POINTS)
+        layers.append(Line(flops[name] * run["progress"], run["loss"], ends["colour"][name], width))
+        for point in thinned(run.iloc[:-1], MOST_TIPS).itertuples():
+            tips.append(_tip(name, flops[name] * point.progress, point.progress, point.loss))
+    return layers, tips
+
+
+def _end_dots(ends: pd.DataFrame) -> list[Layer]:
+    size = 6 if len(ends) <= MOST_CURVES else 3.5
+    groups = ends.sort_values("order").groupby(["label", "colour"], sort=False)
+    return [
+        Dots(rungs["flops"], rungs["loss"], colour, size, label)
+        for (label, colour), rungs in groups
+    ]
+
+
+def _tip(run: str, flops: float, progress: float, loss: float) -> Tip:
+    return Tip(flops, loss, f"{run} at {progress:.0%}\n{loss_text(loss)}")
+
+
+def _loss_range(ends: pd.Series, more: Sequence[Layer], has_curves: bool) -> tuple[float, float]:
+    """It goes to where runs end, and their steep starts leave the chart at the top."""
+    bottoms = [heights(layer).min() for layer in more if heights(layer).size]
+    highest_end = ends.quantile(0.95) if len(ends) > MOST_CURVES else ends.max()
+    low = min([ends.min(), *bottoms])
+    high = max([highest_end, *bottoms])
+    height = (high - low) or 0.1 * high
+    headroom = 0.3 if has_curves else 0.06
+    return low - 0.06 * height, high + headroom * height

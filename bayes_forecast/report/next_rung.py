@@ -1,14 +1,15 @@
-"""The ranking of candidate rungs, in the terminal, as a figure and as files."""
+"""The ranking of candidate rungs."""
 
 from itertools import cycle
-from pathlib import Path
 
 import numpy as np
 
 from bayes_forecast.decisions.decision import run_text
 from bayes_forecast.decisions.next_rung import NextRung
-from bayes_forecast.intervals import Row, loss_text, records
-from bayes_forecast.report.blocks import Answer, Block, Paragraph, Table
+from bayes_forecast.formatting import format_count, loss_text
+from bayes_forecast.intervals import Row, records, span
+from bayes_forecast.report import tables
+from bayes_forecast.report.blocks import Answer, Block, Paragraph, Report, Table
 from bayes_forecast.report.charts import (
     GREY,
     PALETTE,
@@ -19,104 +20,86 @@ from bayes_forecast.report.charts import (
     Level,
     Line,
     Rule,
-    Tip,
+    tips_at,
 )
-from bayes_forecast.report.common import span
-from bayes_forecast.report.decision import (
-    decision_blocks,
-    decision_figure,
-    file_names,
-    write_decision,
-)
-from bayes_forecast.report.figures import Sheet
-from bayes_forecast.runs.numbers import format_count
+from bayes_forecast.report.common import alerts, small_print
+from bayes_forecast.report.decision import decision_files, decision_report
+from bayes_forecast.sentences import captions
 
-FILES = file_names("next_rung")
+FILES = decision_files("next-rung")
 
 
 def summary(result: NextRung) -> list[Block]:
+    return [*_blocks(result), *small_print(result)]
+
+
+def report(result: NextRung) -> Report:
+    title = captions.next_rung_title(result._who())
+    return decision_report(result, title, _blocks(result), {"next_rung.csv": result.table})
+
+
+def _blocks(result: NextRung) -> list[Block]:
     (final,) = records(result.final)
-    today = f"Today that interval is {span(final)}, {loss_text(final['upper_90'] - final['lower_90'])} wide."
-    unit = result.table["total_flops"].max()
-    header = [
-        "candidate",
-        "params",
-        "tokens",
-        "FLOPs",
-        "narrowing",
-        "90% of outcomes",
-        f"per {format_count(unit)} FLOPs",
+    return [
+        *map(Answer, result._headline()),
+        Paragraph(captions.interval_today(final)),
+        *alerts(result),
+        _chart(result),
+        _table(result),
     ]
-    rows = [
-        [
-            row["run"],
-            *(
-                "" if row[name] is None else format_count(row[name])
-                for name in ("params", "total_tokens", "total_flops")
-            ),
-            f"{row['narrowing']:.1%}",
-            _outcomes(row),
-            f"{row['narrowing_per_flop'] * unit:.1%}",
-            loss_text(row["width_90"]),
-        ]
-        for row in records(result.table)
-    ]
-    details: list[Block] = [_chart(result), Table([*header, "width after"], rows, 1)]
-    return decision_blocks(result, [*map(Answer, result._headline()), Paragraph(today)], details)
-
-
-def figure(result: NextRung) -> Sheet:
-    return decision_figure(result, summary(result), _title(result))
-
-
-def write(result: NextRung, folder: Path, command: str | None) -> None:
-    write_decision(
-        result,
-        result.table,
-        summary(result),
-        _title(result),
-        [folder / name for name in FILES],
-        command,
-    )
-
-
-def _title(result: NextRung) -> str:
-    return f"What one more rung would do for the 90% interval of {result._who()}"
 
 
 def _outcomes(row: Row) -> str:
-    return f"{row['lower_90']:.1%} to {row['upper_90']:.1%}"
+    return span(row, style="{:.1%}".format)
+
+
+def _table(result: NextRung) -> Table:
+    unit = result.table["total_flops"].max()
+    rows = result.table.assign(per_unit=unit * result.table["narrowing_per_flop"])
+    columns = [
+        tables.text("run", "candidate"),
+        tables.number("params", format_count),
+        tables.number("total_tokens", format_count, "tokens"),
+        tables.number("total_flops", format_count, "FLOPs"),
+        tables.number("narrowing", "{:.1%}"),
+        tables.Column("90% of outcomes", _outcomes),
+        tables.number("per_unit", "{:.1%}", f"per {format_count(unit)} FLOPs"),
+        tables.number("width_90", loss_text, "width after"),
+    ]
+    return tables.table(rows, columns)
 
 
 def _chart(result: NextRung) -> Chart:
     table = result.table.sort_values("total_flops")
     ratios = table["total_tokens"] / table["params"]
-    # Candidates whose tokens a parameter are within a factor of two of their neighbours' share a line.
-    split = (np.log2(ratios.sort_values()).diff() > 1).cumsum()
+    # Candidates share a line while their tokens per parameter are within a factor of two.
+    line_number = (np.log2(ratios.sort_values()).diff() > 1).cumsum()
     layers: list[Layer] = [Level(0, GREY, "no narrowing")]
-    for (_, runs), colour in zip(table.groupby(split), cycle(PALETTE)):
-        flops, ratio = runs["total_flops"], ratios[runs.index].median()
-        label = (
-            "candidates"
-            if np.isnan(ratio)
-            else f"about {format_count(float(f'{ratio:.2g}'))} tokens a parameter"
-        )
+    for (_, runs), colour in zip(table.groupby(line_number), cycle(PALETTE)):
+        flops = runs["total_flops"]
+        percent = 100 * runs["narrowing"]
         layers += [
             Band(flops, 100 * runs["lower_90"], 100 * runs["upper_90"], colour, bars=True),
-            Line(flops, 100 * runs["narrowing"], colour, 1.3),
-            Dots(flops, 100 * runs["narrowing"], colour, 6, label),
+            Line(flops, percent, colour, 1.3),
+            Dots(flops, percent, colour, 6, _ratio_label(ratios[runs.index].median())),
         ]
     layers.append(Rule(result._fit.ladder.flops.max(), label="largest rung"))
-    tips = [
-        Tip(
-            row["total_flops"],
-            100 * row["narrowing"],
-            f"{run_text(row)}\n{row['narrowing']:.1%} ({_outcomes(row)})",
-        )
-        for row in records(table)
+    texts = [
+        f"{run_text(row)}\n{row['narrowing']:.1%} ({_outcomes(row)})" for row in records(table)
     ]
-    title, y_label = (
+    return Chart(
         "Expected narrowing, and 90% of outcomes",
+        "cost of the candidate (FLOPs)",
         "narrowing of the hero's interval (%)",
+        layers,
+        tips_at(table["total_flops"], 100 * table["narrowing"], texts),
+        log_x=True,
+        x_text=format_count,
     )
-    return Chart(title, "cost of the candidate (FLOPs)", y_label, layers, tips, True, format_count)
+
+
+def _ratio_label(tokens_per_param: float) -> str:
+    if np.isnan(tokens_per_param):
+        return "candidates"
+    rounded = float(f"{tokens_per_param:.2g}")
+    return f"about {format_count(rounded)} tokens per parameter"

@@ -1,38 +1,45 @@
-"""Plot, show or save any result, through the module that presents its kind.
-
-A presenter has `FILES`, `summary(result)`, `figure(result)` and `write(result, folder, command)`. One whose
-files may be replaced unasked also has `check_folder(folder, overwrite)`.
-"""
+"""Plot, show or save any result, through its presenter. This is the one writer of reports."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from bayes_forecast.errors import InputError, option
-from bayes_forecast.files import refuse_existing, staged_file, staged_folder
-from bayes_forecast.report.figures import figures_saved
+import numpy as np
+import pandas as pd
+
+from bayes_forecast.errors import InputError
+from bayes_forecast.files import new_file, sha256, staged_folder, write_csv
+from bayes_forecast.fitting import Fit, MetricsFit
+from bayes_forecast.report.blocks import Block, Code, Files, Heading, Paragraph, Report
+from bayes_forecast.report.folder import claim
 from bayes_forecast.results import Plottable, Result
+from bayes_forecast.sentences import captions
+from bayes_forecast.storage import save_fit
 
 if TYPE_CHECKING:
-    import numpy as np
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-    from bayes_forecast.fitting import Fit, MetricsFit
+    from bayes_forecast.report.blocks import Content
+
+# Matplotlib and Jinja are imported where they are used: a command that only prints needs neither.
 
 
-def presenter(kind: object) -> ModuleType:
-    """Of a result, or of its class."""
-    if not (name := getattr(kind, "_presenter", None)):
-        raise InputError(
-            f"A {type(kind).__name__} cannot be plotted or saved. Give a result.", "not_a_result"
-        )
+def presenter(name: str) -> ModuleType:
+    """A presenter, loaded on demand since each imports the part of the library that it shows."""
     return import_module(f"{__package__}.{name}")
+
+
+def summary_of(result: Plottable) -> list[Block]:
+    return _presenter_of(result).summary(result)
+
+
+def report_of(result: Plottable) -> Report:
+    return _presenter_of(result).report(result)
 
 
 def plot(result: Plottable) -> Figure:
@@ -52,30 +59,32 @@ def plot(result: Plottable) -> Figure:
     """
     from bayes_forecast.report.drawing import render
 
-    return render(presenter(result).figure(result))
+    return render(report_of(result).figure)
 
 
 def plot_on(result: Plottable, ax: Axes | Iterable[Axes] | None) -> Axes | np.ndarray:
-    import numpy as np
-
+    """Draw the first panels on the given axes, or else all of them in a new pyplot figure."""
     from bayes_forecast.report.drawing import draw_chart, render
 
-    sheet = presenter(result).figure(result)
+    sheet = report_of(result).figure
     if ax is None:
-        import matplotlib.pyplot as plt
+        from matplotlib import pyplot
 
-        panels = plt.figure(render(sheet)).axes
+        panels = pyplot.figure(render(sheet)).axes
     else:
-        panels = list(np.ravel(np.array(ax, dtype=object)))[: len(sheet.charts)]
+        given = np.ravel(np.array(ax, dtype=object))
+        panels = list(given[: len(sheet.charts)])
         for axes, chart in zip(panels, sheet.charts, strict=False):
             draw_chart(axes, chart)
     return panels[0] if len(panels) == 1 else np.array(panels, dtype=object)
 
 
-def html(result: Plottable) -> str:
+def html(result: Plottable) -> str | None:
+    """What a notebook's cell shows. A ladder has no summary, and shows as text."""
     from bayes_forecast.report.page import fragment
 
-    return fragment(presenter(result).summary(result))
+    blocks = summary_of(result)
+    return fragment(blocks) if blocks else None
 
 
 def save(
@@ -87,9 +96,9 @@ def save(
     ----------
     result : a result, Fit or MetricsFit
     path : str or path
-        A folder; for a fit alone, a file.
+        A folder, which results of different kinds can share; for a fit alone, a file.
     overwrite : bool
-        Replace an earlier result there.
+        Replace an earlier result of this kind there.
 
     Returns
     -------
@@ -100,42 +109,77 @@ def save(
     >>> [path.name for path in bf.save(bf.forecast(bf.load("hero/fit.nc")), "again/")]
     ['fit.nc', 'forecast.csv', 'forecast.png', 'report.html']
     """
-    from bayes_forecast.fitting import Fit, MetricsFit
-    from bayes_forecast.storage import saved_groups, write_groups
-
+    path = Path(path)
     if not isinstance(result, Fit | MetricsFit):
-        return write_result(result, Path(path), overwrite)
-    with staged_file(Path(path)) as scratch:
-        refuse_existing([] if overwrite else [Path(path)])
-        write_groups(saved_groups(result), scratch)
-    return [Path(path)]
-
-
-def check_folder(kind: object, folder: Path, overwrite: bool) -> None:
-    """Refuse a folder in which a result of this kind would replace something. Call it before slow work."""
-    module = presenter(kind)
-    if not hasattr(module, "write"):
-        raise InputError(
-            "A ladder has no files of its own. Write its to_table() instead.", "not_a_result"
-        )
-    if os.path.isfile(folder):  # noqa: PTH113 (pathlib raises on an overlong path)
-        raise InputError(f"{folder} is a file. Give {option('out')} a folder.", "not_a_folder")
-    if hasattr(module, "check_folder"):
-        module.check_folder(folder, overwrite)
-    elif not overwrite:
-        refuse_existing([folder / name for name in module.FILES])
+        return write_result(result, path, overwrite)
+    with new_file(path, overwrite) as scratch:
+        _write(result, scratch)
+    return [path]
 
 
 def write_result(
-    result: object, folder: Path, overwrite: bool, command: str | None = None
+    result: Plottable, folder: Path, overwrite: bool, command_line: str | None = None
 ) -> list[Path]:
-    check_folder(result, folder, overwrite)
+    """Write all of a result's files, or none."""
+    from bayes_forecast.report.drawing import png, render
+    from bayes_forecast.report.page import page
+
+    files = _files_of(result)
+    if folder.suffix == ".toml":
+        raise InputError(
+            f"{folder} would be a folder. For a variant file alone, write to_toml().",
+            "not_a_folder",
+        )
+    claim(files, folder, overwrite)
+    report = report_of(result)
     with staged_folder(folder) as stage:
-        check_folder(result, folder, overwrite)  # again, now that no rival can write
-        with figures_saved():
-            presenter(result).write(result, stage, command)
-            if (
-                command
-            ):  # its summary is printed next, and this would otherwise only wait for the figure
-                import_module(f"{__package__}.terminal")
+        names = claim(files, folder, overwrite)  # again, now that no rival can write
+        for name, content in report.contents.items():
+            _write(content, stage / names[name])
+        if files.figure:
+            (stage / names[files.figure]).write_bytes(png(render(report.figure)))
+        if files.page:
+            hashes = {path.name: sha256(path) for path in stage.glob("*.nc")}
+            blocks = [*report.blocks, *_reproduction(report, command_line, hashes)]
+            _write(page(report.title, blocks), stage / names[files.page])
         return [folder / path.name for path in sorted(stage.iterdir())]
+
+
+def _presenter_of(result: object) -> ModuleType:
+    if not isinstance(result, Plottable):
+        raise InputError(
+            f"A {type(result).__name__} cannot be plotted or saved. Give a result.", "not_a_result"
+        )
+    return presenter(result._presenter)
+
+
+def _files_of(result: Plottable) -> Files:
+    module = _presenter_of(result)
+    if hasattr(module, "files"):  # it presents the results of several commands
+        return module.files(result)
+    if not hasattr(module, "FILES"):
+        raise InputError(
+            "A ladder has no files of its own. Write its to_table() instead.", "not_a_result"
+        )
+    return module.FILES
+
+
+def _write(content: Content, path: Path) -> None:
+    if isinstance(content, pd.DataFrame):
+        write_csv(content, path)
+    elif isinstance(content, Fit | MetricsFit):
+        save_fit(content, path)
+    elif isinstance(content, str):
+        path.write_text(content, encoding="utf-8", errors="backslashreplace")
+    else:
+        content(path)
+
+
+def _reproduction(
+    report: Report, command_line: str | None, hashes: Mapping[str, str]
+) -> list[Block]:
+    blocks: list[Block] = [Heading("How to reproduce it")]
+    if command_line:
+        blocks.append(Code(command_line))
+    blocks.append(Paragraph(report.provenance))
+    return blocks + [Code(captions.file_hash(name, digest)) for name, digest in hashes.items()]

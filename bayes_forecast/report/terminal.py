@@ -1,4 +1,4 @@
-"""Print blocks with Rich. Charts are for the report, and are passed over."""
+"""Print blocks with Rich. Charts are for the page, and are passed over."""
 
 import textwrap
 from collections.abc import Iterable
@@ -8,6 +8,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table as Grid
 from rich.text import Text
 
+from bayes_forecast.formatting import printable
 from bayes_forecast.report.blocks import (
     Alert,
     Answer,
@@ -15,52 +16,57 @@ from bayes_forecast.report.blocks import (
     Bullets,
     Code,
     Heading,
+    Paragraph,
     Problem,
     Table,
     problems_first,
+    without_charts,
 )
-from bayes_forecast.report.charts import Chart
-from bayes_forecast.report.text import printable
 
-STYLES = {Answer: "bold", Heading: "bold cyan", Alert: "yellow", Problem: "bold red"}
+WIDTH = 120  # at most
+STYLES = {Answer: "bold", Heading: "bold cyan", Paragraph: "", Problem: "bold red"}
 
 
 def show(blocks: Iterable[Block]) -> None:
     console = Console(highlight=False, markup=False, emoji=False)
-    console.width = min(console.width, 120) if console.is_terminal else 120
+    console.width = min(console.width, WIDTH) if console.is_terminal else WIDTH
     previous = None
-    for block in problems_first(blocks):
-        if isinstance(block, Chart):
-            continue
-        if (
-            previous
-            and not isinstance(previous, Heading)
-            and not (isinstance(previous, Alert) and isinstance(block, Alert))
-        ):
+    for block in problems_first(without_charts(blocks)):
+        if previous and not _belong_together(previous, block):
             console.print()
         console.print(_renderable(block, console.width), soft_wrap=isinstance(block, Code))
         previous = block
 
 
+def _belong_together(first: Block, second: Block) -> bool:
+    return isinstance(first, Heading) or (isinstance(first, Alert) and isinstance(second, Alert))
+
+
 def _renderable(block: Block, width: int) -> RenderableType:
-    if isinstance(block, Bullets):
-        return Text("\n".join(_wrapped(f"- {item}", width, "  ") for item in block.items))
-    if isinstance(block, Table):
-        grid = Grid(box=box.SIMPLE_HEAD, show_edge=False)
-        for index, name in enumerate(block.header):
-            grid.add_column(
-                Text(printable(name)),
-                justify="left" if index < block.text_columns else "right",
-                overflow="fold",
-            )
-        for row in block.rows:
-            grid.add_row(*(Text(printable(cell)) for cell in row))
-        return grid
-    assert not isinstance(block, Chart)
-    if isinstance(block, Code):
-        return Text(printable(block.text))
-    text = f"Warning: {block.text}" if isinstance(block, Alert) else block.text
-    return Text(_wrapped(text, width), STYLES.get(type(block), ""))
+    match block:
+        case Bullets(items):
+            return Text("\n".join(_wrapped(f"- {item}", width, "  ") for item in items))
+        case Table():
+            return _grid(block)
+        case Code(text):
+            return Text(printable(text))
+        case Alert(text):
+            return Text(_wrapped(f"Warning: {text}", width), "yellow")
+        case Answer(text) | Heading(text) | Paragraph(text) | Problem(text):
+            return Text(_wrapped(text, width), STYLES[type(block)])
+    raise TypeError(f"A terminal cannot show a {type(block).__name__}.")
+
+
+def _grid(table: Table) -> Grid:
+    grid = Grid(box=box.SIMPLE_HEAD, show_edge=False)
+    for index, name in enumerate(table.header):
+        is_text = index < table.text_columns
+        grid.add_column(
+            Text(printable(name)), justify="left" if is_text else "right", overflow="fold"
+        )
+    for row in table.rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    return grid
 
 
 def _wrapped(text: str, width: int, indent: str = "") -> str:

@@ -1,18 +1,16 @@
-"""A tracked run in the terminal, as a figure, and as the files of its folder."""
+"""A tracked run: where it stands, where it will end, and its alarms."""
 
 import textwrap
-from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from bayes_forecast.errors import InputError, option
-from bayes_forecast.files import refuse_existing
-from bayes_forecast.fitting import ISSUED_LEVELS
-from bayes_forecast.intervals import Row, interval_levels, loss_text, records
-from bayes_forecast.report.blocks import Alert, Answer, Block, Heading, Paragraph, Table
+from bayes_forecast.formatting import format_count, loss_text
+from bayes_forecast.intervals import Row, estimate_text, interval_levels, records, span
+from bayes_forecast.record import ISSUED_LEVELS
+from bayes_forecast.report import tables
+from bayes_forecast.report.blocks import Alert, Answer, Block, Files, Heading, Paragraph, Report
 from bayes_forecast.report.charts import (
     BLUE,
     GREEN,
@@ -26,396 +24,301 @@ from bayes_forecast.report.charts import (
     Dots,
     Layer,
     Line,
+    Range,
     Rule,
+    Sheet,
     Tip,
     interval_layers,
+    padded,
+    tips_at,
 )
 from bayes_forecast.report.common import (
+    EARLIEST_SHOWN,
     alerts,
-    checkpoint_table,
+    all_small_print,
     checkpoint_tips,
-    reproduction,
+    provenance,
     small_print,
-    span,
     token_ticks,
 )
-from bayes_forecast.report.figures import Sheet, save_figure
-from bayes_forecast.report.ladder import EARLIEST_SHOWN
-from bayes_forecast.report.page import write_page
-from bayes_forecast.report.text import short_label, write_csv
 from bayes_forecast.results import cautions
-from bayes_forecast.runs.numbers import format_count
+from bayes_forecast.sentences import captions
 from bayes_forecast.sentences.tracking import place_text
 from bayes_forecast.tracking.tracking import Tracking, cooled_now, hero_text, run_sentences
 
-FILES = ("forecast.csv", "history.csv", "track.png", "report.html")
-MOST_IN_TERMINAL, MOST_IN_REPORT = 10, 200
-MOST_RUNS, MOST_DOTS, MOST_RULES = 12, 400, 30
+FILES = Files("track", "report.html", "track.png", ("forecast.csv", "history.csv"), routine=True)
+MOST_IN_TERMINAL = 10  # rows of alarms
+MOST_IN_PAGE = 200
+FEW_ROWS = 5  # of a run's checkpoints or its history
+FEW_RUNS = 3  # more are shown by their ends alone
+MOST_RUNS = 12
+MOST_IN_FIGURE = 6
+MOST_DOTS = 400
+MOST_RULES = 30
 LABEL_LENGTH = 28
-LABEL_ROOM = 0.022  # of the axis, between the texts of two rules
+LABEL_GAP = 0.022  # of the axis, between the texts of two rules
+HIGHEST_SHOWN = 1.15  # times the forecast's top: a diverged run would flatten everything else
 WORTH_COOLING = 0.001  # the share of the loss that a cooldown must gain to be mentioned
-
-
-def check_folder(folder: Path, overwrite: bool) -> None:
-    """Earlier tracking is replaced unasked; a forecast as issued never is."""
-    if (folder / "fit.nc").exists() or (folder / "forecast.png").exists():
-        raise InputError(
-            f"{folder} holds a forecast as issued, which `track` never replaces. Give {option('out')} its own folder.",
-            "holds_a_forecast",
-        )
-    if not (folder / "track.png").exists() and not overwrite:
-        refuse_existing([folder / name for name in FILES])
+size_text = "{:+.2g}".format
 
 
 def summary(tracking: Tracking) -> list[Block]:
+    blocks = answer(tracking)
     ahead = _ahead(tracking)
-    ahead = ahead.drop(columns=ahead.filter(like="cooled_").columns)
-    along = (
-        [checkpoint_table(ahead, 5)]
-        if len(ahead) > len(tracking.final) and len(tracking.final) <= 3
-        else []
+    runs = len(tracking.final)
+    if len(ahead) > runs and runs <= FEW_RUNS:
+        ahead = ahead.drop(columns=ahead.filter(like="cooled_").columns)
+        blocks.append(tables.checkpoint_table(ahead, FEW_ROWS))
+    events = tracking.events[tracking.events["kind"] != "note"]
+    return [*blocks, *_details(tracking, events, MOST_IN_TERMINAL), *small_print(tracking)]
+
+
+def report(tracking: Tracking) -> Report:
+    charts = _charts(tracking)
+    blocks = [*answer(tracking), *charts, *_details(tracking, tracking.events, MOST_IN_PAGE)]
+    ahead = _ahead(tracking)
+    if len(ahead):
+        blocks.append(Heading("At each checkpoint to come"))
+        blocks.append(tables.checkpoint_table(ahead, MOST_IN_PAGE))
+    return Report(
+        f"Tracking {tracking.fit.metric}",
+        [*blocks, *all_small_print(tracking)],
+        _figure(tracking, charts),
+        {"forecast.csv": tracking.table, "history.csv": tracking.history},
+        provenance(tracking.fit),
     )
-    return [
-        *answer(tracking),
-        *along,
-        *_details(tracking, MOST_IN_TERMINAL),
-        *small_print(tracking),
-    ]
-
-
-def figure(tracking: Tracking, charts: list[Chart] | None = None) -> Sheet:
-    standing, final = records(tracking.standing)[0], records(tracking.final)[0]
-    raised, said, _ = run_sentences(tracking, final["run"])
-    title = f"{final['run']} ({hero_text(tracking, final['run'])})"
-    if len(tracking.final) > 1:
-        title = f"{tracking.fit.metric} of {len(tracking.final)} runs: {tracking.status}"
-    elif standing["standing"] == "failed" or any(
-        note.code == "run_failed" for note in tracking.warnings
-    ):
-        title = f"{raised.pop(0)} {title}" if raised else f"{title} has failed"
-    else:
-        title += (
-            f": {'open alarm' if raised else 'ended ' * standing['ended'] + standing['standing']}"
-        )
-        if not standing["ended"]:
-            title += f". Final {short_label(tracking.fit.metric)} {loss_text(final['median'])}"
-            title += f", 90% interval {span(final)}" + (
-                f", on {final['date'][:10]}" if final.get("date") else ""
-            )
-    caption = " ".join([*raised[:2], *said, *cautions(tracking)[:1]])
-    return Sheet(
-        (charts or tracking_charts(tracking))[:6], title, caption, findings=tracking.findings
-    )
-
-
-def write(tracking: Tracking, folder: Path, command: str | None) -> None:
-    write_csv(tracking.table, folder / "forecast.csv")
-    write_csv(tracking.history, folder / "history.csv")
-    charts = tracking_charts(tracking)
-    save_figure(figure(tracking, charts), folder / "track.png")
-    blocks = [*answer(tracking), *charts, *_details(tracking, MOST_IN_REPORT)]
-    if len(ahead := _ahead(tracking)):
-        blocks += [Heading("At each checkpoint to come"), checkpoint_table(ahead, MOST_IN_REPORT)]
-    blocks += [*small_print(tracking), *reproduction(tracking.fit, command)]
-    write_page(f"Tracking {tracking.fit.metric}", blocks, folder / "report.html")
 
 
 def answer(tracking: Tracking) -> list[Block]:
     blocks: list[Block] = []
-    tables = (tracking.standing, tracking.final, tracking.final_without_offsets)
-    for standing, final, real in zip(*map(records, tables), strict=True):
-        raised, said, end = run_sentences(tracking, final["run"])
-        if final != real:
-            end.append(
-                f"Without the declared changes of measurement, the final {tracking.fit.metric} is "
-                f"{loss_text(real['median'])} ({span(real)})."
-            )
-        first, *others = (
-            [*raised, " ".join([*said, *_verdict(standing)])]
-            if raised
-            else [*said, *_verdict(standing)]
-        )
-        blocks += [Answer(first), *map(Alert, others[:-1] if raised else [])]
-        paragraphs = [others[-1:] if raised else others, end, _cooldown(tracking, standing)]
-        blocks += [Paragraph(" ".join(part)) for part in paragraphs if part]
+    by_run = (tracking.standing, tracking.final, tracking.final_without_offsets)
+    for standing, final, without_offsets in zip(*map(records, by_run), strict=True):
+        alarms, where, end = run_sentences(tracking, final["run"])
+        where += captions.gap_and_hindsight(standing)
+        if final != without_offsets:
+            end.append(captions.end_without_offsets(without_offsets, tracking.fit.metric))
+        if alarms:
+            blocks += [Answer(alarms[0]), *map(Alert, alarms[1:])]
+        else:
+            blocks.append(Answer(where.pop(0)))
+        for sentences in (where, end, _cooldown(tracking, standing)):
+            if sentences:
+                blocks.append(Paragraph(" ".join(sentences)))
     return [*blocks, *alerts(tracking)]
+
+
+def alarm_blocks(alarms: pd.DataFrame, most: int) -> list[Block]:
+    if alarms.empty:
+        return [Heading("Alarms"), Paragraph("None.")]
+    columns = [
+        *tables.if_several(alarms, "run"),
+        tables.text("metric"),
+        tables.text("kind"),
+        tables.Column("status", _alarm_status, is_text=True),
+        tables.Column("began at", place_text),
+        tables.number("size", size_text),
+    ]
+    title = "Alarms"
+    if len(alarms) > most:
+        title = f"The latest {most} of {len(alarms):,} alarms (--json has all)"
+    return [Heading(title), tables.table(alarms.tail(most), columns)]
+
+
+def run_chart(tracking: Tracking, run: str) -> Chart:
+    """The log against the forecast as issued, and the updated forecast."""
+    logged = _of(tracking.evaluations, run)
+    total = _of(tracking.final, run)["tokens"].item()
+    left = EARLIEST_SHOWN * total
+    if len(logged):
+        left = min(left, logged["tokens"].max() / 2)
+    logged = _thinned(logged[np.isfinite(logged["loss"]) & (logged["tokens"] >= left)])
+    issued = _issued(tracking, run)
+    issued = issued[issued["tokens"] >= left]
+    ahead = _of(tracking.outlook, run)
+    ahead = ahead[ahead["tokens"] >= left]
+
+    layers: list[Layer] = [
+        Band(issued["tokens"], issued["lower_90"], issued["upper_90"], GREY, 0.2, "as issued, 90%"),
+        Line(issued["tokens"], issued["median"], GREY, 1.3, dashed=True, label="as issued, median"),
+    ]
+    tips = []
+    if not _of(tracking.standing, run)["ended"].item():
+        layers += interval_layers(ahead["tokens"], ahead, BLUE, "updated median")
+        tips += checkpoint_tips(ahead["tokens"], ahead)
+    if len(logged):
+        size = 3.5 if len(logged) < 150 else 2.2
+        layers.append(Dots(logged["tokens"], logged["loss"], INK, size, "logged"))
+        texts = [f"{place_text(row)}\n{loss_text(row['loss'])}" for row in records(logged)]
+        tips += tips_at(logged["tokens"], logged["loss"], texts)
+
+    bands = pd.concat([issued, ahead])[["lower_90", "upper_90"]].to_numpy(float).ravel()
+    usual = logged["loss"][logged["loss"] < HIGHEST_SHOWN * bands.max()]
+    losses = np.append(bands, usual)
+    marks = [(rule, where) for rule, where in _marks(tracking, run) if rule.x >= left]
+    layers += _uncrowded([rule for rule, _ in marks], (left, max(total, issued["tokens"].max())))
+    tips += [Tip(rule.x, losses.max(), where + rule.text) for rule, where in marks]
+    dated = pd.concat([_of(tracking.history, run), _of(tracking.outlook, run)]).dropna(axis=1)
+    return Chart(
+        run if len(tracking.final) > 1 else "The log against the forecast",
+        "tokens",
+        tracking.fit.metric,
+        layers,
+        tips,
+        x_text=token_ticks(dated),
+        y_range=padded(losses),
+    )
+
+
+def _figure(tracking: Tracking, charts: list[Chart]) -> Sheet:
+    standing = records(tracking.standing)[0]
+    final = records(tracking.final)[0]
+    alarms, where, _ = run_sentences(tracking, final["run"])
+    who = f"{final['run']} ({hero_text(tracking, final['run'])})"
+    warned = {note.code for note in tracking.warnings}
+    if len(tracking.final) > 1:
+        title = f"{tracking.fit.metric} of {len(tracking.final)} runs: {tracking.status}"
+    elif standing["standing"] == "failed" or "run_failed" in warned:
+        title = f"{alarms.pop(0)} {who}" if alarms else f"{who} has failed"
+    else:
+        title = captions.tracking_title(who, standing, final, tracking.fit.metric, bool(alarms))
+    caption = " ".join([*alarms[:2], *where, *cautions(tracking)[:1]])
+    return Sheet(charts[:MOST_IN_FIGURE], title, caption, 2, findings=tracking.findings)
 
 
 def _cooldown(tracking: Tracking, standing: Row) -> list[str]:
     if standing["ended"] or standing["standing"] not in ("ahead", "on track", "behind"):
         return []
     cooled = cooled_now(tracking, standing["run"])
-    if not cooled or cooled["cooled_median"] > (1 - WORTH_COOLING) * (
-        standing["loss"] + standing["offset"]
-    ):
+    latest = standing["loss"] + standing["offset"]
+    if not cooled or cooled["cooled_median"] > (1 - WORTH_COOLING) * latest:
         return []
-    where = f"{loss_text(cooled['cooled_median'])} ({span(cooled, '90', 'cooled_')})"
-    return [f"If it were cooled down now, over a tenth more tokens, it would end at {where}."]
+    return [captions.if_cooled_now(cooled)]
 
 
-def alarm_blocks(alarms: pd.DataFrame, most: int) -> list[Block]:
-    if alarms.empty:
-        return [Heading("Alarms"), Paragraph("None.")]
-    names = [name for name in ("run", "metric") if name == "metric" or alarms[name].nunique() > 1]
-    cells = [
-        [
-            *(row[name] for name in names),
-            row["kind"],
-            f"explained by {row['event']}" if row["status"] == "explained" else row["status"],
-            place_text(row),
-            size_text(row["size"]),
-        ]
-        for row in records(alarms.tail(most))
-    ]
-    title = (
-        "Alarms"
-        if len(alarms) <= most
-        else f"The latest {most} of {len(alarms):,} alarms (--json has all)"
-    )
-    return [
-        Heading(title),
-        Table([*names, "kind", "status", "began at", "size"], cells, len(names) + 2),
-    ]
-
-
-def size_text(size: float | None) -> str:
-    return "" if size is None else f"{size:+.2g}"
-
-
-def _verdict(standing: Row) -> list[str]:
-    said = []
-    if (factor := standing["compute_factor"]) is not None and abs(factor - 1) > 0.005:
-        change = (
-            f"{factor:.1f} times the"
-            if factor >= 2
-            else f"{abs(factor - 1):.0%} {'more' if factor > 1 else 'less'}"
-        )
-        said.append(f"That gap is equivalent to training with {change} compute.")
-    if standing["error"] is not None:
-        which = "median for the new plan" if standing["issued_median"] is None else "issued median"
-        said.append(
-            f"The {which} was {abs(standing['error']):.2f}% too {'high' if standing['error'] > 0 else 'low'}. "
-            f"The 90% intervals held {standing['in_90']:.0f}% of the evaluations, and the 50% intervals "
-            f"{standing['in_50']:.0f}%."
-        )
-    return said
-
-
-def _details(tracking: Tracking, most: int) -> list[Block]:
-    blocks = alarm_blocks(tracking.alarms, most)
-    events = (
-        tracking.events
-        if most > MOST_IN_TERMINAL
-        else tracking.events[tracking.events["kind"] != "note"]
-    )
+def _details(tracking: Tracking, events: pd.DataFrame, most_alarms: int) -> list[Block]:
+    blocks = alarm_blocks(tracking.alarms, most_alarms)
     if len(events):
-        names = ["run"] * (len(tracking.final) > 1) + ["event", "kind"]
-        cells = [
-            [*(row[name] for name in names), f"{row['step']:,}", _event_size(row)]
-            for row in records(events)
+        columns = [
+            *tables.if_several(tracking.final, "run"),
+            tables.text("event"),
+            tables.text("kind"),
+            tables.number("step", "{:,}"),
+            tables.Column("size (90% interval)", _event_size),
         ]
-        blocks += [
-            Heading("Declared events"),
-            Table([*names, "step", "size (90% interval)"], cells, len(names)),
-        ]
-    if len(tracking.history) > 1 and len(tracking.final) <= 3:
-        blocks += [
-            Heading("How the forecast of the end has moved"),
-            checkpoint_table(tracking.history, 5),
-        ]
+        blocks += [Heading("Declared events"), tables.table(events, columns)]
+    if len(tracking.history) > 1 and len(tracking.final) <= FEW_RUNS:
+        blocks.append(Heading("How the forecast of the end has moved"))
+        blocks.append(tables.checkpoint_table(tracking.history, FEW_ROWS))
     return blocks
+
+
+def _alarm_status(alarm: Row) -> str:
+    return f"explained by {alarm['event']}" if alarm["status"] == "explained" else alarm["status"]
 
 
 def _event_size(event: Row) -> str:
     if event["status"] != "estimated":
         return "" if event["status"] == "noted" else event["status"]
-    text = f"{event['median']:+.3f} ({event['lower_90']:+.3f} to {event['upper_90']:+.3f})"
-    text += (
-        f", over {event['onset_evaluations']} evaluations" if event["onset_evaluations"] > 1 else ""
-    )
-    return f"{text}, together with {event['together_with']}" if event["together_with"] else text
+    parts = [estimate_text(event, style="{:+.3f}".format)]
+    if event["onset_evaluations"] > 1:
+        parts.append(f"over {event['onset_evaluations']} evaluations")
+    if event["together_with"]:
+        parts.append(f"together with {event['together_with']}")
+    return ", ".join(parts)
 
 
 def _ahead(tracking: Tracking) -> pd.DataFrame:
+    """The table's rows that are still to come."""
     places = pd.DataFrame({name: tracking.draws[name].values for name in ("run", "tokens")})
     return tracking.table.merge(places.astype({"run": str}).drop_duplicates())
 
 
-def tracking_charts(tracking: Tracking) -> list[Chart]:
+def _charts(tracking: Tracking) -> list[Chart]:
     charts = []
     for run in tracking.final["run"][:MOST_RUNS]:
         charts.append(run_chart(tracking, run))
-        if (tracking.history["run"] == run).sum() > 1:
-            charts.append(history_chart(tracking, run))
+        if len(_of(tracking.history, run)) > 1:
+            charts.append(_history_chart(tracking, run))
     return charts
 
 
-def run_chart(tracking: Tracking, run: str) -> Chart:
-    seen, issued, end = (
-        _of(tracking.evaluations, run),
-        _issued(tracking, run),
-        _of(tracking.final, run),
-    )
-    reached, total = seen["tokens"].to_numpy().max(initial=0), end["tokens"].iloc[0]
-    left = min(EARLIEST_SHOWN * total, reached / 2 or np.inf)
-    seen, issued = (
-        seen[np.isfinite(seen["loss"]) & (seen["tokens"] >= left)],
-        issued[issued["tokens"] >= left],
-    )
-    ahead = _of(tracking.outlook, run)
-    ahead = ahead[ahead["tokens"] >= left]
-
-    layers: list[Layer] = [
-        Band(issued["tokens"], issued["lower_90"], issued["upper_90"], GREY, 0.2, "as issued, 90%")
-    ]
-    layers.append(
-        Line(issued["tokens"], issued["median"], GREY, 1.3, dashed=True, label="as issued, median")
-    )
-    tips = []
-    if not _of(tracking.standing, run)["ended"].iloc[0]:
-        layers += interval_layers(ahead["tokens"], ahead, BLUE, "updated median")
-        tips += checkpoint_tips(ahead["tokens"], ahead)
-    if len(dots := _thinned(seen)):
-        layers.append(
-            Dots(dots["tokens"], dots["loss"], INK, 3.5 if len(dots) < 150 else 2.2, "logged")
-        )
-        tips += [
-            Tip(row["tokens"], row["loss"], f"{place_text(row)}\n{loss_text(row['loss'])}")
-            for row in records(dots)
-        ]
-
-    # A diverged run would flatten everything else, so the range follows the forecasts and the usual evaluations.
-    bands = np.concatenate(
-        [part[["lower_90", "upper_90"]].to_numpy(float).ravel() for part in (issued, ahead)]
-    )
-    values = np.r_[bands, dots["loss"][dots["loss"] < 1.15 * bands.max()]]
-    margin = 0.04 * np.ptp(values)
-    low, high = values.min() - margin, values.max() + margin
-    rules, rule_tips = _rules(
-        tracking, run, high - margin, left, max(total, issued["tokens"].max())
-    )
-    return Chart(
-        run if len(tracking.final) > 1 else "The log against the forecast",
-        "tokens",
-        tracking.fit.metric,
-        layers + rules,
-        tips + rule_tips,
-        x_text=_ticks(tracking, run),
-        y_range=(low, high),
-    )
-
-
-def history_chart(tracking: Tracking, run: str) -> Chart:
-    history, issued = _of(tracking.history, run), _issued(tracking, run).tail(1)
-    layers = interval_layers(history["tokens"], history, BLUE, "median")
+def _history_chart(tracking: Tracking, run: str) -> Chart:
+    history = _of(tracking.history, run)
+    issued = _issued(tracking, run).tail(1)
     plan = tracking._updates[run].run.plan
-    if not plan.change and np.isclose(issued["tokens"].iloc[0], plan.total, rtol=0.01):
-        layers += [
-            Band(
-                [0], issued["lower_90"], issued["upper_90"], GREY, 0.35, "as issued, 90%", bars=True
-            )
-        ]
-        layers += [Dots([0], issued["median"], GREY, label="as issued, median")]
-    tips = [
-        Tip(
-            row["tokens"],
-            row["median"],
-            f"after {place_text(row)}\nmedian {loss_text(row['median'])}\n90%: {span(row)}",
-        )
+    layers = interval_layers(history["tokens"], history, BLUE, "median")
+    if not plan.change and np.isclose(issued["tokens"].item(), plan.total, rtol=0.01):
+        low, high = issued["lower_90"], issued["upper_90"]
+        layers.append(Band([0], low, high, GREY, 0.35, "as issued, 90%", bars=True))
+        layers.append(Dots([0], issued["median"], GREY, label="as issued, median"))
+    texts = [
+        f"after {place_text(row)}\nmedian {loss_text(row['median'])}\n90%: {span(row)}"
         for row in records(history)
     ]
-    label = f"final {tracking.fit.metric}"
-    label += (
-        ", without measurement offsets" if (tracking.events["kind"] == "measurement").any() else ""
-    )
-    return Chart(
-        "How the forecast of the end has moved",
-        "tokens seen",
-        label,
-        layers,
-        tips,
-        x_text=format_count,
-    )
+    y_label = f"final {tracking.fit.metric}"
+    if (tracking.events["kind"] == "measurement").any():
+        y_label += ", without measurement offsets"
+    tips = tips_at(history["tokens"], history["median"], texts)
+    title = "How the forecast of the end has moved"
+    return Chart(title, "tokens seen", y_label, layers, tips, x_text=format_count)
 
 
-def _ticks(tracking: Tracking, run: str) -> Callable[[float], str]:
-    known = pd.concat([_of(tracking.history, run), _of(tracking.outlook, run)])
-    return token_ticks(known.dropna(axis=1))
-
-
-def _rules(
-    tracking: Tracking, run: str, height: float, left: float, right: float
-) -> tuple[list[Layer], list[Tip]]:
-    """Where several are close together, the first in this order has its text on the plot; the tips have all."""
-    events, alarms, plan = (
-        _of(tracking.events, run),
-        _of(tracking.alarms, run),
-        tracking._updates[run].run.plan,
-    )
-    marks = [
-        (
-            Rule(row["tokens"], RED, "alarm", f"{row['kind']}, {row['status']}"),
-            f"{place_text(row)}\n{row['metric']}: ",
-        )
-        for row in records(alarms.tail(MOST_RULES))[::-1]
-    ]
-    marks += [
-        (Rule(row["tokens"], PURPLE, "declared event", row["event"]), f"{place_text(row)}\n")
-        for row in records(events[events["status"].isin(["estimated", "to come"])].tail(MOST_RULES))
-    ]
-    starts = {tokens: ", ".join(filter(None, names)) for tokens, *names in plan.phase_starts}
+def _marks(tracking: Tracking, run: str) -> list[tuple[Rule, str]]:
+    """Alarms, events and phases, the most important first, each with the start of its tip."""
+    marks = []
+    for alarm in reversed(records(_of(tracking.alarms, run).tail(MOST_RULES))):
+        rule = Rule(alarm["tokens"], RED, "alarm", f"{alarm['kind']}, {alarm['status']}")
+        marks.append((rule, f"{place_text(alarm)}\n{alarm['metric']}: "))
+    events = _of(tracking.events, run)
+    events = events[events["status"].isin(["estimated", "to come"])]
+    for event in records(events.tail(MOST_RULES)):
+        rule = Rule(event["tokens"], PURPLE, "declared event", event["event"])
+        marks.append((rule, f"{place_text(event)}\n"))
+    plan = tracking._updates[run].run.plan
+    phases = {tokens: ", ".join(filter(None, names)) for tokens, *names in plan.phase_starts}
     if plan.change:
-        marks.append(
-            (
-                Rule(
-                    plan.change.tokens,
-                    ORANGE,
-                    "change of plan",
-                    starts.pop(plan.change.tokens, "new plan"),
-                ),
-                "",
-            )
-        )
-    marks += [
-        (Rule(tokens, GREEN, "start of a phase", text), "") for tokens, text in starts.items()
-    ]
-    marks = [(rule, where) for rule, where in marks if rule.x >= left]
-    rules: list[Rule] = []
-    for rule, _ in marks:
-        is_crowded = any(
-            other.text and abs(other.x - rule.x) < LABEL_ROOM * (right - left) for other in rules
-        )
-        rules.append(replace(rule, text="" if is_crowded else _shortened(rule.text)))
-    return [*rules], [Tip(rule.x, height, where + rule.text) for rule, where in marks]
+        text = phases.pop(plan.change.tokens, "new plan")
+        marks.append((Rule(plan.change.tokens, ORANGE, "change of plan", text), ""))
+    for tokens, text in phases.items():
+        marks.append((Rule(tokens, GREEN, "start of a phase", text), ""))
+    return marks
+
+
+def _uncrowded(rules: list[Rule], axis: Range) -> list[Rule]:
+    """Of rules that are close together, only the first keeps its text."""
+    gap = LABEL_GAP * (axis[1] - axis[0])
+    placed: list[Rule] = []
+    for rule in rules:
+        is_crowded = any(other.text and abs(other.x - rule.x) < gap for other in placed)
+        placed.append(replace(rule, text="" if is_crowded else _shortened(rule.text)))
+    return placed
 
 
 def _shortened(text: str) -> str:
-    return (
-        text
-        if len(text) <= LABEL_LENGTH
-        else "".join(textwrap.wrap(text, LABEL_LENGTH - 1)[:1]) + "…"
-    )
+    if len(text) <= LABEL_LENGTH:
+        return text
+    return "".join(textwrap.wrap(text, LABEL_LENGTH - 1)[:1]) + "…"
 
 
 def _issued(tracking: Tracking, run: str) -> pd.DataFrame:
     issued = tracking.fit.issued
     assert issued
-    columns = {
-        name: issued.quantiles[np.abs(ISSUED_LEVELS - level).argmin()]
-        for name, level in interval_levels().items()
-    }
+    columns = {}
+    for name, level in interval_levels().items():
+        columns[name] = issued.quantiles[np.abs(ISSUED_LEVELS - level).argmin()]
     return _of(issued.hero.checkpoints.assign(**columns), run).sort_values("tokens")
 
 
 def _thinned(rows: pd.DataFrame) -> pd.DataFrame:
-    """Evenly spaced rows, and the highest of any stretch in which one stands out, so that no spike is hidden."""
+    """Evenly spaced rows, and any that stands out of its stretch, so that no spike is hidden."""
     if len(rows) <= MOST_DOTS:
         return rows
     stretch = np.arange(len(rows)) * (MOST_DOTS // 2) // len(rows)
-    groups = rows["loss"].groupby(stretch)
-    rise = groups.max() - groups.median()
-    return rows.loc[np.union1d(groups.idxmax()[rise > 2 * rise.median()], groups.tail(1).index)]
+    stretches = rows["loss"].groupby(stretch)
+    rise = stretches.max() - stretches.median()
+    spikes = stretches.idxmax()[rise > 2 * rise.median()]
+    return rows.loc[np.union1d(spikes, stretches.tail(1).index)]
 
 
 def _of(table: pd.DataFrame, run: str) -> pd.DataFrame:
-    return table if (own := table["run"].to_numpy() == run).all() else table[own]
+    return table[table["run"].to_numpy() == run]

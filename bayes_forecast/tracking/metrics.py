@@ -46,7 +46,7 @@ class MetricsTracking(MetricsResult[Tracking]):
     ['loss_web', 'loss_code']
     """
 
-    _presenter = "metrics_tracking"
+    _presenter = "metrics"
 
     @property
     def trackings(self) -> Mapping[str, Tracking]:

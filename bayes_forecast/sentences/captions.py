@@ -1,0 +1,276 @@
+"""The sentences around a result: titles, captions, and how to read its tables."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from bayes_forecast.errors import option
+from bayes_forecast.formatting import format_count, loss_text, probability_text, short_label
+from bayes_forecast.intervals import Row, estimate_text, interval_widths, span
+from bayes_forecast.notes import Finding, counted, listed, problems
+
+MOST_PROBLEMS_IN_FIGURE = 2
+_MARKS = {"ok": "", "note": "Note: ", "problem": "Problem: "}
+_CHECK_NAMES = {  # by topic; the others go by the topic itself
+    "fit": "fit to the ladder",
+    "held_out": "held-out rung",
+    "rungs": "rungs on trend",
+    "update": "update from the log",
+}
+
+
+# Any result
+
+
+def advice(finding: Finding) -> str:
+    return f"{finding.text} {finding.remedy}".strip()
+
+
+def finding_text(finding: Finding) -> str:
+    return _MARKS[finding.level] + advice(finding)
+
+
+def checks_passed(findings: Iterable[Finding]) -> str:
+    topics = dict.fromkeys(finding.topic for finding in findings)
+    names = [_CHECK_NAMES.get(topic, topic.replace("_", " ")) for topic in topics]
+    return f"Checks passed: {', '.join(names)}."
+
+
+def problem_banner(findings: Iterable[Finding]) -> list[str]:
+    """What stands above a figure's title."""
+    lines = [f"Problem: {finding.text}" for finding in problems(findings)]
+    left_out = len(lines) - MOST_PROBLEMS_IN_FIGURE
+    if left_out <= 0:
+        return lines
+    return [*lines[:MOST_PROBLEMS_IN_FIGURE], f"The report has {left_out} more."]
+
+
+def charts_left_out(count: int) -> str:
+    return f"The CSV file has {count} more." if count > 0 else ""
+
+
+def credit(model: str) -> str:
+    return f"Model: {model}, bayes-forecast."
+
+
+def provenance(model: str, seed: int, date: str, versions: Mapping[str, str]) -> str:
+    libraries = ", ".join(f"{name} {number}" for name, number in versions.items())
+    return f"Model {model}, seed {seed}, fitted {date[:10]} with {libraries}."
+
+
+def seed_text(seed: int) -> str:
+    return f"Seed {seed}."
+
+
+def file_hash(name: str, digest: str) -> str:
+    return f"SHA-256 of {name}: {digest}"
+
+
+def files_written(names: Sequence[str], folder: str) -> str:
+    return f"Wrote {', '.join(names)} in {folder}"
+
+
+# Reading logs
+
+
+def draft_summary(
+    path: str,
+    runs: Sequence[str],
+    notes: Sequence[str],
+    to_fill: Sequence[str],
+    guessed: Sequence[str],
+) -> list[str]:
+    lines = [f"Wrote {path} with {counted(len(runs), 'run')}: {listed(runs, 12)}.", *notes]
+    if to_fill:
+        lines.append(f"Fill in: {listed(to_fill, 12)}.")
+    if guessed:
+        lines.append(f"Check these guesses: {listed(guessed, 12)}.")
+    return [*lines, f"Then check what it reads with: bayes-forecast import {path}"]
+
+
+NOTHING_DROPPED = "Nothing was dropped."
+
+
+def rows_written(rows: int, path: str) -> str:
+    return f"Wrote {counted(rows, 'row')} to {path}."
+
+
+# A ladder, a fit and a forecast
+
+
+def ladder_title(rungs: int) -> str:
+    return f"A ladder of {counted(rungs, 'rung')}"
+
+
+def fit_title(model: str, metric: str, rungs: int) -> str:
+    return f"Fit of {model} to {metric} on {counted(rungs, 'rung')}"
+
+
+def forecast_title(final: Row, plan: str, metric: str, runs: int) -> str:
+    among = f", the largest of {runs} runs" if runs > 1 else ""
+    return f"{final['run']} ({plan}){among}: final {short_label(metric)} {_estimate(final)}"
+
+
+def other_intervals(final: Row) -> str:
+    """Those that the headline does not give."""
+    widths = [width for width in interval_widths(final) if width != "90"]
+    return " ".join(f"The {width}% interval is {span(final, width)}." for width in widths)
+
+
+def beyond_ladder(times: float, heroes: int, rungs: int) -> str:
+    who = "The hero" if heroes == 1 else "The largest run"
+    multiple = f"{times:,.0f}" if times >= 10 else f"{times:.2g}"
+    return f"{who} has {multiple} times the compute of the largest of {rungs:,} rungs."
+
+
+def end_date(date: str) -> str:
+    return f"It ends on {date[:10]}."
+
+
+def prior_title(final: Row) -> str:
+    return f"Before any fit, {final['run']} ends at {_estimate(final)}"
+
+
+def _estimate(row: Row, style: Callable[[float], str] = loss_text) -> str:
+    return f"{style(row['median'])}, 90% interval {span(row, style=style)}"
+
+
+# Benchmark scores, backtests, comparisons and diagnoses
+
+ROUTES_MEANING = (
+    "A task's forecast is a mixture of these, weighted by how well each forecasts the largest "
+    "rungs."
+)
+READING_A_BACKTEST = (
+    "Errors, scores and widths are in percent of the loss, or in points of accuracy, and lower is "
+    "better. A positive signed_error means that the forecast was too high. in_X is the percent of "
+    "outcomes inside the X% interval."
+)
+READING_A_COMPARISON = (
+    "Each variant was fitted on the smaller rungs and scored on the larger. A higher log score is "
+    "better, and decides the order; CRPS and error are in percent of the loss, and lower is better."
+)
+READING_RESIDUALS = (
+    "Look for a run that parts from the others. A pattern that all runs share is no fault: a model "
+    "with correlated errors learns it, and carries it to the hero."
+)
+SAMPLER_PLOTS = "The rank and energy plots are in ranks.png and energy.png."
+SEE_PROBLEM = "See the problem above."
+
+
+def backtest_title(cases: int, seen: float | None) -> str:
+    when = f"with {100 * seen:g}% of each hero seen" if seen else "before launch"
+    return f"Backtest on {counted(cases, 'case')}, {when}"
+
+
+def coverage_caption(families: int) -> str:
+    return (
+        f"Intervals are pointwise. Coverage is the mean over families ({families}). bayes-forecast."
+    )
+
+
+def sampler_plot_title(model: str, kind: str) -> str:
+    if kind == "rank":
+        return f"Sampler of {model}: chains that agree stay near zero, with no dots"
+    return f"Sampler of {model}: the two curves should be alike, and BFMI over 0.3"
+
+
+# Decisions
+
+SPEEDUP_MEANING = (
+    "A speedup is the compute that the baseline needs to match a recipe's final loss, over the "
+    "recipe's own."
+)
+TIES = (
+    "A recipe ties with the first of its rank unless it is behind that one with 90% probability. "
+    "The intervals of the loss overlap more than that suggests, since the recipes miss together."
+)
+
+
+def allocation_title(size: Row, flops: float, served_tokens: float, by_priors: bool) -> str:
+    budget = f"{format_count(flops)} FLOPs"
+    if served_tokens:
+        budget += f", with {format_count(served_tokens)} tokens served"
+    if by_priors:
+        budget += " by the priors"
+    return f"Best size for {budget}: {_estimate(size, format_count)}"
+
+
+def price_of_size(who: str, tokens_per_param: float, lost: str, factor: str, metric: str) -> str:
+    return (
+        f"The size of {who}, at {format_count(tokens_per_param)} tokens per parameter on this "
+        f"budget, gives up {lost} in {metric} and takes {factor} the compute that the best split "
+        "needs for the same loss."
+    )
+
+
+def nothing_left_to_train(who: str) -> str:
+    return f"Serving {who} would leave nothing of the budget to train it."
+
+
+def next_rung_title(who: str) -> str:
+    return f"What one more rung would do for the 90% interval of {who}"
+
+
+def interval_today(final: Row) -> str:
+    width = loss_text(final["upper_90"] - final["lower_90"])
+    return f"Today that interval is {span(final)}, {width} wide."
+
+
+def speedup_title(pair: Row, style: Callable[[float], str]) -> str:
+    recipes = f"{pair['recipe']} over {pair['baseline']}"
+    return f"{recipes} at {pair['scale']} scale: {_estimate(pair, style)}"
+
+
+def target_title(probability: float, metric: str, loss: float, who: str) -> str:
+    goal = f"{short_label(metric)} {loss:g} or less"
+    return f"Probability {probability_text(probability)} of {goal} for {who}"
+
+
+def expected_end(final: Row) -> str:
+    return f"It should end at {loss_text(final['median'])} (90% interval {span(final)})."
+
+
+def no_time_of_arrival(has_checkpoints: bool) -> str:
+    if has_checkpoints:
+        return "Too unlikely to say."
+    return f"The plan has no checkpoint before the end; add {option('every_tokens')}."
+
+
+# Tracking
+
+
+def tracking_title(who: str, standing: Row, final: Row, metric: str, has_alarm: bool) -> str:
+    if standing["ended"]:
+        return f"{who}: open alarm" if has_alarm else f"{who}: ended {standing['standing']}"
+    state = "open alarm" if has_alarm else standing["standing"]
+    day = f", on {final['date'][:10]}" if final.get("date") else ""
+    return f"{who}: {state}. Final {short_label(metric)} {_estimate(final)}{day}"
+
+
+def gap_and_hindsight(standing: Row) -> list[str]:
+    """What the gap to the forecast is worth in compute, and how the forecast did if it is over."""
+    sentences = []
+    factor = standing["compute_factor"]
+    if factor is not None and round(factor, 2) != 1:
+        change = f"{abs(factor - 1):.0%} {'more' if factor > 1 else 'less'}"
+        if factor >= 2:
+            change = f"{factor:.1f} times the"
+        sentences.append(f"That gap is equivalent to training with {change} compute.")
+    error = standing["error"]
+    if error is not None:
+        which = "median for the new plan" if standing["issued_median"] is None else "issued median"
+        sentences.append(
+            f"The {which} was {abs(error):.2f}% too {'high' if error > 0 else 'low'}. "
+            f"The 90% intervals held {standing['in_90']:.0f}% of the evaluations, "
+            f"and the 50% intervals {standing['in_50']:.0f}%."
+        )
+    return sentences
+
+
+def end_without_offsets(final: Row, metric: str) -> str:
+    end = estimate_text(final)
+    return f"Without the declared changes of measurement, the final {metric} is {end}."
+
+
+def if_cooled_now(cooled: Row) -> str:
+    end = estimate_text(cooled, prefix="cooled_")
+    return f"If it were cooled down now, over a tenth more tokens, it would end at {end}."
