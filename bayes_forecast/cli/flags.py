@@ -195,7 +195,7 @@ CASES = (
     flag(
         "cases",
         "CASES|TABLE",
-        "a folder of cases, each a folder with ladder.csv and hero.csv; some of those; or one table",
+        "a folder of cases, each a folder with ladder.csv and hero.csv; some of them; or one table",
         nargs="+",
     ),
     flag("--hero-flops", "FLOPS", "the table's runs from this compute on are heroes", type=number),

@@ -1,4 +1,4 @@
-"""What a presenter lays out. The terminal and the page both render blocks, and keep text as text."""
+"""What a presenter lays out. The terminal and the page render blocks, and keep text as text."""
 
 from __future__ import annotations
 

@@ -160,7 +160,7 @@ class Sheet:
 def interval_layers(
     x: ArrayLike, table: pd.DataFrame, colour: str = BLUE, label: str = "", *, bars: bool = False
 ) -> list[Layer]:
-    """The 90% and 50% intervals and the median, from the usual columns, with `label` on the last."""
+    """Two intervals and the median, from the usual columns. `label` is the median's."""
     bars = bars or np.size(x) == 1
     layers: list[Layer] = []
     for width, opacity in ((90, 0.18), (50, 0.32)):

@@ -61,7 +61,9 @@ def report(result: Metrics) -> Report:
     else:
         title = f"Forecast of {result.fit.pattern}"
         headline = _means(result)[0]
-        charts = [_forecast_chart(result, name) for name in [MEAN, *result.forecasts][:MOST_IN_PAGE]]
+        charts = [
+            _forecast_chart(result, name) for name in [MEAN, *result.forecasts][:MOST_IN_PAGE]
+        ]
         count = len(result.forecasts) + 1
         contents["fit.nc"] = result.fit
     charts = with_shared_legend(charts)

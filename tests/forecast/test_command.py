@@ -84,7 +84,7 @@ def test_a_failure_while_writing_leaves_earlier_results_whole(
         raise failure
 
     (tmp_path / "forecast.csv").write_text("earlier")
-    monkeypatch.setattr("bayes_forecast.report.forecast.write_page", fail)
+    monkeypatch.setattr("bayes_forecast.report.page.page", fail)
     assert cli("forecast", marin_folder, "--out", tmp_path, "--overwrite")[0] == status
     assert cli("forecast", marin_folder, "--out", tmp_path / "new" / "deeper")[0] == status
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {

@@ -2,7 +2,7 @@ import json
 
 import pandas as pd
 
-from bayes_forecast.report.demo import CAVEATS
+from bayes_forecast.sentences.demo import HINDSIGHT
 
 
 def test_the_demo_forecasts_marins_real_plan_and_says_that_it_is_hindsight(
@@ -10,7 +10,7 @@ def test_the_demo_forecasts_marins_real_plan_and_says_that_it_is_hindsight(
 ):
     status, out, _ = cli("demo", "--out", tmp_path)
     assert status == 0
-    assert all(part in " ".join(out.split()) for part in ("1.982", "2.039", CAVEATS))
+    assert all(part in " ".join(out.split()) for part in ("1.982", "2.039", HINDSIGHT))
     table = pd.read_csv(tmp_path / "forecast.csv")
     assert "loss" not in table
     assert (

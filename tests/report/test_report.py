@@ -8,9 +8,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import bayes_forecast as bf
-from bayes_forecast.report.charts import Chart, Line, Rule
+from bayes_forecast.report.charts import Chart, Line, Rule, Sheet
 from bayes_forecast.report.drawing import render
-from bayes_forecast.report.figures import Sheet
 from tests.ladders import MARIN
 
 HOSTILE = [

@@ -12,7 +12,7 @@ import bayes_forecast as bf
 from bayes_forecast.files import sha256
 from bayes_forecast.fitting import laplace_fit
 from bayes_forecast.notes import problems
-from bayes_forecast.report.outputs import presenter
+from bayes_forecast.report.outputs import report_of
 from tests.ladders import MARIN
 from tests.track.simulation import BATCH, TOTAL, codes, events, refusal
 
@@ -185,7 +185,7 @@ def test_events_and_phases_are_named_on_the_plot_and_every_line_is_in_the_legend
     }
     assert all(
         layer.label
-        for chart in presenter(tracking).figure(tracking).charts
+        for chart in report_of(tracking).figure.charts
         for layer in chart.layers
     )
 

@@ -15,7 +15,7 @@ import llvmlite.binding as llvm
 import platformdirs
 
 from bayes_forecast.errors import InputError
-from bayes_forecast.files import staged_file
+from bayes_forecast.files import new_file
 from bayes_forecast.model import features, gaussian, laws, priors, terms
 from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.laws import find_law
@@ -75,7 +75,7 @@ def _compile(model: LadderModel, joint: bool, path: Path | None) -> Callback:
     if path and code:
         body = function.native_name.encode() + b"\n" + code
         try:
-            with staged_file(path) as scratch:
+            with new_file(path, overwrite=True) as scratch:
                 scratch.write_bytes(_digest(path, body) + body)
         except InputError:
             announce(sentences.CACHE_NOT_WRITABLE)
