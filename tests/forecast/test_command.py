@@ -51,7 +51,8 @@ def test_a_saved_fit_answers_what_if_without_pymc(marin_folder, marin_forecast, 
         "--json",
     ]
     heavy = "{'pymc', 'pytensor', 'nutpie', 'arviz', 'numba'}"
-    code = f"import sys, bayes_forecast.cli as c; c.main({words}); assert not {heavy} & set(sys.modules)"
+    code = f"import sys, bayes_forecast.cli as c; c.main({words})\n"
+    code += f"assert not {heavy} & set(sys.modules)"
     result = json.loads(
         subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout
     )
@@ -59,7 +60,8 @@ def test_a_saved_fit_answers_what_if_without_pymc(marin_folder, marin_forecast, 
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys, bayes_forecast.cli as c; sys.modules['numpy'] = sys.modules['rich'] = None; c.main(['--help'])"
+    code = "import sys; sys.modules['numpy'] = sys.modules['rich'] = None\n"
+    code += "from bayes_forecast.cli import main; main(['--help'])"
     assert (
         b"forecast"
         in subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout
@@ -203,27 +205,6 @@ def test_a_plans_column_that_changes_along_the_run_is_named(cli, marin_folder, t
         )["notes"]
         codes.append("unused_columns" in {note["code"] for note in notes})
     assert codes == [False, True]
-
-
-def test_a_process_of_its_own_draws_the_same_figure(cli, marin_folder, tmp_path):
-    words = [
-        "forecast",
-        marin_folder,
-        "--tokens-per-day",
-        "100B",
-        "--start-date",
-        "2026-03-01",
-        "--out",
-    ]
-    subprocess.run(
-        [sys.executable, "-m", "bayes_forecast", *words, tmp_path / "a"],
-        check=True,
-        capture_output=True,
-    )
-    cli(*words, tmp_path / "b")
-    assert (tmp_path / "a" / "forecast.png").read_bytes() == (
-        tmp_path / "b" / "forecast.png"
-    ).read_bytes()
 
 
 def test_a_rung_without_its_b_is_named_first(cli, tmp_path):

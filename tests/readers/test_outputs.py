@@ -1,4 +1,4 @@
-"""Earlier results survive rivals, failures and kills, and no failure of the system shows as a traceback."""
+"""Earlier results survive rivals, failures and kills, and no system failure shows a traceback."""
 
 import errno
 import io
