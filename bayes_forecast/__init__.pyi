@@ -6,6 +6,8 @@ from .checks.prior_predictive import PriorPredictive as PriorPredictive
 from .checks.prior_predictive import prior_predictive as prior_predictive
 from .decisions.allocation import Allocation as Allocation
 from .decisions.allocation import allocate as allocate
+from .decisions.design import Design as Design
+from .decisions.design import design as design
 from .decisions.next_rung import NextRung as NextRung
 from .decisions.next_rung import next_rung as next_rung
 from .decisions.speedup import Speedup as Speedup

@@ -33,7 +33,7 @@ from bayes_forecast.cli.flags import (
 )
 from bayes_forecast.cli.privacy import shown_path
 from bayes_forecast.cli.steps import Call, is_saved, print_json
-from bayes_forecast.errors import InputError
+from bayes_forecast.errors import InputError, option
 from bayes_forecast.files import new_file
 
 if TYPE_CHECKING:
@@ -108,6 +108,40 @@ def demo(call: Call) -> None:
     if not call.json:
         folder = shown_path(call.out)
         print("\n" + where_next(f"{folder}/report.html", f"{folder}/voyage/report.html"))
+
+
+@command(
+    "design",
+    Stage.BEFORE_LADDER,
+    "choose the rungs to train within a budget, or more for a ladder",
+    example="--params 7B --total-tokens 4T --budget 1% --out design/",
+    flags=[
+        flag("source", "LADDER|FIT", "the rungs that exist, if any", nargs="?", default=None),
+        flag(
+            "--budget",
+            "FLOPS|SHARE",
+            "what the rungs may cost together, such as 1e21, or 1% of the hero",
+            required=True,
+        ),
+        flag("--candidates", "PLAN", "a plan file of the runs that you can train (default: any)"),
+        *READING,
+        *HERO,
+        *FIT,
+        *OUTPUT,
+    ],
+    presenter="design",
+)
+def design(call: Call) -> Result:
+    if call.keywords["source"] is not None:
+        fit = call.fit()
+        return bf.design(fit, **call.keywords)
+    del call.keywords["source"]
+    for keyword in call.given(*READING, *FIT):
+        if keyword not in ("model", "priors"):
+            raise InputError(
+                f"{option(keyword)} is about a ladder. Give one, or leave it out.", "needs_ladder"
+            )
+    return bf.design(**call.keywords)
 
 
 @command(
@@ -362,7 +396,7 @@ def speedup(call: Call) -> Result:
     example="hero/fit.nc --budget 1e22",
     flags=[
         LADDER_OR_FIT,
-        flag("--budget", "FLOPS", "the most that the next run may cost", type=number),
+        flag("--budget", "FLOPS|SHARE", "the most that the run may cost: 1e22, or 1% of the hero"),
         flag("--candidates", "PLAN", "a plan file of runs to rank (default: a spread of runs)"),
         *READING,
         *HERO,

@@ -1,1 +1,1 @@
-"""Decisions taken from a posterior: how to spend a budget, what it reaches, which recipe, which rung."""
+"""Decisions: which rungs to train, how to split a budget, what it reaches, which recipe wins."""

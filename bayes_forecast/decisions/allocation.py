@@ -1,43 +1,43 @@
 """How to split a budget of compute between size and tokens."""
 
 from dataclasses import dataclass, replace
-from itertools import filterfalse
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from bayes_forecast.checks import lies_on_one_line
+from bayes_forecast.decisions.curves import first_below, interpolated, lowest
 from bayes_forecast.decisions.decision import DRAWS, Decision, caveats, one_hero, positive
-from bayes_forecast.decisions.scaled_run import ScaledRun, first_below, lowest
-from bayes_forecast.errors import InputError, option
+from bayes_forecast.decisions.scaled_run import ScaledRun, shares_of_draws
+from bayes_forecast.decisions.splits import (
+    COARSE_SPLITS,
+    SPLITS,
+    Budget,
+    able_to_split,
+    typical_log_loss,
+)
+from bayes_forecast.errors import InputError
 from bayes_forecast.fitting import Fit, require_fit
-from bayes_forecast.forecasting import HeroSource
-from bayes_forecast.inference.posterior import Posterior
+from bayes_forecast.formatting import format_count
 from bayes_forecast.intervals import records, summarise
-from bayes_forecast.model.features import Points
 from bayes_forecast.model.ladder_model import LadderModel
-from bayes_forecast.model.predictive import Predictive
 from bayes_forecast.model.priors import Draws
-from bayes_forecast.model.terms import terms_in
 from bayes_forecast.notes import Note, listed
+from bayes_forecast.planning import HeroSource
 from bayes_forecast.results import warns
 from bayes_forecast.runs.hero import plan_hero
-from bayes_forecast.runs.numbers import format_count
-from bayes_forecast.runs.sizing import USUAL_TOKENS_PER_PARAM, sizing_of
+from bayes_forecast.runs.sizing import sizing_of
+from bayes_forecast.sentences import decisions as say
 from bayes_forecast.threads import single_threaded
 
-TILTS = np.linspace(
-    -8, 8, 161
-)  # half the log of the usual tokens a parameter over a split's: log size, on one budget
-LOG_BUDGETS = np.array(
-    [-14, -9, -6, -4, -2.5, -1.5, -0.7, 0]
-)  # below the budget, to price a worse split in compute
-TILTS_SHOWN = np.log(2) * np.arange(3, -6, -1)  # from the best split's
-ALIKE = 2.0  # rungs within this factor of each other have one ratio, or one budget, for the law
-LITTLE_LEARNT = (
-    0.8  # a posterior interval that keeps this share of the prior's width is the prior's
-)
+# Logs of shares of the budget, at which the best loss is found to price a worse split in compute.
+LOG_BUDGETS = np.array([-14, -9, -6, -4, -2.5, -1.5, -0.7, 0])
+SPLITS_SHOWN = np.log(2) * np.arange(3, -6, -1)  # from 8 times to 1/32 of the best size
+ALIKE = 2.0  # a judgement: rungs within this factor have one ratio, or one budget, for the law
+LITTLE_LEARNT = 0.8  # a judgement: an interval with this share of the prior's width is the prior's
+UNBOUNDED = 0.05  # with this share of the optima at its ends, the search cuts the 90% interval
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,11 +51,15 @@ class Allocation(Decision):
     table : pandas.DataFrame
         Several sizes on this budget, the hero's own among them, with the loss that each gives up.
     draws : xarray.Dataset
-        The joint draws behind `best`.
-    total_flops, served_tokens, within : float
-        The budget, the tokens that it also has to serve, and the loss that a nearly best size may give up.
+        The draws behind `best`.
+    total_flops : float
+        The budget.
+    served_tokens : float
+        The tokens that it also has to serve.
+    within : float
+        The loss that a nearly best size may give up.
     rests_on_priors : bool
-        Whether the ladder cannot tell what size gives from what data gives.
+        Whether the ladder cannot separate the effects of size and data.
 
     Examples
     --------
@@ -73,48 +77,18 @@ class Allocation(Decision):
     draws: xr.Dataset
 
     def _headline(self) -> list[str]:
-        best = self.best.map(format_count)
-        params, tokens = best.loc["params"], best.loc["total_tokens"]
-        serving = (
-            f", for training and for serving {format_count(self.served_tokens)} tokens,"
-            * bool(self.served_tokens)
-        )
-        epochs = f" ({best.at['epochs', 'median']} epochs)" if "epochs" in best.index else ""
-        return [
-            f"{'The priors say that ' * self.rests_on_priors}{format_count(self.total_flops)} FLOPs{serving} are best "
-            f"spent on {params['median']} parameters and {tokens['median']} tokens{epochs}. With 90% probability the "
-            f"best size is between {params['lower_90']} and {params['upper_90']}."
-        ]
+        best = self.best.to_dict("index")
+        return [say.best_split(self.total_flops, self.served_tokens, best, self.rests_on_priors)]
 
     def _answer(self) -> dict[str, object]:
-        settings = {
-            name: getattr(self, name)
-            for name in ("total_flops", "served_tokens", "within", "rests_on_priors")
+        return super()._answer() | {
+            "total_flops": self.total_flops,
+            "served_tokens": self.served_tokens,
+            "within": self.within,
+            "rests_on_priors": self.rests_on_priors,
+            "best": self.best.to_dict("index"),
+            "sizes": records(self.table),
         }
-        return (
-            super()._answer()
-            | settings
-            | {"best": self.best.to_dict("index"), "sizes": records(self.table)}
-        )
-
-
-@dataclass(frozen=True)
-class Budget:
-    """FLOPs to train a model, at 6 a parameter and token, and to serve it, at 2. A split goes by its `TILTS`."""
-
-    flops: float
-    served: float
-
-    def split(self, tilts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Sizes and lengths."""
-        ratio = USUAL_TOKENS_PER_PARAM * np.exp(-2 * tilts)
-        sizes = self.flops / (self.served + np.sqrt(self.served**2 + 6 * ratio * self.flops))
-        return sizes, ratio * sizes
-
-    def tilt_of(self, size: float) -> float:
-        """Infinite for a size whose serving leaves nothing to train it with."""
-        ratio = (self.flops - 2 * self.served * size) / (6 * size**2)
-        return float(np.log(USUAL_TOKENS_PER_PARAM / ratio) / 2) if ratio > 0 else np.inf
 
 
 @warns
@@ -138,8 +112,8 @@ def allocate(
     served_tokens : float or str, optional
         Tokens that the model will serve. The budget then pays for inference too.
     **plan
-        As for `forecast`. `total_flops` alone sets the budget, and `unique_tokens` caps the data, so that longer
-        runs repeat it.
+        As for `forecast`. `total_flops` alone sets the budget, and `unique_tokens` caps the data,
+        so that longer runs repeat it.
 
     Returns
     -------
@@ -148,216 +122,222 @@ def allocate(
     Examples
     --------
     >>> fit = bf.load("hero/fit.nc")
-    >>> trained, served = (bf.allocate(fit, total_flops=1e24, served_tokens=n).best for n in (None, "10T"))
+    >>> trained = bf.allocate(fit, total_flops=1e24).best
+    >>> served = bf.allocate(fit, total_flops=1e24, served_tokens="10T").best
     >>> bool(served.at["params", "median"] < trained.at["params", "median"])
     True
     """
-    fit, within = require_fit(fit, "allocate"), positive(within, "within")
-    served = 0.0 if served_tokens in (None, 0) else positive(served_tokens or 0, "served_tokens")
-    if sizing_of(fit.ladder) == "compute":
-        raise InputError(
-            "This ladder has compute alone, which says nothing of how to split it. Give each rung's params and "
-            "total_tokens.",
-            "compute_only",
-        )
-    run, assumed = one_hero(fit.ladder, fit.issued, hero, plan)
-    family = ScaledRun(fit.ladder, run, sizing_of(fit.ladder))
-    if not TILTS[0] <= Budget(family.flops, 0).tilt_of(family.size) <= TILTS[-1]:
-        ratio = format_count(family.length / family.size)
-        raise InputError(
-            f"The hero has {ratio} tokens a parameter. Are its numbers missing a B or a T?",
-            "bad_plan",
-        )
+    fit = require_fit(fit, "allocate")
+    within = positive(within, "within")
+    served = positive(served_tokens, "served_tokens") if served_tokens else 0.0
+    run, assumptions = one_hero(fit.ladder, fit.issued, hero, plan)
+    scaled_run = ScaledRun(fit.ladder, run, sizing_of(fit.ladder))
     is_stated = plan.get("total_flops") is not None and plan.get("total_tokens") is None
-    budget = Budget(family.flops + (0 if is_stated else 2 * served * family.size), served)
-    rng = np.random.default_rng(fit.seed)
-    with single_threaded():
-        able, left_out = _members_that_split(fit, family, budget)
-        parts = [
-            _sweep(part, family, budget, rng)
-            for part in family.predict(able, *budget.split(TILTS), DRAWS)
-        ]
-        curves, luck, frontier, exponent = map(np.concatenate, zip(*parts, strict=True))
-        unlearnt = _unlearnt(able, family, Budget(budget.flops, 0), rng)
-        learnt, warnings = caveats(fit, run)
+    serving = 0.0 if is_stated else 2 * served * scaled_run.size
+    budget = Budget(scaled_run.flops + serving, served)
 
-    best_tilt, best = lowest(TILTS, curves)
-    (sizes, lengths), nearly = budget.split(best_tilt), np.log(np.exp(best) + within)
-    quantities = {
-        "params": family.params(sizes),
-        "total_tokens": lengths,
-        "tokens_per_param": lengths / family.params(sizes),
-        "loss": np.exp(best + luck),
-        "smallest_params": family.params(budget.split(first_below(TILTS, curves, nearly))[0]),
-        "largest_params": family.params(
-            budget.split(first_below(TILTS[::-1], curves[:, ::-1], nearly))[0]
-        ),
-        "exponent": exponent,
-    }
-    notes = [Note("Every size keeps the hero's schedule and sparsity.", "scaled_alike")]
-    if (unique := family.plan["unique_tokens"]) > 0:
-        quantities["epochs"] = lengths / unique
-        # What matters is how often the best split repeats its data, not how often the hero does.
-        split = {name: np.median(quantities[name]) for name in ("params", "total_tokens")}
-        at_best = caveats(fit, plan_hero(fit.ladder, run, split | {"unique_tokens": unique})[0])
-        learnt, warnings = (
-            [*filterfalse(_is_about_repeats, own), *filter(_is_about_repeats, best_own)]
-            for own, best_own in zip((learnt, warnings), at_best, strict=True)
-        )
-        text = f"Every size has the same {format_count(unique)} unique tokens, and repeats them if it needs more."
-        notes.append(Note(text, "data_capped"))
+    with single_threaded():
+        able = _require_splittable(fit, scaled_run)
+        search = _Search(able, scaled_run, budget)
+        quantities = search.quantities(within)
+        table = search.prices(within)
+        from_priors = _why_from_priors(able, scaled_run)
+        learnt, warnings = _caveats(fit, scaled_run, quantities)
+
+    dropped = [each.name for each in fit.components if each not in able.components]
+    if dropped:
+        assumptions.append(say.variants_dropped(dropped))
+    if scaled_run.unique_tokens > 0:
+        assumptions.append(say.data_capped(scaled_run.unique_tokens))
     if served:
-        quantities["training_flops"] = 6 * sizes * lengths
-        whole = (
-            option("total_flops").rstrip("=")
-            if is_stated
-            else "what the hero costs to train and serve"
-        )
-        notes.append(
-            Note(
-                f"The budget is {whole}. Serving a token costs a third of training on it.",
-                "serving",
-            )
-        )
-    if np.mean((best_tilt < TILTS[1]) | (best_tilt > TILTS[-2])) > 0.05:
-        text = "The fit does not bound the best size: the interval ends where the search does."
-        warnings.append(Note(text, "search_limit"))
+        assumptions.append(say.serving(is_stated))
+    if search.is_unbounded:
+        warnings.append(say.size_unbounded())
+    if from_priors:
+        warnings.insert(0, from_priors)
+    best = {name: summarise(values) for name, values in quantities.items()}
     return Allocation(
         fit,
-        assumptions=(*left_out, *assumed, *notes, *learnt),
-        warnings=(*unlearnt, *warnings),
+        assumptions=(*assumptions, *learnt),
+        warnings=tuple(warnings),
         hero=run,
         total_flops=budget.flops,
         served_tokens=served,
         within=within,
-        rests_on_priors=bool(unlearnt),
-        best=pd.DataFrame.from_dict(
-            {name: summarise(values) for name, values in quantities.items()}, orient="index"
-        ).rename_axis("quantity"),
-        table=_prices(family, budget, float(np.median(best_tilt)), curves, frontier, within),
+        rests_on_priors=from_priors is not None,
+        best=pd.DataFrame.from_dict(best, orient="index").rename_axis("quantity"),
+        table=table,
         draws=xr.Dataset({name: ("draw", values) for name, values in quantities.items()}),
     )
 
 
-def _is_about_repeats(note: str) -> bool:
-    return getattr(note, "code", "").startswith("repeats_")
-
-
-def _law_along(
-    model: LadderModel, draws: Draws, family: ScaledRun, budget: Budget
-) -> tuple[np.ndarray, np.ndarray]:
-    """Some tilts, and the law's log loss there. It is smooth, so a coarse grid will do."""
-    points = family.ends(model.data.scaling, *budget.split(TILTS[::4]))
-    return TILTS[::4], model.log_law(model.completed(draws, points), points)
-
-
-def _members_that_split(fit: Fit, family: ScaledRun, budget: Budget) -> tuple[Fit, list[str]]:
-    """The fit without the variants whose law sees nothing but compute."""
-
-    def splits(member: Posterior) -> bool:
-        sizes, lengths = Budget(budget.flops, 0).split(TILTS[::40])
-        # Without the plan, since repeats or a mix would tell the splits apart for any law.
-        points = family.ends(member.model.data.scaling, sizes, lengths)
-        bare = points.without_terms()
-        return bool(np.ptp(member.model.log_law(member.draws(1), bare)) > 1e-9)
-
-    able = {member: weight for member, weight in fit.weighted if splits(member)}
-    blind = listed([member.name for member in fit.components if member not in able])
-    if not able:
+def _require_splittable(fit: Fit, hero: ScaledRun) -> Fit:
+    if hero.sizing == "compute":
         raise InputError(
-            f"The model {blind} sees compute alone, so every split of it looks the same. Fit the ladder with the "
-            "default model.",
+            "This ladder has compute alone, which says nothing of how to split it. Give each "
+            "rung's params and total_tokens.",
+            "compute_only",
+        )
+    if not SPLITS[0] <= Budget(hero.flops).split_of(hero.size) <= SPLITS[-1]:
+        raise InputError(
+            f"The hero has {format_count(hero.length / hero.size)} tokens per parameter. Are its "
+            "numbers missing a B or a T?",
+            "bad_plan",
+        )
+    able = able_to_split(fit, hero)
+    if able is None:
+        names = listed(component.name for component in fit.components)
+        raise InputError(
+            f"The model {names} sees compute alone, so every split of it looks the same. Fit the "
+            "ladder with the default model.",
             "unsuitable_model",
         )
-    notes: list[str] = (
-        [Note(f"Left out of the combination for seeing compute alone: {blind}.", "variant_dropped")]
-        if blind
-        else []
-    )
-    return replace(
-        fit, components=tuple(able), weights=tuple(w / sum(able.values()) for w in able.values())
-    ), notes
+    return able
 
 
-def _sweep(
-    part: Predictive, family: ScaledRun, budget: Budget, rng: np.random.Generator
-) -> tuple[np.ndarray, ...]:
-    """By draw: log loss along the budget, an evaluation's noise, the law's best on less compute, its exponent."""
-    points, count = part.points, len(part.points)
-    if "repeats" in terms_in(points):
-        fresh = points.with_fresh_data()
-        part = replace(part, points=Points.join([points, fresh]))
-    curves, measured = part.sample(rng)
-    # Repeated data is never better than fresh. The error of that term can say so, and the search would pick on it.
-    luck, curves = measured[:, 0] - curves[:, 0], np.maximum(curves[:, :count], curves[:, -count:])
-    budgets = [replace(budget, flops=budget.flops * times) for times in np.exp(LOG_BUDGETS)]
-    optima = [lowest(*_law_along(part.model, part.draws, family, each)) for each in budgets]
-    smaller, best = (family.params(budgets[index].split(optima[index][0])[0]) for index in (-2, -1))
-    frontier = np.transpose([loss for _, loss in optima])
-    return curves, luck, frontier, np.log(best / smaller) / -LOG_BUDGETS[-2]
+@dataclass(frozen=True, eq=False)
+class _Search:
+    """Draws of the final loss at every split of a budget. Each draw has an optimum of its own."""
+
+    fit: Fit
+    hero: ScaledRun
+    budget: Budget
+
+    @cached_property
+    def log_loss(self) -> np.ndarray:
+        """Of a typical run, as (draws, SPLITS)."""
+        return typical_log_loss(self.fit, self.hero, self.budget)
+
+    @cached_property
+    def optima(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each draw's best split, and its log loss."""
+        return lowest(SPLITS, self.log_loss)
+
+    @property
+    def is_unbounded(self) -> bool:
+        splits, _ = self.optima
+        return bool(np.mean(np.abs(splits) > SPLITS[-2]) > UNBOUNDED)
+
+    @cached_property
+    def frontier(self) -> tuple[np.ndarray, np.ndarray]:
+        """The law's best size and log loss on smaller budgets, each as (draws, LOG_BUDGETS)."""
+        sizes = []
+        log_losses = []
+        for share in np.exp(LOG_BUDGETS):
+            budget = replace(self.budget, flops=share * self.budget.flops)
+            optima = [
+                _optima_of_law(component.model, component.draws(count), self.hero, budget)
+                for component, count in shares_of_draws(self.fit, DRAWS)
+            ]
+            splits, log_loss = np.concatenate(optima, axis=1)
+            sizes.append(budget.runs(splits)[0])
+            log_losses.append(log_loss)
+        return np.transpose(sizes), np.transpose(log_losses)
+
+    def quantities(self, within: float) -> dict[str, np.ndarray]:
+        """The draws of each row of `Allocation.best`."""
+        splits, log_loss = self.optima
+        sizes, lengths = self.budget.runs(splits)
+        nearly_best = np.log(np.exp(log_loss) + within)
+        smallest = first_below(SPLITS, self.log_loss, nearly_best)
+        largest = first_below(SPLITS[::-1], self.log_loss[:, ::-1], nearly_best)
+        growth = self.hero.params(self.frontier[0][:, -2:])
+        found = {
+            "params": self.hero.params(sizes),
+            "total_tokens": lengths,
+            "tokens_per_param": lengths / self.hero.params(sizes),
+            "loss": self._loss_at(np.median(splits)),
+            "smallest_params": self.hero.params(self.budget.runs(smallest)[0]),
+            "largest_params": self.hero.params(self.budget.runs(largest)[0]),
+            "exponent": np.log(growth[:, 1] / growth[:, 0]) / -LOG_BUDGETS[-2],
+        }
+        if self.hero.unique_tokens > 0:
+            found["epochs"] = lengths / self.hero.unique_tokens
+        if self.budget.served_tokens:
+            found["training_flops"] = 6 * sizes * lengths
+        return found
+
+    def prices(self, within: float) -> pd.DataFrame:
+        """`Allocation.table`: what some splits, and the hero's own, give up against the best."""
+        best_splits, best = self.optima
+        shown = np.clip(np.median(best_splits) + SPLITS_SHOWN, SPLITS[0], SPLITS[-1])
+        planned = self.budget.split_of(self.hero.size)
+        if planned <= SPLITS[-1]:
+            shown = np.append(shown, planned)
+        shown = np.unique(shown)[::-1]
+
+        log_loss = interpolated(SPLITS, self.log_loss, shown)
+        lost = np.exp(log_loss) - np.exp(best[:, None])
+        frontier = self.frontier[1]
+        lost_on_less = frontier - frontier[:, -1:]
+        log_shares = first_below(LOG_BUDGETS, lost_on_less[:, None], log_loss - best[:, None])
+        factor = summarise(np.exp(-log_shares))
+        table = self.hero.plans(*self.budget.runs(shown)).drop(columns="total_flops")
+        return table.assign(
+            tokens_per_param=table["total_tokens"] / table["params"],
+            planned=shown == planned,
+            **summarise(lost),
+            probability_within=np.mean(lost <= within, axis=0),
+            compute_factor=factor["median"],
+            compute_factor_lower_90=factor["lower_90"],
+            compute_factor_upper_90=factor["upper_90"],
+        )
+
+    def _loss_at(self, split: float) -> np.ndarray:
+        """What the advised run will measure. Each draw's own optimum is lower, but unknown."""
+        rng = np.random.default_rng(self.fit.seed)
+        forecasts = self.hero.predict(self.fit, *self.budget.runs(np.array([split])), DRAWS)
+        return np.exp(np.concatenate([forecast.sample(rng)[1][:, 0] for forecast in forecasts]))
 
 
-def _prices(
-    family: ScaledRun,
-    budget: Budget,
-    best_tilt: float,
-    curves: np.ndarray,
-    frontier: np.ndarray,
-    within: float,
-) -> pd.DataFrame:
-    own = budget.tilt_of(family.size)
-    tilts = np.union1d(
-        np.clip(best_tilt + TILTS_SHOWN, TILTS[0], TILTS[-1]), [own] * bool(own <= TILTS[-1])
-    )[::-1]
-    best = lowest(TILTS, curves)[1][:, None]
-    at_tilts = np.array([np.interp(tilts, TILTS, curve) for curve in curves])
-    lost = np.exp(at_tilts) - np.exp(best)
-    matched = first_below(LOG_BUDGETS, (frontier - frontier[:, -1:])[:, None, :], at_tilts - best)
-    factor = summarise(np.exp(-matched))
-    table = family.plans(*budget.split(tilts)).drop(columns="total_flops")
-    return table.assign(
-        tokens_per_param=table["total_tokens"] / table["params"],
-        planned=tilts == own,
-        **summarise(lost),
-        probability_within=(lost <= within).mean(axis=0),
-        compute_factor=factor["median"],
-        compute_factor_lower_90=factor["lower_90"],
-        compute_factor_upper_90=factor["upper_90"],
-    )
+def _optima_of_law(
+    model: LadderModel, draws: Draws, hero: ScaledRun, budget: Budget
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each draw's best split and its log loss, without the model discrepancy."""
+    points = hero.ends(model.data.scaling, *budget.runs(COARSE_SPLITS))
+    return lowest(COARSE_SPLITS, model.log_law(model.completed(draws, points), points))
 
 
-def _unlearnt(fit: Fit, family: ScaledRun, budget: Budget, rng: np.random.Generator) -> list[Note]:
-    """Why the answer is the priors' and not the ladder's; empty if it is the ladder's."""
-    plans, member = fit.ladder.plans, fit.main
-    ratios = plans["total_tokens"] / plans["params"].fillna(
-        fit.ladder.flops / (6 * plans["total_tokens"])
-    )
-    remedy = "Add rungs with several times fewer and more tokens a parameter."
+def _caveats(
+    fit: Fit, hero: ScaledRun, best: dict[str, np.ndarray]
+) -> tuple[list[Note], list[Note]]:
+    """The hero's assumptions and warnings; those about repeated data are the best split's."""
+    learnt, warnings = caveats(fit, hero.run)
+    if not hero.unique_tokens > 0:
+        return learnt, warnings
+    changes = {
+        "params": np.median(best["params"]),
+        "total_tokens": np.median(best["total_tokens"]),
+        "unique_tokens": hero.unique_tokens,
+    }
+    advised, _ = plan_hero(fit.ladder, hero.run, changes)
+    learnt_at_best, warnings_at_best = caveats(fit, advised)
+    return _with_repeats_of(learnt, learnt_at_best), _with_repeats_of(warnings, warnings_at_best)
+
+
+def _with_repeats_of(notes: list[Note], others: list[Note]) -> list[Note]:
+    kept = [note for note in notes if not note.code.startswith("repeats_")]
+    return kept + [note for note in others if note.code.startswith("repeats_")]
+
+
+def _why_from_priors(fit: Fit, hero: ScaledRun) -> Note | None:
+    """Why the priors choose the best split, if the ladder does not."""
+    flops = fit.ladder.flops
+    tokens = fit.ladder.plans["total_tokens"]
+    ratios = tokens / fit.ladder.plans["params"].fillna(flops / (6 * tokens))
     if ratios.max() < ALIKE * ratios.min():
-        about = format_count(float(f"{ratios.median():.2g}"))
-        text = (
-            f"All rungs have about {about} tokens a parameter, so the ladder cannot tell what size gives from what "
-            f"data gives. This answer is the prior's. {remedy}"
-        )
-        return [Note(text, "one_ratio")]
+        return say.one_ratio(ratios.median())
     # A sweep at one budget is a line too, but it runs across the best size.
-    if lies_on_one_line(member) and fit.ladder.flops.max() > ALIKE * fit.ladder.flops.min():
-        text = (
-            "A rung's size all but fixes its length here, so the ladder cannot tell what size gives from what data "
-            "gives. This answer is mostly the prior's. Add rungs that vary the two apart."
-        )
-        return [Note(text, "one_line")]
-    before, after = (
-        np.ptp(
-            np.quantile(lowest(*_law_along(member.model, draws, family, budget))[0], [0.05, 0.95])
-        )
-        for draws in (member.model.prior.draw(DRAWS, rng), member.draws(DRAWS))
-    )
-    if after > LITTLE_LEARNT * before:
-        return [
-            Note(
-                f"The ladder hardly narrows the best size, so this answer is mostly the prior's. {remedy}",
-                "little_learnt",
-            )
-        ]
-    return []
+    if lies_on_one_line(fit.main) and flops.max() > ALIKE * flops.min():
+        return say.one_line()
+
+    model = fit.main.model
+
+    def width(draws: Draws) -> float:
+        splits, _ = _optima_of_law(model, draws, hero, Budget(hero.flops))
+        return np.ptp(np.quantile(splits, [0.05, 0.95]))
+
+    prior_draws = model.prior.draw(DRAWS, np.random.default_rng(fit.seed))
+    if width(fit.main.draws(DRAWS)) > LITTLE_LEARNT * width(prior_draws):
+        return say.little_learnt()
+    return None

@@ -3,7 +3,6 @@
 from functools import partial
 
 from bayes_forecast.decisions.allocation import Allocation
-from bayes_forecast.decisions.decision import times_text
 from bayes_forecast.formatting import format_count, loss_text, probability_text
 from bayes_forecast.intervals import Row, estimate_text, records
 from bayes_forecast.report import tables
@@ -21,7 +20,8 @@ from bayes_forecast.report.charts import (
 )
 from bayes_forecast.report.common import alerts, small_print
 from bayes_forecast.report.decision import decision_files, decision_report
-from bayes_forecast.sentences import captions
+from bayes_forecast.sentences import decisions as say
+from bayes_forecast.sentences.decisions import times_text
 
 FILES = decision_files("allocate")
 
@@ -32,7 +32,7 @@ def summary(result: Allocation) -> list[Block]:
 
 def report(result: Allocation) -> Report:
     size = result.best.loc["params"].to_dict()
-    title = captions.allocation_title(
+    title = say.allocation_title(
         size, result.total_flops, result.served_tokens, result.rests_on_priors
     )
     return decision_report(result, title, _blocks(result), {"allocate.csv": result.table})
@@ -40,14 +40,14 @@ def report(result: Allocation) -> Report:
 
 def _blocks(result: Allocation) -> list[Block]:
     prices = [
-        captions.price_of_size(
+        say.price_of_size(
             result._who(), row["tokens_per_param"], _lost(row), _factor(row), result.metric
         )
         for row in records(result.table[result.table["planned"]])
     ]
     return [
         *map(Answer, result._headline()),
-        *map(Paragraph, prices or [captions.nothing_left_to_train(result._who())]),
+        *map(Paragraph, prices or [say.nothing_left_to_train(result._who())]),
         *alerts(result),
         *_charts(result),
         _best_table(result),

@@ -4,7 +4,6 @@ from itertools import cycle
 
 import numpy as np
 
-from bayes_forecast.decisions.decision import run_text
 from bayes_forecast.decisions.next_rung import NextRung
 from bayes_forecast.formatting import format_count, loss_text
 from bayes_forecast.intervals import Row, records, span
@@ -24,7 +23,8 @@ from bayes_forecast.report.charts import (
 )
 from bayes_forecast.report.common import alerts, small_print
 from bayes_forecast.report.decision import decision_files, decision_report
-from bayes_forecast.sentences import captions
+from bayes_forecast.sentences import design as say
+from bayes_forecast.sentences.decisions import run_text
 
 FILES = decision_files("next-rung")
 
@@ -34,7 +34,7 @@ def summary(result: NextRung) -> list[Block]:
 
 
 def report(result: NextRung) -> Report:
-    title = captions.next_rung_title(result._who())
+    title = say.next_rung_title(result._who())
     return decision_report(result, title, _blocks(result), {"next_rung.csv": result.table})
 
 
@@ -42,7 +42,7 @@ def _blocks(result: NextRung) -> list[Block]:
     (final,) = records(result.final)
     return [
         *map(Answer, result._headline()),
-        Paragraph(captions.interval_today(final)),
+        Paragraph(say.interval_today(final)),
         *alerts(result),
         _chart(result),
         _table(result),

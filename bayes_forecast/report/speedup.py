@@ -2,7 +2,6 @@
 
 from itertools import cycle
 
-from bayes_forecast.decisions.decision import times_text
 from bayes_forecast.decisions.speedup import Speedup
 from bayes_forecast.formatting import format_count, loss_text, probability_text
 from bayes_forecast.intervals import estimate_text, records, span
@@ -23,7 +22,8 @@ from bayes_forecast.report.charts import (
 )
 from bayes_forecast.report.common import COMPUTE_SPENT, alerts, small_print
 from bayes_forecast.report.decision import decision_files, decision_report
-from bayes_forecast.sentences import captions
+from bayes_forecast.sentences import decisions as say
+from bayes_forecast.sentences.decisions import times_text
 
 FILES = decision_files("speedup", "speedup_ranking.csv")
 MOST_PAIRED = 4  # with more recipes, the pairs are left to speedup.csv
@@ -35,9 +35,9 @@ def summary(result: Speedup) -> list[Block]:
 
 def report(result: Speedup) -> Report:
     if len(result.ladders) > 2:
-        title = result._headline()[0]
+        title = result._headline()[-1]
     else:
-        title = captions.speedup_title(records(result.table)[-1], times_text)
+        title = say.speedup_title(records(result.table)[-1])
     contents = {"speedup.csv": result.table, "speedup_ranking.csv": result.ranking}
     return decision_report(result, title, _blocks(result), contents)
 
@@ -45,13 +45,13 @@ def report(result: Speedup) -> Report:
 def _blocks(result: Speedup) -> list[Block]:
     recipes = len(result.ladders)
     blocks: list[Block] = [*map(Answer, result._headline()), *alerts(result)]
-    if recipes <= len(PALETTE) + 1:
-        blocks.append(_ladder_chart(result))
-    if recipes > 2:
-        blocks += [_ranking_chart(result), _ranking_table(result), Paragraph(captions.TIES)]
     if recipes <= MOST_PAIRED:
         blocks += [_speedup_chart(result), _pairs_table(result)]
-    return [*blocks, Paragraph(captions.SPEEDUP_MEANING)]
+    if recipes > 2:
+        blocks += [_ranking_chart(result), _ranking_table(result), Paragraph(say.TIES)]
+    if recipes <= len(PALETTE) + 1:
+        blocks.append(_ladder_chart(result))
+    return [*blocks, Paragraph(say.SPEEDUP_MEANING)]
 
 
 def _pairs_table(result: Speedup) -> Table:
@@ -75,12 +75,14 @@ def _ranking_table(result: Speedup) -> Table:
         rank=ranks.mask(ranks.duplicated(keep=False), ranks + " (tie)"),
         speedup=ranking["recipe"].map(speedups),
     )
-    before = [tables.text("rank"), tables.text("recipe")]
-    after = [
-        tables.number("probability_best", probability_text, "best"),
+    columns = [
+        tables.text("rank"),
+        tables.text("recipe"),
         tables.number("speedup", str, f"speedup over {baseline} (90%)"),
+        tables.number("probability_best", probability_text, "best"),
+        tables.Column("final loss (90%)", estimate_text),
     ]
-    return tables.interval_table(rows, before, after, median="final median", widths=["90"])
+    return tables.table(rows, columns)
 
 
 def _colours(result: Speedup) -> dict[str, str]:

@@ -2,7 +2,6 @@
 
 import pandas as pd
 
-from bayes_forecast.decisions.decision import run_text, times_text
 from bayes_forecast.decisions.target import Target
 from bayes_forecast.formatting import format_count, probability_text
 from bayes_forecast.intervals import Row, records
@@ -14,6 +13,7 @@ from bayes_forecast.report.charts import (
     INK,
     ORANGE,
     PERCENT_RANGE,
+    PURPLE,
     RED,
     Chart,
     Dots,
@@ -27,11 +27,16 @@ from bayes_forecast.report.charts import (
 )
 from bayes_forecast.report.common import alerts, small_print, thinned, token_ticks
 from bayes_forecast.report.decision import decision_files, decision_report
-from bayes_forecast.sentences import captions
+from bayes_forecast.sentences import decisions as say
+from bayes_forecast.sentences.decisions import run_text, times_text
 
 FILES = decision_files("target")
-SCALING_NAMES = {"both": "size and tokens", "tokens": "tokens alone"}
-SCALING_COLOURS = {"both": BLUE, "tokens": GREEN}
+SCALING_NAMES = {
+    "both": "size and tokens",
+    "tokens": "tokens alone",
+    "best": "both, at the best split",
+}
+SCALING_COLOURS = {"both": BLUE, "tokens": GREEN, "best": PURPLE}
 PLOTTED_MULTIPLE = 1000  # of the hero's compute, either way
 EARLIEST_IN_RANGE = 0.15  # the steep start of a run is left off the top of its chart
 MOST_DOTS = 400
@@ -44,7 +49,7 @@ def summary(result: Target) -> list[Block]:
 def report(result: Target) -> Report:
     final = records(result.final)[_largest(result)]
     who = result._who(final["run"])
-    title = captions.target_title(final["probability"], result.metric, result.loss, who)
+    title = say.target_title(final["probability"], result.metric, result.loss, who)
     return decision_report(result, title, _blocks(result), {"target.csv": result.table})
 
 
@@ -54,7 +59,7 @@ def _largest(result: Target) -> int:
 
 def _blocks(result: Target) -> list[Block]:
     final = records(result.final)[_largest(result)]
-    ends: Block = Paragraph(captions.expected_end(final))
+    ends: Block = Paragraph(say.expected_end(final))
     if len(result.final) > 1:
         before = [tables.text("run"), tables.number("probability", probability_text)]
         ends = tables.interval_table(result.final, before, median="final median", widths=["90"])
@@ -72,7 +77,7 @@ def _blocks(result: Target) -> list[Block]:
 def _when(result: Target) -> Block:
     if result.when.empty:
         has_checkpoints = len(result.table) > len(result.final)
-        return Paragraph(captions.no_time_of_arrival(has_checkpoints))
+        return Paragraph(say.no_time_of_arrival(has_checkpoints))
     rows = pd.DataFrame([*records(result.when), *records(result.dates.assign(quantity="date"))])
     names = [tables.text("run"), tables.text("quantity", "in")]
     return tables.interval_table(rows, names, style=tables.PLACE_STYLES)

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from bayes_forecast.errors import option
-from bayes_forecast.formatting import format_count, loss_text, probability_text, short_label
+from bayes_forecast.formatting import loss_text, short_label
 from bayes_forecast.intervals import Row, estimate_text, interval_widths, span
 from bayes_forecast.notes import Finding, counted, listed, problems
 
@@ -171,68 +170,6 @@ def sampler_plot_title(model: str, kind: str) -> str:
     if kind == "rank":
         return f"Sampler of {model}: chains that agree stay near zero, with no dots"
     return f"Sampler of {model}: the two curves should be alike, and BFMI over 0.3"
-
-
-# Decisions
-
-SPEEDUP_MEANING = (
-    "A speedup is the compute that the baseline needs to match a recipe's final loss, over the "
-    "recipe's own."
-)
-TIES = (
-    "A recipe ties with the first of its rank unless it is behind that one with 90% probability. "
-    "The intervals of the loss overlap more than that suggests, since the recipes miss together."
-)
-
-
-def allocation_title(size: Row, flops: float, served_tokens: float, by_priors: bool) -> str:
-    budget = f"{format_count(flops)} FLOPs"
-    if served_tokens:
-        budget += f", with {format_count(served_tokens)} tokens served"
-    if by_priors:
-        budget += " by the priors"
-    return f"Best size for {budget}: {_estimate(size, format_count)}"
-
-
-def price_of_size(who: str, tokens_per_param: float, lost: str, factor: str, metric: str) -> str:
-    return (
-        f"The size of {who}, at {format_count(tokens_per_param)} tokens per parameter on this "
-        f"budget, gives up {lost} in {metric} and takes {factor} the compute that the best split "
-        "needs for the same loss."
-    )
-
-
-def nothing_left_to_train(who: str) -> str:
-    return f"Serving {who} would leave nothing of the budget to train it."
-
-
-def next_rung_title(who: str) -> str:
-    return f"What one more rung would do for the 90% interval of {who}"
-
-
-def interval_today(final: Row) -> str:
-    width = loss_text(final["upper_90"] - final["lower_90"])
-    return f"Today that interval is {span(final)}, {width} wide."
-
-
-def speedup_title(pair: Row, style: Callable[[float], str]) -> str:
-    recipes = f"{pair['recipe']} over {pair['baseline']}"
-    return f"{recipes} at {pair['scale']} scale: {_estimate(pair, style)}"
-
-
-def target_title(probability: float, metric: str, loss: float, who: str) -> str:
-    goal = f"{short_label(metric)} {loss:g} or less"
-    return f"Probability {probability_text(probability)} of {goal} for {who}"
-
-
-def expected_end(final: Row) -> str:
-    return f"It should end at {loss_text(final['median'])} (90% interval {span(final)})."
-
-
-def no_time_of_arrival(has_checkpoints: bool) -> str:
-    if has_checkpoints:
-        return "Too unlikely to say."
-    return f"The plan has no checkpoint before the end; add {option('every_tokens')}."
 
 
 # Tracking

@@ -17,17 +17,17 @@ from tests.decisions.pairs import many_recipes
 
 
 def optimizers(folder):
-    """One fit of the ladder; then each pair of heroes of one size and length is ordered by its draws."""
+    """One fit of the ladder, whose draws order each pair of heroes of one size and length."""
     result = bf.speedup(folder / "extra" / "optimizers_ladder.csv")
-    fit, pairs, inside = result._fit, [], []
+    fit, pairs, inside = result._joint, [], []
     for (params, tokens), heroes in pd.read_csv(folder / "extra" / "optimizers_hero.csv").groupby(
         ["params", "tokens"]
     ):
-        families = heroes_of(
+        runs = heroes_of(
             fit.ladder, result.ladders, None, {"params": params, "total_tokens": tokens}
         )[0]
         trends, measured = (
-            pd.DataFrame(draws, columns=list(families)) for draws in final_losses(fit, families)
+            pd.DataFrame(draws, columns=list(runs)) for draws in final_losses(fit, runs)
         )
         ordered = heroes.sort_values("loss").set_index("recipe")["loss"]
         pairs += [
@@ -38,18 +38,15 @@ def optimizers(folder):
             np.log(ordered).between(*(measured[ordered.index].quantile(q) for q in (0.05, 0.95)))
         )
         best = trends[ordered.index].idxmin(axis=1).value_counts(normalize=True)
-        print(
-            f"{params:.3g} x {tokens:.3g}: {ordered.index[0]} won, given {best.get(ordered.index[0], 0):.0%}"
-        )
+        winner = ordered.index[0]
+        print(f"{params:.3g} x {tokens:.3g}: {winner} won, given {best.get(winner, 0):.0%}")
     table = pd.DataFrame(
         {"stated": np.maximum(pairs, 1 - np.array(pairs)), "right": np.array(pairs) > 0.5}
     )
-    print(
-        f"{table['right'].sum()} of {len(table)} pairs in order; mean probability {table['stated'].mean():.0%}"
-    )
-    print(
-        f"Brier score {np.mean((1 - np.array(pairs)) ** 2):.3f}; {sum(inside)} of {len(inside)} losses inside 90%"
-    )
+    print(f"{table['right'].sum()} of {len(table)} pairs in order", end="; ")
+    print(f"mean probability {table['stated'].mean():.0%}")
+    print(f"Brier score {np.mean((1 - np.array(pairs)) ** 2):.3f}", end="; ")
+    print(f"{sum(inside)} of {len(inside)} losses inside 90%")
     bins = table.groupby(pd.cut(table["stated"], [0.49, 0.7, 0.9, 0.95, 1]))
     print(
         bins.agg(pairs=("right", "size"), stated=("stated", "mean"), right=("right", "mean")).round(

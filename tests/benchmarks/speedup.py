@@ -1,4 +1,4 @@
-"""Coverage and width of the speedup's 90% interval on simulated pairs, and the speedups of Marin's recipes.
+"""Coverage and width of the speedup's 90% interval on simulated pairs; and Marin's recipes.
 
 python -m tests.benchmarks.speedup [--speedup 1.2] [--trials 200] [--uniform]
 python -m tests.benchmarks.speedup --ladders FOLDER
@@ -16,7 +16,8 @@ from tests.decisions.pairs import trials
 def simulated(speedup, args):
     found = trials(speedup, args.trials, separately=args.separately, uniform=args.uniform)
     for scale, rows in found.groupby("scale", sort=False):
-        line = f"true speedup {speedup}, {scale} scale: {rows['covered'].mean():.1%} of {len(rows)} covered"
+        line = f"true speedup {speedup}, {scale} scale: "
+        line += f"{rows['covered'].sum()} of {len(rows)} covered"
         line += f", upper over lower end {np.exp(rows['width'].median()):.2f}"
         if len(both := rows.dropna(subset="separate_width")):
             line += f"; separate fits {np.exp(both['separate_width'].median()):.2f}"

@@ -1,4 +1,4 @@
-"""The decisions work on any draws, so these fits are Laplace approximations, which need no compiling."""
+"""The decisions work on any draws, so these fits are Laplace approximations, which are quick."""
 
 from dataclasses import replace
 

@@ -5,11 +5,12 @@ import pandas as pd
 from scipy.optimize import brentq
 
 import bayes_forecast as bf
-from bayes_forecast.decisions.recipes import joint_model, merge
+from bayes_forecast.decisions.joint_fit import joint_model
+from bayes_forecast.decisions.recipes import merge
 from bayes_forecast.decisions.scaled_run import ScaledRun
-from bayes_forecast.decisions.speedup import Trend
 from bayes_forecast.model.features import Points
 from bayes_forecast.model.gaussian import gaussian_draws
+from bayes_forecast.model.predictive import Predictive
 from bayes_forecast.results import quietly
 from bayes_forecast.runs.hero import plan_hero
 from tests.ladders import simulated_ladder, true_loss
@@ -34,20 +35,22 @@ class Simulator:
         typical = bf.read_ladder(ladder(1.2 + 1.7 * (RUNGS / RUNGS[0]) ** -0.1))
         both = {"old": typical, "new": typical}
         self.model = joint_model(bf.load_model(), both, merge(both))
-        family = run_like(typical, 1.0)
-        scaling, scaled = self.model.data.scaling, family.scaled(np.exp(GRID))
-        self.points = Points.join([family.ends(scaling, *scaled, name) for name in both])
+        run = run_like(typical, 1.0)
+        scaling, scaled = self.model.data.scaling, run.scaled(np.exp(GRID))
+        self.points = Points.join([run.ends(scaling, *scaled, name) for name in both])
 
     def pair(self, speedup, rng, *, uniform=False):
-        """Two ladders, and the true speedup at the hero's scale. At ladder scale it is exactly `speedup`.
+        """Two ladders whose true speedup is `speedup` at their scale, and the one at the hero's.
 
-        The recipes differ in exponents and in the law's error as the model expects. With `uniform` they do not,
-        and the new one is the old one on more compute at every scale.
+        The recipes differ in exponents and in the law's error as the model expects. With `uniform`
+        they do not, and the new one is the old one on more compute at every scale.
         """
         model, errors, points = self.model, self.model.errors, self.points
         truth = model.prior.draw(1, rng)
         covariance = truth["law_scale"] ** 2 * errors.shared(points, points)
-        covariance += truth["surprise"] ** 2 * errors.unseen(points)
+        trend = Predictive(model, truth, points).trend()
+        for name, unscaled in trend.covariances.items():
+            covariance += trend.hero_scales[name] ** 2 * unscaled
         error = gaussian_draws(covariance, 1, rng)[0]
 
         def curves(amplitude):
@@ -74,16 +77,13 @@ class Simulator:
 
 
 def separate_widths(ladders, draws):
-    """The log widths of the speedup's 90% interval at both scales, from two fits that know nothing of each other."""
+    """The log widths of the speedup's 90% interval at both scales, from two separate fits."""
     curves = []
     for seed, table in enumerate(ladders):
         fit = bf.fit(table, draws=draws, seed=seed)
-        (member,) = fit.components
-        family = run_like(fit.ladder, 1.0)
-        points = family.ends(member.model.data.scaling, *family.scaled(np.exp(GRID)))
-        curves.append(
-            Trend(member.model, member.draws(1000), points).sample(np.random.default_rng(seed))[0]
-        )
+        run = run_like(fit.ladder, 1.0)
+        (forecast,) = run.predict(fit, *run.scaled(np.exp(GRID)), 1000)
+        curves.append(forecast.trend().sample(np.random.default_rng(seed))[0])
     pairs = list(zip(*curves, strict=True))
     needed = [
         [_log_compute_for(old, np.interp(at, GRID, new)) for old, new in pairs]
@@ -93,7 +93,7 @@ def separate_widths(ladders, draws):
 
 
 def trials(speedup, count, *, separately=0, uniform=False, draws=150):
-    """A row for each trial and scale. The first `separately` trials are also fitted one ladder at a time."""
+    """A row for each trial and scale. The first `separately` are also fitted a ladder at a time."""
     simulator, rows = Simulator(), []
     for trial in range(count):
         rng = np.random.default_rng([trial, round(100 * speedup)])

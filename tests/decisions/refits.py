@@ -3,29 +3,24 @@
 import numpy as np
 import pandas as pd
 from scipy.optimize import brentq
-from scipy.special import ndtr
 
 import bayes_forecast as bf
 
 
 def width(fit, hero):
-    """Of the 90% interval of the hero's final loss, with the Gaussian terms summed exactly rather than drawn."""
-    (member,) = fit.components
-    part = member.predict(member.points(hero)[-1:])
-    spread = np.sqrt(sum(part.variances().values()))
+    """Of the 90% interval of the hero's final loss, with the Gaussian terms summed, not drawn."""
+    forecast = fit.main.predict(fit.main.points(hero)[-1:])
     low, high = (
-        brentq(lambda y, q=q: ndtr((y - part.mean) / spread).mean() - q, -5, 5)
-        for q in (0.05, 0.95)
+        brentq(lambda y, level=level: forecast.probability_below(y).mean() - level, -5, 5)
+        for level in (0.05, 0.95)
     )
     return np.exp(high) - np.exp(low)
 
 
 def against_refits(table, outcomes, draws=400, seed=0, errors=2, **request):
-    """Each candidate's predicted narrowing, beside the mean over refits of the ladder `table` with it added."""
-    rng, fit = (
-        np.random.default_rng(seed),
-        bf.fit(table, draws=12 * draws),
-    )  # its error is in every figure
+    """Each candidate's predicted narrowing, beside the mean over refits with it added."""
+    rng = np.random.default_rng(seed)
+    fit = bf.fit(table, draws=12 * draws)  # its error is in every figure
     advice = bf.next_rung(fit, **request)
     today, rows = width(fit, advice.hero), []
     for name, predicted in advice.table.set_index("run")["narrowing"].items():

@@ -3,7 +3,8 @@ import pytest
 from scipy.optimize import brentq
 
 import bayes_forecast as bf
-from bayes_forecast.decisions.scaled_run import ScaledRun, first_below, lowest
+from bayes_forecast.decisions.curves import first_below, lowest
+from bayes_forecast.decisions.scaled_run import ScaledRun
 from bayes_forecast.runs.hero import plan_hero
 from tests.decisions.conftest import codes, quick_fit, refusal
 from tests.ladders import simulated_ladder, true_loss
@@ -147,16 +148,24 @@ def test_a_cap_on_data_costs_loss_only_where_it_binds(exact_fit):
 )
 def test_a_scaled_run_is_forecast_as_its_plan_would_be(grid, plan):
     fit = quick_fit(grid)
-    (member,), hero = (
-        fit.components,
-        plan_hero(fit.ladder, None, {"params": 2e9, "total_tokens": 4e10, **plan})[0],
-    )
-    family = ScaledRun(fit.ladder, hero, "params")
-    scaled = family.ends(member.model.data.scaling, *family.scaled(np.array([1.0, 4.0])))
+    posterior = fit.main
+    hero, _ = plan_hero(fit.ladder, None, {"params": 2e9, "total_tokens": 4e10, **plan})
+    scaled_run = ScaledRun(fit.ladder, hero, "params")
+    scaled = scaled_run.ends(posterior.model.data.scaling, *scaled_run.scaled(np.array([1.0, 4.0])))
     changes = {"params": 4e9, "total_tokens": 8e10} | (
         {"unique_tokens": 1e10} if "epochs" in plan else {}
     )
-    planned = [member.points(run)[-1:] for run in (hero, plan_hero(fit.ladder, hero, changes)[0])]
-    means = [member.predict(points, 50).mean for points in (scaled, *planned)]
+    planned = [
+        posterior.points(run)[-1:] for run in (hero, plan_hero(fit.ladder, hero, changes)[0])
+    ]
+    means = [posterior.predict(points, 50).mean for points in (scaled, *planned)]
     assert np.allclose(means[0], np.hstack(means[1:]), atol=1e-6)
-    assert any("." in name for name in scaled.extra)
+    assert not np.allclose(means[0], posterior.predict(scaled.without_terms(), 50).mean, atol=1e-3)
+
+
+def test_the_best_loss_is_the_forecast_of_the_advised_run(marin_fit):
+    best = bf.allocate(marin_fit, total_flops=1e24).best
+    advised = {"params": best.at["params", "median"], "total_flops": 1e24}
+    final = bf.forecast(marin_fit, **advised).final.iloc[0]
+    width = final["upper_90"] - final["lower_90"]
+    assert best.at["loss", "median"] == pytest.approx(final["median"], abs=0.05 * width)

@@ -13,13 +13,13 @@ INTERVALS = "median lower_50 upper_50 lower_90 upper_90"
 SHARED_KEYS = "metric model seed sampler_ok findings warnings assumptions notes files"
 PROMISED = {  # a command's CSV columns, and its own JSON keys
     "allocate": (
-        f"params total_tokens tokens_per_param planned {INTERVALS} probability_within compute_factor "
-        "compute_factor_lower_90 compute_factor_upper_90",
+        f"params total_tokens tokens_per_param planned {INTERVALS} probability_within "
+        "compute_factor compute_factor_lower_90 compute_factor_upper_90",
         "hero total_flops served_tokens within rests_on_priors best sizes",
     ),
     "target": (
         "run tokens progress step probability",
-        "hero loss probability final when dates needed checkpoints",
+        "hero loss probability final when dates best_split needed checkpoints",
     ),
     "speedup": (
         f"scale recipe baseline total_flops {INTERVALS} probability_better",

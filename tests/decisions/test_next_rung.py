@@ -1,22 +1,15 @@
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 import pytest
 
 import bayes_forecast as bf
-from bayes_forecast.decisions.next_rung import rung_outcomes
+from bayes_forecast.decisions.expected_width import ExpectedLadder
 from tests.decisions.conftest import codes, quick_fit
 from tests.decisions.refits import against_refits
 from tests.ladders import simulated_ladder
 
 HERO = {"params": "30B", "total_tokens": "600B"}
 CANDIDATES = pd.DataFrame({"run": ["again", "next", "far"], "params": [4.5e8, 3e9, 7e9]})
-
-
-@pytest.fixture(autouse=True)
-def fewer_outcomes(monkeypatch):
-    monkeypatch.setattr("bayes_forecast.decisions.next_rung.OUTCOMES", 10)
 
 
 def test_the_predicted_narrowing_is_what_refitting_gives():
@@ -31,18 +24,26 @@ def test_the_predicted_narrowing_is_what_refitting_gives():
     assert found["agrees"].all() and (found["refitted"] > 0.2).all()
 
 
-def test_a_new_rung_beyond_the_ladder_measures_what_a_forecast_says(marin_fit):
-    outlook = bf.forecast(marin_fit, params="3B", total_tokens="2.4T", every_tokens="1.2T")
-    (part,) = marin_fit.predict(outlook.hero, 4000)
-    part = replace(part, points=part.points[1:])
-    outcomes, expected = (
-        np.exp(rung_outcomes(part, np.random.default_rng(0))),
-        outlook.draws["loss"].values[:, 1],
+def test_no_candidate_is_expected_to_widen_the_interval(marin_forecast):
+    advice = bf.next_rung(marin_forecast.fit, budget=3e22)
+    assert advice.table["narrowing"].min() >= 0 and advice.table["narrowing"].max() > 0.1
+    assert (advice.candidates.plans.eval("total_params / params").round() == 23).all()
+    expected = ExpectedLadder.from_fit(marin_forecast.fit, advice.candidates, advice.hero)
+    widest = max(expected.width([run]) for run in range(len(advice.table)))
+    assert widest < 1.005 * expected.width([])
+
+
+def test_a_pymc_prior_on_the_surprise_gives_what_the_same_range_gives(grid):
+    import pymc as pm
+
+    priors = [(0.0005, 0.008), pm.LogNormal.dist(np.log(0.002), np.log(4) / 1.645)]
+    as_range, as_distribution = (
+        bf.next_rung(quick_fit(grid, priors={"surprise": prior}), candidates=CANDIDATES, **HERO)
+        .table.set_index("run")["narrowing"]
+        .sort_index()
+        for prior in priors
     )
-    assert outcomes.mean() == pytest.approx(
-        expected.mean(), abs=5 * expected.std() * np.sqrt(2 / 4000)
-    )
-    assert outcomes.std() == pytest.approx(expected.std(), rel=0.1)
+    assert np.allclose(as_distribution, as_range, atol=0.02) and as_range["far"] > 0.1
 
 
 def test_candidates_stay_within_the_budget_and_are_ranked_per_flop(compute_only_fit):
@@ -78,9 +79,7 @@ def test_own_candidates_over_the_budget_are_left_out_by_name(grid_fit):
 def test_a_combination_gains_from_a_larger_rung_and_not_from_a_repeated_one(combination):
     result = bf.next_rung(combination, candidates=CANDIDATES[:2], params="10B", total_tokens="200B")
     narrowing = result.table.set_index("run")["narrowing"]
-    # With the weights kept, an outcome that suits one variant strains the other, so a repeat widens it a little.
     assert narrowing["again"] < 0.01 and narrowing["next"] > 0.1
-    assert "weights_kept" in codes(result.assumptions)
 
 
 def test_a_useless_candidate_is_not_recommended(grid_fit):

@@ -1,22 +1,13 @@
 import json
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import bayes_forecast as bf
-from bayes_forecast.decisions.recipes import (
-    joint_model,
-    merge,
-    read_recipes,
-    recipe_names,
-    with_likeness_shown,
-)
-from bayes_forecast.decisions.speedup import Trend
-from bayes_forecast.model.features import Points
-from bayes_forecast.model.joint import Likeness
-from bayes_forecast.model.predictive import Predictive
+from bayes_forecast.decisions.joint_fit import joint_model, weighted_models
+from bayes_forecast.decisions.recipes import merge, read_recipes, recipe_names
+from bayes_forecast.model.joint import Similarity
 from bayes_forecast.model.variants import joint_prior
 from bayes_forecast.notes import problems
 from tests.decisions.conftest import codes, refusal
@@ -42,7 +33,7 @@ def test_each_ladder_keeps_its_prior_and_they_are_tied_as_documented():
     assert np.allclose(covariance.loc[own, own], single.factor @ single.factor.T)
     for name, expected in {
         "floor_share": 1,
-        "alpha": Likeness().parameters,
+        "alpha": Similarity().parameters,
         "amplitude": 0,
     }.items():
         across, within = covariance.loc[f"{name}[0]", [f"{name}[1]", f"{name}[0]"]]
@@ -63,6 +54,7 @@ def test_every_pair_of_three_recipes_gets_its_true_speedup():
     assert (width[3:] > width[:3]).all()
     assert np.allclose(result.draws["speedup"].median("draw"), table["median"])
     assert result.ranking[["rank", "recipe"]].to_numpy().tolist()[0] == [1, "fast"]
+    assert f"{table['median'][0]:.2f}x" in repr(result).splitlines()[0]
     assert result.to_dict()["sampler_ok"] and not result.warnings
 
 
@@ -74,13 +66,28 @@ def test_a_ladder_that_the_joint_law_cannot_follow_is_a_problem():
     assert "joint_misfit" in [finding.code for finding in problems(result.findings)]
 
 
-def test_one_runs_luck_is_no_part_of_a_trend(marin_fit):
-    (member,) = marin_fit.components
-    end = member.model.data.points[-1:]
-    twins = Points.join([end, replace(end, run=np.array(["twin"], dtype=object))])
-    parts = [kind(member.model, member.draws(500), twins) for kind in (Trend, Predictive)]
-    trends, runs = (np.diff(part.sample(np.random.default_rng(0))[0]).std() for part in parts)
-    assert trends < 0.05 * runs
+SIZES = np.array([3e7, 6e7, 1.2e8, 2.4e8, 4.8e8, 1e9])
+BASELINE = [4.2923, 3.8029, 3.3946, 3.0703, 2.8118, 2.5915]
+FADING = [4.0326, 3.6431, 3.3066, 3.0218, 2.7876, 2.5787]
+FAR_HERO = {"params": "70B", "total_tokens": "1.4T"}
+
+
+def test_two_recipes_show_a_gain_that_fades_and_never_reverses():
+    rungs = pd.DataFrame({"run": list("abcdef"), "params": SIZES, "total_tokens": 20 * SIZES})
+    result = bf.speedup([rungs.assign(loss=BASELINE), rungs.assign(loss=FADING)], **FAR_HERO)
+    ladder, hero = result.table.itertuples()
+    assert ladder.median == pytest.approx(1.33, abs=0.05)
+    assert hero.median == pytest.approx(1, abs=0.12) and 0.4 < hero.probability_better < 0.75
+    assert "gains_fade" in codes(result.assumptions)
+
+
+@pytest.mark.parametrize(
+    ("speedups", "lowest", "highest"), [(1.3, 1.12, 1.5), (np.linspace(1.1, 1.6, 6), 1.6, 3.5)]
+)
+def test_a_steady_or_growing_gain_is_not_taken_to_fade(unsampled, speedups, lowest, highest):
+    result = bf.speedup([recipe(1, sizes=SIZES), recipe(speedups, 1, sizes=SIZES)], **FAR_HERO)
+    assert lowest < result.table["median"].iloc[1] < highest
+    assert "gains_fade" not in codes(result.assumptions)
 
 
 def test_an_unfinished_ladder_is_compared_at_its_end():
@@ -142,11 +149,9 @@ def test_one_table_of_many_recipes_is_ranked_and_twins_are_tied(cli, tmp_path):
 def test_many_recipes_show_whether_their_gains_fade(fade):
     table = many_recipes([1] * 8, noise=3e-4)
     gain = np.repeat(np.linspace(-0.01, 0.01, 8), 9) * (table["tokens"] / 9e9) ** -fade
-    ladders = read_recipes(
-        table.assign(loss=table["loss"] * np.exp(gain)), None, None, None, False, (), False
-    )
-    likeness = with_likeness_shown(joint_model(bf.load_model(), ladders, merge(ladders))).likeness
-    assert likeness.fade == pytest.approx(fade, abs=0.25)
+    ladders = read_recipes(table.assign(loss=table["loss"] * np.exp(gain)))
+    (model, _), *_ = weighted_models(joint_model(bf.load_model(), ladders, merge(ladders)))
+    assert model.similarity.fade == pytest.approx(fade, abs=0.25)
 
 
 def test_recipes_are_compared_on_a_hero_of_any_plan(unsampled):
@@ -157,7 +162,7 @@ def test_recipes_are_compared_on_a_hero_of_any_plan(unsampled):
         for more in ({}, {"unique_tokens": "2B", "total_params": "6B", "phases": phases})
     )
     assert (planned["median"] > 1.03 * plain["median"]).all()
-    # No rung shows how each recipe takes to repeats, so the better one is less sure to stay ahead.
+    # No rung shows how a recipe takes to repeats, so the better one is less sure to stay ahead.
     assert (
         0.55 < planned.at["recipe 2", "probability_best"] < plain.at["recipe 2", "probability_best"]
     )

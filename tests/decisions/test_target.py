@@ -37,11 +37,11 @@ def test_the_run_that_is_needed_has_the_probability_asked_for(request, name):
     loss = bf.forecast(fit, **plan).final["median"].item()
     needed = bf.target(fit, loss=loss, probability=0.8, **plan).needed
     assert list(needed["scaling"]) == (
-        ["both"] if name == "compute_only_fit" else ["both", "tokens"]
+        ["both"] if name == "compute_only_fit" else ["both", "tokens", "best"]
     )
-    assert (needed["times_hero"] > 1).all() and np.allclose(
-        needed["median"], plan["total_flops"], rtol=0.1
-    )
+    as_planned = needed[needed["scaling"] != "best"]
+    assert (as_planned["times_hero"] > 1).all()
+    assert np.allclose(as_planned["median"], plan["total_flops"], rtol=0.1)
     for _, row in needed[["params", "total_tokens", "total_flops"]].iterrows():
         assert bf.target(fit, loss=loss, **row.dropna()).final[
             "probability"
@@ -140,3 +140,15 @@ def test_each_run_of_a_plan_has_its_own_answer(marin_fit):
     result = bf.target(marin_fit, plan, loss=2.15)
     big, small = result.final["probability"]
     assert big > 0.9 and small < 0.1 and set(result.needed["run"]) == {"big", "small"}
+
+
+def test_it_agrees_with_allocate_on_a_hero_that_is_badly_split(grid_fit):
+    hero = {"params": 5e8, "total_tokens": 2e12}
+    best = bf.allocate(grid_fit, **hero).best["median"]
+    result = bf.target(grid_fit, loss=best["loss"], probability=0.5, **hero)
+    times = result.needed.set_index("scaling")["times_hero"]
+    assert times["best"] == pytest.approx(1, rel=0.1) and times["both"] > 2
+    (split,) = result.best_split.itertuples()
+    assert split.params == pytest.approx(best["params"], rel=1e-3)
+    assert split.probability == pytest.approx(0.5, abs=0.06)
+    assert f"{split.probability:.0%}" in repr(result)

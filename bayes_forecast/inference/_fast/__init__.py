@@ -16,7 +16,7 @@ import xarray as xr
 from bayes_forecast.inference._fast.cache import Callback, callback_for
 from bayes_forecast.inference.laplace import Laplace
 from bayes_forecast.inference.nuts import Compiled
-from bayes_forecast.model.joint import JointModel, ladder_of
+from bayes_forecast.model.joint import JointModel
 from bayes_forecast.model.ladder_model import LadderModel
 
 # The release series that were tested, which are those that pyproject.toml allows.
@@ -66,7 +66,7 @@ def density_of(model: LadderModel, origin: np.ndarray, axes: np.ndarray) -> Dens
         *data.points.table(model.law.features),
     ]
     if isinstance(model, JointModel):
-        rows += list(np.eye(model.ladders)[:, ladder_of(model.owners, data.points)])
+        rows += list(np.eye(model.ladders)[:, model.ladder_of(data.points)])
     affine = np.block(
         [[origin, prior.centre + origin @ prior.factor.T], [axes, axes @ prior.factor.T]]
     )
