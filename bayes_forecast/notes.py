@@ -9,6 +9,7 @@ _PROMINENT = {
     "held_out_near_miss",
     "priors_overrule",
     "refitted",
+    "score_falls",
     "splits_rungs",
     "unused_columns",
 }

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from scipy.special import logsumexp, softmax
-from scipy.stats import norm
 
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.evaluation.scores import EARLIEST_SCORED, crps, score_checkpoints
@@ -375,7 +374,7 @@ def _score_rungs(fit: Fit, ladder: Ladder, rows: np.ndarray) -> pd.DataFrame:
     # The same noise for every variant, so that chance does not enter their differences.
     noise = np.random.default_rng(fit.seed).standard_normal(predictive.mean.shape)
     loss = np.exp(fit.main.model.link.log_loss(predictive.mean + predictive.spread * noise))
-    log_density = norm.logpdf(np.log(outcome), predictive.mean, predictive.spread)
+    log_density = predictive.log_density(np.log(outcome))
     bands = summarise(loss)
     return score_checkpoints(bands, outcome).assign(
         **bands,

@@ -36,6 +36,7 @@ from bayes_forecast.report.common import (
 )
 from bayes_forecast.results import cautions
 from bayes_forecast.runs.runset import RunSet
+from bayes_forecast.sentences import accuracy as sentences
 from bayes_forecast.sentences import captions
 from bayes_forecast.storage import write_groups
 
@@ -93,7 +94,7 @@ def _routes(routes: pd.DataFrame) -> list[Block]:
     before = [*map(tables.text, ("run", "task", "route")), tables.number("weight", "{:.0%}")]
     return [
         Heading("What each route says"),
-        Paragraph(captions.ROUTES_MEANING),
+        Paragraph(sentences.ROUTES_MEANING),
         tables.interval_table(rows, before, median="final median", style=score_text, widths=["90"]),
     ]
 

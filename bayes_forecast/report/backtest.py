@@ -38,6 +38,7 @@ from bayes_forecast.report.charts import (
     tips_at,
 )
 from bayes_forecast.report.common import alerts, all_small_print, small_print
+from bayes_forecast.sentences import backtest as sentences
 from bayes_forecast.sentences import captions
 
 FILES = Files(
@@ -58,8 +59,8 @@ def summary(result: Backtest) -> list[Block]:
 def report(result: Backtest) -> Report:
     blocks = _blocks(result)
     overall = records(result.overall)[0]
-    title = captions.backtest_title(overall["cases"], result.seen)
-    caption = " ".join([*result.warnings, captions.coverage_caption(overall["families"])])
+    title = sentences.backtest_title(overall["cases"], result.seen)
+    caption = " ".join([*result.warnings, sentences.coverage_caption(overall["families"])])
     figure = Sheet(charts_among(blocks), title, caption, findings=result.findings)
     cases = result.checkpoints.groupby("case", sort=False)
     blocks += [
@@ -101,8 +102,10 @@ def _blocks(result: Backtest) -> list[Block]:
         *map(Answer, result._headline()[:1]),
         *alerts(result),
         figures_table(result.overall, ["model", *COUNTS]),
-        Paragraph(captions.READING_A_BACKTEST),
+        Paragraph(sentences.READING_A_BACKTEST),
         *charts_of(result),
+        Heading(sentences.BY_DISTANCE),
+        figures_table(result.distances, ["model", "distance", *COUNTS]),
     ]
     first_model = result.overall["model"].iloc[0]
     cases = result.table[result.table["model"] == first_model]

@@ -14,6 +14,7 @@ from bayes_forecast.report.blocks import (
 )
 from bayes_forecast.report.charts import Sheet
 from bayes_forecast.report.common import alerts, all_small_print, small_print
+from bayes_forecast.sentences import backtest as backtest_sentences
 from bayes_forecast.sentences import captions
 
 FILES = Files(
@@ -32,7 +33,9 @@ def report(result: Calibration) -> Report:
     scores = result.left_out
     blocks = [*_blocks(result), *all_small_print(result)]
     title = "Each family, forecast with constants learnt without it"
-    caption = " ".join([*result.warnings, captions.coverage_caption(len(scores.families))])
+    caption = " ".join(
+        [*result.warnings, backtest_sentences.coverage_caption(len(scores.families))]
+    )
     figure = Sheet(charts_among(blocks), title, caption, findings=result.findings)
     contents = {
         "variant.toml": result.to_toml(),
@@ -55,4 +58,4 @@ def _blocks(result: Calibration) -> list[Block]:
     if len(scores.families) > 1:
         families = scores.families.sort_values("family", kind="stable")
         blocks.append(figures_table(families, ["family"]))
-    return [*blocks, Paragraph(captions.READING_A_BACKTEST)]
+    return [*blocks, Paragraph(backtest_sentences.READING_A_BACKTEST)]

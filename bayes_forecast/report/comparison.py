@@ -1,5 +1,6 @@
 """A comparison of model variants."""
 
+from functools import partial
 from itertools import cycle
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from bayes_forecast.evaluation.comparison import COMBINATION, Comparison
 from bayes_forecast.formatting import format_count, loss_text
-from bayes_forecast.intervals import records, span
+from bayes_forecast.intervals import Row, records, span
 from bayes_forecast.report import tables
 from bayes_forecast.report.blocks import (
     Answer,
@@ -37,6 +38,7 @@ from bayes_forecast.report.charts import (
 )
 from bayes_forecast.report.common import alerts, all_small_print, provenance, small_print
 from bayes_forecast.sentences import captions
+from bayes_forecast.sentences import comparison as sentences
 
 FILES = Files(
     "compare",
@@ -73,7 +75,7 @@ def _blocks(comparison: Comparison) -> list[Block]:
         blocks += [
             Heading("How each variant extrapolates"),
             _ranking_table(comparison.table),
-            Paragraph(captions.READING_A_COMPARISON),
+            Paragraph(sentences.READING_A_COMPARISON),
             *_fold_charts(comparison),
             _score_chart(comparison),
         ]
@@ -94,13 +96,21 @@ def _ranking_table(ranking: pd.DataFrame) -> Table:
     columns = [
         tables.text("model"),
         tables.number("weight", "{:.0%}"),
-        tables.number("log_score", "{:.2f}", "log score"),
-        tables.number("crps", "{:.2f}%", "CRPS"),
-        tables.number("error", "{:.2f}%"),
+        tables.Column("log score", partial(_with_standard_error, "log_score")),
+        tables.Column("against the best", partial(_with_standard_error, "log_score_diff")),
+        tables.Column("CRPS", partial(_with_standard_error, "crps")),
+        tables.number("error", "{:.2f}"),
         tables.number("in_50", "{:.0f}%", "in 50%"),
         tables.number("in_90", "{:.0f}%", "in 90%"),
     ]
     return tables.table(ranking.assign(model=names), columns)
+
+
+def _with_standard_error(name: str, row: Row) -> str:
+    standard_error = row[f"{name}_se"]
+    if not standard_error:
+        return f"{row[name]:z.2f}"
+    return f"{row[name]:z.2f} ± {standard_error:.2f}"
 
 
 def _colours(comparison: Comparison) -> dict[str, str]:

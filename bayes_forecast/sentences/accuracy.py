@@ -8,6 +8,10 @@ from bayes_forecast.intervals import Row
 from bayes_forecast.notes import Finding, Note, counted, listed
 
 MOST_TASKS = 20  # that a note lists
+ROUTES_MEANING = (
+    "A task's forecast is a mixture of these, weighted by how well each forecasts the largest "
+    "rungs."
+)
 
 
 def final_score(row: Row) -> str:

@@ -7,6 +7,12 @@ from bayes_forecast.intervals import Row
 from bayes_forecast.notes import Finding, Note, counted, listed
 
 UNITS = {"loss": "%", "accuracy": " points"}
+READING_A_BACKTEST = (
+    "Errors, scores and widths are in percent of the loss, or in points of accuracy, and lower is "
+    "better. A positive signed_error means that the forecast was too high. in_X is the percent of "
+    "outcomes inside the X% interval."
+)
+BY_DISTANCE = "By distance: the hero's multiple of the largest rung's compute"
 
 
 def headline(overall: Row, seen: float) -> str:
@@ -81,3 +87,14 @@ def cases_left_out(cases: Iterable[str], seen: float) -> Note:
 
 def thinned(stride: int) -> Note:
     return Note(f"One in {stride} of the heroes' checkpoints is scored.", "thinned")
+
+
+def backtest_title(cases: int, seen: float | None) -> str:
+    when = f"with {100 * seen:g}% of each hero seen" if seen else "before launch"
+    return f"Backtest on {counted(cases, 'case')}, {when}"
+
+
+def coverage_caption(families: int) -> str:
+    return (
+        f"Intervals are pointwise. Coverage is the mean over families ({families}). bayes-forecast."
+    )

@@ -132,38 +132,14 @@ def _estimate(row: Row, style: Callable[[float], str] = loss_text) -> str:
     return f"{style(row['median'])}, 90% interval {span(row, style=style)}"
 
 
-# Benchmark scores, backtests, comparisons and diagnoses
+# Diagnoses
 
-ROUTES_MEANING = (
-    "A task's forecast is a mixture of these, weighted by how well each forecasts the largest "
-    "rungs."
-)
-READING_A_BACKTEST = (
-    "Errors, scores and widths are in percent of the loss, or in points of accuracy, and lower is "
-    "better. A positive signed_error means that the forecast was too high. in_X is the percent of "
-    "outcomes inside the X% interval."
-)
-READING_A_COMPARISON = (
-    "Each variant was fitted on the smaller rungs and scored on the larger. A higher log score is "
-    "better, and decides the order; CRPS and error are in percent of the loss, and lower is better."
-)
 READING_RESIDUALS = (
     "Look for a run that parts from the others. A pattern that all runs share is no fault: a model "
     "with correlated errors learns it, and carries it to the hero."
 )
 SAMPLER_PLOTS = "The rank and energy plots are in ranks.png and energy.png."
 SEE_PROBLEM = "See the problem above."
-
-
-def backtest_title(cases: int, seen: float | None) -> str:
-    when = f"with {100 * seen:g}% of each hero seen" if seen else "before launch"
-    return f"Backtest on {counted(cases, 'case')}, {when}"
-
-
-def coverage_caption(families: int) -> str:
-    return (
-        f"Intervals are pointwise. Coverage is the mean over families ({families}). bayes-forecast."
-    )
 
 
 def sampler_plot_title(model: str, kind: str) -> str:

@@ -5,6 +5,12 @@ from collections.abc import Sequence
 from bayes_forecast.errors import option
 from bayes_forecast.notes import Finding, Note, counted, listed
 
+READING_A_COMPARISON = (
+    "Each variant was fitted on the smaller rungs and scored on the larger. A higher log score is "
+    "better, and decides the order; CRPS and error are in percent of the loss, and lower is "
+    "better. ± is a standard error over the held-out scales of compute."
+)
+
 
 def verdict(best: str, close: Sequence[str], worse: Sequence[str], is_scored: bool) -> str:
     """`close` are the variants that the ladder cannot tell from the best, and `worse` the rest."""
