@@ -45,5 +45,6 @@ from .tracking import Tracking as Tracking
 from .tracking import track as track
 from .tracking.metrics import MetricsTracking as MetricsTracking
 from .tracking.metrics import track_metrics as track_metrics
+from .tracking.monitor import Monitor as Monitor
 
 __version__: str

@@ -8,6 +8,7 @@ _FLAGS = {
     "priors": "--prior",
     "intervals": "--interval",
     "models": "--model",
+    "options": "--option",
     "columns": "--column",
 }
 

@@ -59,7 +59,7 @@ def staged_folder(folder: Path) -> Iterator[Path]:
     created = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with _locked(folder) as is_alone:
+        with locked(folder) as is_alone:
             if is_alone:
                 _clear_after_killed_commands(folder)
             with _scratch_in(folder) as scratch:
@@ -95,7 +95,7 @@ def _defused(cell: object) -> object:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[bool]:
+def locked(folder: Path) -> Iterator[bool]:
     """Hold a lock that ends with this process, however that ends. False where there are none."""
     with ExitStack() as stack:
         is_locked = False

@@ -476,12 +476,37 @@ def prior(call: Call) -> Result:
         flag("--batch-tokens", "N", "tokens in a step, in place of the saved plan's", type=number),
         INTERVAL,
         switch("--refit", "sample again, with the log among the data"),
+        flag("--as-of", "DAY", "say what was known at the end of that day, or at that time"),
         *group(
             "alarms",
             flags.EVENTS,
-            flag("--watch", "NAME", "a second metric in LIVE to watch for spikes, NaN and silence"),
-            flag("--since", "STEP", "alarms that began earlier are not open", type=number),
-            switch("--fail-on-alarm", f"exit {ALARM_STATUS} while an alarm is open"),
+            repeated("--watch", "NAME", "another metric in LIVE, such as grad_norm or throughput"),
+            flag("--since", "STEP", "acknowledge earlier alarms, until they grow", type=number),
+            flag(
+                "--stale-after-hours",
+                "N",
+                "how long the log may be silent (default: three of its usual gaps)",
+                type=number,
+            ),
+            switch("--fail-on-alarm", f"exit {ALARM_STATUS} on an alarm, a failure or a stale log"),
+        ),
+        *group(
+            "where the team looks",
+            flag(
+                "--notify",
+                "URL",
+                "a webhook to tell when the status changes (default: $BAYES_FORECAST_NOTIFY)",
+                secret=True,
+            ),
+            repeated(
+                "--publish",
+                "KIND:WHERE",
+                "tensorboard:DIR, wandb:ENTITY/PROJECT, mlflow:URI or prometheus:FILE",
+                secret=True,
+            ),
+            switch("--follow", "poll the log until the run ends"),
+            flag("--poll-seconds", "N", "the wait between polls (default: 60)", type=number),
+            switch("--details", "print the options, alarms and events too"),
         ),
         *group(
             "a changed plan",
@@ -496,6 +521,14 @@ def prior(call: Call) -> Result:
                 "learning-rate decay",
                 {"choices": ("cosine", "linear", "wsd", "constant")},
             ),
+            repeated(
+                "--option",
+                "NAME=PHASES",
+                "a row of your own for options.csv: the phases from now on",
+                dest="options",
+                type=flags.pair,
+                action=flags.Pairs,
+            ),
         ),
         *group("dates, unless the log has timestamps", *DATES),
         *OUTPUT,
@@ -503,20 +536,11 @@ def prior(call: Call) -> Result:
     presenter="tracking",
 )
 def track(call: Call) -> int:
-    from bayes_forecast.storage import load_some
+    from bayes_forecast.cli.track import run_track
 
-    keywords = call.keywords
-    fit = load_some(keywords.pop("source"), keywords.get("metric"))
-    logs = keywords.pop("live")
-    live = logs if len(logs) > 1 else logs[0]
-    fail_on_alarm = keywords.pop("fail_on_alarm", False)
-    result: bf.Tracking | bf.MetricsTracking
-    if isinstance(fit, bf.MetricsFit):
-        result = bf.track_metrics(fit, live, **keywords)
-    else:
-        result = bf.track(fit, live, **keywords)
-    call.deliver(result)
-    return ALARM_STATUS if fail_on_alarm and result.status == "alarm" else 0
+    fail_on_alarm = call.keywords.pop("fail_on_alarm", False)
+    is_sick = run_track(call)
+    return ALARM_STATUS if fail_on_alarm and is_sick else 0
 
 
 # Afterwards

@@ -46,6 +46,13 @@ class Problem:
 
 
 @dataclass(frozen=True)
+class Alarm:
+    """A live run that needs attention: the one thing that is shown even above a problem."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class Code:
     text: str
 
@@ -62,7 +69,7 @@ class Table:
     text_columns: int = 0  # how many of the first columns hold words, and so align left
 
 
-Block = Answer | Heading | Paragraph | Alert | Problem | Code | Bullets | Table | Chart
+Block = Answer | Heading | Paragraph | Alert | Alarm | Problem | Code | Bullets | Table | Chart
 
 
 @dataclass(frozen=True)
@@ -105,4 +112,4 @@ def without_charts(blocks: Iterable[Block]) -> list[Block]:
 
 
 def problems_first(blocks: Iterable[Block]) -> list[Block]:
-    return sorted(blocks, key=lambda block: not isinstance(block, Problem))
+    return sorted(blocks, key=lambda block: {Alarm: 0, Problem: 1}.get(type(block), 2))

@@ -155,6 +155,7 @@ class Sheet:
     caption: str = ""
     columns: int | None = None  # by default, as many as fill the grid
     findings: Iterable[Finding] = field(default=(), kw_only=True)
+    is_alarm: bool = field(default=False, kw_only=True)  # then the title is red
 
 
 def interval_layers(

@@ -85,7 +85,8 @@ def render(sheet: Sheet) -> Figure:
         draw_chart(figure.add_subplot(grid[index]), chart)
 
     left = 0.2 / width
-    for lines, down, size, colour in ((banner, 0.15, 11, RED), (title, above_title, 13, INK)):
+    ink = RED if sheet.is_alarm else INK
+    for lines, down, size, colour in ((banner, 0.15, 11, RED), (title, above_title, 13, ink)):
         text = "\n".join(lines)
         figure.text(left, 1 - down / height, text, va="top", size=size, weight="bold", color=colour)
     figure.text(left, 0.12 / height, "\n".join(caption), va="bottom", size=8.5, color=MUTED)

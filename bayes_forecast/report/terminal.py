@@ -10,6 +10,7 @@ from rich.text import Text
 
 from bayes_forecast.formatting import printable
 from bayes_forecast.report.blocks import (
+    Alarm,
     Alert,
     Answer,
     Block,
@@ -24,7 +25,13 @@ from bayes_forecast.report.blocks import (
 )
 
 WIDTH = 120  # at most
-STYLES = {Answer: "bold", Heading: "bold cyan", Paragraph: "", Problem: "bold red"}
+STYLES = {
+    Answer: "bold",
+    Heading: "bold cyan",
+    Paragraph: "",
+    Problem: "bold red",
+    Alarm: "bold red",
+}
 
 
 def show(blocks: Iterable[Block]) -> None:
@@ -52,7 +59,7 @@ def _renderable(block: Block, width: int) -> RenderableType:
             return Text(printable(text))
         case Alert(text):
             return Text(_wrapped(f"Warning: {text}", width), "yellow")
-        case Answer(text) | Heading(text) | Paragraph(text) | Problem(text):
+        case Answer(text) | Heading(text) | Paragraph(text) | Problem(text) | Alarm(text):
             return Text(_wrapped(text, width), STYLES[type(block)])
     raise TypeError(f"A terminal cannot show a {type(block).__name__}.")
 

@@ -65,6 +65,11 @@ class Calendar:
         beyond = tokens - np.clip(tokens, self.tokens[0], self.tokens[-1])
         return np.interp(tokens, self.tokens, self.seconds) + DAY * beyond / self.tokens_per_day
 
+    def tokens_at(self, seconds: float) -> float:
+        beyond = seconds - np.clip(seconds, self.seconds[0], self.seconds[-1])
+        known = np.interp(seconds, self.seconds, self.tokens)
+        return float(known + self.tokens_per_day * beyond / DAY)
+
     def dates(self, tokens: ArrayLike) -> np.ndarray:
         """As text, in UTC and to the minute: "2026-03-01 14:05"."""
         seconds = self.seconds_at(np.atleast_1d(np.asarray(tokens, dtype=float)))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from bayes_forecast.errors import option
 from bayes_forecast.formatting import format_count, loss_text
-from bayes_forecast.intervals import Row, final_sentence
+from bayes_forecast.intervals import Row, final_sentence, span
 from bayes_forecast.notes import Finding, Note, counted
 
 MOST_SAID = 3  # open alarms of a run that are spelt out
@@ -15,7 +15,29 @@ _ALARMS = {
     "drift": "has drifted by {size} since {place}",
     "spike": "jumped by {size} at {place}, and has not come back yet",
     "stale": "stopped at {place}, while the log goes on{until}",
+    "slowdown": "has fallen by {fall} since {place}",
+    "implausible": "has been far from anything forecast since {place}, now by {size}",
+    "stopped": "has not been logged since {place}{time}",
+    "unreadable": "cannot be read after {place}, though the log has more lines",
 }
+# The numbers that `Monitor` gives and Prometheus gets, each with its meaning.
+FIGURES = {
+    "sick": "1 while the status is alarm, failed or stale.",
+    "open_alarms": "How many alarms are open.",
+    "step": "The step of the latest usable evaluation.",
+    "progress": "The share of the run's tokens at that evaluation.",
+    "loss": "Its loss, less the estimated effect of declared changes of measurement.",
+    "percentile": "Its percentile in the issued forecast.",
+    "expected_median": "The issued median at that evaluation.",
+    "expected_lower_90": "The lower end of the issued 90% interval there.",
+    "expected_upper_90": "The upper end of the issued 90% interval there.",
+    "final_median": "The updated median of the final loss.",
+    "final_lower_90": "The lower end of its 90% interval.",
+    "final_upper_90": "The upper end of its 90% interval.",
+}
+STATUS_GAUGE = "1 for the run's present status, and 0 for the others."
+CHECKED_GAUGE = "When the log was last looked at."
+NO_END = "Where it will end cannot be said until that is cleared up."
 
 NO_CURVES = Note(
     "The ladder has final losses only, so the shape of the hero's curve rests on the priors. The "
@@ -69,23 +91,54 @@ def replanned(plan_text: str) -> str:
     return f"{plan_text}, as replanned"
 
 
-def alarm_sentence(alarm: Row) -> str:
-    size = "" if alarm["size"] is None else f"{alarm['size']:+.2g}"
+def size_text(size: float | None) -> str:
+    if size is None:
+        return ""
+    return f"{size:+.2g}" if abs(size) < 100 else f"{'+' if size > 0 else ''}{format_count(size)}"
+
+
+def alarm_text(alarm: Row) -> str:
+    """What happened."""
+    size = size_text(alarm["size"])
     until = "" if alarm["noticed_step"] is None else f" to step {alarm['noticed_step']:,.0f}"
-    what = _ALARMS[alarm["kind"]].format(place=place_text(alarm), size=size, until=until)
-    return f"Open alarm: {alarm['metric']} of {alarm['run']} {what}."
+    what = _ALARMS[alarm["kind"]].format(
+        place=place_text(alarm),
+        size=size,
+        fall=size.lstrip("-"),
+        until=until,
+        time=f", on {alarm['date']} UTC" if alarm.get("date") else "",
+    )
+    if alarm["event"]:
+        what += f", which is more than the event {alarm['event']!r} explains"
+    who = "The hero" if alarm["run"] == "hero" else alarm["run"]
+    return f"{who}'s {alarm['metric']} {what}."
 
 
-def alarm_sentences(alarms: Sequence[Row]) -> list[str]:
-    """The first few, and how many are left out."""
-    said = [alarm_sentence(alarm) for alarm in alarms[:MOST_SAID]]
+def alarm_sentence(alarm: Row) -> str:
+    return f"Open alarm: {alarm_text(alarm)}"
+
+
+def status_line(status: str, alarms: Sequence[Row], reliable: bool) -> str:
+    """The status, with the first few of the open alarms."""
+    line = " ".join([f"Status: {status}.", *map(alarm_text, alarms[:MOST_SAID])])
     if len(alarms) > MOST_SAID:
-        said.append(f"{counted(len(alarms) - MOST_SAID, 'more alarm')} open.")
-    return said
+        line += f" {counted(len(alarms) - MOST_SAID, 'more alarm')} open."
+    return line if reliable else f"{line} The forecast is not reliable."
+
+
+def alert_lines(lines: Sequence[str], previous: str | None) -> list[str]:
+    """What a webhook is told."""
+    if previous is None:
+        return list(lines)
+    return [f"{lines[0]} Before, it was: {previous}.", *lines[1:]]
+
+
+def _name(run: str) -> str:
+    return "the hero" if run == "hero" else run
 
 
 def standing_sentence(row: Row, metric: str, alarmed: bool) -> str:
-    """Where a run stands. An open alarm is its status, so then this gives only the figures."""
+    """Where a run stands. Of a sick run this gives only the figures, and no verdict."""
     who = "The hero" if row["run"] == "hero" else row["run"]
     if row["tokens"] is None:
         return f"{who} has no usable evaluation yet."
@@ -95,8 +148,8 @@ def standing_sentence(row: Row, metric: str, alarmed: bool) -> str:
 
     value = loss_text(row["loss"])
     if row["offset"]:
-        value += " without measurement offsets"
-    if alarmed or row["standing"] in ("failed", "stale"):
+        value = f"an estimated {value} without the changes of measurement"
+    if alarmed:
         state = f"{who}'s latest usable {metric} is {value}"
     else:
         state = f"{who} {'ended' if row['ended'] else 'is'} {row['standing']}: {metric} {value}"
@@ -105,11 +158,30 @@ def standing_sentence(row: Row, metric: str, alarmed: bool) -> str:
     return f"{state} at {where}, {gap} and {_rank(row['percentile'])}."
 
 
-def end_sentence(final: Row, metric: str, plan_text: str) -> str:
+def end_sentence(final: Row, metric: str, plan_text: str, is_failed: bool) -> str:
     said = final_sentence(final, metric, plan_text)
+    if is_failed:
+        return f"{said.removesuffix('.')}, but only if it is rolled back to before the failure."
     if final.get("date"):
         said += f" The end is due on {final['date'][:10]}."
     return said
+
+
+def outcome_sentence(standing: Row, metric: str) -> str:
+    """What was measured at the end, against what was issued."""
+    if standing["loss"] is None:
+        return f"It ended without a usable {metric}."
+    measured = loss_text(standing["loss"] + standing["offset"])
+    said = f"Its last usable {metric} was measured at {measured}"
+    if standing["error"] is None:
+        return f"{said}."
+    median, lower, upper = (
+        loss_text(standing[f"expected_{edge}"]) for edge in ("median", "lower_90", "upper_90")
+    )
+    miss = f"{abs(standing['error']):.2f}% too {'high' if standing['error'] > 0 else 'low'}"
+    if standing["offset"]:
+        miss = f"an estimated {miss}"
+    return f"{said}. The {_reference(standing)} was {median} (90%: {lower} to {upper}), {miss}."
 
 
 def _reference(standing: Row) -> str:
@@ -162,6 +234,77 @@ def far_from_forecast(gap: float) -> Note:
         "evaluation are the ladder's.",
         "far_from_forecast",
     )
+
+
+def implausible_loss(run: str) -> Finding:
+    return Finding(
+        "update",
+        "problem",
+        f"The loss of {_name(run)} is far from anything that was forecast: either the run is "
+        "broken, or this is not its log, or not the ladder's scale.",
+        "Check the metric, its unit, and how it is averaged over devices.",
+        code="implausible_loss",
+    )
+
+
+def unread_lines(run: str) -> Finding:
+    return Finding(
+        "update",
+        "problem",
+        f"The latest lines in the log of {_name(run)} could not be read, so the run may be "
+        "further on, or have failed.",
+        "Look at the end of the log.",
+        code="unread_lines",
+    )
+
+
+def no_timestamps() -> Note:
+    return Note(
+        "The log has no timestamps, so a job that has died cannot be seen. With "
+        f"{option('out').rstrip('=')}, the journal records when the log grows.",
+        "no_timestamps",
+    )
+
+
+def watched(metric: str, is_throughput: bool) -> Note:
+    what = (
+        "is taken for throughput, and watched for a fall"
+        if is_throughput
+        else "is watched for a rise"
+    )
+    return Note(f"{metric!r} {what}.", "watched")
+
+
+def alert_not_sent(cause: str) -> Note:
+    text = f"An alert could not be posted ({cause}). It is kept, and will be tried again."
+    return Note(text, "alert_not_sent")
+
+
+def no_journal(variable: str) -> Note:
+    text = f"{variable} is set, but only `track` with {option('out').rstrip('=')} sends alerts."
+    return Note(text, "no_journal")
+
+
+def not_published(kind: str, cause: str) -> Note:
+    text = f"Publishing to {kind} failed, and will be tried again: {cause.rstrip('.')}."
+    return Note(text, "not_published")
+
+
+def damaged_journal(lines: int) -> Note:
+    text = f"The journal has {counted(lines, 'damaged line')}, which the history leaves out."
+    return Note(text, "damaged_journal")
+
+
+def trying_again(cause: str) -> str:
+    return f"Still following, and trying again at every poll. {cause}"
+
+
+def monitor_failed(cause: str) -> str:
+    return f"Status: unknown. The evaluation could not be judged: {cause}"
+
+
+def monitor_not_kept(cause: str) -> str:
+    return f"The monitor cannot write to its folder, so it will not survive a restart: {cause}"
 
 
 def event_under_way(event: str) -> Note:
@@ -231,3 +374,111 @@ def dates_from_log(tokens_per_day: float) -> Note:
         f"{format_count(tokens_per_day)} tokens per day.",
         "dates_from_log",
     )
+
+
+OPTIONS_CAPTION = (
+    "Each difference is worked out draw by draw, so it is surer than the two intervals suggest. "
+    "After a failure, continuing is taken to leave the loss where it is."
+)
+
+
+def title(metric: str, has_ended: bool) -> str:
+    return f"Post-mortem of {metric}" if has_ended else f"Tracking {metric}"
+
+
+def further_sentences(standing: Row, without_offsets: Row | None) -> list[str]:
+    """What the report adds to the three lines."""
+    said = []
+    factor = standing["compute_factor"]
+    if factor is not None and abs(factor - 1) > 0.005:
+        change = f"{abs(factor - 1):.0%} {'more' if factor > 1 else 'less'}"
+        if factor >= 2:
+            change = f"{factor:.1f} times the"
+        said.append(f"The gap to the forecast is worth an estimated {change} compute.")
+    if without_offsets and not standing["ended"]:
+        said.append(
+            "Without the declared changes of measurement, it should end at "
+            f"{loss_text(without_offsets['median'])} ({span(without_offsets)})."
+        )
+    return said
+
+
+def outcome_title(run: str | None) -> str:
+    return f"{run}: measured against issued" if run else "Measured against issued"
+
+
+def outcome_rows(standing: Row, issued: Row) -> list[tuple[str, str]]:
+    """The post-mortem's table. `issued` is the issued forecast's last checkpoint."""
+    estimate = " (estimate)" if standing["offset"] else ""
+    measured = loss_text(standing["loss"] + standing["offset"])
+    rows = [(f"Measured at {place_text(standing)}", measured)]
+    if standing["offset"]:
+        rows.append((f"Without the changes of measurement{estimate}", loss_text(standing["loss"])))
+    where = f"Issued for {format_count(issued['tokens'])} tokens (90% interval)"
+    rows.append((where, f"{loss_text(issued['median'])} ({span(issued)})"))
+    if standing["error"] is None:
+        return rows
+    if standing["issued_median"] is None:
+        expected = (
+            f"{loss_text(standing['expected_median'])} ({span(standing, prefix='expected_')})"
+        )
+        rows.append(("Forecast for the new plan, which was not issued", expected))
+    return [
+        *rows,
+        (f"Error of the {_reference(standing)}{estimate}", f"{standing['error']:+.2f}%"),
+        (f"Evaluations inside the 90% interval{estimate}", f"{standing['in_90']:.0f}%"),
+        (f"Evaluations inside the 50% interval{estimate}", f"{standing['in_50']:.0f}%"),
+    ]
+
+
+def alarms_title(count: int, most: int) -> str:
+    return "Alarms" if count <= most else f"{most} of {count:,} alarms (--json has all)"
+
+
+def alarm_status(alarm: Row) -> str:
+    return f"explained by {alarm['event']}" if alarm["status"] == "explained" else alarm["status"]
+
+
+def event_size(event: Row) -> str:
+    if event["status"] != "estimated":
+        return "" if event["status"] == "noted" else event["status"]
+    text = f"{event['median']:+.3f} ({event['lower_90']:+.3f} to {event['upper_90']:+.3f})"
+    if event["onset_evaluations"] > 1:
+        text += f", over {event['onset_evaluations']} evaluations"
+    if event["together_with"]:
+        text += f", together with {event['together_with']}"
+    return text
+
+
+def option_text(row: Row) -> str:
+    """An option's name, with the checkpoint where that is not the latest."""
+    place = place_text({"step": row["from_step"], "tokens": row["from_tokens"]})
+    if row["option"] == "roll back":
+        return f"roll back to {place}" if row["extra_tokens"] else "roll back (nothing to undo)"
+    name = row["option"]
+    if name == "extend":
+        name = f"extend to {format_count(row['tokens'])} tokens"
+    return f"{name}, from {place}" if row["rolled_back"] else name
+
+
+def option_loss(row: Row) -> str:
+    if row["median"] is None:
+        return "failed"
+    if row["lower_90"] == row["upper_90"]:
+        return loss_text(row["median"])
+    return f"{loss_text(row['median'])} ({span(row)})"
+
+
+def option_difference(row: Row) -> str:
+    if not row["difference"]:
+        return ""
+    lower, upper = row["difference_lower_90"], row["difference_upper_90"]
+    return f"{row['difference']:+.3f} ({lower:+.3f} to {upper:+.3f})"
+
+
+def option_cost(row: Row) -> str:
+    if not row["extra_tokens"]:
+        return ""
+    sign = "+" if row["extra_tokens"] > 0 else ""
+    days = "" if row["extra_days"] is None else f", {row['extra_days']:+,.1f} days"
+    return f"{sign}{format_count(row['extra_tokens'])} tokens{days}"

@@ -1,14 +1,21 @@
 """A run's alarms, each with its status, and the sizes of its declared events."""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
+from bayes_forecast.fitting import Fit
 from bayes_forecast.intervals import Row, interval_levels, summarise
+from bayes_forecast.record import Issued
+from bayes_forecast.tracking import watches
 from bayes_forecast.tracking.alignment import LiveRun
-from bayes_forecast.tracking.anomalies import Episode, plain_episodes
+from bayes_forecast.tracking.anomalies import Episode
 from bayes_forecast.tracking.examination import design
+from bayes_forecast.tracking.plausible import is_plausible
+from bayes_forecast.tracking.silence import is_left_behind
+from bayes_forecast.tracking.standing import implausible_stretch
 from bayes_forecast.tracking.update import Updated
 
 ALARM_COLUMNS = (
@@ -35,39 +42,123 @@ EVENT_COLUMNS = (
 )
 FAILURES = ("nan", "divergence")
 UNDONE = 1 / 3  # a judgement: a change is made good once no more than this share of it is left
-MISSED = 3  # a judgement: a metric is stale once it has missed so many evaluations
-RECENT = 10  # a judgement: the evaluations that show a metric's present spacing
-SHORTEST_SILENCE = 0.002  # a judgement, as a share of the run: dense logs are written in batches
+EXPLAINABLE = ("shift", "drift", "spike")
+GROWN = 1 / 3  # a judgement: an acknowledged alarm opens again once it is this much larger
+LEAST_GROWTH = 0.01  # a judgement, in log loss: well above the noise of three evaluations' median
+LONGEST_RISE = 12  # a judgement, in readings: what an event does to the loss is done by then
 
 
-def alarm_rows(updated: Updated, metric: str) -> list[Row]:
-    """The alarms of the tracked metric and of the watched ones."""
+@dataclass(frozen=True, eq=False)
+class Series:
+    """A metric's values, in a table with `step`, `tokens` and `loss`, and how they are judged.
+
+    `power` turns a change of the log value into the change of log loss that is as grave.
+    """
+
+    name: str
+    values: pd.DataFrame
+    power: float = 1.0
+
+    @property
+    def tokens(self) -> np.ndarray:
+        return self.values["tokens"].to_numpy()
+
+    def level_before(self, position: int) -> float:
+        """The last finite value before a position."""
+        earlier = self.values["loss"].to_numpy()[:position]
+        earlier = earlier[np.isfinite(earlier)]
+        return earlier[-1] if len(earlier) else np.nan
+
+
+def alarm_rows(fit: Fit, issued: Issued, updated: Updated, metric: str) -> list[Row]:
+    """The alarms of the tracked metric, of the watched ones and of the log itself."""
     live = updated.run.live
-    onsets = {term.source: term.onset for term in updated.run.terms if term.declared}
-    series = [(metric, live.evaluations, _sized_episodes(updated))]
-    for name, values in live.watched.items():
-        tokens = values["tokens"].to_numpy()
-        found = plain_episodes(tokens, values["loss"].to_numpy(), live.breaks, len(tokens) // 100)
-        series.append((name, values, found))
+    tracked = Series(metric, live.evaluations)
     rows = []
-    for name, values, episodes in series:
-        for episode in [*episodes, *silence(values["tokens"].to_numpy(), live)]:
-            alarm = _alarm(episode, values, live, onsets)
-            rows.append({"run": live.plan.name, "metric": name} | alarm)
-    return rows
+    episodes = _sized_episodes(updated)
+    departure = _departure(updated) if live.since else np.full(len(live.evaluations), np.nan)
+    for episode in episodes:
+        rows.append(_alarm(episode, tracked, departure, updated))
+    for episode, event in _outgrown_events(updated):
+        row = _alarm(episode, tracked, _departure(updated, episode), updated, explainable=False)
+        rows.append(row | {"event": event})
+
+    # A loss that an open alarm has taken far from the forecast needs no second one.
+    is_alarmed = any(row["status"] == "open" and row["kind"] in FAILURES for row in rows)
+    far = None if is_alarmed else implausible_stretch(fit, issued, updated)
+    if far:
+        episode, gaps = far
+        latest = live.evaluations["loss"].to_numpy()[np.isfinite(gaps)][-1]
+        row = _alarm(episode, tracked, gaps, updated)
+        rows.append(row | {"size": -latest * np.expm1(-episode.size)})
+
+    every_series = [tracked]
+    for name, values in live.watched.items():
+        series = Series(name, values, watches.power(name))
+        every_series.append(series)
+        for episode in watches.episodes(name, values, live):
+            logged = np.log(values["loss"].to_numpy() / series.level_before(episode.start))
+            rows.append(_alarm(episode, series, logged, updated))
+    for series in every_series:
+        if is_left_behind(series.tokens, live.log_end, live.plan.total):
+            last = len(series.tokens) - 1
+            row = _alarm(Episode("stale", last, last), series, np.full(last + 1, np.nan), updated)
+            rows.append(row | {"noticed_step": live.step_map.steps_at(live.log_end)})
+    rows += _log_alarms(live, metric)
+    return [{"run": live.plan.name} | row for row in rows]
 
 
-def silence(tokens: np.ndarray, live: LiveRun) -> list[Episode]:
-    """An episode if the series that was logged at `tokens` has stopped while the log goes on."""
-    if not len(tokens):
-        return []
-    if len(tokens) == 1 and live.log_end <= live.plan.total / 2:
-        return []
-    gaps = np.diff(tokens[-RECENT - 1 :]) if len(tokens) > 1 else tokens
-    spacing = max(np.median(gaps), gaps[-1])
-    allowed = max(MISSED * spacing, SHORTEST_SILENCE * live.plan.total)
-    last = len(tokens) - 1
-    return [Episode("stale", last, last)] if live.log_end - tokens[-1] > allowed else []
+def _log_alarms(live: LiveRun, metric: str) -> Iterator[Row]:
+    """While the log cannot be followed nothing is known of the run, so these are always open."""
+    step = live.step_map.steps_at(live.log_end)
+    alarm = {"metric": metric, "status": "open", "step": step, "tokens": live.log_end}
+    if live.unread_lines:
+        yield alarm | {"kind": "unreadable", "noticed_step": step}
+    elif live.heartbeat and live.heartbeat.has_stopped:
+        yield alarm | {"kind": "stopped", "noticed_step": step}
+
+
+def _departure(updated: Updated, since: Episode | None = None) -> np.ndarray:
+    """How far each evaluation's log loss is from the curve that the run would have followed.
+
+    That curve has none of the changes that were found in the log, nor the events that came with
+    or after the episode `since`.
+    """
+    run = updated.run
+    tokens = run.live.evaluations["tokens"].to_numpy()
+    knots = updated.knots
+    sizes = np.median(updated.sizes, axis=0)
+    before = np.inf if since is None else np.r_[0, tokens][since.start]
+    kept = np.array([term.declared and term.tokens < before for term in run.terms], dtype=bool)
+    smooth = np.median(updated.curves.link.log_loss(updated.curves.latent), axis=0)
+    curve = np.interp(np.log(tokens), np.log(knots), smooth)
+    curve += design(run.terms, run.plan, tokens)[:, kept] @ sizes[kept]
+    return np.log(run.live.evaluations["loss"].to_numpy()) - curve
+
+
+def _outgrown_events(updated: Updated) -> Iterator[tuple[Episode, str]]:
+    """What events cannot explain: a change of an implausible size, or a rise that goes on."""
+    run = updated.run
+    tokens = run.live.evaluations["tokens"].to_numpy()
+    sizes = np.median(updated.sizes, axis=0)
+    groups: dict[int, list[int]] = {}  # events with no reading between them act as one
+    for index, term in enumerate(run.terms):
+        if term.declared:
+            groups.setdefault(int(np.searchsorted(run.tokens, term.tokens)), []).append(index)
+    for first, group in groups.items():
+        terms = [run.terms[index] for index in group]
+        if not 0 < first < len(run.tokens):
+            continue
+        effect = design(terms, run.plan, run.tokens[first:]) @ sizes[group]
+        lately = effect[-1] - effect[-LONGEST_RISE // 3 :][0]
+        # Of an even rise, the latest readings hold their share; of one that is ending, far less.
+        even = effect[-1] * (LONGEST_RISE // 3 - 1) / len(effect)
+        is_rising = len(effect) > LONGEST_RISE and effect[-1] > LEAST_GROWTH and lately > even / 4
+        if is_rising or not is_plausible(effect[-1], [term.kind for term in terms]):
+            start = int(np.searchsorted(tokens, terms[0].tokens))
+            kind = "drift" if any(term.onset for term in terms) else "shift"
+            names = [run.live.events["event"].iloc[term.source] for term in terms]
+            yield Episode(kind, start, len(tokens) - 1, size=effect[-1]), "; ".join(names)
 
 
 def _sized_episodes(updated: Updated) -> list[Episode]:
@@ -101,53 +192,65 @@ def _undone(effects: np.ndarray) -> set[int]:
     return undone
 
 
-def _alarm(episode: Episode, values: pd.DataFrame, live: LiveRun, onsets: dict[int, float]) -> Row:
-    tokens = values["tokens"].to_numpy()
-    steps = values["step"].to_numpy()
-    causes = _causes(episode, tokens, live.events, onsets)
+def _alarm(
+    episode: Episode,
+    series: Series,
+    departure: np.ndarray,
+    updated: Updated,
+    explainable: bool = True,
+) -> Row:
+    """`departure` is how far off each of the series' values is, as a log ratio."""
+    since = updated.run.live.since
+    steps = series.values["step"].to_numpy()
+    causes = _causes(episode, series, updated) if explainable else []
     if episode.end is not None:
         status = "recovered"
     elif causes:
         status = "explained"
-    elif tokens[episode.start] < live.since:
+    elif series.tokens[episode.start] < since and not _has_grown(episode, series, departure, since):
         status = "acknowledged"
     else:
         status = "open"
-    noticed = steps[episode.noticed]
-    if episode.kind == "stale":
-        noticed = live.step_map.steps_at(live.log_end)
     return {
+        "metric": series.name,
         "kind": episode.kind,
         "status": status,
         "step": steps[episode.start],
-        "tokens": tokens[episode.start],
-        "noticed_step": noticed,
-        "size": _level_before(values["loss"].to_numpy(), episode.start) * np.expm1(episode.size),
+        "tokens": series.tokens[episode.start],
+        "noticed_step": steps[episode.noticed],
+        "size": series.level_before(episode.start) * np.expm1(episode.size),
         "event": "; ".join(causes) or None,
     }
 
 
-def _causes(
-    episode: Episode, tokens: np.ndarray, events: pd.DataFrame, onsets: dict[int, float]
-) -> list[str]:
-    """The events at which an episode began."""
-    if episode.kind in (*FAILURES, "stale"):
+def _has_grown(episode: Episode, series: Series, departure: np.ndarray, since: float) -> bool:
+    """Whether the series is further off than when the alarm was acknowledged."""
+    own = np.isfinite(departure) & (np.arange(len(departure)) >= episode.start)
+    earlier = departure[own & (series.tokens <= since)]
+    later = departure[own & (series.tokens > since)]
+    if not len(earlier) or not len(later):
+        return False
+    window = max(3, len(departure) // 100)  # a dense log is noisier, and has more to average
+    scale = abs(series.power) * np.sign(episode.size)
+    then = scale * np.median(earlier[-window:])
+    now = scale * np.median(departure[own][-window:])
+    return bool(now - then > max(GROWN * abs(then), LEAST_GROWTH))
+
+
+def _causes(episode: Episode, series: Series, updated: Updated) -> list[str]:
+    """The events at which an episode began, if they can explain it."""
+    is_rising = episode.kind == "drift" and episode.size > 0
+    if episode.kind not in EXPLAINABLE or is_rising:
         return []
-    causes = []
-    for row, (_, event, kind, start) in enumerate(events.itertuples(index=False)):
-        first, last = np.searchsorted(tokens, [start, start + onsets.get(row, 0)])
+    onsets = {term.source: term.onset for term in updated.run.terms if term.declared}
+    causes = {}
+    for row, (_, event, kind, start) in enumerate(updated.run.live.events.itertuples(index=False)):
+        first, last = np.searchsorted(series.tokens, [start, start + onsets.get(row, 0)])
         if kind != "measurement":
             last = max(last, first + 1)  # a change in training can take another evaluation to show
         if kind != "note" and first <= episode.start <= last:
-            causes.append(event)
-    return causes
-
-
-def _level_before(values: np.ndarray, position: int) -> float:
-    """The last finite value before a position."""
-    earlier = values[:position]
-    earlier = earlier[np.isfinite(earlier)]
-    return earlier[-1] if len(earlier) else np.nan
+            causes[event] = kind
+    return list(causes) if is_plausible(episode.size * series.power, causes.values()) else []
 
 
 def event_rows(updated: Updated) -> list[Row]:

@@ -1,7 +1,7 @@
 """Match a live log to the saved plan: each row's run, and its place along that run in tokens."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import Self
 
@@ -10,17 +10,18 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from bayes_forecast.errors import InputError, option
-from bayes_forecast.fitting import Fit, Issued
+from bayes_forecast.fitting import Fit
 from bayes_forecast.formatting import format_count
 from bayes_forecast.notes import Finding, Note, listed
-from bayes_forecast.prediction.run_plan import REPLANNABLE, RunPlan, run_plans, same_setting
-from bayes_forecast.readers import Source, read_plan
+from bayes_forecast.prediction.run_plan import ENDED, REPLANNABLE, RunPlan, run_plans, same_setting
+from bayes_forecast.record import Issued
 from bayes_forecast.runs.calendar import Calendar
 from bayes_forecast.runs.columns import Plan, PlanView, as_number, checked_setting
 from bayes_forecast.runs.hero import MOST_CHECKPOINTS, OVERSHOOT, SCHEDULE_SETTINGS
 from bayes_forecast.runs.runset import LiveLog, RunSet
 from bayes_forecast.runs.sizing import sizing_of
 from bayes_forecast.sentences import tracking as say
+from bayes_forecast.tracking.silence import Clock, Heartbeat, heartbeat
 
 SAME_BATCH = 0.06  # derived: 4M is often written for 4,194,304
 SAME_COUNT = 0.01  # a judgement: a log's own size or length often differs from the rounded plan's
@@ -82,11 +83,15 @@ class Options:
     events: pd.DataFrame | None = None
     since: float | str | None = None
     batch_tokens: float | str | None = None
-    hero: Source | RunSet | None = None
+    hero: RunSet | None = None
     replan_from: float | str | None = None
     changes: Plan = field(default_factory=dict)
     tokens_per_day: float | str | None = None
     start_date: date | str | None = None
+    refit: bool = False
+    intervals: tuple[float, ...] = ()
+    own_plans: Mapping[str, str] = field(default_factory=dict)
+    clock: Clock = field(default_factory=Clock)
 
     def __post_init__(self) -> None:
         changes = self.changes
@@ -128,6 +133,10 @@ class LiveRun:
         Those that the user declared; then past changes of mix and re-warms, of the kind "planned".
     since : float
         Alarms that began earlier are acknowledged.
+    heartbeat : Heartbeat or None
+        None where the run has ended or not begun, or nothing tells the time.
+    unread_lines : int
+        The log's latest whole lines that could not be read.
     """
 
     plan: RunPlan
@@ -140,16 +149,22 @@ class LiveRun:
     events: pd.DataFrame
     since: float
     findings: list[Finding]
+    heartbeat: Heartbeat | None = None
+    unread_lines: int = 0
 
     @property
     def reached(self) -> float:
         return self.evaluations["tokens"].to_numpy().max(initial=0)
 
     @property
+    def moves(self) -> list[tuple[float, str]]:
+        """The tokens and the kind of each event at which the loss is allowed to move."""
+        events = zip(self.events["tokens"], self.events["kind"], strict=True)
+        return sorted((tokens, kind) for tokens, kind in events if kind != "note")
+
+    @property
     def breaks(self) -> np.ndarray:
-        """Where the loss is allowed to move."""
-        moves = self.events["kind"].to_numpy() != "note"
-        return np.sort(self.events["tokens"].to_numpy(float)[moves])
+        return np.array([tokens for tokens, _ in self.moves])
 
     def way_ahead(self, count: int) -> np.ndarray:
         """Even places from the latest evaluation to the end, and some more in each phase."""
@@ -184,7 +199,8 @@ def align(
     for name, plan in plans.items():
         own_watched = {metric: rows[name] for metric, rows in also_logged.items()}
         new = new_plans.get(name)
-        runs.append(_live_run(plan, issued, log, logged[name], own_watched, new, options))
+        run = _live_run(plan, issued, log, logged[name], own_watched, new, options)
+        runs.append(replace(run, unread_lines=max(one.unread_lines for one in (log, *watched))))
     return runs
 
 
@@ -201,6 +217,8 @@ def alignment_notes(fit: Fit, log: LiveLog, runs: list[LiveRun], options: Option
     is_replanned = options.hero is not None or options.changes
     if is_replanned and not any(run.plan.change for run in runs):
         notes.append(say.PLAN_UNCHANGED)
+    if any(0 < run.log_end < ENDED * run.plan.total and not run.heartbeat for run in runs):
+        notes.append(say.no_timestamps())
     return notes
 
 
@@ -237,14 +255,24 @@ def _live_run(
         plan = plan.changed_to(whole or in_log, None, batch)
     _require_same_plan(plan, in_log)
 
-    rows = _placed(rows, plan, step_map, findings)
+    known_until = _known_until(rows, issued, options)
+    rows = _placed(rows, plan, step_map, findings, known_until)
     has_blanks = not log.rows["logged"].all()
     checkpoints = rows if has_blanks else _checkpoints(plan, planned, new)
-    past = rows[rows["logged"].astype(bool)]
+    past = _logged(rows)
+    watched = {
+        name: _logged(_placed(own, plan, step_map, until=known_until))
+        for name, own in watched.items()
+    }
     if step_map and "step" in reach:
         log_end = float(step_map.tokens_at(reach["step"]))
     else:
         log_end = float(reach.get("tokens", 0.0))
+    log_end = min(max(log_end, past["tokens"].to_numpy().max(initial=0)), known_until, plan.total)
+    beat = None
+    if 0 < log_end < ENDED * plan.total:
+        series = [past, *watched.values()]
+        beat = heartbeat(options.clock, plan.name, log_end, series, reach.get("time", np.nan))
 
     # A run that has not begun, and has no batch size yet, must not hold up the others.
     has_steps = bool(step_map or len(past))
@@ -256,14 +284,30 @@ def _live_run(
         plan=plan,
         step_map=step_map,
         calendar=_calendar(past, issued, options),
-        evaluations=_evaluations(rows),
-        watched={name: _evaluations(_placed(own, plan, step_map)) for name, own in watched.items()},
-        log_end=min(log_end, plan.total),
+        evaluations=past.drop(columns="time"),
+        watched=watched,
+        log_end=log_end,
         checkpoints=_placed(checkpoints, plan, step_map)[["step", "tokens"]],
         events=_events(declared, plan, step_map, past["tokens"].max()),
         since=since,
         findings=findings,
+        heartbeat=beat,
     )
+
+
+def _known_until(rows: pd.DataFrame, issued: Issued, options: Options) -> float:
+    """How far a replayed run had got, by its calendar. Timestamps cut a log as it is read."""
+    logged = _logged(rows)
+    if not options.clock.is_replay or logged.empty or logged["time"].notna().any():
+        return np.inf
+    calendar = _calendar(logged, issued, options)
+    if not calendar:
+        raise InputError(
+            f"The log has no timestamps, so {option('as_of').rstrip('=')} cannot tell what was "
+            f"known then. Give {option('start_date')} and {option('tokens_per_day')}.",
+            "incomplete_dates",
+        )
+    return calendar.tokens_at(options.clock.now)
 
 
 def _checkpoints(plan: RunPlan, planned: pd.DataFrame, new: RunSet | None) -> pd.DataFrame:
@@ -279,12 +323,11 @@ def _checkpoints(plan: RunPlan, planned: pd.DataFrame, new: RunSet | None) -> pd
 
 
 def _calendar(past: pd.DataFrame, issued: Issued, options: Options) -> Calendar | None:
-    saved = getattr(issued, "calendar", None)
+    saved = issued.calendar
     if past.empty and options.start_date is None and not saved:
         return None
-    timed = past.reindex(columns=["tokens", "time"])
     pace, start = options.tokens_per_day, options.start_date
-    return Calendar.of(pace, start, timed["tokens"], timed["time"], saved)
+    return Calendar.of(pace, start, past["tokens"], past["time"], saved)
 
 
 def _rows_by_run(log: LiveLog, names: list[str]) -> dict[str, pd.DataFrame]:
@@ -310,10 +353,9 @@ def _rows_by_run(log: LiveLog, names: list[str]) -> dict[str, pd.DataFrame]:
     return {name: found.get(name, log.rows[:0]) for name in names}
 
 
-def _new_plans(hero: Source | RunSet | None, names: list[str]) -> dict[str, RunSet]:
-    if hero is None:
+def _new_plans(runs: RunSet | None, names: list[str]) -> dict[str, RunSet]:
+    if runs is None:
         return {}
-    runs = hero if isinstance(hero, RunSet) else read_plan(hero)
     if len(names) == 1 and len(runs.plans) == 1:
         return {names[0]: runs}
     unknown = [name for name in runs.plans.index if name not in names]
@@ -379,15 +421,25 @@ def _require_same_plan(plan: RunPlan, in_log: PlanView) -> None:
 
 
 def _placed(
-    rows: pd.DataFrame, plan: RunPlan, step_map: StepMap, findings: Sequence[Finding] = ()
+    rows: pd.DataFrame,
+    plan: RunPlan,
+    step_map: StepMap,
+    findings: Sequence[Finding] = (),
+    until: float = np.inf,
 ) -> pd.DataFrame:
-    """The rows with `tokens` throughout, and `step` wherever it can be known."""
+    """The rows with `tokens` throughout, and `step` wherever it can be known.
+
+    Those that were logged beyond `until` are left out.
+    """
     steps = rows["step"].to_numpy(float)
     tokens = rows["tokens"].to_numpy(float, copy=True)
     by_step = np.isnan(tokens) & ~np.isnan(steps)
     if by_step.any():
         tokens[by_step] = step_map.tokens_at(steps[by_step])
     tokens[np.isnan(tokens)] = plan.total
+    if np.isfinite(until):
+        is_known = (tokens <= until) | ~rows["logged"].to_numpy(bool)
+        return _placed(rows.assign(tokens=tokens)[is_known], plan, step_map, findings)
     if (tokens > OVERSHOOT * plan.total).any():
         cause = findings[0].text if findings else "Check the tokens in a step."
         raise InputError(
@@ -414,8 +466,11 @@ def _tokens_at(step_map: StepMap, step: float | str, keyword: str) -> float:
     return float(step_map.tokens_at(number, label))
 
 
-def _evaluations(rows: pd.DataFrame) -> pd.DataFrame:
-    rows = rows.loc[rows["logged"].astype(bool), ["run", "step", "tokens", "loss"]]
+def _logged(rows: pd.DataFrame) -> pd.DataFrame:
+    """The rows that are no blanks, in order."""
+    rows = rows[rows["logged"].astype(bool)].reindex(
+        columns=["run", "step", "tokens", "loss", "time"]
+    )
     return rows.sort_values("tokens", kind="stable", ignore_index=True)
 
 

@@ -5,16 +5,17 @@ happened" is summed over all beginnings. While nothing happens it is a martingal
 that it ever reaches a threshold is bounded (Ville's inequality) however often one looks.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import numpy as np
 import pandas as pd
 
 from bayes_forecast.prediction.conditioning import log_densities, normalised, whiten
 from bayes_forecast.tracking.noise import MAD_TO_SD, NoiseGrid
+from bayes_forecast.tracking.plausible import LARGEST_RISE
 
-Kind = Literal["shift", "drift", "spike", "nan", "divergence", "stale"]
+Kind = str  # docs/tracking.md lists the kinds of alarm
 
 # The checks without a model. All are judgements.
 BASELINE_ROWS = 9  # evaluations whose median is the level just before
@@ -58,15 +59,13 @@ class Episode:
 
 
 def plain_episodes(
-    tokens: np.ndarray, loss: np.ndarray, breaks: np.ndarray, longest: int
+    tokens: np.ndarray, loss: np.ndarray, events: Iterable[tuple[float, str]], longest: int
 ) -> list[Episode]:
-    """NaN, rises and divergence among all evaluations. `breaks` are declared events' tokens."""
+    """NaN, rises and divergence among all evaluations. `events` are tokens and kinds."""
     finite = np.flatnonzero(np.isfinite(loss))
     log_loss = np.log(loss[finite])
-    past_breaks = breaks[breaks <= tokens.max(initial=0)]
-    last_break = np.searchsorted(tokens[finite], past_breaks).max(initial=0)
     found = _rises(log_loss, longest)
-    diverged = _divergence(log_loss, int(last_break))
+    diverged = _divergence(log_loss, _last_reset(tokens[finite], log_loss, events))
     if diverged:
         found = [rise for rise in found if rise.start < diverged.start]
         found.append(diverged)
@@ -107,13 +106,34 @@ def _rises(log_loss: np.ndarray, longest: int) -> list[Episode]:
     return found
 
 
+def _last_reset(
+    tokens: np.ndarray, log_loss: np.ndarray, events: Iterable[tuple[float, str]]
+) -> int:
+    """The position after the last event from which the loss may have a new level.
+
+    An event sets none if the loss leapt further than it could explain, or had diverged already.
+    """
+    since = 0
+    for start, kind in sorted(events):
+        first = int(np.searchsorted(tokens, start))
+        if since < first < len(tokens):
+            best = _levels(log_loss[since:first]).min()
+            was_sound = log_loss[max(first - 2, since) : first].min() - best < DIVERGED
+            if was_sound and log_loss[first] - best <= LARGEST_RISE[kind]:
+                since = first
+    return since
+
+
+def _levels(log_loss: np.ndarray) -> np.ndarray:
+    return pd.Series(log_loss).rolling(BASELINE_ROWS, min_periods=1).median().to_numpy()
+
+
 def _divergence(log_loss: np.ndarray, since: int) -> Episode | None:
     """Whether the last two evaluations are far above the best level since position `since`."""
     values = log_loss[since:]
     if len(values) < 3:
         return None
-    levels = pd.Series(values).rolling(BASELINE_ROWS, min_periods=1).median().to_numpy()
-    above = values - np.minimum.accumulate(levels)
+    above = values - np.minimum.accumulate(_levels(values))
     # A divergence inflates the noise that is estimated from it, so take the least that follows.
     margin = np.minimum.accumulate(_margin(log_loss)[since:][::-1])[::-1].clip(max=DIVERGED)
     start = np.flatnonzero(above <= margin)[-1] + 1

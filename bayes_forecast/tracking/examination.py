@@ -22,6 +22,7 @@ from bayes_forecast.tracking import anomalies
 from bayes_forecast.tracking.alignment import LiveRun
 from bayes_forecast.tracking.anomalies import Episode
 from bayes_forecast.tracking.noise import Grouped, NoiseGrid, group_size, grouped
+from bayes_forecast.tracking.plausible import is_plausible
 
 # A judgement: the work grows with the cube of the readings.
 READINGS_IN_ALL = 600
@@ -53,6 +54,7 @@ class Term:
     source: int  # its row among the events, or its place among the episodes
     onset: float = 0.0
     power: float = 1.0
+    explains: bool = True  # whether an event could have caused the jump that followed it
 
     @property
     def declared(self) -> bool:
@@ -165,7 +167,7 @@ def _screen(fit: Fit, run: LiveRun, most: int) -> tuple[Grouped, list[Episode]]:
     usable = np.isfinite(loss) & (tokens >= first)
     size = group_size(int(usable.sum()), most)
     episodes = []
-    for episode in anomalies.plain_episodes(tokens, loss, run.breaks, size):
+    for episode in anomalies.plain_episodes(tokens, loss, run.moves, size):
         stop = episode.end or len(tokens)
         is_before_readings = tokens[stop - 1] < first
         is_within_group = size > 1 and stop - episode.start <= size
@@ -250,7 +252,7 @@ def _examined(fit: Fit, run: LiveRun, readings: Grouped, screened: list[Episode]
     expected = _Expected.of(fit, run, readings)
     terms = _event_terms(run, tokens, expected.residuals)
     for index, term in enumerate(terms):
-        if term.kind != "measurement" and tokens[0] < term.tokens < tokens[-1]:
+        if term.explains and term.kind != "measurement" and tokens[0] < term.tokens < tokens[-1]:
             others = expected.noise([*terms[:index], *terms[index + 1 :]])
             terms[index] = _with_onset(term, expected, others)
 
@@ -291,9 +293,12 @@ def _event_terms(run: LiveRun, tokens: np.ndarray, residuals: np.ndarray) -> lis
     for row, (kind, start) in enumerate(zip(run.events["kind"], run.events["tokens"], strict=True)):
         if kind != "note" and start <= run.plan.total:
             after = np.searchsorted(tokens, start)
-            # The prior gives way to a larger jump, so that an event of any size explains it.
             jump = residuals[after] - residuals[after - 1] if 0 < after < len(residuals) else 0.0
-            terms.append(Term(kind, start, max(EVENT_SIZES[kind], abs(jump)), row))
+            kinds = [other for at, other in run.moves if np.searchsorted(tokens, at) == after]
+            # The prior gives way to a larger jump. An implausible one is left to raise an alarm.
+            explains = is_plausible(jump, kinds)
+            size = max(EVENT_SIZES[kind], abs(jump)) if explains else EVENT_SIZES[kind]
+            terms.append(Term(kind, start, size, row, explains=explains))
     return terms
 
 

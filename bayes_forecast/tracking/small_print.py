@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from bayes_forecast.checks.plans import plan_notes
-from bayes_forecast.fitting import ISSUED_LEVELS, Fit
+from bayes_forecast.fitting import Fit
 from bayes_forecast.intervals import Row
-from bayes_forecast.notes import Note
+from bayes_forecast.notes import Finding, Note
+from bayes_forecast.record import ISSUED_LEVELS
 from bayes_forecast.sentences import tracking as say
 from bayes_forecast.tracking.alarms import FAILURES
 from bayes_forecast.tracking.examination import EVENT_SIZES
@@ -25,6 +26,17 @@ def run_notes(fit: Fit, updated: Updated, standing: Row) -> tuple[list[Note], li
         warnings += unlearnt
         assumptions += learnt
     return warnings, assumptions
+
+
+def alarm_findings(alarms: list[Row]) -> list[Finding]:
+    """An update that rests on another run's log, or on an old part of this one's, is a problem."""
+    findings = []
+    for alarm in alarms:
+        if alarm["status"] == "open" and alarm["kind"] == "implausible":
+            findings.append(say.implausible_loss(alarm["run"]))
+        if alarm["kind"] == "unreadable":
+            findings.append(say.unread_lines(alarm["run"]))
+    return findings
 
 
 def _warnings(updated: Updated, standing: Row) -> Iterator[Note]:

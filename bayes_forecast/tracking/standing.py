@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from bayes_forecast.fitting import ISSUED_LEVELS, Fit, Issued
+from bayes_forecast.fitting import Fit
 from bayes_forecast.intervals import Row, quantiles
 from bayes_forecast.prediction import DRAWS
 from bayes_forecast.prediction.run_plan import ENDED, RunPlan
-from bayes_forecast.tracking.alarms import silence
+from bayes_forecast.record import ISSUED_LEVELS, Issued
+from bayes_forecast.tracking.anomalies import Episode
 from bayes_forecast.tracking.examination import first_judged
 from bayes_forecast.tracking.update import Updated
 
@@ -29,14 +30,23 @@ STANDING_COLUMNS = (
     "in_50",
     "in_90",
     "expected_median",
+    "expected_lower_90",
+    "expected_upper_90",
 )
 TOO_EARLY = "too early to judge"
 WORST_FIRST = ("alarm", "failed", "stale", "behind", "on track", "ahead", TOO_EARLY)
+SICK = ("alarm", "failed", "stale")
+SILENCES = ("stale", "stopped", "unreadable")  # kinds of alarm
 AHEAD_BELOW = 5.0  # percentile: the lower end of the 90% interval
 BEHIND_ABOVE = 95.0  # percentile: its upper end
 MOST_SCORED = 200  # a judgement: evaluations enough for the coverage of an ended run
 LAW_DRAWS = 200  # a judgement: enough for the median of the law
 LOG_FACTORS = np.linspace(-np.log(1000), np.log(1000), 57)  # the compute factors that are tried
+# A judgement: no real hero of the backtests is this far off, and a loss in bits is 1.44 times one
+# in nats. Before a run can be judged, the forecast says less.
+IMPLAUSIBLE = np.log(1.3)
+IMPLAUSIBLE_EARLY = np.log(2)
+FIRST_PLAUSIBLE = 0.02  # a judgement: the share of a run by which any model has learnt something
 
 
 def standing_row(fit: Fit, issued: Issued, updated: Updated, alarms: list[Row], metric: str) -> Row:
@@ -53,9 +63,59 @@ def standing_row(fit: Fit, issued: Issued, updated: Updated, alarms: list[Row], 
             lasting.add(alarm["kind"])
     if "nan" in lasting or ("divergence" in lasting and row["standing"] != "behind"):
         row["standing"] = "failed"
-    elif silence(live.evaluations["tokens"].to_numpy(), live):
+    elif any(alarm["kind"] in SILENCES and alarm["metric"] == metric for alarm in alarms):
         row["standing"] = "stale"
     return row
+
+
+def implausible_stretch(
+    fit: Fit, issued: Issued, updated: Updated
+) -> tuple[Episode, np.ndarray] | None:
+    """The latest evaluations, if they are far from anything that was forecast.
+
+    That is beyond `IMPLAUSIBLE`, and twice as far from the median as the 90% interval reaches.
+    The array is log(loss / median) by evaluation, and NaN where that was not worked out.
+    """
+    plan = updated.run.plan
+    tokens = updated.run.live.evaluations["tokens"].to_numpy()
+    warmup = np.nan_to_num(plan.issued["warmup_tokens"])
+    first = max(warmup, FIRST_PLAUSIBLE * plan.issued["total_tokens"])
+    rows = _thinned(np.flatnonzero(usable(updated) & (tokens >= first)), MOST_SCORED)
+    if not len(rows):
+        return None
+    expected = np.log(expected_quantiles(fit, issued, plan, tokens[rows]))
+    lower, median, upper = band(expected)
+    gap = np.log(without_offsets(updated)[rows]) - median
+    least = np.where(tokens[rows] < first_judged(fit, plan), IMPLAUSIBLE_EARLY, IMPLAUSIBLE)
+    half_width = np.where(gap < 0, median - lower, upper - median)
+    is_far = np.abs(gap) > np.maximum(least, 2 * half_width)
+    if not is_far[-1]:
+        return None
+    start = int(rows[np.flatnonzero(~is_far).max(initial=-1) + 1])
+    gaps = np.full(len(tokens), np.nan)
+    gaps[rows] = gap
+    return Episode("implausible", start, start, size=gap[-1]), gaps
+
+
+def band(expected: np.ndarray) -> np.ndarray:
+    """The lower end of the 90% interval, the median and the upper end, from all the levels."""
+    return expected[np.searchsorted(ISSUED_LEVELS, np.array([0.05, 0.5, 0.95]) - 1e-9)]
+
+
+def usable(updated: Updated) -> np.ndarray:
+    """Which evaluations are neither NaN nor part of a spike."""
+    is_usable = np.isfinite(updated.run.live.evaluations["loss"].to_numpy())
+    for episode in updated.run.episodes:
+        if episode.kind == "spike":
+            is_usable[episode.start : episode.end] = False
+    return is_usable
+
+
+def _thinned(rows: np.ndarray, most: int) -> np.ndarray:
+    """At most so many, evenly spaced, with the last."""
+    if not len(rows):
+        return rows
+    return np.unique(rows[np.linspace(len(rows) - 1, 0, most).astype(int)])
 
 
 def without_offsets(updated: Updated) -> np.ndarray:
@@ -75,7 +135,7 @@ def expected_quantiles(fit: Fit, issued: Issued, plan: RunPlan, tokens: np.ndarr
     They are the stored ones, and NaN where none were stored. After a change of plan nothing was
     issued, so there they are the fit's forecast of the new plan.
     """
-    expected = _stored_quantiles(issued, plan.name, np.minimum(tokens, plan.issued["total_tokens"]))
+    expected = issued.quantiles_at(plan.name, np.minimum(tokens, plan.issued["total_tokens"]))
     replanned = tokens > plan.as_issued_until
     if replanned.any():
         rng = np.random.default_rng(fit.seed)
@@ -87,29 +147,17 @@ def expected_quantiles(fit: Fit, issued: Issued, plan: RunPlan, tokens: np.ndarr
     return expected
 
 
-def _stored_quantiles(issued: Issued, run: str, tokens: np.ndarray) -> np.ndarray:
-    own = np.flatnonzero(issued.hero.checkpoints["run"] == run)
-    planned = issued.hero.checkpoints["tokens"].to_numpy()[own]
-    order = np.argsort(planned)
-    stored = np.log(issued.quantiles[:, own[order]])
-    places = np.log(planned[order])
-    return np.exp([np.interp(np.log(tokens), places, level) for level in stored])
-
-
 def _place(fit: Fit, issued: Issued, updated: Updated) -> Row:
     run = updated.run
     plan = run.plan
     tokens = run.live.evaluations["tokens"].to_numpy()
     logged = run.live.evaluations["loss"].to_numpy()
-    usable = np.isfinite(logged)
-    for episode in run.episodes:
-        if episode.kind == "spike":
-            usable[episode.start : episode.end] = False
-    if not usable.any():
+    is_usable = usable(updated)
+    if not is_usable.any():
         return {}
 
     loss = without_offsets(updated)
-    last = np.flatnonzero(usable)[-1]
+    last = np.flatnonzero(is_usable)[-1]
     ended = bool(tokens[-1] >= ENDED * plan.total)
     row = {
         "step": run.live.evaluations["step"].iloc[last],
@@ -119,21 +167,22 @@ def _place(fit: Fit, issued: Issued, updated: Updated) -> Row:
         "loss": loss[last],
         "offset": logged[last] - loss[last],
     }
-    judged = np.flatnonzero(usable & (tokens >= first_judged(fit, plan)))
+    judged = np.flatnonzero(is_usable & (tokens >= first_judged(fit, plan)))
     if not len(judged):
         return row
-    picked = np.linspace(len(judged) - 1, 0, MOST_SCORED if ended else 1).astype(int)
-    judged = np.unique(judged[picked])
+    judged = _thinned(judged, MOST_SCORED if ended else 1)
     expected = expected_quantiles(fit, issued, plan, tokens[judged])
     if np.isnan(expected[0, -1]):
         return row
 
     percentiles = _percentiles(loss[judged], expected)
-    median = float(np.interp(0.5, ISSUED_LEVELS, expected[:, -1]))
+    lower, median, upper = band(expected[:, -1])
     row |= {
         "standing": _verdict(percentiles[-1]),
         "issued_median": median if tokens[last] <= plan.as_issued_until else np.nan,
         "expected_median": median,
+        "expected_lower_90": lower,
+        "expected_upper_90": upper,
         "difference": loss[last] - median,
         "percentile": percentiles[-1],
         "compute_factor": _compute_factor(fit, plan, tokens[last], np.log(loss[last] / median)),

@@ -20,7 +20,7 @@ from bayes_forecast.prediction.curves import (
     weigh,
 )
 from bayes_forecast.prediction.refit import sampled_with_readings
-from bayes_forecast.tracking.examination import Examined
+from bayes_forecast.tracking.examination import Examined, Term
 
 PLACES_AHEAD = 25  # from now to the end, wherever the checkpoints are
 
@@ -36,7 +36,7 @@ class Updated:
     before_refit : Updated, optional
         The quick update, whose history stands for that of draws that have seen the whole log.
     lasting_until : float
-        Shifts and drifts that were found after these tokens are not carried on.
+        Shifts, drifts and changes in training from these tokens on are not carried on.
     """
 
     run: Examined
@@ -65,8 +65,7 @@ class Updated:
         """The curve before the model's link, as `(draws, points)`."""
         latent = self.curves.latent_at(tokens / self.run.plan.total)
         for index, term in enumerate(self.run.terms):
-            is_undone = not term.declared and term.tokens > self.lasting_until
-            if not is_undone and (offsets or term.kind != "measurement"):
+            if not self._is_undone(term) and (offsets or term.kind != "measurement"):
                 latent += self.sizes[:, [index]] * self.run.effect(term, tokens, self._persistence)
         return latent
 
@@ -96,12 +95,26 @@ class Updated:
             if term.kind == "measurement":
                 continue
             effect = term.prior_size * run.effect(term, end, self._persistence)
-            was_known = run.tokens >= (0 if term.kind == "training" else term.tokens)
+            was_known = run.tokens >= self._known_from(term)
             latent += np.where(was_known, effect * self.curves.history.path(1 + index), 0)
         history = self.curves.loss(latent)
         if self.before_refit:
             history[:, :-1] = self.before_refit.history[:, :-1]
         return history
+
+    def _is_undone(self, term: Term) -> bool:
+        """A rollback reverts the changes in training since, but not those that are planned."""
+        is_past = term.tokens <= self.run.live.reached
+        is_revertible = not term.declared or (term.kind == "training" and is_past)
+        is_rolled_back = self.lasting_until < self.run.live.reached
+        return is_rolled_back and is_revertible and term.tokens >= self.lasting_until
+
+    def _known_from(self, term: Term) -> float:
+        """The tokens from which an earlier look would have allowed for a term."""
+        if term.declared:
+            return 0.0 if term.kind == "training" else term.tokens
+        noticed = self.run.episodes[term.source].noticed
+        return self.run.tokens[self.run.tokens <= self.run.live.evaluations["tokens"][noticed]][-1]
 
     @cached_property
     def _persistence(self) -> np.ndarray:

@@ -1,5 +1,7 @@
 """Live logs for the Marin hero's plan, on course unless a test adds something."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +9,7 @@ import pytest
 import bayes_forecast as bf
 
 BATCH, TOTAL = 46_137_344, 18_005_144_633_344
+FAULTS = Path(__file__).parent / "faults"
 
 
 def wandering(count, rng, noise=0.0015, wander=0.0015, correlation=0.8):
@@ -17,7 +20,7 @@ def wandering(count, rng, noise=0.0015, wander=0.0015, correlation=0.8):
     return slow + noise * rng.standard_normal(count)
 
 
-def course(forecast):
+def expected_curve(forecast):
     """The middle of the forecast at every checkpoint, with hardly any of the Monte Carlo error of its draws.
 
     A median of draws has noise of its own, which would differ with the seed and the processor.
@@ -29,7 +32,7 @@ def live_log(forecast, seed=0, **scatter):
     """That course at a level and a tilt of its own, about 1% each, as logged at every checkpoint."""
     rng, table = np.random.default_rng(seed), forecast.table
     level, tilt = 0.01 * rng.standard_normal(2)
-    loss = course(forecast) * np.exp(
+    loss = expected_curve(forecast) * np.exp(
         level + tilt * (table["progress"] - 0.5) + wandering(len(table), rng, **scatter)
     )
     return pd.DataFrame({"step": forecast.table["step"].astype(int), "loss": loss})

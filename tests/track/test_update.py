@@ -14,8 +14,8 @@ from tests.track.simulation import (
     TOTAL,
     alarms,
     codes,
-    course,
     events,
+    expected_curve,
     final,
     live_log,
     scaled,
@@ -199,7 +199,7 @@ def test_events_when_only_one_of_several_runs_has_begun(marin_fit, log):
 
 def test_a_hundred_thousand_evaluations(planned, on_course):
     steps = 3 * np.arange(1, 100_001)
-    curve = np.interp(steps * BATCH, planned.table["tokens"], course(planned))
+    curve = np.interp(steps * BATCH, planned.table["tokens"], expected_curve(planned))
     dense = pd.DataFrame(
         {
             "step": steps,
