@@ -5,11 +5,9 @@ from dataclasses import replace
 import pandas as pd
 
 from bayes_forecast.formatting import format_count, loss_text, short_label
-from bayes_forecast.intervals import records
 from bayes_forecast.multimetric import MEAN, MetricsForecast, mean_sentences, stacked
 from bayes_forecast.report import forecast, tables, tracking
 from bayes_forecast.report.blocks import (
-    Alert,
     Answer,
     Block,
     Files,
@@ -26,8 +24,9 @@ from bayes_forecast.report.common import (
     small_print,
     with_shared_legend,
 )
+from bayes_forecast.report.tracking_charts import run_chart
 from bayes_forecast.sentences import captions
-from bayes_forecast.sentences.tracking import alarm_sentence, place_text
+from bayes_forecast.sentences.tracking import place_text, size_text
 from bayes_forecast.tracking.metrics import MetricsTracking, moved_sentence
 
 type Metrics = MetricsForecast | MetricsTracking
@@ -53,11 +52,12 @@ def report(result: Metrics) -> Report:
     contents = {"forecast.csv": result.table}
     if isinstance(result, MetricsTracking):
         title = f"Tracking {result.fit.pattern}"
-        headline = moved_sentence(result)
+        headline = " ".join(result._headline()[:2])
         charts = _tracking_charts(result)
         count = len(result.standing)
         histories = {name: part.history for name, part in result.trackings.items()}
         contents["history.csv"] = stacked(histories)
+        contents["options.csv"] = result.options
     else:
         title = f"Forecast of {result.fit.pattern}"
         headline = _means(result)[0]
@@ -78,11 +78,10 @@ def report(result: Metrics) -> Report:
 def _blocks(result: Metrics, most_alarms: int) -> list[Block]:
     if isinstance(result, MetricsForecast):
         return [*map(Answer, _means(result)), *alerts(result), _final_table(result.final)]
-    open_alarms = result.alarms[result.alarms["status"] == "open"].tail(tracking.MOST_IN_TERMINAL)
     blocks: list[Block] = [
-        Answer(moved_sentence(result)),
+        tracking.status_block(result.status, result._headline()[0]),
+        Paragraph(moved_sentence(result)),
         Paragraph(" ".join(_means(result))),
-        *(Alert(alarm_sentence(alarm)) for alarm in records(open_alarms)),
         *alerts(result),
         *_standing(result),
         Heading("The end, as it will be measured"),
@@ -115,14 +114,14 @@ def _standing(result: MetricsTracking) -> list[Block]:
             *names,
             tables.text("reason"),
             tables.Column("at", place_text),
-            tables.number("size", tracking.size_text),
+            tables.number("size", size_text),
         ]
         blocks += [Heading("What moved"), tables.table(result.moved, columns)]
     columns = [
         *names,
         tables.text("standing"),
         tables.number("loss", loss_text, "latest"),
-        tables.number("difference", tracking.size_text, "from the median"),
+        tables.number("difference", size_text, "from the median"),
         tables.number("percentile", "{:.0f}"),
     ]
     return [*blocks, Heading("Against the forecast"), tables.table(result.standing, columns)]
@@ -150,6 +149,6 @@ def _tracking_charts(result: MetricsTracking) -> list[Chart]:
     has_several_runs = result.final["run"].nunique() > 1
     charts = []
     for metric, run in pairs.head(MOST_IN_PAGE).itertuples(index=False):
-        chart = tracking.run_chart(result.trackings[metric], run)
+        chart = run_chart(result.trackings[metric], run)
         charts.append(replace(chart, title=f"{metric}, {run}" if has_several_runs else metric))
     return charts

@@ -85,11 +85,11 @@ def alarm_blocks(alarms: pd.DataFrame, most: int) -> list[Block]:
     return [Heading(say.alarms_title(len(alarms), most)), tables.table(shown[:most], columns)]
 
 
-def option_blocks(options: pd.DataFrame, leading: list[Column]) -> list[Block]:
+def _options(options: pd.DataFrame) -> list[Block]:
     if options.empty:
         return []
     columns = [
-        *leading,
+        *tables.if_several(options, "run"),
         Column("option", say.option_text, is_text=True),
         Column("final loss (90%)", say.option_loss),
         Column("against continuing (90%)", say.option_difference),
@@ -125,7 +125,7 @@ def _outcomes(tracking: Tracking) -> list[Block]:
 
 
 def _details(tracking: Tracking, most: int) -> list[Block]:
-    blocks = option_blocks(tracking.options, tables.if_several(tracking.options, "run"))
+    blocks = _options(tracking.options)
     blocks += alarm_blocks(tracking.alarms, most)
     events = tracking.events
     if most == MOST_IN_TERMINAL:

@@ -114,10 +114,6 @@ def alarm_text(alarm: Row) -> str:
     return f"{who}'s {alarm['metric']} {what}."
 
 
-def alarm_sentence(alarm: Row) -> str:
-    return f"Open alarm: {alarm_text(alarm)}"
-
-
 def status_line(status: str, alarms: Sequence[Row], reliable: bool) -> str:
     """The status, with the first few of the open alarms."""
     line = " ".join([f"Status: {status}.", *map(alarm_text, alarms[:MOST_SAID])])

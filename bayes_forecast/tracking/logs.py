@@ -1,7 +1,8 @@
 """Read everything about a run that can change from one look to the next."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import pandas as pd
 
@@ -15,16 +16,22 @@ type Watches = str | LiveLog | Sequence[str | LiveLog] | None
 
 @dataclass(frozen=True, eq=False)
 class Logs:
-    """The tracked metrics' logs, the watched ones', the declared events and the present plan."""
+    """The tracked metrics' logs, the watched ones', the declared events and the present plan.
 
-    tracked: Sequence[LiveLog]
+    Where several metrics are tracked, `unread` says why one could not be read, and `unfitted`
+    names those that only the log has.
+    """
+
+    tracked: Mapping[str, LiveLog]
     watched: Sequence[LiveLog] = ()
     events: pd.DataFrame | None = None
     hero: RunSet | None = None
+    unread: Mapping[str, str] = field(default_factory=dict)
+    unfitted: Sequence[str] = ()
 
     def fingerprint(self) -> list[object]:
         """Equal for two readings between which nothing has changed."""
-        logs = [*self.tracked, *self.watched]
+        logs = [*self.tracked.values(), *self.watched]
         tables = [self.events]
         for log in logs:
             tables += [log.rows, log.reach]
@@ -35,19 +42,20 @@ class Logs:
 
 
 def with_context(
-    tracked: Sequence[LiveLog],
+    tracked: Mapping[str, LiveLog],
     live: LiveSource,
     watch: Watches,
     events: Source | None,
     hero: Source | RunSet | None,
-    until: float | None,
+    reading: Mapping[str, Any],
 ) -> Logs:
-    """The tracked logs, with what else `track` was given."""
+    """The tracked logs, with what else `track` was given. `reading` is for `read_live`."""
+    reading = {**reading, "perplexity": False}
     names = [watch] if isinstance(watch, str | LiveLog) else list(watch or ())
     watched = {}
     for name in names:
-        log = name if isinstance(name, LiveLog) else read_live(live, metric=name)
-        if any(log.metric == other.metric for other in tracked):
+        log = name if isinstance(name, LiveLog) else read_live(live, metric=name, **reading)
+        if any(log.metric == other.metric for other in tracked.values()):
             raise InputError(
                 f"{log.metric!r} is tracked already. Give {option('watch')} another metric, such "
                 "as the training loss.",

@@ -1,26 +1,34 @@
 """Track every metric of a fit, and name those that moved."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from inspect import signature
+from typing import Any, Self
 
 import pandas as pd
 
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.fitting import MetricsFit, matches
-from bayes_forecast.intervals import as_intervals, records
+from bayes_forecast.intervals import records
 from bayes_forecast.multimetric.mapping import MetricsResult, chosen_metrics, over_metrics
 from bayes_forecast.multimetric.mean import stacked
 from bayes_forecast.notes import problems
-from bayes_forecast.readers import Source, read_events, read_live, read_lives
+from bayes_forecast.readers import Source, read_live, read_lives
 from bayes_forecast.results import warns
-from bayes_forecast.runs.runset import LiveLog
+from bayes_forecast.runs.runset import LiveLog, RunSet
 from bayes_forecast.sentences import metrics as sentences
-from bayes_forecast.sentences.tracking import MOST_SAID, alarm_sentence
-from bayes_forecast.tracking.standing import TOO_EARLY, WORST_FIRST
+from bayes_forecast.sentences.tracking import status_line
+from bayes_forecast.tracking.alignment import Options
+from bayes_forecast.tracking.delivery import Delivery, deliver
+from bayes_forecast.tracking.logs import Logs, Watches, with_context
+from bayes_forecast.tracking.result import Tracking, gravest_first
+from bayes_forecast.tracking.silence import Clock
+from bayes_forecast.tracking.standing import SILENCES, TOO_EARLY, WORST_FIRST
 from bayes_forecast.tracking.tables import frame
-from bayes_forecast.tracking.tracking import Tracking, track
+from bayes_forecast.tracking.tracking import judge, settings_of
 
+DELIVERY = tuple(signature(Delivery.of).parameters)
 MOVED_COLUMNS = ("metric", "run", "direction", "reason", "step", "tokens", "size")
 
 
@@ -32,7 +40,7 @@ class MetricsTracking(MetricsResult[Tracking]):
     trackings : mapping of str to Tracking
     table, final, final_without_offsets : pandas.DataFrame
         Theirs, one after another under a `metric` column, followed by the "mean" of the metrics.
-    standing, alarms, events : pandas.DataFrame
+    standing, alarms, events, options : pandas.DataFrame
         Theirs, under a `metric` column.
     moved : pandas.DataFrame
         A row for each reason to think that a metric moved.
@@ -75,6 +83,10 @@ class MetricsTracking(MetricsResult[Tracking]):
         return stacked(self.each("events"))
 
     @cached_property
+    def options(self) -> pd.DataFrame:
+        return stacked(self.each("options"))
+
+    @cached_property
     def alarms(self) -> pd.DataFrame:
         alarms = pd.concat(self.each("alarms").values())  # each names its metric already
         return alarms.sort_values("tokens", kind="stable", ignore_index=True)
@@ -84,7 +96,7 @@ class MetricsTracking(MetricsResult[Tracking]):
         """Alarms that stand, declared events whose size is clearly not 0, and runs off track."""
         rows = []
         for alarm in records(self.alarms):
-            is_of_a_metric = alarm["metric"] in self.parts and alarm["kind"] != "stale"
+            is_of_a_metric = alarm["metric"] in self.parts and alarm["kind"] not in SILENCES
             if is_of_a_metric and alarm["status"] in ("open", "explained"):
                 rows.append(alarm | {"reason": alarm["kind"]})
         for event in records(self.events):
@@ -98,12 +110,18 @@ class MetricsTracking(MetricsResult[Tracking]):
         return frame(rows, MOVED_COLUMNS)
 
     def _headline(self) -> list[str]:
-        latest = records(self.alarms[self.alarms["status"] == "open"].tail(MOST_SAID))
-        return [moved_sentence(self), *map(alarm_sentence, latest), *super()._headline()]
+        status = status_line(self.status, gravest_first(self.alarms), self.reliable)
+        return [status, moved_sentence(self), *super()._headline()]
+
+    def _trackings(self) -> Mapping[str, Tracking]:
+        return self.parts
+
+    def _with_trackings(self, trackings: Mapping[str, Tracking]) -> Self:
+        return replace(self, parts=trackings)
 
     def _answer(self) -> dict[str, object]:
         answer = super()._answer() | {"status": self.status, "reliable": self.reliable}
-        for name in ("moved", "standing", "final_without_offsets", "alarms", "events"):
+        for name in ("moved", "standing", "final_without_offsets", "alarms", "events", "options"):
             answer[name] = records(getattr(self, name))
         return answer
 
@@ -124,9 +142,9 @@ def track_metrics(
     *,
     metric: str | None = None,
     perplexity: bool = False,
-    watch: str | None = None,
+    watch: Watches = None,
     events: Source | None = None,
-    intervals: Iterable[float] | float = (),
+    hero: Source | RunSet | None = None,
     **options: Any,
 ) -> MetricsTracking:
     """Track several metrics of a live log, and name those that moved.
@@ -137,7 +155,7 @@ def track_metrics(
         With forecasts as issued. The log's columns are matched to its metrics by name.
     metric : str, optional
         A pattern such as "loss_*"; by default all of the fit's.
-    live, perplexity, watch, events, intervals, **options
+    live, perplexity, watch, events, hero, **options
         As for `track`.
 
     Returns
@@ -156,26 +174,33 @@ def track_metrics(
             f"Rename the log's columns, or track one with {option('metric')}.",
             "conflicting_options",
         )
-    options["events"] = None if events is None else read_events(events)
-    options["intervals"] = as_intervals(intervals)
-    reading: dict[str, Any] = {"perplexity": perplexity}
+    delivery = Delivery.of(**{name: options.pop(name) for name in DELIVERY if name in options})
+    settings = settings_of(**options)
 
-    # One pass reads all that match. Ladders that were given by name need not follow the pattern.
-    follows_pattern = any(matches(name, fit.pattern) for name in fit.fits)
-    matched = read_lives(live, metric=fit.pattern, **reading) if follows_pattern else {}
+    def read(until: float | None) -> Logs:
+        reading: dict[str, Any] = {"perplexity": perplexity}
+        # One pass reads all that match. Ladders that were given by name need not match.
+        follows_pattern = any(matches(name, fit.pattern) for name in fit.fits)
+        matched = read_lives(live, metric=fit.pattern, **reading) if follows_pattern else {}
 
-    def log_of(name: str) -> LiveLog:
-        return matched.get(name) or read_live(live, metric=name, **reading)
+        def log_of(name: str) -> LiveLog:
+            return matched.get(name) or read_live(live, metric=name, **reading)
 
-    logs, unread = over_metrics({name: partial(log_of, name) for name in fit.fits}, "Reading")
-    # The watched series goes with one metric, so that its alarms are raised once.
-    watched = {next(iter(logs)): read_live(live, metric=watch)} if watch else {}
-    calls = {
-        name: partial(track, fit[name], log, same_metric=True, watch=watched.get(name), **options)
-        for name, log in logs.items()
-    }
+        found, unread = over_metrics({name: partial(log_of, name) for name in fit.fits}, "Reading")
+        logs = with_context(found, live, watch, events, hero, reading)
+        watched = [log.metric for log in logs.watched]
+        unfitted = [name for name in matched if name not in (*fit.fits, *fit.failures, *watched)]
+        return replace(logs, unread=unread, unfitted=unfitted)
+
+    return deliver(read, partial(_judge_each, fit, settings), delivery)
+
+
+def _judge_each(fit: MetricsFit, settings: Options, logs: Logs, clock: Clock) -> MetricsTracking:
+    calls = {}
+    for name, log in logs.tracked.items():
+        # The watched series go with one metric, so that their alarms are raised once.
+        own = replace(logs, tracked={name: log}, watched=() if calls else logs.watched)
+        calls[name] = partial(judge, fit[name], own, clock, settings)
     trackings, refused = over_metrics(calls, "Tracking")
-
-    unfitted = [name for name in matched if name not in (*fit.fits, *fit.failures, watch)]
-    notes = (sentences.not_tracked_note(unfitted),) if unfitted else ()
-    return MetricsTracking(fit, trackings, {**fit.failures, **unread, **refused}, notes)
+    notes = (sentences.not_tracked_note(logs.unfitted),) if logs.unfitted else ()
+    return MetricsTracking(fit, trackings, {**fit.failures, **logs.unread, **refused}, notes)

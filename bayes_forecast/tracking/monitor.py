@@ -126,7 +126,7 @@ class Monitor:
                     self._add(row)
             if self._journal.latest:
                 self.status = self._journal.latest["status"]
-        with_context([], [], None, events, hero, None)  # a wrong path is refused before the loop
+        with_context({}, [], None, events, hero, {})  # a wrong path is refused before the loop
 
     def update(
         self,
@@ -170,10 +170,10 @@ class Monitor:
         self._keep(row)
         table = pd.DataFrame(self._rows)
         watched = table.columns.difference([*_PLACES, "loss"])
-        logs = with_context([], [], None, self._events, self._hero, None)
+        logs = with_context({}, [], None, self._events, self._hero, {})
         logs = replace(
             logs,
-            tracked=[self._log(table, "loss", self._fit.metric)],
+            tracked={self._fit.metric: self._log(table, "loss", self._fit.metric)},
             watched=[self._log(table, name, name) for name in watched],
         )
         self.tracking = self._recorded(logs)

@@ -25,6 +25,9 @@ EXTEND = "extend"
 NEW_PLAN = "new plan"
 USUAL = (CONTINUE, COOL_DOWN, ROLL_BACK, EXTEND, NEW_PLAN)
 EXTENSION = 0.25  # a judgement: the share of its tokens by which `EXTEND` lengthens a run
+# A judgement: the share of its own size by which the law may miss what another plan changes. On
+# real pairs of runs, the model's errors alone held 17 of 23 differences in their 90% intervals.
+PLAN_ERROR = 0.3
 HARMS = (*FAILURES, "shift", "drift", "spike", "implausible")  # the alarms that a rollback undoes
 DIFFERENCES = {f"difference_{edge}": edge for edge in ("lower_90", "upper_90")}
 
@@ -98,6 +101,7 @@ def _run_options(
 
     pace = live.calendar.tokens_per_day if live.calendar else np.nan
     planned = forks[CONTINUE][0].plan.total - live.reached
+    misfit = PLAN_ERROR * np.random.default_rng(fit.seed).standard_normal(len(draws))
     rows = []
     for name, (fork, begins) in forks.items():
         to_go = fork.plan.total - begins
@@ -118,7 +122,8 @@ def _run_options(
             loss = updated.draws(np.array([live.plan.total]))[1][:, 0]  # to the digit as in `final`
         if np.isfinite(loss).all():
             row |= summarise(loss, settings.intervals)
-        rows.append(row | _against(ends[name], ends[CONTINUE]))
+        is_same_plan = len(failures) or fork.plan is forks[CONTINUE][0].plan
+        rows.append(row | _against(ends[name], ends[CONTINUE], 0.0 if is_same_plan else misfit))
     return rows
 
 
@@ -160,13 +165,17 @@ def _last_good(updated: Updated, lasting: pd.DataFrame) -> float:
     return float(tokens[usable(updated) & (tokens < began)].max(initial=0))
 
 
-def _against(loss: np.ndarray, continued: np.ndarray) -> Row:
-    """The difference from continuing, draw by draw, and the share of draws in which it is lower."""
+def _against(loss: np.ndarray, continued: np.ndarray, misfit: np.ndarray | float) -> Row:
+    """The difference from continuing, d + misfit × median(d), and the probability that it is < 0.
+
+    d is `loss - continued`, draw by draw. All are `(draws,)`.
+    """
     if loss is continued:
         return {"difference": 0.0} | dict.fromkeys(DIFFERENCES, 0.0)
-    row = {"probability_better": float(np.mean(loss < continued))}
-    if np.isfinite(continued).all():
-        summary = summarise(loss - continued)
-        row["difference"] = summary["median"]
-        row |= {name: summary[edge] for name, edge in DIFFERENCES.items()}
-    return row
+    if not np.isfinite(continued).all():
+        return {"probability_better": 1.0}
+    difference = loss - continued
+    difference += misfit * np.median(difference)
+    summary = summarise(difference)
+    row = {name: summary[edge] for name, edge in DIFFERENCES.items()}
+    return row | {"difference": summary["median"], "probability_better": np.mean(difference < 0)}

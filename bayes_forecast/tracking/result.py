@@ -162,7 +162,7 @@ class Tracking(Result):
 
     def _headline(self) -> list[str]:
         """The status; then for each run where it stands, and where it will end."""
-        lines = [say.status_line(self.status, gravest_first(self), self.reliable)]
+        lines = [say.status_line(self.status, gravest_first(self.alarms), self.reliable)]
         for run in self._updates:
             lines += run_sentences(self, run)
         return lines
@@ -185,11 +185,11 @@ def of_run(table: pd.DataFrame, run: str) -> pd.DataFrame:
     return table[table["run"].to_numpy() == run]
 
 
-def gravest_first(tracking: Tracking) -> list[Row]:
+def gravest_first(alarms: pd.DataFrame) -> list[Row]:
     """The open alarms by gravity, and then the latest first."""
-    alarms = records(tracking.open_alarms)[::-1]
+    raised = records(alarms[alarms["status"] == "open"])[::-1]
     order = {kind: place for place, kind in enumerate(GRAVEST_FIRST)}
-    return sorted(alarms, key=lambda alarm: order.get(alarm["kind"], len(order)))
+    return sorted(raised, key=lambda alarm: order.get(alarm["kind"], len(order)))
 
 
 def run_sentences(tracking: Tracking, run: str) -> list[str]:

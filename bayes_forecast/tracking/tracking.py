@@ -160,10 +160,11 @@ def track(
     )
 
     def read(until: float | None) -> Logs:
+        reading: dict[str, Any] = {"perplexity": perplexity}
         if isinstance(live, LiveLog):
             log = live
         else:
-            log = read_live(live, metric=metric, expected=fit.metric, perplexity=perplexity)
+            log = read_live(live, metric=metric, expected=fit.metric, **reading)
         if log.metric != fit.metric and not same_metric:
             raise InputError(
                 f"The live log has {log.metric!r}, and the fit is of {fit.metric!r}. If both are "
@@ -171,7 +172,7 @@ def track(
                 f"choose the right one with {option('metric')}.",
                 "other_metric",
             )
-        return with_context([log], live, watch, events, hero, until)
+        return with_context({fit.metric: log}, live, watch, events, hero, reading)
 
     return deliver(read, lambda logs, clock: judge(fit, logs, clock, settings), delivery)
 
@@ -201,7 +202,7 @@ def settings_of(**keywords: Any) -> Options:
 def judge(fit: Fit, logs: Logs, clock: Clock, settings: Options) -> Tracking:
     """The result for the one tracked metric of `logs`. This reads and writes nothing."""
     issued = issued_forecast(fit)
-    (log,) = logs.tracked
+    (log,) = logs.tracked.values()
     options = replace(settings, events=logs.events, hero=logs.hero, clock=clock)
     widths = options.intervals
     runs = align(fit, issued, log, logs.watched, options)

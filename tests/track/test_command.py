@@ -33,12 +33,22 @@ def test_cron_gets_a_status_and_the_files_are_replaced(cli, marin_folder, live, 
     )
     assert (status, json.loads(out)["status"]) == (3, "alarm")
     status, out, _ = cli(
-        "track", fit, live, "--out", tmp_path / "today", "--fail-on-alarm", "--since", 260_000
+        "track",
+        fit,
+        live,
+        "--out",
+        tmp_path / "today",
+        "--fail-on-alarm",
+        "--since",
+        260_000,
+        "--details",
     )
     assert status == 0 and "acknowledged" in out
     assert {path.name for path in (tmp_path / "today").iterdir()} == {
         "forecast.csv",
         "history.csv",
+        "options.csv",
+        "journal.jsonl",
         "track.png",
         "report.html",
     }
@@ -61,7 +71,16 @@ def test_json_keys_are_a_promise(on_course):
             "final_without_offsets",
             "alarms",
         ),
-        *("events", "history", "checkpoints", "findings", "warnings", "assumptions", "notes"),
+        *(
+            "events",
+            "history",
+            "checkpoints",
+            "options",
+            "findings",
+            "warnings",
+            "assumptions",
+            "notes",
+        ),
     ]
 
 

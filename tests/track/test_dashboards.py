@@ -1,6 +1,7 @@
 """What is published is read back by each tool's own library."""
 
 import json
+import struct
 
 import pytest
 
@@ -121,19 +122,23 @@ def test_wandb_offline_gets_each_step_once(hero_a, untimed, tmp_path, monkeypatc
 
 
 def wandb_history(path):
+    """The client's own records, out of its file's LevelDB framing of 32 KiB blocks."""
     from wandb.proto.wandb_internal_pb2 import Record
-    from wandb.sdk.internal.datastore import DataStore
 
-    store, rows = DataStore(), []
-    store.open_for_scan(str(path))
-    for data in iter(store.scan_data, None):
-        items = Record.FromString(data).history.item
-        if items:
-            names = [item.key or ".".join(item.nested_key) for item in items]
+    data, place, record, rows = path.read_bytes(), 7, b"", []
+    while place + 7 <= len(data):
+        _, length, kind = struct.unpack_from("<IHB", data, place)
+        record += data[place + 7 : place + 7 + length]
+        place += 7 + length
+        if -place % 32768 < 7:
+            place += -place % 32768
+        if kind in (1, 4):  # a whole record, or its last part
+            items = Record.FromString(record).history.item
             rows.append(
-                dict(zip(names, (json.loads(item.value_json) for item in items), strict=True))
+                {one.key or ".".join(one.nested_key): json.loads(one.value_json) for one in items}
             )
-    return rows
+            record = b""
+    return [row for row in rows if row]
 
 
 def test_prometheus_gets_gauges(hero_a, untimed, tmp_path):
@@ -156,7 +161,7 @@ def test_prometheus_gets_gauges(hero_a, untimed, tmp_path):
         gauges()["bayes_forecast_status", "on track"],
         gauges()["bayes_forecast_sick", None],
     ) == (1, 0)
-    bf.track(fit, scaled(untimed[:20], float("nan"), 19), publish=f"prometheus:{path}")
+    bf.track(fit, scaled(untimed[:20], float("inf"), 19), publish=f"prometheus:{path}")
     assert (gauges()["bayes_forecast_status", "alarm"], gauges()["bayes_forecast_sick", None]) == (
         1,
         1,

@@ -37,8 +37,9 @@ def test_each_option_is_what_its_own_call_gives(hero_a, untimed):
     )
 
     extend = table.loc["extend"]
-    assert extend["probability_better"] > 0.8 > 0.2 > table["probability_better"]["cool down now"]
-    assert extend["difference_upper_90"] - extend["difference_lower_90"] < width(extend)
+    assert extend["probability_better"] > 0.5 > table["probability_better"]["cool down now"]
+    unpaired = np.hypot(width(extend), width(table.loc["continue"]))
+    assert extend["difference_upper_90"] - extend["difference_lower_90"] < unpaired
     assert calls["mine"].options.set_index("option")["difference"]["new plan"] == pytest.approx(
         table["difference"]["mine"], abs=0.005
     )
