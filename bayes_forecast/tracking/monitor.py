@@ -154,8 +154,10 @@ class Monitor:
             With the attributes `status` and `text`.
         """
         try:
-            given = {"step": step, "loss": loss, "tokens": tokens, **watched}
-            row = {name: float(value) for name, value in given.items() if value is not None}
+            row = {"step": float(step), "loss": float(loss)}
+            for name, value in {"tokens": tokens, **watched}.items():
+                if value is not None:
+                    row[name] = float(value)
             if not 0 <= row["step"] < math.inf:
                 raise InputError(f"The step is {step}.", "bad_value")
             update = self._judged(row | {"timestamp": time.time()})

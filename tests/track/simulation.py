@@ -21,7 +21,7 @@ def wandering(count, rng, noise=0.0015, wander=0.0015, correlation=0.8):
 
 
 def expected_curve(forecast):
-    """The middle of the forecast at every checkpoint, with hardly any of the Monte Carlo error of its draws.
+    """The forecast's middle at every checkpoint, with hardly any Monte Carlo error.
 
     A median of draws has noise of its own, which would differ with the seed and the processor.
     """
@@ -29,7 +29,7 @@ def expected_curve(forecast):
 
 
 def live_log(forecast, seed=0, **scatter):
-    """That course at a level and a tilt of its own, about 1% each, as logged at every checkpoint."""
+    """That curve with a level and a slope of its own, about 1% each, at every checkpoint."""
     rng, table = np.random.default_rng(seed), forecast.table
     level, tilt = 0.01 * rng.standard_normal(2)
     loss = expected_curve(forecast) * np.exp(

@@ -112,7 +112,7 @@ def test_a_measurement_event_is_sized_and_kept_out_of_the_standing(planned, log,
         tracking.alarms.empty
         and event["lower_90"] - 0.002 < (factor - 1) * log["loss"][30] < event["upper_90"] + 0.002
     )
-    # The offset is known only as well as the event's own interval says, and the standing moves by as much.
+    # The standing is known only as well as the event's own interval says.
     unsure = width(event) / factor / log["loss"][30] / 2
     assert unsure < 0.005
     assert tracking.standing["loss"][0] == pytest.approx(on_course.standing["loss"][0], rel=unsure)

@@ -98,7 +98,8 @@ def test_someone_elses_report_is_not_replaced_unasked(on_course, tmp_path):
 
 
 def test_nothing_that_samples_is_imported(marin_folder, live, tmp_path):
-    code = "import sys; from bayes_forecast.cli import main; assert main(sys.argv[1:]) == 0; print(*sys.modules)"
+    code = "import sys; from bayes_forecast.cli import main; assert main(sys.argv[1:]) == 0"
+    code += "; print(*sys.modules)"
     words = ["track", marin_folder, live, "--out", tmp_path / "today"]
     done = subprocess.run(
         [sys.executable, "-c", code, *words], capture_output=True, text=True, check=True
