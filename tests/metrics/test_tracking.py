@@ -6,7 +6,7 @@ import pytest
 
 import bayes_forecast as bf
 from tests.ladders import MARIN
-from tests.track.simulation import codes, course
+from tests.track.simulation import codes, expected_curve
 
 
 @pytest.fixture(scope="module")
@@ -14,7 +14,7 @@ def live(forecasts):
     """From the twentieth evaluation on, code is worse and web better by the same amount."""
     steps = forecasts.forecasts["loss_web"].table["step"]
     table = pd.DataFrame(
-        {name: course(one) for name, one in forecasts.forecasts.items()}, index=steps
+        {name: expected_curve(one) for name, one in forecasts.forecasts.items()}, index=steps
     )
     table = table[:28] * np.exp(0.001 * np.random.default_rng(0).standard_normal((28, 3)))
     change = 0.04 * (np.arange(28) >= 20)

@@ -86,7 +86,8 @@ def test_json_keys_are_a_promise(on_course):
 
 def test_a_forecasts_folder_is_never_replaced(cli, marin_folder, live, tmp_path):
     folder = shutil.copytree(marin_folder, tmp_path / "hero")
-    assert cli("track", folder, live, "--out", folder, "--overwrite")[0] == 2
+    assert cli("track", folder, live, "--out", folder, "--overwrite")[0] == 0
+    assert (folder / "track_forecast.csv").exists()
     assert sha256(folder / "forecast.csv") == sha256(marin_folder / "forecast.csv")
 
 
@@ -184,7 +185,7 @@ def test_dates_come_from_a_pace_or_from_the_log(planned, log, on_course):
             tracking.final["date"][0] == "2026-04-11 00:00"
             and tracking.table["date"][29][:10] in HALFWAY
         )
-        assert "2026-0" in bf.plot(tracking).axes[0].get_xticklabels()[-1].get_text()
+        assert bf.plot(tracking).axes[0].get_xticklabels()[-1].get_text() == "400K\n04-13"
         json.dumps(tracking.to_dict())
     assert "date" not in on_course.table
     assert refusal(bf.track, planned.fit, log, tokens_per_day="100B") == "incomplete_dates"
@@ -223,7 +224,7 @@ def test_user_text_stays_text(cli, marin_fit, log, tmp_path):
     log.to_csv(tmp_path / "live.csv", index=False)
     events((100_000, "training")).assign(event=name).to_csv(tmp_path / "events.csv", index=False)
     files = [tmp_path / "fit.nc", tmp_path / "live.csv", "--events", tmp_path / "events.csv"]
-    status, out, _ = cli("track", *files, "--out", tmp_path / "today")
+    status, out, _ = cli("track", *files, "--details", "--out", tmp_path / "today")
     assert status == 0 and out.count(name) >= 3
     assert name not in (tmp_path / "today/report.html").read_text()
     assert (tmp_path / "today/history.csv").read_text().splitlines()[1].startswith("'=")
