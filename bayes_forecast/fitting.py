@@ -344,7 +344,7 @@ def fit(
     >>> fit = bf.fit("ladder.csv", floor=(1.3, 1.7), priors={"alpha": (0.15, 0.3)})
     """
     variant = load_model(model).with_priors(priors, floor=floor)
-    rungs = as_ladder(ladder, metric, perplexity, exclude, best)
+    rungs = as_ladder(ladder, metric, perplexity, exclude, best, variant=variant)
     return _warned(fit_variant(variant, rungs, seed, draws))
 
 
@@ -379,7 +379,7 @@ def build_model(
     from bayes_forecast.inference.pymc_model import pymc_model  # slow to import
 
     variant = load_model(model).with_priors(priors, floor=floor)
-    rungs = as_ladder(ladder, metric, perplexity, exclude, best)
+    rungs = as_ladder(ladder, metric, perplexity, exclude, best, variant=variant)
     return pymc_model(_screened(variant, rungs))
 
 
@@ -420,8 +420,8 @@ def from_pymc(
     """
     check_sampling(seed, None)
     if not isinstance(ladder, Fit):
-        rungs = as_ladder(ladder, metric, perplexity, exclude, best)
         variant = load_model(model or "default").with_priors(priors, floor=floor)
+        rungs = as_ladder(ladder, metric, perplexity, exclude, best, variant=variant)
         sampled = _screened(variant, rungs)
     elif priors or exclude or best or metric or perplexity or floor is not None:
         message = "A fit has its own priors and ladder. Give build_model's ladder instead."
@@ -485,8 +485,14 @@ def as_ladder(
     perplexity: bool = False,
     exclude: Iterable[str] = (),
     best: bool = False,
+    *,
+    variant: Variant | None = None,
 ) -> Ladder:
-    """Read the source unless it has been read, and leave out excluded runs and a sweep's worse."""
+    """Read the source unless it has been read, and keep the runs that speak for the hero.
+
+    Those are on its data set, not excluded, and the best of any sweep, unless the law of `variant`
+    reads the setting that was swept.
+    """
     if not isinstance(source, Ladder):
         source = read_ladder(source, metric=metric, perplexity=perplexity)
     elif perplexity or metric not in (None, source.metric):
@@ -496,11 +502,11 @@ def as_ladder(
     if names:
         notes = (*source.notes, sentences.excluded_note(names))
         source = replace(source.without(names), notes=notes)
-    if best:
-        source = keep_best(source)
-    if (names or best) and len(source.plans) < 2:
-        keyword = option("exclude") if names else option("best", True)
-        message = f"{keyword} leaves fewer than two rungs, and a fit needs two."
+    read = find_law(variant.law).reads if variant else ()
+    source = keep_best(source.on_data_of(source.hero), unstated=best, read=read)
+    if (names or source.sweep) and len(source.plans) < 2:
+        cause = option("exclude") if names else "Keeping the best of the sweep"
+        message = f"{cause} leaves fewer than two rungs, and a fit needs two."
         raise InputError(message, "too_few_rungs")
     return source
 

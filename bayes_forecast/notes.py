@@ -7,16 +7,16 @@ from typing import Literal, Self
 # Findings short of a problem that can still change the answer, and so stand beside it.
 _PROMINENT = {
     "held_out_near_miss",
+    "off_trend",
     "priors_overrule",
     "refitted",
     "score_falls",
-    "splits_rungs",
     "unused_columns",
 }
 # Assumptions that change no number. The page and the JSON have them, and a terminal does not.
 _ROUTINE = {"checkpoints_assumed", "unfinished"}
 # The topics of the checks that every answer from one fit shares.
-_FIT_TOPICS = {"columns", "counts", "fit", "held_out", "identification", "rungs", "sampler"}
+_FIT_TOPICS = {"columns", "fit", "held_out", "identification", "rungs", "sampler"}
 
 
 class Note(str):

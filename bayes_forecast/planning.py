@@ -9,6 +9,7 @@ from bayes_forecast.notes import Note
 from bayes_forecast.readers import Source, read_plan
 from bayes_forecast.record import Issued
 from bayes_forecast.runs.columns import PlanView
+from bayes_forecast.runs.counts import require_possible_hero
 from bayes_forecast.runs.hero import SCALE, Spacing, plan_hero, require_few_enough, with_plan_of
 from bayes_forecast.runs.numbers import parse_number
 from bayes_forecast.runs.runset import Ladder, RunSet, complete_columns
@@ -46,6 +47,7 @@ def resolve_hero(
         base = with_plan_of(base, earlier)
     runs, assumed = plan_hero(ladder, base, changes, spacing)
     require_few_enough(len(runs.checkpoints))
+    require_possible_hero(ladder, runs)
     return runs, [*reading_notes, *assumed]
 
 

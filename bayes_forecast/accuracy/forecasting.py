@@ -125,7 +125,8 @@ def forecast_accuracy(
         sources = _score_sources(ladder, scores)
         metric = fitting.pop("metric", None)
         if isinstance(ladder, Ladder):
-            whole = as_ladder(ladder, metric, perplexity)
+            as_ladder(ladder, metric, perplexity)  # refuses to read it again
+            whole = ladder
         else:
             whole = read_ladder(ladder, metric=metric, perplexity=perplexity, columns=columns)
         exclude = fitting.pop("exclude", ())

@@ -1,4 +1,4 @@
-"""What a hero's final loss hangs on: the floor, the priors' strength, and each source of doubt."""
+"""What a hero's final loss depends on: the floor, the priors, and each source of uncertainty."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -9,158 +9,156 @@ from arviz_stats.base import array_stats
 from scipy.optimize import brentq
 from scipy.special import ndtr, softmax
 
-from bayes_forecast.checks.refits import answer_text
-from bayes_forecast.errors import option
 from bayes_forecast.fitting import Fit
 from bayes_forecast.inference.datatree import log_prior
-from bayes_forecast.intervals import interval_levels, loss_text
+from bayes_forecast.intervals import interval_levels
+from bayes_forecast.model.link import Link
+from bayes_forecast.model.priors import Z_90
 from bayes_forecast.notes import Finding
-from bayes_forecast.planning import run_ends, with_run_ends
 from bayes_forecast.runs.runset import RunSet
+from bayes_forecast.sentences import diagnosis as say
 
-POWERS = (0.8, 1.0, 1.25)  # reweighting cannot reach much farther than this
-MOST_PARETO_K = 0.7
+POWERS = (0.8, 1.0, 1.25)  # ArviZ's own; reweighting cannot reach much farther
+MOST_PARETO_K = 0.7  # Vehtari et al.: beyond this, importance sampling is unreliable
 FLOOR_GROUPS = 5
-NOTABLE_SHIFT = 0.05  # of the 90% interval's width
+NOTABLE_SHIFT = 0.05  # judgement: of the 90% interval's width
+SOURCES = ["law", "unseen", "noise"]
 
 
 @dataclass(frozen=True, eq=False)
-class Ending:
-    """One run's final log loss: a Gaussian for each posterior draw of each member."""
+class FinalLoss:
+    """One run's final loss: on the latent scale, a Gaussian for each draw of each component.
 
-    fit: Fit
-    draws: (
-        pd.DataFrame
-    )  # member, weight, floor, log_prior, mean, and the variances law, unseen and noise
+    Attributes
+    ----------
+    draws : pandas.DataFrame
+        `component`, `weight`, `floor`, `log_prior`, `mean`, and a variance for each of `SOURCES`.
+    link : Link
+    has_priors : bool
+        Whether the priors are known, which those of draws that were handed in are not.
+    """
+
+    draws: pd.DataFrame
+    link: Link
+    has_priors: bool
 
     @classmethod
-    def of(cls, fit: Fit, run: RunSet) -> Self:
+    def of(cls, fit: Fit, end: RunSet) -> Self:
+        """At the one checkpoint of `end`."""
         parts = []
-        for index, (member, weight) in enumerate(fit.weighted):
-            view = member.predict(member.points(with_run_ends(run))[run_ends(run)])
-            mean, variances = view.mean[:, 0], view.variances()
-            floor = view.draws.get("floor_share", np.nan) * member.model.data.scaling.lowest_loss
+        for index, (posterior, weight) in enumerate(fit.weighted):
+            predictive = posterior.predict(posterior.points(end))
+            variances = predictive.variances()
+            floor_share = predictive.draws.get("floor_share", np.nan)
             part = {
-                "member": index,
-                "weight": weight / len(mean),
-                "floor": floor,
-                "log_prior": log_prior(member),
-            }
-            part |= {
-                "mean": mean,
+                "component": index,
+                "weight": weight / len(predictive.mean),
+                "floor": floor_share * posterior.model.data.scaling.lowest_loss,
+                "log_prior": log_prior(posterior),
+                "mean": predictive.mean[:, 0],
                 "law": variances["law"][:, 0],
                 "unseen": variances["unseen"][:, 0],
+                "noise": variances["run"][:, 0] + variances["noise"][:, 0],
             }
-            parts.append(
-                pd.DataFrame(part | {"noise": (variances["run"] + variances["noise"])[:, 0]})
-            )
-        return cls(fit, pd.concat(parts, ignore_index=True))
+            parts.append(pd.DataFrame(part))
+        has_priors = not any(posterior.handed_in for posterior in fit.components)
+        return cls(pd.concat(parts, ignore_index=True), fit.main.model.link, has_priors)
+
+    def intervals(self) -> dict[str, float]:
+        """The median and intervals."""
+        return self._intervals(self.draws)
 
     def by_floor(self) -> pd.DataFrame:
-        """The final loss among the draws with the lowest fifth of floors, the next fifth, and so on."""
+        """The final loss among the draws with the lowest fifth of floors, the next, and so on."""
         draws = self.draws.dropna(subset="floor").sort_values("floor")
         if draws["floor"].nunique() < FLOOR_GROUPS:
             return pd.DataFrame(columns=["floor", *interval_levels()], dtype=float)
-        share = (draws["weight"].cumsum() - draws["weight"] / 2) / draws["weight"].sum()
-        groups = draws.groupby((FLOOR_GROUPS * share).astype(int))
-        return pd.DataFrame(
-            {"floor": group["floor"].median(), **self._quantiles(group)} for _, group in groups
-        )
-
-    def by_prior_strength(self) -> pd.DataFrame:
-        """The final loss with the priors raised to a power, by Pareto-smoothed importance sampling."""
+        rank = (draws["weight"].cumsum() - draws["weight"] / 2) / draws["weight"].sum()
         rows = []
-        for power in [1.0] if any(member.handed_in for member in self.fit.components) else POWERS:
-            weights, worst_k = self.draws["weight"].copy(), np.nan
-            for _, own in self.draws.groupby("member") if power != 1 else ():
-                # psislw takes log likelihoods, and negates them to get the log weights.
-                smoothed, k = array_stats.psislw((1 - power) * own["log_prior"].to_numpy())
-                weights[own.index] = own["weight"].sum() * softmax(smoothed)
-                worst_k = np.fmax(worst_k, k)
-            quantiles = self._quantiles(self.draws.assign(weight=weights))
-            rows.append({"strength": power, **quantiles, "pareto_k": worst_k})
+        for _, group in draws.groupby((FLOOR_GROUPS * rank).astype(int)):
+            rows.append({"floor": group["floor"].median(), **self._intervals(group)})
         return pd.DataFrame(rows)
 
-    def shares(self) -> dict[str, float]:
-        """Of the variance, in percent. What a combination's variants disagree on is error of the law."""
+    def by_prior_strength(self) -> pd.DataFrame:
+        """The final loss with the priors raised to a power, by Pareto-smoothed reweighting."""
+        rows = []
+        for power in POWERS if self.has_priors else [1.0]:
+            weights, pareto_k = self._reweighted(power)
+            intervals = self._intervals(self.draws.assign(weight=weights))
+            rows.append({"strength": power, **intervals, "pareto_k": pareto_k})
+        return pd.DataFrame(rows)
+
+    def _reweighted(self, power: float) -> tuple[pd.Series, float]:
+        weights = self.draws["weight"].copy()
+        if power == 1:
+            return weights, np.nan
+        shapes = []
+        for _, own in self.draws.groupby("component"):
+            # psislw takes log likelihoods, and negates them to get the log weights.
+            smoothed, pareto_k = array_stats.psislw((1 - power) * own["log_prior"].to_numpy())
+            weights[own.index] = own["weight"].sum() * softmax(smoothed)
+            shapes.append(float(pareto_k))
+        return weights, max(shapes)
+
+    def variance_percent(self) -> dict[str, float]:
+        """Each source's share. What a combination's variants disagree on is error of the law.
+
+        A few draws would rule the mean of a heavy-tailed variance, so each source counts with the
+        variance of the normal distribution that has its 90% interval.
+        """
         draws = self.draws
-        own_centre = draws.groupby("member")["mean"].transform("mean")
-        parts = {
-            "parameters": (draws["mean"] - own_centre) ** 2,
-            "law": draws["law"] + (own_centre - draws["mean"] @ draws["weight"]) ** 2,
-            "unseen": draws["unseen"],
-            "noise": draws["noise"],
-        }
-        variances = pd.DataFrame(parts).T @ draws["weight"]
+        centres = draws.groupby("component")["mean"].transform("median")
+        offsets = draws["mean"] - centres
+        low, high = np.quantile(
+            offsets, [0.05, 0.95], weights=draws["weight"], method="inverted_cdf"
+        )
+        half_widths = {"parameters": (high - low) / 2}
+        for source in SOURCES:
+            half_widths[source] = _quantile(0.95, 0.0, draws[source], draws["weight"])
+        variances = (pd.Series(half_widths) / Z_90) ** 2
+        variances["law"] += (centres - centres @ draws["weight"]) ** 2 @ draws["weight"]
         return (100 * variances / variances.sum()).to_dict()
 
-    def _quantiles(self, draws: pd.DataFrame) -> dict[str, float]:
-        """Solved for rather than sampled, so that small differences between rows are not chance."""
-        mean, spread = (
-            draws["mean"].to_numpy(),
-            np.sqrt(draws["law"] + draws["unseen"] + draws["noise"]).to_numpy(),
-        )
-        weight, ends = (
-            (draws["weight"] / draws["weight"].sum()).to_numpy(),
-            (mean - 9 * spread, mean + 9 * spread),
-        )
+    def _intervals(self, draws: pd.DataFrame) -> dict[str, float]:
+        variance = draws[SOURCES].sum(axis=1)
+        intervals = {}
+        for name, level in interval_levels().items():
+            latent = _quantile(level, draws["mean"].to_numpy(), variance, draws["weight"])
+            intervals[name] = float(np.exp(self.link.log_loss(latent)))
+        return intervals
 
-        def excess(value: float, level: float) -> float:
-            return weight @ ndtr((value - mean) / spread) - level
 
-        levels = interval_levels()
-        found = np.array(
-            [
-                brentq(excess, ends[0].min(), ends[1].max(), args=(level,))
-                for level in levels.values()
-            ]
-        )
-        return dict(
-            zip(levels, np.exp(self.fit.main.model.link.log_loss(found)).tolist(), strict=True)
-        )
+def _quantile(
+    level: float, mean: np.ndarray | float, variance: pd.Series, weight: pd.Series
+) -> float:
+    """Of a mixture of Gaussians. It is solved for, so that small differences are not chance."""
+    spread = np.sqrt(variance.to_numpy() + 1e-18)  # a source may have no variance at all
+    weights = weight.to_numpy() / weight.sum()
+
+    def excess(value: float) -> float:
+        return weights @ ndtr((value - mean) / spread) - level
+
+    return brentq(excess, np.min(mean - 9 * spread), np.max(mean + 9 * spread))
 
 
 def floor_finding(by_floor: pd.DataFrame, width: float) -> Finding:
+    """Whether the floor moves the final loss by half of its interval's `width`."""
     if by_floor.empty:
-        text = "The floor is pinned or absent, so the interval holds no doubt about it."
-        remedy = "Fit with a free floor to see how much that hides."
-        return Finding("sensitivity", "note", text, remedy, code="floor_pinned")
-    low, high = by_floor.iloc[0], by_floor.iloc[-1]
-    text = f"A floor of {loss_text(low['floor'])} gives a final loss of {loss_text(low['median'])}, and one of "
-    text += f"{loss_text(high['floor'])} gives {loss_text(high['median'])}; the interval allows for both."
+        return say.floor_pinned()
+    low = by_floor.iloc[0].to_dict()
+    high = by_floor.iloc[-1].to_dict()
     if abs(high["median"] - low["median"]) < width / 2:
-        return Finding("sensitivity", "ok", text, code="floor_matters_little")
-    remedy = f"A larger rung narrows the floor; if you know it, give {option('floor')}."
-    return Finding("sensitivity", "note", text, remedy, code="floor_matters")
+        return say.floor_matters_little(low, high)
+    return say.floor_matters(low, high)
 
 
 def strength_finding(by_strength: pd.DataFrame, width: float) -> Finding:
-    if not (worst_k := by_strength["pareto_k"].max()) <= MOST_PARETO_K:
-        cause = "their own priors are not known" if np.isnan(worst_k) else f"Pareto k {worst_k:.2f}"
-        text = f"The draws cannot show what other priors would give ({cause})."
-        remedy = f"Fit again with wider {option('priors')}, and compare the forecasts."
-        return Finding("sensitivity", "note", text, remedy, code="prior_sensitivity_unknown")
-    weak, strong = by_strength.iloc[0].to_dict(), by_strength.iloc[-1].to_dict()
-    text = (
-        f"Priors a fifth weaker give a final loss of {answer_text(weak)}, and a quarter stronger "
-    )
-    text += f"{answer_text(strong)}."
+    """Whether the priors' strength moves the final loss, against its interval's `width`."""
+    pareto_k = by_strength["pareto_k"].max()
+    if not pareto_k <= MOST_PARETO_K:
+        return say.prior_sensitivity_unknown(None if np.isnan(pareto_k) else pareto_k)
+    weak = by_strength.iloc[0].to_dict()
+    strong = by_strength.iloc[-1].to_dict()
     if abs(weak["median"] - strong["median"]) < NOTABLE_SHIFT * width:
-        return Finding("sensitivity", "ok", text, code="priors_matter_little")
-    remedy = (
-        "Check that the priors suit your runs with a prior predictive check, or add a larger rung."
-    )
-    return Finding(
-        "sensitivity",
-        "note",
-        f"The forecast leans on the priors. {text}",
-        remedy,
-        code="priors_matter",
-    )
-
-
-def shares_finding(shares: dict[str, float]) -> Finding:
-    text = f"Of the final loss's variance, {shares['parameters']:.0f}% comes from the parameters, "
-    text += f"{shares['law']:.0f}% from the law's error (model discrepancy), {shares['noise']:.0f}% from noise in the "
-    text += f"run, and {shares['unseen']:.0f}% from what no rung could inform, which is set by the priors."
-    return Finding("sensitivity", "ok", text, code="variance_split", values=shares)
+        return say.priors_matter_little(weak, strong)
+    return say.priors_matter(weak, strong)

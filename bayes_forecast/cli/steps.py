@@ -53,7 +53,12 @@ class Call:
         if self.is_saved:
             message = f"{self.keywords['source']} is a saved fit. Give the ladder instead."
             raise InputError(message, "needs_ladder")
-        return bf.read_ladder(self.keywords.pop("source"), **self.take(*flags.READING))
+        ladder = bf.read_ladder(self.keywords.pop("source"), **self.take(*flags.READING))
+        if ladder.data_columns and self.keywords.get("hero"):
+            from bayes_forecast.planning import as_runs
+
+            return ladder.on_data_of(as_runs(self.keywords["hero"]))
+        return ladder
 
     def fit(self, *, needs_hero: bool = True) -> bf.Fit:
         """Load the source if it is a saved fit, and otherwise fit it."""

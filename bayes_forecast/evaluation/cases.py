@@ -63,6 +63,7 @@ class Case:
         rates = {run: rate for run, rate in finished.logged_rates.items() if not phases[run]}
         hero = RunSet(finished.plans, rows.assign(loss=np.nan), given_rates=rates)
 
+        ladder = ladder.on_data_of(hero)
         notes = [*ladder.notes, *notes]
         if stride > 1:
             notes.append(sentences.thinned(stride))

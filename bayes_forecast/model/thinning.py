@@ -2,10 +2,12 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 import pandas as pd
 
+from bayes_forecast.runs.copies import parallel_runs
 from bayes_forecast.runs.runset import RunSet
 from bayes_forecast.runs.sizing import size_and_length, sizing_of
 
@@ -46,16 +48,21 @@ class Reduction:
 
 
 def reduce_ladder(ladder: RunSet, known_spikes: Collection[int] = ()) -> Reduction:
-    """Thin each run to the same few rows however often it was logged, leaving out spikes."""
+    """Thin each run to the same few rows however often it was logged, leaving out spikes.
+
+    A run whose every checkpoint is among the `known_spikes` plays no part at all.
+    """
     log_loss = np.log(ladder.checkpoints["loss"].to_numpy())
     progress = ladder.progress
     owner = ladder.run_index
     stages = ladder.stages
     runs = np.split(np.arange(len(owner)), np.flatnonzero(np.diff(owner)) + 1)
-    noise = _evaluation_noise(progress, log_loss, runs)
-
     is_spike = np.zeros(len(owner), dtype=bool)
     is_spike[list(known_spikes)] = True
+    is_used = np.array([not is_spike[run].all() for run in runs])
+    runs = list(compress(runs, is_used))
+    noise = _evaluation_noise(progress, log_loss, runs)
+
     usable = []
     for run in runs:
         rows = run[~is_spike[run]]
@@ -66,19 +73,24 @@ def reduce_ladder(ladder: RunSet, known_spikes: Collection[int] = ()) -> Reducti
         usable.append(rows[progress[rows] >= min(EARLIEST, progress[rows[-1]])])
 
     ends = np.array([rows[-1] for rows in usable])
-    stands_for, shift = _representatives(ladder, progress[ends], log_loss[ends])
-    counts = _row_counts(ladder.flops.to_numpy(), stands_for > 0)
+    used = ladder if is_used.all() else ladder.select(ladder.plans.index[is_used])
+    stands_for, shift = _representatives(used, progress[ends], log_loss[ends])
+    counts = _row_counts(used.flops.to_numpy(), stands_for > 0)
+    if used.has_curves:
+        is_parallel = used.plans.index.isin(parallel_runs(used))
+        counts[is_parallel] = np.minimum(counts[is_parallel], 1)
     chosen = []
     for rows, count in zip(usable, counts, strict=True):
         if count:
             chosen.append(rows[_spread_along(progress[rows], count)])
     kept = np.concatenate(chosen)
+    among_used = np.cumsum(is_used)[owner[kept]] - 1
     return Reduction(
         kept=kept,
         spikes=np.flatnonzero(is_spike),
         noise=noise,
-        stands_for=stands_for[owner[kept]],
-        shift=shift[owner[kept]],
+        stands_for=stands_for[among_used],
+        shift=shift[among_used],
     )
 
 

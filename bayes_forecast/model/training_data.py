@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -39,7 +40,42 @@ class TrainingData:
     log_loss: np.ndarray
     excess: np.ndarray  # log loss above the lowest; kept apart so that a simulation can fix it
     rows: np.ndarray  # each point's position in the ladder's checkpoints
-    spikes: np.ndarray  # the positions of the checkpoints that were left out as spikes
+    spikes: np.ndarray  # the positions of the checkpoints that were left out, whole runs' too
+
+    @property
+    def is_last(self) -> np.ndarray:
+        """Whether each row is the last of its run."""
+        return np.append(self.points.run[1:] != self.points.run[:-1], True)
+
+    def runs_left_out(self, ladder: RunSet) -> list[str]:
+        """The runs of which every checkpoint was left out."""
+        return list(ladder.plans.index.delete(np.delete(ladder.run_index, self.spikes)))
+
+    def spikes_within_runs(self, ladder: RunSet) -> np.ndarray:
+        """Those of `spikes` whose runs are not left out whole."""
+        owner = ladder.run_index
+        return self.spikes[np.isin(owner[self.spikes], np.delete(owner, self.spikes))]
+
+    def ends(self) -> Self:
+        """The last row of each run."""
+        return self.rescaled_to(self.is_last)
+
+    def rescaled_to(self, chosen: np.ndarray) -> Self:
+        """These rows, one for each run, with a scaling of losses that knows no others.
+
+        The centre of size and length stays, so the typical loss is carried there along the slope.
+        """
+        points = self.points[chosen]
+        log_loss = self.log_loss[chosen]
+        slope = _slope(points, log_loss)
+        scaling = replace(
+            self.scaling,
+            typical_loss=float(np.exp(np.mean(log_loss + slope * points.log_compute))),
+            lowest_loss=float(np.exp(log_loss.min())),
+            slope=slope,
+        )
+        excess = log_loss - log_loss.min()
+        return type(self)(scaling, points, log_loss, excess, self.rows[chosen], self.spikes)
 
 
 def select_training_data(ladder: RunSet, known_spikes: Collection[int] = ()) -> TrainingData:
@@ -72,15 +108,21 @@ def select_training_data(ladder: RunSet, known_spikes: Collection[int] = ()) -> 
     )
 
 
-def _slope(ends: Points, log_loss: np.ndarray) -> float:
-    """The median of |Δ log loss| / Δ log compute between rungs that are far apart (Theil-Sen)."""
+def pairwise_slopes(ends: Points, log_loss: np.ndarray) -> np.ndarray:
+    """Return Δ log loss / Δ log compute for each pair of rungs that are far apart.
+
+    Their median is the Theil-Sen slope, which one wild rung does not tip.
+    """
     log_compute = ends.log_size + ends.log_tokens
     is_fresh = ends.repeats_seen <= HARMLESS_REPEATS
     apart = np.where(np.outer(is_fresh, is_fresh), differences(log_compute, log_compute), 0)
     far = apart >= max(FAR_SHARE * apart.max(), LEAST_APART)
-    if not far.any():
-        return USUAL_SLOPE
-    return float(np.median(np.abs(differences(log_loss, log_loss)[far]) / apart[far]))
+    return differences(log_loss, log_loss)[far] / apart[far]
+
+
+def _slope(ends: Points, log_loss: np.ndarray) -> float:
+    slopes = pairwise_slopes(ends, log_loss)
+    return float(np.median(np.abs(slopes))) if len(slopes) else USUAL_SLOPE
 
 
 def runs_without_schedule(runs: RunSet) -> list[str]:

@@ -82,7 +82,7 @@ def _fit_one(job: Job, law: Law, excluded: list[str], best: bool) -> Fit:
     for note in job.ladder.notes:
         if note.code == "not_a_ladder":  # of a metric among several, reading refuses nothing
             raise InputError(note, note.about or note.code)
-    rungs = as_ladder(job.ladder, exclude=excluded, best=best)
+    rungs = as_ladder(job.ladder, exclude=excluded, best=best, variant=job.variant)
     return run_job(replace(job, ladder=rungs), law)
 
 

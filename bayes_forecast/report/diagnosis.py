@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from dataclasses import replace
 from functools import partial
 from itertools import cycle
 from pathlib import Path
@@ -17,7 +18,14 @@ from bayes_forecast.fitting import Fit
 from bayes_forecast.formatting import flops_text, loss_text
 from bayes_forecast.inference.datatree import sampler_groups
 from bayes_forecast.inference.posterior import Posterior
-from bayes_forecast.intervals import Row, estimate_text, final_sentence, records, span
+from bayes_forecast.intervals import (
+    Row,
+    estimate_text,
+    final_sentence,
+    interval_levels,
+    records,
+    span,
+)
 from bayes_forecast.notes import listed, problems
 from bayes_forecast.report import tables
 from bayes_forecast.report.blocks import (
@@ -35,6 +43,7 @@ from bayes_forecast.report.blocks import (
 )
 from bayes_forecast.report.charts import (
     BLUE,
+    GREY,
     PALETTE,
     RED,
     Band,
@@ -48,8 +57,9 @@ from bayes_forecast.report.charts import (
     interval_layers,
     tips_at,
 )
-from bayes_forecast.report.common import COMPUTE_SPENT, problem_alerts, provenance
+from bayes_forecast.report.common import problem_alerts, provenance
 from bayes_forecast.sentences import captions
+from bayes_forecast.sentences import diagnosis as say
 
 if TYPE_CHECKING:
     from bayes_forecast.report.blocks import Content
@@ -60,8 +70,9 @@ FILES = Files(
     "diagnosis.png",
     ("ranks.png", "energy.png", "parameters.csv", "rungs.csv", "residuals.csv"),
 )
-FIT_TOPICS = ("counts", "held_out", "fit", "rungs", "spikes", "columns")
+FIT_TOPICS = ("held_out", "fit", "rungs", "spikes", "columns")
 MOST_BANDS = 30
+MOST_NAMES = 6
 MOST_HELD_OUT = 4
 DENSITY_DRAWS = 100_000
 share_text = "{:.0%}".format
@@ -75,7 +86,7 @@ def report(diagnosis: Diagnosis) -> Report:
     fit = diagnosis.fit
     blocks = _blocks(diagnosis, for_page=True)
     charts = charts_among(blocks)
-    columns = max(2, math.ceil(len(charts) / 2))
+    columns = 3 if len(charts) > 4 else 2
     caption = captions.credit(fit.model)
     figure = Sheet(charts, diagnosis.verdict, caption, columns, findings=diagnosis.findings)
     contents = {
@@ -116,17 +127,17 @@ def _blocks(diagnosis: Diagnosis, *, for_page: bool) -> list[Block]:
         _findings(diagnosis, "sampler", *(remark.topic for remark in fit.remarks)),
     ]
     if for_page and "energy" in fit.main.sample_stats:
-        blocks.append(Paragraph(captions.SAMPLER_PLOTS))
+        blocks.append(Paragraph(say.SAMPLER_PLOTS))
     blocks += [Heading("Does the model fit the ladder?"), _findings(diagnosis, *FIT_TOPICS)]
     if for_page:
-        blocks += [*_fit_charts(diagnosis), Paragraph(captions.READING_RESIDUALS)]
+        blocks += [*_fit_charts(diagnosis), Paragraph(say.READING_RESIDUALS)]
     blocks.append(Heading("What did the ladder inform?"))
     blocks.append(_findings(diagnosis, "identification", "priors"))
     if for_page:
         blocks += _exponent_charts(fit.main)
     blocks += [
         _parameter_table(diagnosis, every_variant=for_page),
-        Heading("What does the forecast hang on?"),
+        Heading("What does the forecast depend on?"),
         Paragraph(final_sentence(records(diagnosis.final)[0], fit.metric)),
         _findings(diagnosis, "sensitivity"),
     ]
@@ -139,7 +150,7 @@ def _findings(diagnosis: Diagnosis, *topics: str) -> Bullets:
     findings = [finding for finding in diagnosis.findings if finding.topic in topics]
     items = [captions.finding_text(each) for each in findings if each.level != "problem"]
     if problems(findings):
-        items.insert(0, captions.SEE_PROBLEM)
+        items.insert(0, say.SEE_PROBLEM)
     return Bullets(items)
 
 
@@ -165,8 +176,12 @@ def _fit_charts(diagnosis: Diagnosis) -> list[Chart]:
     if len(diagnosis.held_out):
         charts.insert(0, _held_out_chart(diagnosis))
     if diagnosis.fit.ladder.has_curves:
-        charts.append(_residual_chart(diagnosis))
-    return charts
+        charts.append(_along_runs(diagnosis, "residual", "Residuals around the law"))
+        title = "Residuals after the Gaussian process"
+        charts.append(_along_runs(diagnosis, "residual_after_gp", title))
+    else:
+        charts.append(_final_residual_chart(diagnosis))
+    return [*charts, _loo_pit_chart(diagnosis)]
 
 
 def _exponent_charts(posterior: Posterior) -> list[Chart]:
@@ -203,10 +218,27 @@ def _sensitivity_charts(diagnosis: Diagnosis) -> list[Chart]:
 
 
 def _replication_chart(diagnosis: Diagnosis) -> Chart:
-    ladder = diagnosis.fit.ladder
-    layers, tips = run_bands(diagnosis.residuals, ladder.flops, BLUE, "90% of simulated ladders")
-    title = "The ladder against the fit's simulations"
-    return Chart(title, COMPUTE_SPENT, ladder.metric, layers, tips, log_x=True, x_text=flops_text)
+    """Each rung's end, relative to its simulations, so that any number of rungs can be read."""
+    ends = diagnosis.residuals.groupby("run").tail(1)
+    ends = ends.assign(flops=diagnosis.fit.ladder.flops[ends["run"]].to_numpy())
+    ends = ends.sort_values("flops").assign(x=np.arange(1, len(ends) + 1))
+    percent = 100 * (ends[["loss", *interval_levels()]].div(ends["median"], axis=0) - 1)
+    bars = len(ends) <= MOST_BANDS
+    layers: list[Layer] = [Level(0)]
+    for width, opacity in ((90, 0.18), (50, 0.32)):
+        low, high = percent[f"lower_{width}"], percent[f"upper_{width}"]
+        layers.append(Band(ends["x"], low, high, BLUE, opacity, f"{width}% of simulations", bars))
+    layers.append(Dots(ends["x"], percent["loss"], size=4, label="measured"))
+    tips = [replace(tip, y=y) for tip, y in zip(_measured_tips(ends), percent["loss"], strict=True)]
+    named = len(ends) <= MOST_NAMES
+    return Chart(
+        "Each rung's end against simulated ladders",
+        "" if named else "rungs, in order of compute",
+        "above the simulations' median (%)",
+        layers,
+        tips,
+        x_names=list(ends["run"]) if named else (),
+    )
 
 
 def _rung_chart(diagnosis: Diagnosis) -> Chart:
@@ -214,9 +246,9 @@ def _rung_chart(diagnosis: Diagnosis) -> Chart:
     rungs = rungs.assign(x=diagnosis.fit.ladder.flops[rungs["run"]].to_numpy())
     usual = rungs[~rungs["off_trend"]]
     off = rungs[rungs["off_trend"]].sort_values("sigmas", key=np.abs, ascending=False)
-    layers: list[Layer] = [Level(0), Dots(usual["x"], usual["residual"], BLUE, 6, "on trend")]
+    layers: list[Layer] = [Level(0), Dots(usual["x"], usual["residual"], BLUE, 6, "fitted")]
     if len(off):
-        label = f"off trend: {listed(off['run'], 2)}"
+        label = f"left out: {listed(off['run'], 2)}"
         layers.append(Dots(off["x"], off["residual"], RED, 8, label))
     texts = [
         f"{row['run']}\n{row['residual']:+.2f}%, {row['sigmas']:+.1f} sigma"
@@ -235,22 +267,45 @@ def _rung_chart(diagnosis: Diagnosis) -> Chart:
     )
 
 
-def _residual_chart(diagnosis: Diagnosis) -> Chart:
-    table, rungs = diagnosis.residuals, diagnosis.rungs
-    off_trend = set(rungs["run"][rungs["off_trend"]])
+def _along_runs(diagnosis: Diagnosis, column: str, title: str) -> Chart:
+    """A line for each run. Of many, the largest few have a colour, and the others are grey."""
+    table = diagnosis.residuals
+    runs = dict(list(table.groupby("run")))
+    largest_first = diagnosis.fit.ladder.flops[list(runs)].sort_values(ascending=False).index
+    coloured = largest_first if len(runs) <= len(PALETTE) else largest_first[:MOST_HELD_OUT]
     layers: list[Layer] = [Level(0)]
-    for (name, run), colour in zip(table.groupby("run", sort=False), cycle(PALETTE)):
-        line = partial(Line, run["progress"], run["residual"])
-        if len(rungs) <= len(PALETTE):
-            layers.append(line(colour, 1.6, label=name))
-        elif name in off_trend:
-            layers.append(line(RED, 1.6, label="off trend"))
-        else:
-            layers.append(line(BLUE, 0.7))
-    texts = [f"{_place(row)}\n{row['residual']:+.2f}%" for row in records(table)]
-    tips = tips_at(table["progress"], table["residual"], texts)
-    title = "Residuals along the run"
-    return Chart(title, "share of the run", "above the law (%)", layers, tips, x_text=share_text)
+    for name in largest_first[len(coloured) :]:
+        layers.append(Line(runs[name]["progress"], runs[name][column], GREY, 0.6, label="smaller"))
+    for name, colour in zip(coloured, PALETTE, strict=False):
+        layers.append(Line(runs[name]["progress"], runs[name][column], colour, 1.6, label=name))
+    texts = [f"{_place(row)}\n{row[column]:+.2f}%" for row in records(table)]
+    tips = tips_at(table["progress"], table[column], texts)
+    return Chart(title, "share of the run", "residual (%)", layers, tips, x_text=share_text)
+
+
+def _final_residual_chart(diagnosis: Diagnosis) -> Chart:
+    table = diagnosis.residuals
+    flops = diagnosis.fit.ladder.flops[table["run"]].to_numpy()
+    layers: list[Layer] = [
+        Level(0),
+        Dots(flops, table["residual"], GREY, 5, "around the law"),
+        Dots(flops, table["residual_after_gp"], BLUE, 5, "after the Gaussian process"),
+    ]
+    texts = [f"{row['run']}\n{row['residual_after_gp']:+.2f}%" for row in records(table)]
+    tips = tips_at(flops, table["residual_after_gp"], texts)
+    labels = ("Residuals", "compute (FLOPs)", "residual (%)")
+    return Chart(*labels, layers, tips, log_x=True, x_text=flops_text)
+
+
+def _loo_pit_chart(diagnosis: Diagnosis) -> Chart:
+    pit = np.sort(diagnosis.residuals["loo_pit"])
+    share = (np.arange(len(pit)) + 0.5) / len(pit)
+    layers: list[Layer] = [
+        Line([0, 1], [0, 1], GREY, 1.3, dashed=True, label="calibrated"),
+        Dots(pit, share, BLUE, 3.5, "checkpoints"),
+    ]
+    title = "Each checkpoint given all the others"
+    return Chart(title, "LOO-PIT", "share of checkpoints below", layers, y_range=(0, 1))
 
 
 def _held_out_chart(diagnosis: Diagnosis) -> Chart:
@@ -325,7 +380,7 @@ def _write_sampler_plot(posterior: Posterior, kind: str, path: Path) -> None:
         warnings.filterwarnings("ignore", category=FutureWarning, module="arviz_plots")
         figure = draw(tree, backend="matplotlib", figure_kwargs=layout).viz["figure"].item()
     try:
-        figure.suptitle(plain(captions.sampler_plot_title(posterior.name, kind)))
+        figure.suptitle(plain(say.sampler_plot_title(posterior.name, kind)))
         path.write_bytes(png(figure))
     finally:
         pyplot.close(figure)  # ArviZ draws through pyplot, which would keep it

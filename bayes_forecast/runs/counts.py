@@ -15,6 +15,7 @@ POSSIBLE_FLOPS = (0.1, 30.0)
 OTHER_CONVENTION = 1.8
 SAME_RATIO = 1.3  # judgement: ratios to 6ND within this factor show no trend with size
 POSSIBLE_TOKENS = (0.1, 1e6)  # judgement: per parameter, for the typical rung
+FEWEST_TOKENS = 0.005  # judgement: per parameter, for any rung; a real one has 0.036
 OTHER_UNIT = 300.0  # judgement: a missing suffix is a factor of 1,000, and so is a sequence
 OTHER_BATCH = 1.5  # derived: below the 2 of a forgotten device or accumulation step
 FIRST_STEPS = 10  # judgement: a log may count from 0, which matters before this step
@@ -94,7 +95,7 @@ def _require_possible_tokens(plans: pd.DataFrame) -> None:
             f"pretraining run. Their {guess}. Give both as plain counts.",
             "tokens_implausible",
         )
-    odd = _beyond(ratios[~ratios.between(*POSSIBLE_TOKENS)] / typical, OTHER_UNIT)
+    odd = _beyond(ratios[~ratios.between(FEWEST_TOKENS, POSSIBLE_TOKENS[1])] / typical, OTHER_UNIT)
     if len(odd):
         named = [f"{run} has {format_count(ratios[run])}" for run in odd.index]
         raise InputError(

@@ -81,6 +81,11 @@ class RunSet:
         named = [name for name in self.extra_columns if DATA_COLUMN.fullmatch(name)]
         return [name for name in named if self.plans[name].dtype != float]
 
+    def groups(self, column: str) -> list[str | float]:
+        """The values by which a column splits the runs; none if each run has its own."""
+        values = list(self.plans[column].unique())
+        return values if len(values) < len(self.plans) else []
+
     @property
     def run_index(self) -> np.ndarray:
         """Each checkpoint's row in `plans`."""
@@ -261,11 +266,6 @@ class Ladder(RunSet, Plottable):
     def select(self, names: Iterable[str]) -> Self:
         """Only these runs. The rest of a sweep goes too, or it would bring the others back."""
         return replace(super().select(names), sweep=None)
-
-    def groups(self, column: str) -> list[str | float]:
-        """The values by which a column splits the rungs; none if each rung has its own."""
-        values = list(self.plans[column].unique())
-        return values if len(values) < len(self.plans) else []
 
     def on_data_of(self, hero: RunSet | None) -> Self:
         """Of rungs from several data sets, those of the one that the hero's plan names."""

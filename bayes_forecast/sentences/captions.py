@@ -132,22 +132,6 @@ def _estimate(row: Row, style: Callable[[float], str] = loss_text) -> str:
     return f"{style(row['median'])}, 90% interval {span(row, style=style)}"
 
 
-# Diagnoses
-
-READING_RESIDUALS = (
-    "Look for a run that parts from the others. A pattern that all runs share is no fault: a model "
-    "with correlated errors learns it, and carries it to the hero."
-)
-SAMPLER_PLOTS = "The rank and energy plots are in ranks.png and energy.png."
-SEE_PROBLEM = "See the problem above."
-
-
-def sampler_plot_title(model: str, kind: str) -> str:
-    if kind == "rank":
-        return f"Sampler of {model}: chains that agree stay near zero, with no dots"
-    return f"Sampler of {model}: the two curves should be alike, and BFMI over 0.3"
-
-
 # Tracking
 
 

@@ -1,4 +1,4 @@
-"""What ArviZ makes of a fit, against closed forms: a law that is linear in one parameter, with Gaussian errors."""
+"""What ArviZ makes of a fit, against the closed forms of a law with one linear parameter."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -19,7 +19,7 @@ DRAWS, PRIOR_SPREAD = 20_000, 0.03
 
 @pytest.fixture(scope="module")
 def linear(marin_fit):
-    """The Laplace approximation of such a model is exact, so its draws are independent ones from the posterior."""
+    """The Laplace approximation of such a model is exact, so its draws are the posterior's."""
 
     def law(p, x, xp):
         return xp.exp(p.level - 0.056 * (x.log_size + x.log_tokens))

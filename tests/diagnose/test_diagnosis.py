@@ -1,6 +1,7 @@
 import json
 from dataclasses import replace
 
+import arviz as az
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,8 +13,8 @@ from tests.diagnose.faults import SIZES, SMALL_HERO, finals, quick_fit, usual_la
 from tests.ladders import MARIN, simulated_ladder
 
 LADDER = MARIN / "ladder.csv"
-KEYS = "metric model seed ok verdict findings sampler_ok sampler parameters rungs residuals held_out final by_floor"
-KEYS += " by_prior_strength variance_percent warnings assumptions notes files"
+KEYS = """metric model seed ok verdict findings sampler_ok sampler parameters rungs residuals
+held_out final by_floor by_prior_strength variance_percent warnings assumptions notes files"""
 
 
 @pytest.fixture(scope="module")
@@ -73,19 +74,54 @@ def test_reweighting_agrees_with_a_fit_under_weaker_priors():
 
 
 def test_the_variance_is_shared_out_whole(diagnosis, marin_forecast):
-    shares, draws = diagnosis.variance_percent, np.log(marin_forecast.draws.isel(checkpoint=-1))
+    shares = diagnosis.variance_percent
     assert sum(shares.values()) == pytest.approx(100)
-    (view,) = marin_forecast.fit.predict(marin_forecast.hero, 4000)
-    assert shares["parameters"] == pytest.approx(
-        100 * view.mean[:, -1].var() / draws["loss"].var().item(), abs=5
-    )
-    unseen = (
-        100
-        * view.variances()["unseen"][:, -1].mean()
-        / (view.mean[:, -1].var() + (view.spread[:, -1] ** 2).mean())
-    )
-    assert shares["unseen"] == pytest.approx(unseen, abs=1)
     assert min(shares["law"], shares["unseen"]) > shares["noise"] > 0
+    (predictive,) = marin_forecast.fit.predict(marin_forecast.hero, 4000)
+    from_parameters = np.ptp(np.quantile(predictive.mean[:, -1], [0.05, 0.95]))
+    final = marin_forecast.final.iloc[0]
+    in_all = np.log(final["upper_90"] / final["lower_90"])
+    assert shares["parameters"] == pytest.approx(100 * (from_parameters / in_all) ** 2, abs=10)
+
+
+def test_the_gaussian_process_takes_up_what_all_runs_share():
+    table = simulated_ladder(checkpoints=12, noise=0.0005)
+    wave = 1 + 0.006 * np.sin(6 * table["tokens"] / table["total_tokens"])
+    own = np.where(table.index == 30, 1.008, 1)
+    residuals = bf.diagnose(quick_fit(table.assign(loss=table["loss"] * wave * own))).residuals
+    late = residuals[residuals["progress"] > 0.3]
+    shared = late.groupby("progress")[["residual", "residual_after_gp"]].median().std()
+    assert shared["residual_after_gp"] < shared["residual"] / 3
+    assert late["residual_after_gp"].idxmax() == late["loo_pit"].idxmax() == 30
+
+
+def test_loo_pit_and_power_scaling_are_arvizs_own(diagnosis):
+    tree = diagnosis.to_datatree()
+    pit = az.loo_pit(tree, pareto_pit=True)["log_loss"].to_numpy()
+    assert diagnosis.residuals["loo_pit"].to_numpy() == pytest.approx(pit, abs=0.01)
+    parameters = diagnosis.parameters.set_index("parameter")
+    summary = az.psense_summary(tree, var_names=list(parameters.index), round_to=6)
+    for group in ("prior", "likelihood"):
+        own = parameters[f"{group}_sensitivity"].to_dict()
+        assert own == pytest.approx(summary[group].to_dict(), abs=1e-5)
+    (finding,) = (each for each in diagnosis.findings if each.code == "prior_informative")
+    assert set(finding.values) == set(summary.index[summary["diagnosis"].str.contains("potential")])
+
+
+@pytest.mark.parametrize(
+    ("run_scale", "code"), [(0.4, "loo_pit_uniform"), (3, "loo_pit_wide"), (0.15, "loo_pit_misfit")]
+)
+def test_loo_pit_tells_errors_that_are_too_large_from_too_small(run_scale, code):
+    """The ladder's noise is 0.4 times the variant's."""
+    noise = 0.4 * bf.load_model("textbook").errors.run
+    fit = quick_fit(simulated_ladder(noise=noise), "textbook", priors={"run_scale": run_scale})
+    assert code in [finding.code for finding in bf.diagnose(fit).findings]
+
+
+def test_a_rung_that_was_left_out_has_its_miss_in_the_table():
+    rungs = bf.diagnose(quick_fit(finals(usual_law(SIZES) * [1, 1, 1.2, 1, 1]))).rungs
+    assert rungs["off_trend"].tolist() == [False, False, True, False, False]
+    assert rungs["residual"].to_numpy() == pytest.approx([0, 0, 20, 0, 0], abs=1)
 
 
 def test_the_textbook_model_is_told_that_its_rows_are_not_independent(textbook_fit):
@@ -141,7 +177,7 @@ def test_without_a_hero_one_stands_in_and_a_pinned_floor_is_noted():
     pinned = bf.diagnose(quick_fit(LADDER, floor=1.5))
     assert pinned.final["times_largest_rung"].item() == pytest.approx(100)
     assert "floor_pinned" in codes(pinned, "note")
-    assert len(bf.plot(pinned).axes) == 6
+    assert len(bf.plot(pinned).axes) == 8
 
 
 def test_a_users_law_without_a_floor_can_be_diagnosed():
@@ -175,7 +211,7 @@ def test_draws_without_a_samplers_statistics_or_known_priors_can_be_diagnosed(ma
 def test_the_command_writes_its_files_and_keeps_names_as_text(cli, tmp_path):
     name = "$x_$<script>[bold]"
     table = pd.read_csv(LADDER)
-    table.loc[table["run"] == "d768", "loss"] *= 1.15
+    table.loc[table["run"] == "d768", "loss"] *= 2
     table.replace({"run": {"d768": f"={name}"}}).to_csv(tmp_path / "ladder.csv", index=False)
     (tmp_path / "$m_$.toml").write_text(cli("models", "default")[1])
     status, out, _ = cli(
