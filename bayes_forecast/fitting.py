@@ -30,10 +30,7 @@ from bayes_forecast.notes import Finding, Note, counted
 from bayes_forecast.parallel import run_all
 from bayes_forecast.prediction import sample_heroes
 from bayes_forecast.readers import Source, read_ladder
-from bayes_forecast.record import ISSUED_DRAWS as ISSUED_DRAWS
-from bayes_forecast.record import ISSUED_LEVELS as ISSUED_LEVELS
-from bayes_forecast.record import Issued as Issued
-from bayes_forecast.record import Record, StoredComponent, now
+from bayes_forecast.record import Issued, Record, StoredComponent, now
 from bayes_forecast.results import Plottable, warn_of
 from bayes_forecast.runs.runset import Ladder, RunSet
 from bayes_forecast.runs.sweeps import keep_best
@@ -181,7 +178,7 @@ class Fit(Plottable):
             issued[name] = float(self.issued.quantile(level)[row])
         checkpoint = replace(hero, checkpoints=hero.checkpoints.iloc[[row]])
         with single_threaded():
-            _, loss = sample_heroes(self, checkpoint, ISSUED_DRAWS)
+            _, loss = sample_heroes(self, checkpoint)
         return sentences.refit_finding(law_changed, self.issued.date, issued, summarise(loss[:, 0]))
 
     def as_fitted_today(self) -> Fit:

@@ -30,25 +30,23 @@ from bayes_forecast.intervals import (
 )
 from bayes_forecast.model.features import points_of
 from bayes_forecast.notes import Finding, Note
-from bayes_forecast.planning import HeroSource as HeroSource
-from bayes_forecast.planning import checkpoint_columns as checkpoint_columns
-from bayes_forecast.planning import has_hero as has_hero
-from bayes_forecast.planning import hero_or_stand_in as hero_or_stand_in
-from bayes_forecast.planning import resolve_hero as resolve_hero
-from bayes_forecast.planning import run_ends as run_ends
-from bayes_forecast.planning import with_run_ends as with_run_ends
+from bayes_forecast.planning import (
+    HeroSource,
+    checkpoint_columns,
+    resolve_hero,
+    run_ends,
+    with_run_ends,
+)
 from bayes_forecast.prediction import cooled_columns, sample_heroes
-from bayes_forecast.record import ISSUED_DRAWS, ISSUED_LEVELS, Issued, level_row
+from bayes_forecast.record import ISSUED_LEVELS, Issued, level_row
 from bayes_forecast.results import Result, warns
 from bayes_forecast.runs.calendar import Calendar
 from bayes_forecast.runs.runset import RunSet
-from bayes_forecast.sentences.forecast import plan_text as plan_text
+from bayes_forecast.sentences.forecast import plan_text
 from bayes_forecast.threads import single_threaded
 
 if TYPE_CHECKING:
     import pymc as pm
-
-DRAWS = ISSUED_DRAWS
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -270,7 +268,7 @@ def _issue(fit: Fit, hero: RunSet, assumed: list[Note], levels: Iterable[float])
 
 def _sample(fit: Fit, hero: RunSet) -> tuple[np.ndarray, np.ndarray]:
     """Joint draws of the curve and the measured loss, as `(draws, checkpoints + runs)`."""
-    curve, loss = sample_heroes(fit, with_run_ends(hero), ISSUED_DRAWS)
+    curve, loss = sample_heroes(fit, with_run_ends(hero))
     points = np.concatenate([np.arange(len(hero.checkpoints)), run_ends(hero)])
     return curve[:, points], loss[:, points]
 

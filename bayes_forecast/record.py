@@ -23,7 +23,6 @@ from bayes_forecast.runs.runset import Ladder, RunSet
 from bayes_forecast.threads import single_threaded
 
 ISSUED_LEVELS = np.arange(1, 200) / 200  # fixed by the file format
-ISSUED_DRAWS = 4000  # a judgement: a 5% quantile is then good to 1% of the 90% interval's width
 FINGERPRINT_DRAWS = 4  # a judgement: a change of formula shows in any one draw
 SAME_LOG_LOSS = 1e-8  # a judgement: far above the rounding between processors
 SAME_TOKENS = 1e-9  # relative; a judgement of the same kind

@@ -7,12 +7,12 @@ import pandas as pd
 from arviz_stats.ecdf_utils import ecdf_pit
 
 import bayes_forecast as bf
-from bayes_forecast.forecasting import resolve_hero
 from bayes_forecast.inference.sampling import sample_posterior
 from bayes_forecast.model.features import points_of
 from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.predictive import Predictive
 from bayes_forecast.model.training_data import select_training_data
+from bayes_forecast.planning import resolve_hero
 from tests.ladders import MARIN
 
 RANK_DRAWS = 199  # thinned from 1,000, so that they are close to independent

@@ -20,7 +20,7 @@ from bayes_forecast.fitting import (
     check_sampling,
     fit_all,
 )
-from bayes_forecast.forecasting import HeroSource, forecast, has_hero, hero_or_stand_in, plan_text
+from bayes_forecast.forecasting import forecast
 from bayes_forecast.intervals import final_sentence, records, summarise
 from bayes_forecast.model.features import points_of
 from bayes_forecast.model.training_data import reduce_ladder, require_suitable
@@ -33,10 +33,12 @@ from bayes_forecast.model.variants import (
     load_model,
 )
 from bayes_forecast.notes import Finding, Note
+from bayes_forecast.planning import HeroSource, has_hero, hero_or_stand_in
 from bayes_forecast.results import Result, warns
 from bayes_forecast.runs.runset import Ladder, RunSet
 from bayes_forecast.runs.sizing import size_and_length, sizing_of
 from bayes_forecast.sentences import comparison as sentences
+from bayes_forecast.sentences.forecast import plan_text
 from bayes_forecast.threads import single_threaded
 
 PLACES = ["model", "fold", "run", "scale", "times_largest_rung"]

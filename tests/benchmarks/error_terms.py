@@ -10,8 +10,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 import bayes_forecast as bf
-from bayes_forecast.forecasting import resolve_hero
 from bayes_forecast.model.gaussian import gaussian_draws
+from bayes_forecast.planning import resolve_hero
 from tests.ladders import MARIN
 
 

@@ -11,10 +11,10 @@ import pandas as pd
 
 import bayes_forecast as bf
 from bayes_forecast.evaluation.hyperpriors import MISSES, quick_forecast
-from bayes_forecast.forecasting import resolve_hero
 from bayes_forecast.model import training_data
 from bayes_forecast.model.features import points_of
 from bayes_forecast.model.ladder_model import LadderModel
+from bayes_forecast.planning import resolve_hero
 from tests.ladders import scattered_ladder
 
 

@@ -7,10 +7,10 @@ import pytest
 import bayes_forecast as bf
 from bayes_forecast.evaluation.hyperpriors import quick_forecast
 from bayes_forecast.fitting import DEFAULT_SEED, laplace_fit
-from bayes_forecast.forecasting import resolve_hero
 from bayes_forecast.model.features import points_of
 from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.training_data import select_training_data
+from bayes_forecast.planning import resolve_hero
 from tests.ladders import SIZES, scattered_ladder, simulated_ladder, true_loss
 
 HERO = {"params": 1.5e10, "total_tokens": 3e11}
