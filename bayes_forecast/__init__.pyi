@@ -41,6 +41,8 @@ from .report.outputs import plot as plot
 from .report.outputs import save as save
 from .runs.runset import Ladder as Ladder
 from .loading import load as load
+from .signing_off import Signoff as Signoff
+from .signing_off import signoff as signoff
 from .tracking import Tracking as Tracking
 from .tracking import track as track
 from .tracking.metrics import MetricsTracking as MetricsTracking

@@ -1,4 +1,4 @@
-"""Marin's 535B-A23B run: forecast from its ladder and its plan, then set against what it did."""
+"""Marin's 535B-A23B run: signed off from its ladder and its plan, then set against what it did."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,12 +7,12 @@ from typing import Any
 import pandas as pd
 
 from bayes_forecast.decisions.target import Target, target
-from bayes_forecast.fitting import fit
 from bayes_forecast.forecasting import Forecast, forecast
 from bayes_forecast.intervals import records
 from bayes_forecast.results import Plottable
 from bayes_forecast.runs.columns import Plan
 from bayes_forecast.sentences.demo import HINDSIGHT
+from bayes_forecast.signing_off import Signoff, signoff
 from bayes_forecast.tracking import Tracking, track
 
 MARIN = Path(__file__).parent / "data" / "marin535b"
@@ -25,12 +25,16 @@ ONLY_THE_END = 1e20  # a spacing of checkpoints that no run reaches
 @dataclass(frozen=True, eq=False)
 class Demo(Plottable):
     _presenter = "demo"
-    forecast: Forecast
+    signoff: Signoff
     outcome: pd.DataFrame  # the forecast's table, with the `loss` that was measured
     published: pd.DataFrame  # Marin's own forecast, by `tokens`
     what_ifs: dict[str, Forecast]
     target: Target
     tracking: Tracking
+
+    @property
+    def forecast(self) -> Forecast:
+        return self.signoff.forecast
 
     def to_dict(self) -> dict[str, Any]:
         more = {"checkpoints": records(self.outcome), "voyage": self.tracking.to_dict()}
@@ -40,9 +44,8 @@ class Demo(Plottable):
 def run_demo() -> Demo:
     hero = _runs("hero.csv")
     plan = hero.drop(columns="loss")
-    issued = forecast(
-        fit(_runs("ladder.csv")), plan, start_date=LAUNCH, tokens_per_day=TOKENS_PER_DAY
-    )
+    signed = signoff(_runs("ladder.csv"), plan, start_date=LAUNCH, tokens_per_day=TOKENS_PER_DAY)
+    issued = signed.forecast
     changes: dict[str, Plan] = {
         "15T tokens": {"total_tokens": "15T"},
         "3T unique tokens, so 6 epochs": {"unique_tokens": "3T"},
@@ -56,7 +59,7 @@ def run_demo() -> Demo:
     published["tokens"] = published["fraction"] * hero["total_tokens"].iloc[0]
     tracking = track(issued.fit, MARIN / "as_logged.csv", events=MARIN / "events.csv")
     return Demo(
-        forecast=issued,
+        signoff=signed,
         outcome=issued.table.assign(loss=hero["loss"]),
         published=published,
         what_ifs=what_ifs,

@@ -91,7 +91,7 @@ def command(
 @command(
     "demo",
     Stage.BEFORE_LADDER,
-    "forecast Marin's 535B run from its ladder, and replay what it then did",
+    "sign off Marin's 535B run from its ladder, and replay what it then did",
     example="--out demo/",
     flags=flags.output("DIR", "a folder for the files (default: demo)", default=Path("demo")),
     presenter="demo",
@@ -106,8 +106,7 @@ def demo(call: Call) -> None:
     write_result(result.tracking, call.out / "voyage", call.overwrite, call.command_line)
     call.deliver(result)
     if not call.json:
-        folder = shown_path(call.out)
-        print("\n" + where_next(f"{folder}/report.html", f"{folder}/voyage/report.html"))
+        print("\n" + where_next(shown_path(call.out)))
 
 
 @command(
@@ -210,6 +209,29 @@ def import_logs(call: Call) -> None:
     from bayes_forecast.cli import logs
 
     logs.run_import(call)
+
+
+@command(
+    "signoff",
+    Stage.BEFORE_LAUNCH,
+    "one page on a planned run: loss, scores, size, trust and risks",
+    example="ladder.csv --params 23B --total-tokens 18T --out launch/",
+    flags=[
+        LADDER_OR_FIT,
+        flag("--served-tokens", "N", "judge the size with the cost of serving these", type=number),
+        *READING,
+        *flags.SCORES,
+        *HERO,
+        *CHECKPOINTS,
+        *DATES,
+        *FIT,
+        *OUTPUT,
+    ],
+    presenter="signoff",
+)
+def signoff(call: Call) -> Result:
+    source = call.fit() if call.is_saved else call.keywords.pop("source")
+    return bf.signoff(source, **call.keywords)
 
 
 @command(

@@ -13,9 +13,10 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from bayes_forecast.fitting import Fit, MetricsFit
+    from bayes_forecast.sentences.signoff import Reply
 
-    # A table for a CSV file, a fit to save, text, or a function that writes the path it is given.
-    type Content = pd.DataFrame | Fit | MetricsFit | str | Callable[[Path], object]
+    # A table for a CSV file, a fit, text, a further page, or a function that writes a given path.
+    type Content = pd.DataFrame | Fit | MetricsFit | str | Report | Callable[[Path], object]
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,15 @@ class Table:
     text_columns: int = 0  # how many of the first columns hold words, and so align left
 
 
-Block = Answer | Heading | Paragraph | Alert | Alarm | Problem | Code | Bullets | Table | Chart
+@dataclass(frozen=True)
+class Replies:
+    """Questions with their answers."""
+
+    items: Sequence[Reply]
+
+
+Sentence = Answer | Heading | Paragraph | Alert | Alarm | Problem | Code
+Block = Sentence | Bullets | Table | Replies | Chart
 
 
 @dataclass(frozen=True)

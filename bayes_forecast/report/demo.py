@@ -7,13 +7,13 @@ import pandas as pd
 from bayes_forecast.demo import Demo
 from bayes_forecast.formatting import loss_text
 from bayes_forecast.intervals import records
-from bayes_forecast.report import forecast, tables
+from bayes_forecast.report import forecast, signoff, tables
 from bayes_forecast.report.blocks import Block, Bullets, Heading, Paragraph, Report
 from bayes_forecast.report.charts import INK, ORANGE, Chart, Dots, Line
-from bayes_forecast.report.common import past_the_start, small_print
+from bayes_forecast.report.common import past_the_start
 from bayes_forecast.sentences import demo as say
 
-FILES = forecast.FILES
+FILES = replace(forecast.FILES, others=(*forecast.FILES.others, "signoff.html"))
 HISTORY_ROWS = 6
 
 
@@ -23,14 +23,14 @@ def summary(demo: Demo) -> list[Block]:
     history = demo.tracking.history
     measured = demo.outcome["loss"].iloc[-1]
     return [
-        *forecast.answer(demo.forecast),
-        Paragraph(say.target(demo.target.loss, demo.target.final["probability"].item())),
-        *small_print(demo.forecast, with_fit=True),
+        Heading(demo.signoff._title),
+        *signoff.first_screen(demo.signoff),
         Heading("What if it had"),
         tables.interval_table(
             pd.concat(finals), [tables.text("change", "")], median="final median", widths=["90"]
         ),
         Bullets(warnings),
+        Paragraph(say.target(demo.target.loss, demo.target.final["probability"].item())),
         Heading("What the hero then did"),
         Paragraph(_outcome(demo)),
         Heading("Tracking it: the final loss, as forecast after the hero's evaluation at"),
@@ -40,7 +40,9 @@ def summary(demo: Demo) -> list[Block]:
 
 
 def report(demo: Demo) -> Report:
-    return forecast.report_with(demo.forecast, _charts(demo), _outcome(demo))
+    page = signoff.report(demo.signoff, remark=say.HINDSIGHT)
+    whole = forecast.report_with(demo.forecast, _charts(demo), _outcome(demo))
+    return replace(whole, contents={**whole.contents, "signoff.html": page})
 
 
 def _outcome(demo: Demo) -> str:

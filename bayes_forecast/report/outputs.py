@@ -15,6 +15,7 @@ from bayes_forecast.errors import InputError
 from bayes_forecast.files import new_file, sha256, staged_folder, write_csv
 from bayes_forecast.fitting import Fit, MetricsFit
 from bayes_forecast.report.blocks import Block, Code, Files, Heading, Paragraph, Report
+from bayes_forecast.report.charts import Sheet
 from bayes_forecast.report.folder import claim
 from bayes_forecast.results import Plottable, Result
 from bayes_forecast.sentences import captions
@@ -121,7 +122,6 @@ def write_result(
     result: Plottable, folder: Path, overwrite: bool, command_line: str | None = None
 ) -> list[Path]:
     """Write all of a result's files, or none."""
-    from bayes_forecast.report.drawing import png, render
     from bayes_forecast.report.page import page
 
     files = _files_of(result)
@@ -134,14 +134,18 @@ def write_result(
     report = report_of(result)
     with staged_folder(folder) as stage:
         names = claim(files, folder, overwrite)  # again, now that no rival can write
+        pages = {files.page: report} if files.page else {}
         for name, content in report.contents.items():
-            _write(content, stage / names[name])
+            if isinstance(content, Report):
+                pages[name] = content
+            else:
+                _write(content, stage / names[name])
         if files.figure:
-            (stage / names[files.figure]).write_bytes(png(render(report.figure)))
-        if files.page:
-            hashes = {path.name: sha256(path) for path in stage.glob("*.nc")}
-            blocks = [*report.blocks, *_reproduction(report, command_line, hashes)]
-            _write(page(report.title, blocks), stage / names[files.page])
+            _write_figure(report.figure, stage / names[files.figure])
+        hashes = {path.name: sha256(path) for path in stage.glob("*.nc")}
+        for name, content in pages.items():
+            blocks = [*content.blocks, *_reproduction(content, command_line, hashes)]
+            _write(page(content.title, blocks), stage / names[name])
         return [folder / path.name for path in sorted(stage.iterdir())]
 
 
@@ -171,8 +175,14 @@ def _write(content: Content, path: Path) -> None:
         save_fit(content, path)
     elif isinstance(content, str):
         path.write_text(content, encoding="utf-8", errors="backslashreplace")
-    else:
+    elif callable(content):
         content(path)
+
+
+def _write_figure(sheet: Sheet, path: Path) -> None:
+    from bayes_forecast.report.drawing import png, render
+
+    path.write_bytes(png(render(sheet)))
 
 
 def _reproduction(

@@ -19,10 +19,12 @@ from bayes_forecast.report.blocks import (
     Heading,
     Paragraph,
     Problem,
+    Replies,
     Table,
     problems_first,
     without_charts,
 )
+from bayes_forecast.sentences.signoff import Reply
 
 WIDTH = 120  # at most
 STYLES = {
@@ -55,6 +57,8 @@ def _renderable(block: Block, width: int) -> RenderableType:
             return Text("\n".join(_wrapped(f"- {item}", width, "  ") for item in items))
         case Table():
             return _grid(block)
+        case Replies(items):
+            return Text("\n").join(_reply(reply, width) for reply in items)
         case Code(text):
             return Text(printable(text))
         case Alert(text):
@@ -62,6 +66,12 @@ def _renderable(block: Block, width: int) -> RenderableType:
         case Answer(text) | Heading(text) | Paragraph(text) | Problem(text) | Alarm(text):
             return Text(_wrapped(text, width), STYLES[type(block)])
     raise TypeError(f"A terminal cannot show a {type(block).__name__}.")
+
+
+def _reply(reply: Reply, width: int) -> Text:
+    lines = Text(_wrapped(f"{reply.question} {reply.answer}", width, "  "), "bold")
+    detail = Text(_wrapped(f"  {reply.detail}", width, "  "), "not bold")
+    return Text("\n").join([lines, detail]) if reply.detail else lines
 
 
 def _grid(table: Table) -> Grid:

@@ -35,10 +35,11 @@ def tracked(measured: float, latest_forecast: Row, status: str) -> str:
     )
 
 
-def where_next(page: str, tracked_page: str) -> str:
+def where_next(folder: str) -> str:
     return (
-        f"Open {page}, and {tracked_page} for the tracked run. "
-        "The input files are in the package, under bayes_forecast/data/marin535b."
+        "The input files are in the package, under bayes_forecast/data/marin535b.\n"
+        f"Open {folder}/signoff.html for the sign-off, and {folder}/voyage/report.html for the "
+        "tracked run."
     )
 
 

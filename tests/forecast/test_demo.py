@@ -19,7 +19,8 @@ def test_the_demo_forecasts_marins_real_plan_and_says_that_it_is_hindsight(
         < table["upper_90"].iloc[-1]
     )
     assert table["date"].iloc[-1].startswith("2026-11-0")
-    assert "NAI-track-record" in (tmp_path / "voyage" / "report.html").read_text()
+    for page in ("signoff.html", "report.html", "voyage/report.html"):
+        assert "NAI-track-record" in (tmp_path / page).read_text()
     assert (
         json.loads(cli("forecast", tmp_path, "--json")[1])["hero"][0]["phase_start_tokens"] > 14e12
     )

@@ -108,3 +108,14 @@ def test_the_legend_covers_no_text(panels):
     assert not any(
         axes.get_legend().get_window_extent().count_overlaps(boxes) for axes in figure.axes
     )
+
+
+def test_a_signoff_answers_on_its_first_screen(browser, marin_forecast, tmp_path):
+    bf.save(bf.signoff(marin_forecast.fit), tmp_path)
+    for width in (1200, 390):
+        page = open_page(browser, tmp_path / "signoff.html", width)
+        risks = page.locator("ul").first
+        box = risks.bounding_box()
+        assert (page.locator("dt").count(), risks.locator("li").count()) == (5, 3)
+        assert box["y"] + box["height"] <= page.viewport_size["height"]
+        assert page.evaluate("document.documentElement.scrollWidth") == width
