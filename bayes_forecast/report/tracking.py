@@ -16,7 +16,13 @@ from bayes_forecast.report.blocks import (
     Table,
 )
 from bayes_forecast.report.charts import Chart, Sheet
-from bayes_forecast.report.common import alerts, all_small_print, provenance, small_print
+from bayes_forecast.report.common import (
+    alerts,
+    all_small_print,
+    provenance,
+    small_print,
+    with_shared_legend,
+)
 from bayes_forecast.report.tables import Column
 from bayes_forecast.report.tracking_charts import history_chart, residual_chart, run_chart
 from bayes_forecast.results import cautions
@@ -47,7 +53,9 @@ def report(tracking: Tracking) -> Report:
     blocks += _details(tracking, MOST_IN_PAGE)
     ahead = _ahead(tracking)
     if len(ahead):
-        ahead = ahead.drop(columns=["lower_50", "upper_50"])
+        # With these too, the table would be wider than a phone.
+        spare = ["lower_50", "upper_50", *(["tokens"] if "step" in ahead else [])]
+        ahead = ahead.drop(columns=spare)
         blocks += [
             Heading("At each checkpoint to come"),
             tables.checkpoint_table(ahead, MOST_IN_PAGE),
@@ -150,10 +158,8 @@ def _ahead(tracking: Tracking) -> pd.DataFrame:
 def _charts(tracking: Tracking) -> list[Chart]:
     charts = []
     for run in tracking.final["run"][:MOST_RUNS]:
-        charts.append(run_chart(tracking, run))
-        residuals = residual_chart(tracking, run)
-        if residuals:
-            charts.append(residuals)
+        pair = [run_chart(tracking, run), residual_chart(tracking, run)]
+        charts += with_shared_legend([chart for chart in pair if chart])
         if len(of_run(tracking.history, run)) > 1:
             charts.append(history_chart(tracking, run))
     return charts

@@ -144,7 +144,7 @@ def standing_sentence(row: Row, metric: str, alarmed: bool) -> str:
 
     value = loss_text(row["loss"])
     if row["offset"]:
-        value = f"an estimated {value} without the changes of measurement"
+        value = f"{value} (an estimate, without the changes of measurement)"
     if alarmed:
         state = f"{who}'s latest usable {metric} is {value}"
     else:
@@ -175,9 +175,10 @@ def outcome_sentence(standing: Row, metric: str) -> str:
         loss_text(standing[f"expected_{edge}"]) for edge in ("median", "lower_90", "upper_90")
     )
     miss = f"{abs(standing['error']):.2f}% too {'high' if standing['error'] > 0 else 'low'}"
+    said += f". The {_reference(standing)} was {median} (90%: {lower} to {upper})"
     if standing["offset"]:
-        miss = f"an estimated {miss}"
-    return f"{said}. The {_reference(standing)} was {median} (90%: {lower} to {upper}), {miss}."
+        return f"{said}; without the changes of measurement, that is an estimated {miss}."
+    return f"{said}, which is {miss}."
 
 
 def _reference(standing: Row) -> str:

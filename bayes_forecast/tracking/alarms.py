@@ -11,7 +11,7 @@ from bayes_forecast.intervals import Row, interval_levels, summarise
 from bayes_forecast.record import Issued
 from bayes_forecast.tracking import watches
 from bayes_forecast.tracking.alignment import LiveRun
-from bayes_forecast.tracking.anomalies import Episode
+from bayes_forecast.tracking.anomalies import FAILURES, Episode
 from bayes_forecast.tracking.examination import design
 from bayes_forecast.tracking.plausible import is_plausible
 from bayes_forecast.tracking.silence import is_left_behind
@@ -40,7 +40,6 @@ EVENT_COLUMNS = (
     *interval_levels(),
     "onset_evaluations",
 )
-FAILURES = ("nan", "divergence")
 UNDONE = 1 / 3  # a judgement: a change is made good once no more than this share of it is left
 EXPLAINABLE = ("shift", "drift", "spike")
 GROWN = 1 / 3  # a judgement: an acknowledged alarm opens again once it is this much larger
@@ -264,7 +263,8 @@ def event_rows(updated: Updated) -> list[Row]:
         if number in term_of:
             row |= _event_size(updated, number, term_of)
         else:
-            row["status"] = "noted" if event["kind"] == "note" else "after the end"
+            is_late = event["kind"] != "note" and event["tokens"] > run.plan.total
+            row["status"] = "after the end" if is_late else "noted"
         rows.append(row)
     return rows
 

@@ -18,6 +18,7 @@ from bayes_forecast.tracking.plausible import LARGEST_RISE
 Kind = str  # docs/tracking.md lists the kinds of alarm
 
 # The checks without a model. All are judgements.
+FAILURES = ("nan", "divergence")  # the kinds that the forecast leaves out
 BASELINE_ROWS = 9  # evaluations whose median is the level just before
 NOISE_ROWS = 200  # evaluations that show the noise
 SMALLEST_RISE = 0.01  # in log loss

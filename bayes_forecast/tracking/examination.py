@@ -251,6 +251,13 @@ def _examined(fit: Fit, run: LiveRun, readings: Grouped, screened: list[Episode]
 
     expected = _Expected.of(fit, run, readings)
     terms = _event_terms(run, tokens, expected.residuals)
+    if any(one.kind in anomalies.FAILURES and one.end is None for one in screened):
+        # The forecast is for a rollback to the last reading, which also reverts what came since.
+        terms = [
+            term
+            for term in terms
+            if term.kind != "training" or not tokens[-1] < term.tokens <= run.reached
+        ]
     for index, term in enumerate(terms):
         if term.explains and term.kind != "measurement" and tokens[0] < term.tokens < tokens[-1]:
             others = expected.noise([*terms[:index], *terms[index + 1 :]])

@@ -12,8 +12,8 @@ from bayes_forecast.intervals import Row, interval_levels, records, summarise
 from bayes_forecast.prediction.cooldown import can_cool
 from bayes_forecast.prediction.run_plan import ENDED, RunPlan
 from bayes_forecast.tracking import tables
-from bayes_forecast.tracking.alarms import FAILURES
 from bayes_forecast.tracking.alignment import LiveRun, Options
+from bayes_forecast.tracking.anomalies import FAILURES
 from bayes_forecast.tracking.forks import Fork, fork_ends
 from bayes_forecast.tracking.standing import usable
 from bayes_forecast.tracking.update import Updated

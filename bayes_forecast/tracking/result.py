@@ -19,8 +19,8 @@ from bayes_forecast.sentences import tracking as say
 from bayes_forecast.sentences.forecast import plan_text
 from bayes_forecast.threads import single_threaded
 from bayes_forecast.tracking import tables
-from bayes_forecast.tracking.alarms import FAILURES
 from bayes_forecast.tracking.alignment import LiveRun, Options
+from bayes_forecast.tracking.anomalies import FAILURES
 from bayes_forecast.tracking.dashboards import EDGES, Published
 from bayes_forecast.tracking.options import options_table
 from bayes_forecast.tracking.standing import SICK, WORST_FIRST, expected_quantiles

@@ -10,7 +10,7 @@ from bayes_forecast.intervals import Row
 from bayes_forecast.notes import Finding, Note
 from bayes_forecast.record import ISSUED_LEVELS
 from bayes_forecast.sentences import tracking as say
-from bayes_forecast.tracking.alarms import FAILURES
+from bayes_forecast.tracking.anomalies import FAILURES
 from bayes_forecast.tracking.examination import EVENT_SIZES
 from bayes_forecast.tracking.update import Updated
 
