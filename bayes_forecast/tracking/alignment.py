@@ -13,6 +13,7 @@ from bayes_forecast.errors import InputError, option
 from bayes_forecast.fitting import Fit
 from bayes_forecast.formatting import format_count
 from bayes_forecast.notes import Finding, Note, listed
+from bayes_forecast.prediction import DRAWS
 from bayes_forecast.prediction.run_plan import ENDED, REPLANNABLE, RunPlan, run_plans, same_setting
 from bayes_forecast.record import Issued
 from bayes_forecast.runs.calendar import Calendar
@@ -89,6 +90,7 @@ class Options:
     tokens_per_day: float | str | None = None
     start_date: date | str | None = None
     refit: bool = False
+    draws: int = DRAWS
     intervals: tuple[float, ...] = ()
     own_plans: Mapping[str, str] = field(default_factory=dict)
     clock: Clock = field(default_factory=Clock)

@@ -15,10 +15,9 @@ from bayes_forecast.prediction.conditioning import log_densities, normalised, wh
 from bayes_forecast.tracking.noise import MAD_TO_SD, NoiseGrid
 from bayes_forecast.tracking.plausible import LARGEST_RISE
 
-Kind = str  # docs/tracking.md lists the kinds of alarm
+FAILURES = ("nan", "divergence")  # the kinds that the forecast leaves out
 
 # The checks without a model. All are judgements.
-FAILURES = ("nan", "divergence")  # the kinds that the forecast leaves out
 BASELINE_ROWS = 9  # evaluations whose median is the level just before
 NOISE_ROWS = 200  # evaluations that show the noise
 SMALLEST_RISE = 0.01  # in log loss
@@ -52,7 +51,7 @@ HOPELESS = 1e-7  # and below which it is dropped for the rest of the search
 class Episode:
     """Something that happened, by position among a run's evaluations or readings."""
 
-    kind: Kind
+    kind: str
     start: int
     noticed: int
     end: int | None = None  # the first one that is back on the expected curve

@@ -25,7 +25,7 @@ from bayes_forecast.tracking import alerts
 from bayes_forecast.tracking.dashboards import Dashboard
 from bayes_forecast.tracking.journal import Journal
 from bayes_forecast.tracking.logs import Logs
-from bayes_forecast.tracking.result import Tracking, published
+from bayes_forecast.tracking.result import Tracking, of_run, published
 from bayes_forecast.tracking.silence import SHORTEST_WAIT, Clock
 
 POLL_SECONDS = 60.0  # a judgement: soon enough for an alert, and no load on a tracker's server
@@ -287,18 +287,32 @@ def _entry(result: Tracked, clock: Clock, journal: Journal) -> Row:
         entry["alarms"] += records(tracking.open_alarms)
         entry["reached"] |= {run.plan.name: run.log_end for run in tracking._runs}
         for now in records(tracking._latest_history()):
-            own = tracking.history[tracking.history["run"] == now["run"]]
-            earlier = [metric | row | {"said": None} for row in records(own)]
-            entry["history"] += journal.unrecorded(earlier, metric | now | {"said": said})
+            entry["history"] += _unrecorded(tracking, metric | now | {"said": said}, journal)
     return entry
 
 
-def _history(tracking: Tracking, journal: Journal) -> pd.DataFrame:
+def _unrecorded(tracking: Tracking, now: Row, journal: Journal) -> list[Row]:
+    """The rows that a run's history gains: the present, after any evaluations that no call saw."""
+    recorded = journal.history[now["metric"], now["run"]]
+    last = recorded[-1] if recorded else {"tokens": 0, "median": None}
+    if (last["tokens"], last["median"]) == (now["tokens"], now["median"]):
+        return []
+
+    def unseen(table: pd.DataFrame) -> pd.DataFrame:
+        own = of_run(table, now["run"])
+        return own[own["tokens"].between(last["tokens"], now["tokens"], inclusive="neither")]
+
+    if unseen(tracking.evaluations).empty:
+        return [now]
+    earlier = records(unseen(tracking.history))
+    return [*({"metric": now["metric"], **row, "said": None} for row in earlier), now]
+
+
+def _history(tracking: Tracking, journal: Journal) -> list[Row]:
     rows = []
     for run in tracking._runs:
         rows += journal.history[tracking.fit.metric, run.plan.name]
-    history = pd.DataFrame(rows, columns=[*tracking.history.columns, "said"])
-    return history.astype(tracking.history.dtypes.to_dict())
+    return rows
 
 
 def _refuse_going_back(journal: Journal | None, as_of: float | None) -> None:

@@ -119,16 +119,6 @@ class Journal:
         append_line(self.path, entry)
         self.catch_up()
 
-    def unrecorded(self, earlier: list[Row], now: Row) -> list[Row]:
-        """The rows that a run's history gains: evaluations since its last row, and the present."""
-        recorded = self.history[now["metric"], now["run"]]
-        if not recorded:
-            return [*(row for row in earlier if row["tokens"] < now["tokens"]), now]
-        last = recorded[-1]
-        if (last["tokens"], last["median"]) == (now["tokens"], now["median"]):
-            return []
-        return [*(row for row in earlier if last["tokens"] < row["tokens"] < now["tokens"]), now]
-
     @contextmanager
     def _failures(self) -> Iterator[None]:
         try:

@@ -110,7 +110,7 @@ class MetricsTracking(MetricsResult[Tracking]):
         return frame(rows, MOVED_COLUMNS)
 
     def _headline(self) -> list[str]:
-        status = status_line(self.status, gravest_first(self.alarms), self.reliable)
+        status = status_line(self.status, gravest_first(records(self.alarms)), self.reliable)
         return [status, moved_sentence(self), *super()._headline()]
 
     def _trackings(self) -> Mapping[str, Tracking]:

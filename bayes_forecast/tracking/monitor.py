@@ -28,6 +28,7 @@ from bayes_forecast.tracking.silence import Clock
 from bayes_forecast.tracking.tracking import issued_forecast, judge, settings_of
 
 EVALUATIONS = "evaluations.jsonl"
+MONITOR_DRAWS = 1000  # a judgement: the median is then good to 1% of the 90% interval
 PREFIX = "forecast/"
 _PLACES = ("step", "tokens", "timestamp")
 
@@ -116,7 +117,7 @@ class Monitor:
         self._run = runs[0]
         self._events = events
         self._hero = hero
-        self._settings = settings_of(**keywords)
+        self._settings = settings_of(**keywords, draws=MONITOR_DRAWS)
         self._webhook = alerts.webhook(notify)
         self._rows: list[Row] = []
         self._journal = None if out is None else Journal(Path(out).expanduser().absolute())

@@ -1,6 +1,6 @@
 """A tracked run as a result, and the views of it that others take."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -66,7 +66,7 @@ class Tracking(Result):
     _updates: Mapping[str, Updated]
     _settings: Options
     _logged_as: str
-    _journaled: pd.DataFrame | None = None
+    _journaled: Sequence[Row] | None = None
 
     # The tables below take most of a call's time, and a monitor in a training loop needs none.
 
@@ -88,9 +88,10 @@ class Tracking(Result):
     @cached_property
     def history(self) -> pd.DataFrame:
         """The forecast of the end after each evaluation; with a journal, as it was said then."""
-        if self._journaled is not None:
-            return self._journaled
-        return tables.dated(tables.history(self._updated, self._settings.intervals), self._runs)
+        if self._journaled is None:
+            return tables.dated(tables.history(self._updated, self._settings.intervals), self._runs)
+        types = self._latest_history().dtypes.to_dict()
+        return pd.DataFrame(self._journaled, columns=[*types, "said"]).astype(types)
 
     @cached_property
     def options(self) -> pd.DataFrame:
@@ -132,12 +133,26 @@ class Tracking(Result):
     def _runs(self) -> list[LiveRun]:
         return [updated.run.live for updated in self._updates.values()]
 
+    @cached_property
+    def _rows(self) -> dict[str, dict[str, Row]]:
+        """The tables that have a row for each run, by name and run."""
+        rows = {}
+        for name in ("standing", "final", "final_without_offsets"):
+            rows[name] = {row["run"]: row for row in records(getattr(self, name))}
+        return rows
+
+    @cached_property
+    def _alarms(self) -> list[Row]:
+        return records(self.alarms)
+
     def _row(self, table: str, run: str) -> Row:
-        (row,) = records(of_run(getattr(self, table), run))
-        return row
+        return dict(self._rows[table][run])
+
+    def _alarms_of(self, run: str, *statuses: str) -> list[Row]:
+        return [one for one in self._alarms if one["run"] == run and one["status"] in statuses]
 
     def _status_of(self, run: str) -> str:
-        if (of_run(self.open_alarms, run)["kind"] != "stopped").any():
+        if any(alarm["kind"] != "stopped" for alarm in self._alarms_of(run, "open")):
             return "alarm"
         return self._row("standing", run)["standing"]
 
@@ -162,7 +177,7 @@ class Tracking(Result):
 
     def _headline(self) -> list[str]:
         """The status; then for each run where it stands, and where it will end."""
-        lines = [say.status_line(self.status, gravest_first(self.alarms), self.reliable)]
+        lines = [say.status_line(self.status, gravest_first(self._alarms), self.reliable)]
         for run in self._updates:
             lines += run_sentences(self, run)
         return lines
@@ -185,9 +200,9 @@ def of_run(table: pd.DataFrame, run: str) -> pd.DataFrame:
     return table[table["run"].to_numpy() == run]
 
 
-def gravest_first(alarms: pd.DataFrame) -> list[Row]:
+def gravest_first(alarms: Sequence[Row]) -> list[Row]:
     """The open alarms by gravity, and then the latest first."""
-    raised = records(alarms[alarms["status"] == "open"])[::-1]
+    raised = [alarm for alarm in reversed(alarms) if alarm["status"] == "open"]
     order = {kind: place for place, kind in enumerate(GRAVEST_FIRST)}
     return sorted(raised, key=lambda alarm: order.get(alarm["kind"], len(order)))
 
@@ -197,16 +212,16 @@ def run_sentences(tracking: Tracking, run: str) -> list[str]:
     metric = tracking.fit.metric
     standing = tracking._row("standing", run)
     stands = say.standing_sentence(standing, metric, tracking._status_of(run) in SICK)
-    lasting = of_run(tracking.alarms, run).query("status in ('open', 'acknowledged')")
-    lasting = lasting[lasting["metric"] == tracking._logged_as]
+    lasting = tracking._alarms_of(run, "open", "acknowledged")
+    kinds = {alarm["kind"] for alarm in lasting if alarm["metric"] == tracking._logged_as}
     if standing["ended"]:
         return [stands, say.outcome_sentence(standing, metric)]
     final = tracking._row("final", run)
-    if "implausible" in lasting["kind"].to_numpy():
+    if "implausible" in kinds:
         return [stands, say.NO_END]
     if standing["standing"] == "stale":
         final["date"] = None  # the pace is unknown
-    is_failed = lasting["kind"].isin(FAILURES).any()
+    is_failed = not kinds.isdisjoint(FAILURES)
     return [stands, say.end_sentence(final, metric, hero_text(tracking, run), is_failed)]
 
 
@@ -251,7 +266,7 @@ def figures(tracking: Tracking, run: str) -> dict[str, float]:
     final = tracking._row("final", run)
     values = tracking._row("standing", run) | {f"final_{edge}": final[edge] for edge in EDGES}
     values["sick"] = tracking._status_of(run) in SICK
-    values["open_alarms"] = len(of_run(tracking.open_alarms, run))
+    values["open_alarms"] = len(tracking._alarms_of(run, "open"))
     return {name: float(values[name]) for name in say.FIGURES if values[name] is not None}
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from datetime import date
 from os import PathLike
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import pandas as pd
 
@@ -34,6 +35,7 @@ from bayes_forecast.tracking.update import Updated, refitted, update
 from bayes_forecast.tracking.watches import is_throughput
 
 SURPRISING_FALL = 5.0  # a judgement, in standard deviations: many, since the tails are heavy
+_FIT_FINDINGS: WeakKeyDictionary[Fit, list[Finding]] = WeakKeyDictionary()
 
 
 @warns
@@ -215,7 +217,7 @@ def judge(fit: Fit, logs: Logs, clock: Clock, settings: Options) -> Tracking:
     assumptions += [say.watched(one.metric, is_throughput(one.metric)) for one in logs.watched]
     raised, standings, declared = [], [], []
     with single_threaded():
-        updates, update_findings = _updated(fit, runs, options.refit)
+        updates, update_findings = _updated(fit, runs, options)
         for updated in updates:
             own_alarms = alarms.alarm_rows(fit, issued, updated, log.metric)
             standing = standing_row(fit, issued, updated, own_alarms, log.metric)
@@ -241,7 +243,7 @@ def judge(fit: Fit, logs: Logs, clock: Clock, settings: Options) -> Tracking:
     return Tracking(
         fit=fit,
         **{name: tables.dated(one, runs) for name, one in found.items()},
-        findings=(*findings, *update_findings, *quick_findings(fit, issued.hero)),
+        findings=(*findings, *update_findings, *_fit_findings(fit)),
         warnings=tuple(warnings),
         assumptions=tuple(dict.fromkeys(assumptions)),
         _updates={updated.run.plan.name: updated for updated in updates},
@@ -250,13 +252,22 @@ def judge(fit: Fit, logs: Logs, clock: Clock, settings: Options) -> Tracking:
     )
 
 
-def _updated(fit: Fit, runs: list[LiveRun], refit: bool) -> tuple[list[Updated], list[Finding]]:
+def _fit_findings(fit: Fit) -> list[Finding]:
+    """They do not depend on the log, and a monitor asks at every evaluation."""
+    if fit not in _FIT_FINDINGS:
+        _FIT_FINDINGS[fit] = quick_findings(fit, issued_forecast(fit).hero)
+    return _FIT_FINDINGS[fit]
+
+
+def _updated(
+    fit: Fit, runs: list[LiveRun], options: Options
+) -> tuple[list[Updated], list[Finding]]:
     """The runs' updated forecasts, and whether to trust the update."""
     examined = examine(fit, runs)
-    quick = update(fit, examined)
+    quick = update(fit, examined, options.draws)
     if not any(len(run.used) for run in examined):
         return quick, [say.NO_EVALUATIONS]
-    if not refit:
+    if not options.refit:
         worst = max(examined, key=lambda run: abs(run.extra_fall))
         is_surprising = abs(worst.extra_fall) >= SURPRISING_FALL
         return quick, [say.fall_finding(worst.plan.name, worst.extra_fall, is_surprising)]

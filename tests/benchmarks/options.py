@@ -64,7 +64,10 @@ def lengths(fit, runs):
     """Heroes of one size and schedule, each against the next longer one, from their start."""
     for short, long in zip(runs, runs[1:], strict=False):
         first, second = short.iloc[0], long.iloc[0]
-        if first["schedule"] in ("cosine", "linear") and second["total_tokens"] > first["total_tokens"]:
+        if (
+            first["schedule"] in ("cosine", "linear")
+            and second["total_tokens"] > first["total_tokens"]
+        ):
             issued = bf.forecast(fit, plan_of(short), batch_tokens=1e6)
             warmup = issued.hero.plans["warmup_tokens"].fillna(0).iloc[0]
             step = max(warmup, 0.001 * first["total_tokens"]) // 1e6

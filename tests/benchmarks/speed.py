@@ -105,6 +105,11 @@ def jobs(folder, ladders):
     return {name: (target, [COMMAND, *words]) for name, (target, words) in found.items()}
 
 
+def long_run(part, fit):
+    words = [sys.executable, "-m", "tests.benchmarks.long_runs", part, fit]
+    return float(subprocess.check_output(words))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ladders", type=Path)
@@ -135,12 +140,19 @@ def main():
                 empty["PYTENSOR_FLAGS"] = f"base_compiledir={folder}/{turn}"
                 took, memory[name] = timed(words, folder, **empty if "first" in name else {})
                 seconds[name].append(took)
+        fit = folder / "hero" / "fit.nc"
+        update = re.search(args.only, "Monitor.update") and long_run("monitor", fit)
+        growth = long_run("follow", fit) if re.search(args.only, "--follow") else None
     base = median(seconds["plain script"])
     print(f"{'job':28}{'seconds':>9}{'ratio':>8}{'target':>8}{'MiB':>7}")
     for name, times in seconds.items():
         print(
             f"{name:28}{median(times):9.2f}{median(times) / base:8.3f}{chosen[name][0]:>8}{memory[name]:7.0f}"
         )
+    if update:
+        print(f"{'Monitor.update':28}{update:9.2f}{update / base:8.3f}{0.02:>8}")
+    if growth is not None:
+        print(f"--follow gains {growth:.1f} MiB over 1,000 polls")
 
 
 if __name__ == "__main__":

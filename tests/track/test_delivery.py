@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 
 import bayes_forecast as bf
-from tests.track.simulation import codes, events, final, refusal, scaled
+from tests.track.simulation import codes, events, final, refusal, scaled, width
 from tests.track.webhook import SECRET
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -192,7 +192,9 @@ def test_the_monitor_agrees_with_track_and_survives_a_restart(
     update = monitor.update(step=9000, loss=untimed["loss"][8])
     expected = bf.track(hero_a.fit, untimed[:9])
     assert update.status == monitor.status == "on track"
-    assert update["forecast/final_median"] == pytest.approx(final(expected)["median"])
+    assert update["forecast/final_median"] == pytest.approx(
+        final(expected)["median"], abs=0.05 * width(final(expected))
+    )
     assert all(type(value) is float and np.isfinite(value) for value in update.values())
     assert pickle.loads(pickle.dumps(update)).status == "on track"
     assert webhook.statuses == ["alarm", "on track"]
