@@ -8,7 +8,7 @@ LADDERS is the folder that holds cases/. Fits are kept in FOLDER, and taken from
 import argparse
 import tempfile
 import warnings
-from itertools import combinations
+from itertools import combinations, pairwise
 from pathlib import Path
 
 import pandas as pd
@@ -62,7 +62,7 @@ def forks(fit, runs):
 
 def lengths(fit, runs):
     """Heroes of one size and schedule, each against the next longer one, from their start."""
-    for short, long in zip(runs, runs[1:], strict=False):
+    for short, long in pairwise(runs):
         first, second = short.iloc[0], long.iloc[0]
         if (
             first["schedule"] in ("cosine", "linear")
