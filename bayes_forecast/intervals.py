@@ -86,13 +86,3 @@ def span(
 def estimate_text(row: Row, *, prefix: str = "", style: Callable[[Any], str] = loss_text) -> str:
     """A row's median and 90% interval, as in "2.024 (1.973 to 2.077)"."""
     return f"{style(row[f'{prefix}median'])} ({span(row, prefix=prefix, style=style)})"
-
-
-def final_sentence(row: Row, metric: str, plan_text: str = "") -> str:
-    who = "The hero" if row["run"] == "hero" else row["run"]
-    if plan_text:
-        who += f" ({plan_text})"
-    return (
-        f"{who} should end with {metric} {loss_text(row['median'])}, and with 90% probability "
-        f"between {loss_text(row['lower_90'])} and {loss_text(row['upper_90'])}."
-    )

@@ -55,10 +55,6 @@ def problems(findings: Iterable[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.level == "problem"]
 
 
-def problem_texts(findings: Iterable[Finding]) -> list[str]:
-    return [finding.text for finding in problems(findings)]
-
-
 def is_prominent(finding: Finding) -> bool:
     return finding.level == "note" and finding.code in _PROMINENT
 

@@ -199,10 +199,11 @@ def signoff(
     reading = _taken(plan, READING_KEYWORDS)
     fitting = _taken(plan, FIT_KEYWORDS)
     dates = _taken(plan, DATE_KEYWORDS)
-    Calendar.of(*map(dates.get, DATE_KEYWORDS))  # bad dates are refused before the slow work
+    # Bad dates are refused now, rather than after the slow work.
+    Calendar.of(dates.get("tokens_per_day"), dates.get("start_date"))
     skipped = {"tuning": say.no_sweep()}
 
-    about_scores = {"tasks": tasks, "task": task, "scores": scores}
+    about_scores: Row = {"tasks": tasks, "task": task, "scores": scores}
     scored = partial(forecast_accuracy, ladder, hero, **about_scores, **reading, **fitting, **plan)
     if task or tasks is not None or scores is not None:
         accuracy: AccuracyForecast | None = scored()

@@ -21,7 +21,7 @@ from bayes_forecast.fitting import (
     fit_all,
 )
 from bayes_forecast.forecasting import forecast
-from bayes_forecast.intervals import final_sentence, records, summarise
+from bayes_forecast.intervals import records, summarise
 from bayes_forecast.model.features import points_of
 from bayes_forecast.model.training_data import reduce_ladder, require_suitable
 from bayes_forecast.model.variants import (
@@ -38,7 +38,7 @@ from bayes_forecast.results import Result, warns
 from bayes_forecast.runs.runset import Ladder, RunSet
 from bayes_forecast.runs.sizing import size_and_length, sizing_of
 from bayes_forecast.sentences import comparison as sentences
-from bayes_forecast.sentences.forecast import plan_text
+from bayes_forecast.sentences.forecast import final_sentence, plan_text
 from bayes_forecast.threads import single_threaded
 
 PLACES = ["model", "fold", "run", "scale", "times_largest_rung"]

@@ -208,6 +208,6 @@ def _ticks(low: float, high: float, *, log: bool = False) -> np.ndarray:
         least_step = (high - low) / MOST_TICKS
         steps = 10 ** np.floor(np.log10(least_step)) * np.array([1, 2, 2.5, 5, 10])
         step = steps[steps >= least_step][0]
-        multiples = np.arange(np.ceil(low / step), np.floor(high / step) + 1)
-        values = step * multiples + 0.0  # adding 0 turns -0 into 0
+        counts = np.arange(np.ceil(low / step), np.floor(high / step) + 1)
+        values = step * counts + 0.0  # adding 0 turns -0 into 0
     return values[(values >= low) & (values <= high)]

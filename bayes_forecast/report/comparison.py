@@ -231,5 +231,5 @@ def _range_near(core: ArrayLike, others: ArrayLike) -> Range:
 
 def _label(model: str, values: ArrayLike, y_range: Range) -> str:
     low, high = y_range
-    is_inside = low <= np.min(values) and np.max(values) <= high
+    is_inside = low <= np.ravel(values).min() and np.ravel(values).max() <= high
     return model if is_inside else f"{model} (off the scale)"

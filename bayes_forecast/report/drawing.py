@@ -4,6 +4,7 @@ import io
 import math
 import textwrap
 import warnings
+from typing import Any
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -94,7 +95,7 @@ def render(sheet: Sheet) -> Figure:
 
 
 def draw_chart(axes: Axes, chart: Chart) -> None:
-    handles = {}
+    handles: dict[str, Artist] = {}
     for layer in chart.layers:
         match layer:
             case Band():
@@ -142,7 +143,7 @@ def _tick_label(text: str) -> str:
 
 def _draw_legend(axes: Axes, chart: Chart, handles: dict[str, Artist]) -> None:
     labels = [plain(label, 44) for label in handles]
-    placement: dict[str, object] = {"framealpha": 0.8}
+    placement: dict[str, Any] = {"framealpha": 0.8}
     if _legend_below(chart):
         placement = {
             "loc": "upper center",

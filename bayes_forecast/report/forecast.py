@@ -6,7 +6,7 @@ from itertools import cycle, pairwise
 import pandas as pd
 
 from bayes_forecast.forecasting import Forecast
-from bayes_forecast.intervals import Row, final_sentence, records
+from bayes_forecast.intervals import Row, records
 from bayes_forecast.report import tables
 from bayes_forecast.report.blocks import Answer, Block, Code, Files, Heading, Paragraph, Report
 from bayes_forecast.report.charts import (
@@ -34,12 +34,12 @@ from bayes_forecast.report.common import (
     thinned,
     token_ticks,
 )
-from bayes_forecast.report.ladder import ladder_chart, law_lines
+from bayes_forecast.report.ladder import fit_chart
 from bayes_forecast.results import cautions
 from bayes_forecast.runs.columns import PlanView
 from bayes_forecast.runs.phases import mix_changes, phases_of
 from bayes_forecast.sentences import captions
-from bayes_forecast.sentences.forecast import plan_text
+from bayes_forecast.sentences.forecast import final_sentence, plan_text
 
 FILES = Files("forecast", "report.html", "forecast.png", ("forecast.csv", "fit.nc"))
 MOST_POINTS = 400  # of a run, in a chart
@@ -113,8 +113,7 @@ def forecast_charts(forecast: Forecast) -> list[Chart]:
     table, hero = forecast.table, forecast.hero
     spent = hero.flops[table["run"]].to_numpy() * table["progress"]
     layers, tips = hero_layers(table.assign(x=spent))
-    layers = [*law_lines(forecast.fit, hero), *layers]
-    charts = [ladder_chart(forecast.fit.ladder, "From the ladder to the hero", layers, tips)]
+    charts = [fit_chart(forecast.fit, "From the ladder to the hero", hero, layers, tips)]
     if hero.has_curves and len(table) > len(forecast.final):
         charts.append(_hero_chart(forecast))
     return charts

@@ -9,9 +9,21 @@ import pandas as pd
 from bayes_forecast.fitting import Fit
 from bayes_forecast.formatting import flops_text, format_count, loss_text
 from bayes_forecast.model.features import run_points
+from bayes_forecast.notes import listed
 from bayes_forecast.report import tables
 from bayes_forecast.report.blocks import Answer, Block, Code, Paragraph, Report
-from bayes_forecast.report.charts import INK, PALETTE, Chart, Dots, Layer, Line, Sheet, Tip, heights
+from bayes_forecast.report.charts import (
+    GREY,
+    INK,
+    PALETTE,
+    Chart,
+    Dots,
+    Layer,
+    Line,
+    Sheet,
+    Tip,
+    heights,
+)
 from bayes_forecast.report.common import COMPUTE_SPENT, past_the_start, problem_alerts, thinned
 from bayes_forecast.runs.runset import Ladder, RunSet
 from bayes_forecast.runs.sizing import size_and_length, sizing_of
@@ -44,15 +56,35 @@ def summary(fit: Ladder | Fit) -> list[Block]:
 
 def report(source: Ladder | Fit) -> Report:
     if isinstance(source, Ladder):
-        chart = ladder_chart(source, "Each rung's loss")
+        chart = _ladder_chart(source, "Each rung's loss")
         sheet = Sheet([chart], captions.ladder_title(len(source.plans)))
     else:
-        chart = ladder_chart(source.ladder, "The rungs and the law", law_lines(source))
+        chart = fit_chart(source, "The rungs and the law")
         sheet = Sheet([chart], _title(source), source.law.formula, findings=source.problems)
     return Report(sheet.title, [chart], sheet)
 
 
-def ladder_chart(
+def fit_chart(
+    fit: Fit,
+    title: str,
+    hero: RunSet | None = None,
+    more: Sequence[Layer] = (),
+    tips: Sequence[Tip] = (),
+) -> Chart:
+    """The rungs with the fitted law through them. Those that the fit left out are grey dots."""
+    if not fit.has_model:  # a line is not worth a refit
+        return _ladder_chart(fit.ladder, title, more, tips)
+    left_out = fit.main.model.data.runs_left_out(fit.ladder)
+    used = fit.ladder.without(left_out) if left_out else fit.ladder
+    layers = [_law_line(fit, used, hero), *more]
+    if left_out:
+        ends = _ends(fit.ladder).loc[left_out]
+        label = f"left out of the fit: {listed(left_out, 2)}"
+        layers.append(Dots(ends["flops"], ends["loss"], GREY, label=label))
+    return _ladder_chart(used, title, layers, tips)
+
+
+def _ladder_chart(
     ladder: Ladder, title: str, more: Sequence[Layer] = (), tips: Sequence[Tip] = ()
 ) -> Chart:
     """Each rung's loss against the compute spent, with a dot where it ends, under `more` layers."""
@@ -72,11 +104,8 @@ def ladder_chart(
     )
 
 
-def law_lines(fit: Fit, hero: RunSet | None = None) -> list[Line]:
+def _law_line(fit: Fit, ladder: Ladder, hero: RunSet | None) -> Line:
     """Where finished runs end: along the rungs that are best for their compute, and to the hero."""
-    if not fit.has_model:  # a line is not worth a refit
-        return []
-    ladder = fit.ladder
     sizing = sizing_of(ladder)
     log_size, log_length = np.log(size_and_length(ladder, sizing))
     log_scale = log_size + log_length
@@ -94,7 +123,7 @@ def law_lines(fit: Fit, hero: RunSet | None = None) -> list[Line]:
     size = np.exp(np.interp(grid, knots, log_sizes))
     loss = _final_loss(fit, size, np.exp(grid) / size, like=ladder.plans.index[best[-1]])
     label = "fitted law, for a finished run"
-    return [Line(6 * np.exp(grid), loss, INK, 1.1, dashed=True, label=label)]
+    return Line(6 * np.exp(grid), loss, INK, 1.1, dashed=True, label=label)
 
 
 def _title(fit: Fit) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from bayes_forecast.formatting import loss_text, short_label
-from bayes_forecast.intervals import Row, estimate_text, interval_widths, span
+from bayes_forecast.intervals import Row, interval_widths, span
 from bayes_forecast.notes import Finding, counted, listed, problems
 
 MOST_PROBLEMS_IN_FIGURE = 2
@@ -130,44 +130,3 @@ def prior_title(final: Row) -> str:
 
 def _estimate(row: Row, style: Callable[[float], str] = loss_text) -> str:
     return f"{style(row['median'])}, 90% interval {span(row, style=style)}"
-
-
-# Tracking
-
-
-def tracking_title(who: str, standing: Row, final: Row, metric: str, has_alarm: bool) -> str:
-    if standing["ended"]:
-        return f"{who}: open alarm" if has_alarm else f"{who}: ended {standing['standing']}"
-    state = "open alarm" if has_alarm else standing["standing"]
-    day = f", on {final['date'][:10]}" if final.get("date") else ""
-    return f"{who}: {state}. Final {short_label(metric)} {_estimate(final)}{day}"
-
-
-def gap_and_hindsight(standing: Row) -> list[str]:
-    """What the gap to the forecast is worth in compute, and how the forecast did if it is over."""
-    sentences = []
-    factor = standing["compute_factor"]
-    if factor is not None and round(factor, 2) != 1:
-        change = f"{abs(factor - 1):.0%} {'more' if factor > 1 else 'less'}"
-        if factor >= 2:
-            change = f"{factor:.1f} times the"
-        sentences.append(f"That gap is equivalent to training with {change} compute.")
-    error = standing["error"]
-    if error is not None:
-        which = "median for the new plan" if standing["issued_median"] is None else "issued median"
-        sentences.append(
-            f"The {which} was {abs(error):.2f}% too {'high' if error > 0 else 'low'}. "
-            f"The 90% intervals held {standing['in_90']:.0f}% of the evaluations, "
-            f"and the 50% intervals {standing['in_50']:.0f}%."
-        )
-    return sentences
-
-
-def end_without_offsets(final: Row, metric: str) -> str:
-    end = estimate_text(final)
-    return f"Without the declared changes of measurement, the final {metric} is {end}."
-
-
-def if_cooled_now(cooled: Row) -> str:
-    end = estimate_text(cooled, prefix="cooled_")
-    return f"If it were cooled down now, over a tenth more tokens, it would end at {end}."

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from bayes_forecast.errors import option
 from bayes_forecast.formatting import loss_text
-from bayes_forecast.intervals import Row, final_sentence
+from bayes_forecast.intervals import Row
 from bayes_forecast.notes import Finding, Note, counted, listed
 from bayes_forecast.sentences.checks import answer_text
+from bayes_forecast.sentences.forecast import final_sentence
 
 MOST_PARAMETERS = 12
 READING_RESIDUALS = (

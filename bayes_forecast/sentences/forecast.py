@@ -12,6 +12,17 @@ from bayes_forecast.notes import Finding, Note
 FEWEST_EPOCHS_SAID = 1.01  # a judgement: less is one pass over the data, rounded up to a batch
 
 
+def final_sentence(row: Row, metric: str, plan: str = "") -> str:
+    """A run's final loss, with its plan in words if that is given."""
+    who = "The hero" if row["run"] == "hero" else row["run"]
+    if plan:
+        who += f" ({plan})"
+    return (
+        f"{who} should end with {metric} {loss_text(row['median'])}, and with 90% probability "
+        f"between {loss_text(row['lower_90'])} and {loss_text(row['upper_90'])}."
+    )
+
+
 def plan_text(plan: Mapping) -> str:
     """What a run is, as in "22.8B active of 535B parameters, 18T tokens, linear schedule"."""
     size = _count(plan["params"])

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from bayes_forecast.intervals import Row, final_sentence
+from bayes_forecast.intervals import Row
 from bayes_forecast.notes import Finding, Note, listed
+from bayes_forecast.sentences.forecast import final_sentence
 
 MOST_METRICS_NAMED = 12  # a judgement of what fits in a sentence
 

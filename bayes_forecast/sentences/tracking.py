@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from bayes_forecast.errors import option
 from bayes_forecast.formatting import format_count, loss_text
-from bayes_forecast.intervals import Row, final_sentence, span
+from bayes_forecast.intervals import Row, span
 from bayes_forecast.notes import Finding, Note, counted
+from bayes_forecast.sentences.forecast import final_sentence
 
 MOST_SAID = 3  # open alarms of a run that are spelt out
 _ALARMS = {

@@ -3,14 +3,17 @@
 import os
 import shutil
 
+import numpy as np
 import pandas as pd
 import pytest
 from playwright.sync_api import sync_playwright
 
 import bayes_forecast as bf
-from bayes_forecast.report.charts import Chart, Line, Rule, Sheet
+from bayes_forecast.fitting import laplace_fit
+from bayes_forecast.report.charts import Chart, Dots, Line, Rule, Sheet
 from bayes_forecast.report.drawing import render
-from tests.ladders import MARIN
+from bayes_forecast.report.outputs import report_of
+from tests.ladders import MARIN, simulated_ladder
 
 HOSTILE = [
     "<script>window.hacked=1</script>",
@@ -119,3 +122,15 @@ def test_a_signoff_answers_on_its_first_screen(browser, marin_forecast, tmp_path
         assert (page.locator("dt").count(), risks.locator("li").count()) == (5, 3)
         assert box["y"] + box["height"] <= page.viewport_size["height"]
         assert page.evaluate("document.documentElement.scrollWidth") == width
+
+
+def test_a_run_that_the_fit_left_out_is_not_drawn_as_a_rung():
+    table = simulated_ladder(np.geomspace(5e7, 2e9, 5), [10, 40, 160], 1, 0.002)
+    odd = table["run"].iloc[7]
+    table.loc[table["run"] == odd, "loss"] *= 1.3
+    fit = laplace_fit(bf.load_model("default"), bf.read_ladder(table))
+    (chart,) = report_of(fit).figure.charts
+    dots = [layer for layer in chart.layers if isinstance(layer, Dots)]
+    (apart,) = (layer for layer in dots if odd in layer.label)
+    assert list(apart.y) == [table["loss"].iloc[7]]
+    assert sum(len(layer.y) for layer in dots) == len(table)
