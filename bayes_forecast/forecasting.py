@@ -23,7 +23,6 @@ from bayes_forecast.errors import InputError, option
 from bayes_forecast.fitting import Fit, require_fit
 from bayes_forecast.intervals import (
     as_intervals,
-    final_sentence,
     interval_levels,
     quantiles,
     records,
@@ -42,7 +41,7 @@ from bayes_forecast.record import ISSUED_LEVELS, Issued, level_row
 from bayes_forecast.results import Result, warns
 from bayes_forecast.runs.calendar import Calendar
 from bayes_forecast.runs.runset import RunSet
-from bayes_forecast.sentences.forecast import plan_text
+from bayes_forecast.sentences.forecast import final_sentence, plan_text
 from bayes_forecast.threads import single_threaded
 
 if TYPE_CHECKING:

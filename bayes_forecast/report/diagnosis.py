@@ -21,7 +21,6 @@ from bayes_forecast.inference.posterior import Posterior
 from bayes_forecast.intervals import (
     Row,
     estimate_text,
-    final_sentence,
     interval_levels,
     records,
     span,
@@ -60,6 +59,7 @@ from bayes_forecast.report.charts import (
 from bayes_forecast.report.common import problem_alerts, provenance
 from bayes_forecast.sentences import captions
 from bayes_forecast.sentences import diagnosis as say
+from bayes_forecast.sentences.forecast import final_sentence
 
 if TYPE_CHECKING:
     from bayes_forecast.report.blocks import Content

@@ -83,7 +83,9 @@ KILLED = """
 import os, pathlib, sys
 from bayes_forecast.files import staged_folder
 replace = pathlib.Path.replace
-pathlib.Path.replace = lambda path, target: os._exit(9) if path.name == sys.argv[2] else replace(path, target)
+def dying(path, target):
+    return os._exit(9) if path.name == sys.argv[2] else replace(path, target)
+pathlib.Path.replace = dying
 with staged_folder(pathlib.Path(sys.argv[1])) as stage:
     for name in "abc":
         (stage / name).write_text("new")
