@@ -325,7 +325,7 @@ def fit(
     exclude : list of str
         Runs to leave out.
     best : bool
-        Of a sweep over learning rate or batch size, keep the best run of each size and length.
+        Keep the best run of each size and length, even where the runs state no settings.
     metric, perplexity
         As for `read_ladder`.
     seed : int

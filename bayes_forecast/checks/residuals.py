@@ -59,6 +59,8 @@ def loo_pit_finding(pit: np.ndarray) -> Finding:
     coverage = say.Coverage(np.mean(from_centre < 0.25), np.mean(from_centre < 0.45), p_value)
     if p_value >= SIGNIFICANCE:
         return say.loo_pit_uniform(coverage)
-    if coverage.in_50 > 0.5 and coverage.in_90 >= 0.9:
+    # A few extreme values can reject uniformity alone, however many others are near the centre.
+    has_outliers = (1 - 2 * from_centre.max()) * len(pit) < SIGNIFICANCE
+    if coverage.in_50 > 0.5 and coverage.in_90 >= 0.9 and not has_outliers:
         return say.loo_pit_wide(coverage)
     return say.loo_pit_misfit(coverage)

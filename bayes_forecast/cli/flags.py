@@ -163,7 +163,7 @@ MODEL, PRIOR, FLOOR, EXCLUDE, BEST, SEED, DRAWS = FIT = group(
         type=number_or_range,
     ),
     repeated("--exclude", "RUN", "leave out a run"),
-    switch("--best", "of a sweep, keep the best run of each size and length"),
+    switch("--best", "of a sweep that does not state its settings, keep the best runs"),
     flag("--seed", "N", "the default is fixed, so a rerun gives the same numbers", type=int),
     flag("--draws", "N", "draws per chain (default: until they can be trusted)", type=int),
 )

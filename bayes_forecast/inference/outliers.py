@@ -29,6 +29,9 @@ from bayes_forecast.model.variants import Variant
 
 WRONG_ODDS = 0.02  # judgement: that a given rung is wrong, before its loss is seen
 WRONG_SCALE = 0.1  # judgement: the typical miss of a wrong rung, in log loss
+# Derived: the largest rung sets the headline, and a 90% interval must allow for whatever has a
+# probability of 5%. A fit without that rung holds whether it is right or wrong.
+LEAST_ODDS_OF_LARGEST = 0.05 / 0.95
 SMALLEST_MISS = 0.02  # judgement: seeds and tuning explain this much, so no rung is left out for it
 OTHER_SCALE = 1.3  # judgement: no tuning moves a loss by this factor
 SHARED_SPREAD = 0.03  # judgement: between the misses of rungs that are wrong for one cause
@@ -99,11 +102,15 @@ class Hypothesis:
         """Whether as many rungs are wrong as right, so that it could be the other way round."""
         return bool(2 * self.wrong.sum() == len(self.wrong))
 
-    @property
-    def is_serious(self) -> bool:
-        """Whether every wrong rung misses by enough to matter."""
-        least = np.log(OTHER_SCALE) if self.is_tie else SMALLEST_MISS
-        return bool(np.abs(self.misses).min() > least)
+    def replaces(self, other: Hypothesis) -> bool:
+        """Whether to go by this rather than by another, in which fewer rungs are wrong."""
+        least_miss = np.log(OTHER_SCALE) if self.is_tie else SMALLEST_MISS
+        if np.abs(self.misses).min() <= least_miss:
+            return False
+        largest = self.ends.points.log_compute.argmax()
+        leaves_out_largest = self.wrong[largest] and not other.wrong[largest]
+        least_odds = LEAST_ODDS_OF_LARGEST if leaves_out_largest else 1.0
+        return self.log_probability - other.log_probability > np.log(least_odds)
 
     @property
     def scatter(self) -> float:
@@ -124,9 +131,11 @@ class Hypothesis:
     def suspects(self) -> Iterator[np.ndarray]:
         """Sets of positions among the right rungs that are worth a fit without them."""
         suspicion = _suspicion(*self._linear)
-        if suspicion.max() > SUSPECT_SIGMAS or self.scatter > SUSPECT_SIGMAS:
+        largest = self.model.data.points.log_compute.argmax()
+        if suspicion.max() > SUSPECT_SIGMAS or self.scatter > SUSPECT_SIGMAS or suspicion[largest]:
             singles = len(suspicion) if len(suspicion) <= FEW_RUNGS else MOST_SINGLES
             yield from np.argsort(-suspicion)[:singles, None]
+            yield np.array([largest])
             yield _clear_outliers(*self._linear)
         yield from self._beyond_a_step()
         yield from _on_other_scales(self.model.data)
@@ -158,11 +167,10 @@ def most_probable(start: Hypothesis, trusted: np.ndarray) -> Hypothesis:
             rival = best.with_wrong(suspects[~trusted[~best.wrong][suspects]])
             if best.wrong.sum() < rival.wrong.sum() <= len(trusted) / 2:
                 rivals[rival.wrong.tobytes()] = rival
-        serious = [rival for rival in rivals.values() if rival.is_serious]
-        winner = max([best, *serious], key=lambda hypothesis: hypothesis.log_probability)
-        if winner is best:
+        accepted = [rival for rival in rivals.values() if rival.replaces(best)]
+        if not accepted:
             break
-        best = winner
+        best = max(accepted, key=lambda hypothesis: hypothesis.log_probability)
     return best
 
 

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import cycle
@@ -231,12 +232,14 @@ def _replication_chart(diagnosis: Diagnosis) -> Chart:
     layers.append(Dots(ends["x"], percent["loss"], size=4, label="measured"))
     tips = [replace(tip, y=y) for tip, y in zip(_measured_tips(ends), percent["loss"], strict=True)]
     named = len(ends) <= MOST_NAMES
+    limit = percent.abs().max(axis=None)
     return Chart(
         "Each rung's end against simulated ladders",
         "" if named else "rungs, in order of compute",
         "above the simulations' median (%)",
         layers,
         tips,
+        y_range=(-1.1 * limit, 1.7 * limit),  # the legend goes above the bars
         x_names=list(ends["run"]) if named else (),
     )
 
@@ -370,7 +373,7 @@ def _write_sampler_plot(posterior: Posterior, kind: str, path: Path) -> None:
     from bayes_forecast.report.drawing import plain, png
 
     tree = xr.DataTree.from_dict(sampler_groups(posterior))
-    draw = arviz_plots.plot_energy
+    draw: Callable = arviz_plots.plot_energy
     height = 4.0
     if kind == "rank":
         draw = arviz_plots.plot_rank

@@ -14,12 +14,12 @@ POSSIBLE_FLOPS = (0.1, 30.0)
 # Derived: conventions differ by a factor of 2 (multiply-adds) or 3 (the forward pass alone).
 OTHER_CONVENTION = 1.8
 SAME_RATIO = 1.3  # judgement: ratios to 6ND within this factor show no trend with size
-POSSIBLE_TOKENS = (0.1, 1e6)  # judgement: per parameter, for the typical rung
+POSSIBLE_TOKENS = (0.5, 1e6)  # judgement: per parameter, for the typical rung
 FEWEST_TOKENS = 0.005  # judgement: per parameter, for any rung; a real one has 0.036
 OTHER_UNIT = 300.0  # judgement: a missing suffix is a factor of 1,000, and so is a sequence
 OTHER_BATCH = 1.5  # derived: below the 2 of a forgotten device or accumulation step
 FIRST_STEPS = 10  # judgement: a log may count from 0, which matters before this step
-POSSIBLE_REACH = (1e-3, 1e6)  # judgement: times the smallest rung's compute, and the largest's
+POSSIBLE_REACH = (1e-3, 1e5)  # judgement: times the smallest rung's compute, and the largest's
 # Derived: beyond this, the prior's interval for repeats reaches the loss of an untrained model.
 EPOCHS_BY_PRIOR = 64.0
 EPOCHS_BEYOND_RUNGS = 2.0  # judgement: times the most that a rung runs

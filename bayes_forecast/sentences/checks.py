@@ -119,7 +119,7 @@ def off_trend(factors: Mapping[str, float], cause: str, hint: str, is_problem: b
         named = [f"{name} ({each - 1:+.1%})" for name, each in others]
         text += f" Also left out: {listed(named)}."
     remedy = "Correct it; or if it is right, give it a 1 in a column named trusted."
-    values = {"rung": run, "factor": factor, "cause": cause}
+    values: dict[str, float | str] = {"rung": run, "factor": factor, "cause": cause}
     return Finding("rungs", _level(is_problem), text, remedy, code="off_trend", values=values)
 
 
