@@ -476,6 +476,24 @@ def laplace_fit(
     return Fit(ladder, (posterior,), seed=seed)
 
 
+def every_run(
+    source: LadderSource,
+    metric: str | None = None,
+    perplexity: bool = False,
+    exclude: Iterable[str] = (),
+) -> Ladder:
+    """Read the source unless it has been read, and leave out only the excluded runs."""
+    if not isinstance(source, Ladder):
+        source = read_ladder(source, metric=metric, perplexity=perplexity)
+    elif perplexity or metric not in (None, source.metric):
+        message = "This ladder has been read already. Give metric and perplexity to read_ladder."
+        raise InputError(message, "read_already")
+    names = [exclude] if isinstance(exclude, str) else list(exclude)
+    if not names:
+        return source
+    return replace(source.without(names), notes=(*source.notes, sentences.excluded_note(names)))
+
+
 def as_ladder(
     source: LadderSource,
     metric: str | None = None,
@@ -490,19 +508,12 @@ def as_ladder(
     Those are on its data set, not excluded, and the best of any sweep, unless the law of `variant`
     reads the setting that was swept.
     """
-    if not isinstance(source, Ladder):
-        source = read_ladder(source, metric=metric, perplexity=perplexity)
-    elif perplexity or metric not in (None, source.metric):
-        message = "This ladder has been read already. Give metric and perplexity to read_ladder."
-        raise InputError(message, "read_already")
-    names = [exclude] if isinstance(exclude, str) else list(exclude)
-    if names:
-        notes = (*source.notes, sentences.excluded_note(names))
-        source = replace(source.without(names), notes=notes)
+    exclude = [exclude] if isinstance(exclude, str) else list(exclude)
+    source = every_run(source, metric, perplexity, exclude)
     read = find_law(variant.law).reads if variant else ()
     source = keep_best(source.on_data_of(source.hero), unstated=best, read=read)
-    if (names or source.sweep) and len(source.plans) < 2:
-        cause = option("exclude") if names else "Keeping the best of the sweep"
+    if (exclude or source.sweep) and len(source.plans) < 2:
+        cause = option("exclude") if exclude else "Keeping the best of the sweep"
         message = f"{cause} leaves fewer than two rungs, and a fit needs two."
         raise InputError(message, "too_few_rungs")
     return source

@@ -17,11 +17,12 @@ from bayes_forecast.accuracy.scores import Scores, ladder_scores, live_scores
 from bayes_forecast.accuracy.tasks import MEAN, Request, Task, as_share, find_task, read_tasks
 from bayes_forecast.accuracy.weights import RungBacktest, backtest_rungs
 from bayes_forecast.errors import InputError, option
-from bayes_forecast.fitting import Fit, LadderSource, as_ladder, fit
+from bayes_forecast.fitting import Fit, LadderSource, as_ladder, every_run, fit
 from bayes_forecast.forecasting import Forecast, forecast
 from bayes_forecast.intervals import as_intervals
+from bayes_forecast.model.variants import load_model
 from bayes_forecast.notes import Finding, Note, counted, problems
-from bayes_forecast.planning import HeroSource, resolve_hero, run_ends, with_run_ends
+from bayes_forecast.planning import HeroSource, as_runs, resolve_hero, run_ends, with_run_ends
 from bayes_forecast.progress import announce
 from bayes_forecast.readers import Columns, Source, read_ladder, read_plan
 from bayes_forecast.results import warns
@@ -107,6 +108,7 @@ def forecast_accuracy(
     spacing = {name: settings.pop(name, None) for name in ("every_tokens", "every_steps")}
     patterns = [task] if isinstance(task, str) else list(task)
     intervals = as_intervals(intervals)
+    hero = None if hero is None else as_runs(hero)
 
     earlier = ladder if isinstance(ladder, AccuracyForecast) else None
     fitted = None
@@ -124,13 +126,16 @@ def forecast_accuracy(
     else:
         sources = _score_sources(ladder, scores)
         metric = fitting.pop("metric", None)
-        if isinstance(ladder, Ladder):
-            as_ladder(ladder, metric, perplexity)  # refuses to read it again
-            whole = ladder
-        else:
+        if not isinstance(ladder, Ladder):
             whole = read_ladder(ladder, metric=metric, perplexity=perplexity, columns=columns)
-        exclude = fitting.pop("exclude", ())
-        rungs = as_ladder(whole, exclude=exclude, best=fitting.pop("best", False))
+        else:
+            whole = every_run(ladder, metric, perplexity)
+        rungs = as_ladder(
+            whole.on_data_of(hero),
+            exclude=fitting.pop("exclude", ()),
+            best=fitting.pop("best", False),
+            variant=load_model(fitting.get("model", "default")),
+        )
         excluded = whole.plans.index.difference(rungs.plans.index)
         own_columns = columns if scores is None else None
         scored = _read_scores(sources, rungs, tasks, patterns, excluded, own_columns)

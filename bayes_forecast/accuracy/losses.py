@@ -26,6 +26,8 @@ class HeroLosses:
     ----------
     log_losses : dict of (draws, checkpoints)
         Joint draws, given the live losses. At a live checkpoint all draws are the same.
+    fitted : dict of DataFrame
+        The rungs' checkpoints, without the runs that the fit left out.
     refusals : dict of str
         Why a task's own loss could not be fitted.
     contradicted : dict of (float, float)
@@ -33,11 +35,12 @@ class HeroLosses:
     """
 
     log_losses: dict[str, np.ndarray] = field(default_factory=dict)
+    fitted: dict[str, pd.DataFrame] = field(default_factory=dict)
     refusals: dict[str, str] = field(default_factory=dict)
     contradicted: dict[str, tuple[float, float]] = field(default_factory=dict)
 
 
-def logged_loss(table: pd.DataFrame, metric: str | None) -> pd.DataFrame:
+def _logged_loss(table: pd.DataFrame, metric: str | None) -> pd.DataFrame:
     """One loss of a table of scores, as checkpoints."""
     return table[table["metric"] == metric].rename(columns={"value": "loss"})
 
@@ -58,7 +61,7 @@ def hero_losses(
     found = HeroLosses()
     fits = {fit.metric: fit}
     for metric in own_losses:
-        logged = logged_loss(scores, metric)
+        logged = _logged_loss(scores, metric)
         if metric in fits or logged["run"].nunique() < FEWEST_RUNS:
             continue
         rungs = with_checkpoints(fit.ladder, logged).select(logged["run"].unique())
@@ -72,9 +75,11 @@ def hero_losses(
     rng = np.random.default_rng([fit.seed, 3])
     common = rng.standard_normal(count)
     for metric, own_fit in fits.items():
+        left_out = own_fit.main.model.data.runs_left_out(own_fit.ladder)
+        found.fitted[metric] = own_fit.ladder.without(left_out).checkpoints
         loss = sample_heroes(own_fit, hero, count)[1]
         if is_live.any():
-            seen = np.where(is_live, loss_at(logged_loss(live, metric), hero.checkpoints), np.nan)
+            seen = np.where(is_live, loss_at(_logged_loss(live, metric), hero.checkpoints), np.nan)
             contradiction = _contradiction(loss, seen)
             if contradiction:
                 found.contradicted[metric] = contradiction

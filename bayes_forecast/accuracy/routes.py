@@ -14,10 +14,11 @@ import pandas as pd
 
 from bayes_forecast.accuracy import direct
 from bayes_forecast.accuracy.link import Heroes, Link, Shape, shock_count
-from bayes_forecast.accuracy.losses import HeroLosses, hero_losses, logged_loss
+from bayes_forecast.accuracy.losses import HeroLosses, hero_losses
 from bayes_forecast.accuracy.sampling import ENOUGH_EFFECTIVE, LinkPosterior, sample_links
 from bayes_forecast.accuracy.scores import FEWEST_RUNS, loss_at, thinned, with_checkpoints
 from bayes_forecast.accuracy.tasks import Task
+from bayes_forecast.errors import InputError
 from bayes_forecast.fitting import Fit
 from bayes_forecast.model.features import USUAL_SLOPE, Points
 from bayes_forecast.runs.runset import RunSet
@@ -136,14 +137,26 @@ class ScoreModel:
         return places.merge(known, how="left", on=["run", "tokens"])["value"].to_numpy(float)
 
     @cached_property
+    def _kept_scores(self) -> pd.DataFrame:
+        """Without the rungs that the loss's fit left out, as copies or as contradicted."""
+        left_out = self.fit.main.model.data.runs_left_out(self.fit.ladder)
+        return self.scores[~self.scores["run"].isin(left_out)]
+
+    @cached_property
     def rows(self) -> dict[str, pd.DataFrame]:
         """Each task's scores that are fitted, with the ladder's `loss` there."""
         ladder = self.fit.ladder
         rows = {}
         for task in self.tasks:
-            own = self.scores[self.scores["metric"] == task.name]
+            own = self._kept_scores[self._kept_scores["metric"] == task.name]
             own = own.assign(loss=loss_at(ladder.checkpoints, own))
             rows[task.name] = thinned(own.dropna(subset="loss"), ladder)
+            if rows[task.name]["run"].nunique() < FEWEST_RUNS:
+                raise InputError(
+                    f"{task.name!r} is scored on fewer than {FEWEST_RUNS} of the rungs that the "
+                    "loss's fit kept. Score more runs, or leave it out.",
+                    "too_few_runs",
+                )
         return rows
 
     @cached_property
@@ -173,7 +186,13 @@ class ScoreModel:
         own_losses = [task.loss for task in self.tasks if task.loss and "task_loss" in self.routes]
         is_live = np.arange(len(self._everywhere.checkpoints)) >= len(self.hero.checkpoints)
         return hero_losses(
-            self.fit, own_losses, self.scores, self._everywhere, self.live, is_live, self.count
+            self.fit,
+            own_losses,
+            self._kept_scores,
+            self._everywhere,
+            self.live,
+            is_live,
+            self.count,
         )
 
     @cached_property
@@ -196,7 +215,7 @@ class ScoreModel:
             return -np.log(rows["loss"].to_numpy()), -self.losses.log_losses[self.fit.metric]
         if task.loss not in self.losses.log_losses:
             return None
-        own_loss = loss_at(logged_loss(self.scores, task.loss), rows)
+        own_loss = loss_at(self.losses.fitted[task.loss], rows)
         return -np.log(own_loss), -self.losses.log_losses[task.loss]
 
     def _link(self, route: str, task: Task) -> Placed | None:

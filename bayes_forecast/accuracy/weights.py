@@ -30,12 +30,12 @@ class RungBacktest:
 
 def backtest_rungs(model: ScoreModel) -> RungBacktest | None:
     """A route's weight is one over the square of its pinball loss. None with too few rungs."""
-    split = _without_largest_rungs(model)
-    if split is None:
-        return None
-    smaller, held_out = split
     even = dict.fromkeys(model.routes, 1.0)
-    prediction = smaller.predict(smaller.sample(ENOUGH_EFFECTIVE), even)
+    try:
+        smaller, held_out = _without_largest_rungs(model)
+        prediction = smaller.predict(smaller.sample(ENOUGH_EFFECTIVE), even)
+    except InputError:
+        return None  # the smaller rungs alone do not make a ladder
 
     losses: dict[str, dict[str, float]] = {route: {} for route in smaller.links}
     errors = []
@@ -62,7 +62,7 @@ def backtest_rungs(model: ScoreModel) -> RungBacktest | None:
     return RungBacktest(weights, runs, float(np.mean(errors)), float(np.mean(inside)))
 
 
-def _without_largest_rungs(model: ScoreModel) -> tuple[ScoreModel, pd.DataFrame] | None:
+def _without_largest_rungs(model: ScoreModel) -> tuple[ScoreModel, pd.DataFrame]:
     """The model with its largest rungs as heroes, and their scores, each with its `column`."""
     ladder = model.fit.ladder
     rows = pd.concat(model.rows.values())
@@ -76,11 +76,8 @@ def _without_largest_rungs(model: ScoreModel) -> tuple[ScoreModel, pd.DataFrame]
     runs_left = rows[~rows["run"].isin(hidden)].groupby("metric")["run"].nunique()
     testable = set(runs_left.index[runs_left >= FEWEST_RUNS]) & set(held_out["metric"])
     if not testable:
-        return None
-    try:
-        fit = laplace_fit(model.fit.main.model.variant, ladder.without(hidden), model.fit.seed)
-    except InputError:
-        return None  # the smaller rungs alone do not make a ladder
+        raise InputError("No task is scored on enough of the smaller rungs.", "too_few_runs")
+    fit = laplace_fit(model.fit.main.model.variant, ladder.without(hidden), model.fit.seed)
 
     column = held_out.groupby(["run", "tokens"], sort=False, dropna=False).ngroup()
     places = held_out[["run", "tokens"]][~column.duplicated().to_numpy()]

@@ -31,6 +31,7 @@ from bayes_forecast.fitting import (
     LadderSource,
     as_ladder,
     check_sampling,
+    every_run,
     fit_variant,
 )
 from bayes_forecast.forecasting import forecast
@@ -193,10 +194,8 @@ def read_backtest_cases(
                 "no_cases",
             )
         name = Path(sources[0]).stem if isinstance(sources[0], str | os.PathLike) else "ladder"
-        runs = as_ladder(sources[0], metric, perplexity, exclude)
-        case = split_ladder(name, runs, as_number(option("hero_flops"), hero_flops))
-        # Only the rungs: picking the best hero would choose by the outcome.
-        return {name: replace(case, ladder=as_ladder(case.ladder, best=best))}
+        runs = every_run(sources[0], metric, perplexity, exclude)
+        return {name: split_ladder(name, runs, as_number(option("hero_flops"), hero_flops), best)}
 
     if not sources or any(_is_table(each) for each in sources):
         raise InputError(
@@ -330,7 +329,10 @@ def _loss_forecasts(
         bands = shifted(bands, live["run"], live["loss"].to_numpy())
         is_sound = True
     else:
-        fit = fit_variant(method, replace(case.ladder, hero=None), seed, draws)
+        rungs = case.ladder
+        if rungs.sweep and set(find_law(method.law).reads) & set(rungs.plans):
+            rungs = as_ladder(rungs.sweep, variant=method)  # its law may read the swept setting
+        fit = fit_variant(method, replace(rungs, hero=None), seed, draws)
         issued = forecast(fit, hero, intervals=WIDTHS)
         table = issued.table
         if seen:

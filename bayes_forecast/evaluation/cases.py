@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -163,7 +163,7 @@ def read_cases(
     return [read_case(place, metric, perplexity) for place in case_folders(folder)]
 
 
-def split_ladder(name: str, runs: Ladder, hero_flops: float) -> Case:
+def split_ladder(name: str, runs: Ladder, hero_flops: float, best: bool = False) -> Case:
     """The runs with at least `hero_flops` are the heroes, and the others their ladder."""
     flops = runs.flops
     heroes = flops.index[flops >= hero_flops * (1 - 1e-9)]
@@ -173,4 +173,6 @@ def split_ladder(name: str, runs: Ladder, hero_flops: float) -> Case:
             f"above it. The runs have {flops.min():.3g} to {flops.max():.3g} FLOPs.",
             "bad_threshold",
         )
-    return Case.of(name, runs.without(heroes), runs.select(heroes))
+    # Only the rungs are cut to the best of a sweep: to pick a hero would be to look at outcomes.
+    rungs = as_ladder(replace(runs.without(heroes), hero=None), best=best)
+    return Case.of(name, rungs, runs.select(heroes))

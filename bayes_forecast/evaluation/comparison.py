@@ -23,6 +23,7 @@ from bayes_forecast.fitting import (
 from bayes_forecast.forecasting import forecast
 from bayes_forecast.intervals import records, summarise
 from bayes_forecast.model.features import points_of
+from bayes_forecast.model.laws import find_law
 from bayes_forecast.model.training_data import reduce_ladder, require_suitable
 from bayes_forecast.model.variants import (
     Floor,
@@ -33,7 +34,7 @@ from bayes_forecast.model.variants import (
     load_model,
 )
 from bayes_forecast.notes import Finding, Note
-from bayes_forecast.planning import HeroSource, has_hero, hero_or_stand_in
+from bayes_forecast.planning import HeroSource, as_runs, has_hero, hero_or_stand_in
 from bayes_forecast.results import Result, warns
 from bayes_forecast.runs.runset import Ladder, RunSet
 from bayes_forecast.runs.sizing import size_and_length, sizing_of
@@ -185,7 +186,13 @@ def compare(
     check_sampling(seed, draws)
     wanted = list_models() if models is None else models
     variants, prior_notes = named_variants(wanted, priors, [COMBINATION])
-    rungs = as_ladder(ladder, metric, perplexity, exclude, best)
+    # All variants get the same rungs, so a sweep stays whole if a user's law reads its setting.
+    own_laws = [variant for variant in variants.values() if not find_law(variant.law).built_in]
+    reader = own_laws[0] if own_laws else None
+    rungs = as_ladder(ladder, metric, perplexity, exclude, best, variant=reader)
+    if hero is not None:
+        hero = as_runs(hero)
+        rungs = rungs.on_data_of(hero)
     runs, hero_notes = hero_or_stand_in(rungs, None, hero, plan)
     folds = dict(enumerate(rolling_folds(rungs), start=1))
 
@@ -295,10 +302,12 @@ def _fit_variants(
             jobs[name, number] = Job(with_floor, rungs, seed, draws)
 
     fits, failures = fit_all(jobs, executor)
+    # A few small rungs may make no ladder for any variant. That fold is dropped, and no variant.
+    fitted_folds = {number for _, number in fits}
     for (name, number), reason in failures.items():
         if number == WHOLE:
             skipped[name] = reason
-        elif name not in skipped:
+        elif number in fitted_folds and name not in skipped:
             skipped[name] = sentences.fold_failed(reason, len(ladders[number].plans))
     return fits, skipped
 
@@ -355,6 +364,8 @@ def _held_out_forecasts(
     parts = []
     for number, fold in folds.items():
         wanted = rows[run_of_row.isin(fold.held_out)]
+        if not len(wanted) or any((name, number) not in fold_fits for name in fits):
+            continue
         times_largest_rung = ladder.flops / fold.fitted.flops.max()
         for name in fits:
             scores = _score_rungs(fold_fits[name, number], ladder, wanted)
@@ -443,9 +454,7 @@ def _combine(ladder: Ladder, fits: Mapping[str, Fit], weights: pd.Series, seed: 
 def _scoring_notes(ladder: Ladder, held_out: pd.DataFrame) -> list[Note]:
     if held_out.empty:
         return [sentences.nothing_held_out()]
-    notes = [sentences.light_variants(LIGHTEST_WEIGHT)]
-    if ladder.has_curves:
-        notes.append(sentences.early_checkpoints(EARLIEST_SCORED))
+    notes = []
     scales = scales_of(ladder)
     larger = scales.index[scales >= held_out["scale"].min()]
     unscored = list(larger.difference(held_out["run"]))

@@ -47,18 +47,10 @@ def nothing_held_out() -> Note:
     return Note("With no rung held out, the variants weigh the same.", "nothing_held_out")
 
 
-def light_variants(lightest: float) -> Note:
-    text = f"Variants that would weigh under {lightest:.0%} are left out of the combination."
-    return Note(text, "scoring")
-
-
-def early_checkpoints(earliest_scored: float) -> Note:
-    text = f"Spikes and the first {earliest_scored:.0%} of a held-out run are not scored."
-    return Note(text, "scoring")
-
-
 def unscored(runs: Sequence[str]) -> Note:
-    text = f"Not scored, since they lack the parameter count that the fit uses: {listed(runs)}."
+    text = (
+        f"Not scored, since the fit left them out or they lack a parameter count: {listed(runs)}."
+    )
     return Note(text, "unscored")
 
 

@@ -76,16 +76,22 @@ def test_few_questions_widen_the_interval(loss_fit, table):
 
 
 def test_a_route_is_weighed_by_its_backtest(loss_fit, table):
-    junk = table["run"].map(
-        dict(zip(table["run"].unique(), [1, 1.3, 0.8, 1.1, 0.9, 1.2, 1, 1.25], strict=True))
-    )
+    # A sound ladder of losses, but one that follows the size alone, as the scores do not.
+    misleading = 0.3 + 20 * table["params"] ** -0.2
     weights = []
-    for own in (table["loss"] / 3, junk):
+    for own in (table["loss"] / 3, misleading):
         scores = table.assign(loss_hellaswag=own)
         routes = bf.forecast_accuracy(loss_fit, scores=scores, task="acc_hellaswag", **END).routes
         assert routes["weight"].sum() == pytest.approx(1)
         weights.append(routes.set_index("route").at["task_loss", "weight"])
     assert weights[0] > 0.15 and weights[1] < 0.05
+
+
+def test_an_own_loss_that_makes_no_ladder_is_left_out_and_said(loss_fit, table):
+    scores = table.assign(loss_piqa=10 - table["loss"])
+    found = bf.forecast_accuracy(loss_fit, scores=scores, task="acc_piqa", **END)
+    assert set(found.routes["route"]) == {"loss", "direct"}
+    assert "route_left_out" in {note.code for note in found.assumptions}
 
 
 def test_probabilities_are_those_of_the_intervals(result):
@@ -196,6 +202,16 @@ def test_a_score_that_only_falls_is_followed_and_noted(loss_fit, table):
 def test_the_direct_law_is_only_for_what_size_and_tokens_tell(loss_fit, table, plan, has_direct):
     found = bf.forecast_accuracy(loss_fit, scores=table, task="acc_piqa", **END, **plan)
     assert ("direct" in set(found.routes["route"])) == has_direct
+
+
+def test_a_rung_whose_loss_is_on_another_scale_places_no_score(table):
+    is_wrong = table["run"] == "450M-80x"
+    wrong = table.assign(loss=table["loss"].mask(is_wrong, table["loss"] / 8))
+    finals = []
+    for ladder in (wrong, table[~is_wrong]):
+        fit = laplace_fit(bf.load_model("default"), bf.read_ladder(ladder, metric="loss"))
+        finals.append(bf.forecast_accuracy(fit, scores=ladder, task="acc_hellaswag", **END).final)
+    assert finals[0][QUANTILES].values == pytest.approx(finals[1][QUANTILES].values, abs=0.015)
 
 
 def test_a_failed_backtest_is_a_problem(loss_fit, table):

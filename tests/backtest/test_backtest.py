@@ -94,6 +94,15 @@ def test_a_heros_outcome_never_reaches_its_forecast(quick, seen):
     assert np.allclose(second["outcome"], 0.8 * first["outcome"])
 
 
+def test_nor_does_it_choose_among_the_heroes_of_a_sweep(quick):
+    table = simulated_ladder(sizes=(5e7, 1.5e8, 4.5e8, 5e9), checkpoints=1).assign(peak_lr=1e-3)
+    worse = table.assign(run=table["run"] + "-hot", peak_lr=4e-3, loss=1.05 * table["loss"])
+    scored = bf.backtest(pd.concat([table, worse]), hero_flops=1e21).checkpoints
+    assert sorted(scored["run"]) == ["5000M-20x", "5000M-20x-hot"]
+    alone = bf.backtest(table, hero_flops=1e21).checkpoints
+    assert list(scored["median"]) == pytest.approx([alone["median"].item()] * 2, rel=0.005)
+
+
 def test_nor_does_it_from_a_folder(quick, tmp_path):
     write_case(tmp_path / "a"), write_case(tmp_path / "b", times=1.3)
     assert all(case.hero.checkpoints["loss"].isna().all() for case in read_cases(tmp_path))

@@ -2,6 +2,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -116,6 +117,16 @@ def test_variants_that_cannot_use_the_ladder_are_listed_and_the_rest_compared():
     with pytest.raises(bf.InputError) as caught:
         bf.compare(table, models=["chinchilla"])
     assert caught.value.code == "nothing_fitted"
+
+
+def test_a_fold_that_is_no_ladder_and_a_wrong_rung_are_not_scored():
+    table = simulated_ladder(sizes=5e7 * 2.0 ** np.arange(7), checkpoints=1)
+    table.loc[1, "loss"] = table.at[0, "loss"]
+    table.loc[6, "loss"] /= 8
+    comparison = bf.compare(table, models=["default", "compute"], executor=Quick())
+    assert not comparison.skipped
+    assert table.at[6, "run"] not in set(comparison.held_out["run"])
+    assert comparison.held_out["fold"].min() == 2
 
 
 def test_a_prior_goes_to_the_variants_that_have_it():
