@@ -32,7 +32,7 @@ _SCHEDULE_NAMES = {
     **dict.fromkeys(("const", "constantwithwarmup"), "constant"),
     "unknown": "other",
 }
-_MAY_BE_ZERO = ("step", "tokens", "samples", "lr", "warmup_tokens", "warmup_steps")
+_MAY_BE_ZERO = ("step", "tokens", "samples", "lr", "warmup_tokens", "warmup_steps", "trusted")
 _CONFIGURED = (
     "params",
     "total_params",
