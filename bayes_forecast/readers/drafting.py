@@ -4,30 +4,36 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.notes import Note, counted
-from bayes_forecast.readers.assembly import Log, load, stated_plan, without_silent
-from bayes_forecast.readers.cleaning import Run, Tally, clean
+from bayes_forecast.readers.assembly import stated_plan
+from bayes_forecast.readers.cleaning import clean
 from bayes_forecast.readers.ladder_file import FILL_IN, FORMAT, GUESS
-from bayes_forecast.readers.launches import are_one_run, oldest_first
-from bayes_forecast.readers.names import (
-    PLAN_ROLES,
+from bayes_forecast.readers.launches import Launch, are_one_run, by_run, oldest_first
+from bayes_forecast.readers.loading import Log, load, without_silent
+from bayes_forecast.readers.names import PLAN_ROLES, size_in_name
+from bayes_forecast.readers.plans import is_dense
+from bayes_forecast.readers.points import Points, Run
+from bayes_forecast.readers.sources import describe, locate
+from bayes_forecast.readers.sources.folders import SPLIT
+from bayes_forecast.readers.wanted import (
+    REPEATS,
+    Columns,
     NothingLoggedError,
     SeveralMetricsError,
     Wanted,
-    named_columns,
-    size_in_name,
+    Where,
 )
-from bayes_forecast.readers.plans import is_dense
-from bayes_forecast.readers.sources import describe, locate
-from bayes_forecast.readers.table import Segment, by_run
 from bayes_forecast.runs.columns import Plan
+
+type Guesses = dict[str, tuple[float, str]]  # by key, the value and the reason
 
 _ASKED = {
     "params": 'parameters, the active ones for a mixture of experts, such as "1.2B"',
@@ -48,17 +54,17 @@ _HERO = """\
 # params = "23B"
 # total_tokens = "18T"
 """
-_ABOUT_RUNS = (
+_NOTES_ABOUT_RUNS = (
     "silent_runs",
     "split_runs",
     "unread_runs",
-    "evaluation_only",
     "skipped_source",
-    "unfinished_runs",
+    "checkpoint_names",
 )
 _NOT_A_NAME = re.compile(
     r"trainer_state|(eval_)?metrics|events\.out.*|checkpoint-\d+|version_\d+|lightning_logs"
 )
+_MOST_METRICS = 40  # that a draft lists
 
 
 @dataclass(frozen=True)
@@ -73,9 +79,20 @@ class Draft:
 @dataclass
 class _Entry:
     name: str
-    segments: list[Segment]
+    metric: str
+    launches: list[Launch]
     sources: list[str]
     select: list[str] = field(default_factory=list)
+
+    def has_axis(self, name: str) -> bool:
+        return any(np.isfinite(launch.axes.get(name, np.nan)).any() for launch in self.launches)
+
+
+@dataclass
+class _Survey:
+    logs: dict[str, Log] = field(default_factory=dict)
+    candidates: dict[str, list[str]] = field(default_factory=dict)  # each source's metrics
+    plans: dict[str, dict[str, Plan]] = field(default_factory=dict)  # by table of runs, and run
 
 
 def draft_ladder(
@@ -84,110 +101,109 @@ def draft_ladder(
     *,
     metric: str | None = None,
     perplexity: bool = False,
-    columns: Mapping[str, str] | None = None,
+    columns: Columns = None,
+    where: Where = None,
 ) -> Draft:
     """Draft the file that would be saved in `folder`; its paths are relative to that."""
-    named = dict(named_columns(columns))
-    loss = named.pop("loss", None)
+    wanted = Wanted(metric).told(columns, where)
     notes: list[Note] = []
-    logs, tables, candidates = _survey(
-        sources, Wanted(metric or loss, columns=tuple(named.items())), notes
-    )
-    entries = _join_launches(
-        [entry for source, log in logs.items() for entry in _entries(source, log, folder, notes)]
-    )
+    survey = _survey(sources, wanted, notes)
+    entries = []
+    for source, log in survey.logs.items():
+        entries += _entries(source, log, folder, notes)
+    entries = _join_launches(entries, notes)
     _name_apart(entries)
-    sizes = _sizes_by_name(tables, entries, notes)
+    sizes = _sizes_by_name(survey.plans, entries, notes)
+    candidates = list(dict.fromkeys(chain(*map(survey.candidates.get, survey.logs))))
+    lines = _top_lines(candidates, wanted, perplexity=perplexity)
+    to_fill = ["metric"] if len(candidates) > 1 else []
+    guessed = []
+    for entry in entries:
+        plan, guesses, blanks = _what_is_known(entry, sizes.get(entry.name, {}))
+        lines += _entry_lines(entry, plan, guesses, blanks)
+        to_fill += [f"{key} of {entry.name}" for key in blanks]
+        guessed += [f"{key} of {entry.name}" for key in guesses]
+    names = [entry.name for entry in entries]
+    return Draft("\n".join([*lines, _HERO]), names, to_fill, guessed, list(dict.fromkeys(notes)))
+
+
+def _top_lines(candidates: list[str], wanted: Wanted, *, perplexity: bool) -> list[str]:
     lines = [
         f"# A ladder for bayes-forecast. Replace every {FILL_IN}, and check every {GUESS}.",
         f"format = {FORMAT}",
     ]
-    to_fill, guessed = [], []
     if len(candidates) > 1:
-        lines += [
-            f'metric = "{FILL_IN}"  # one of:',
-            *(f"#   {_toml(name)}" for name in candidates[:40]),
-        ]
-        to_fill.append("metric")
+        lines.append(f'metric = "{FILL_IN}"  # one of:')
+        lines += [f"#   {_toml(name)}" for name in candidates[:_MOST_METRICS]]
     else:
         lines.append(f"metric = {_toml(candidates[0])}")
-    lines += [
-        f"columns = {{{', '.join(f'{role} = {_toml(name)}' for role, name in named.items())}}}"
-    ] * bool(named)
-    lines += ["perplexity = true"] * perplexity + ["", _OPTIONAL]
-    for entry in entries:
-        plan, guesses = _known_plan(entry, sizes)
-        unknown = _unknown(entry, plan | guesses)
-        guesses |= _guesses(entry, unknown)
-        lines += ["[[runs]]", f"name = {_toml(entry.name)}", f"source = {_toml(entry.sources)}"]
-        lines += [f"select = {_toml(entry.select)}"] * bool(entry.select)
-        lines += [
-            f"{key} = {_toml(value)}  # from the log: check it" for key, value in plan.items()
-        ]
-        lines += [
-            f"{key} = {_toml(value)}  # {GUESS}: {reason}"
-            for key, (value, reason) in guesses.items()
-        ]
-        blanks = [
-            key
-            for key in unknown
-            if key not in guesses and not (key == "total_tokens" and "total_steps" in guesses)
-        ]
-        lines += [f'{key} = "{FILL_IN}"  # {_ASKED[key]}' for key in blanks] + [""]
-        to_fill += [f"{key} of {entry.name}" for key in blanks]
-        guessed += [f"{key} of {entry.name}" for key in guesses]
-        if len(entry.select) > 1 or len(entry.sources) > 1:
-            text = f"Joined {len(entry.segments)} launches that follow one another into {entry.name!r}."
-            notes.append(Note(text, "joined_launches"))
-    text = "\n".join([*lines, _HERO])
-    return Draft(
-        text, [entry.name for entry in entries], to_fill, guessed, list(dict.fromkeys(notes))
-    )
+    where = {column: list(values) for column, values in wanted.where}
+    if wanted.repeats:
+        where[REPEATS] = [wanted.repeats]
+    for key, pairs in (("columns", dict(wanted.columns)), ("where", where)):
+        if pairs:
+            inside = ", ".join(f"{_toml(name)} = {_toml(pairs[name])}" for name in pairs)
+            lines.append(f"{key} = {{{inside}}}")
+    if perplexity:
+        lines.append("perplexity = true")
+    return [*lines, "", _OPTIONAL]
 
 
-def _survey(
-    sources: Sequence[str], wanted: Wanted, notes: list[Note]
-) -> tuple[dict[str, Log], dict[str, dict[str, Plan]], list[str]]:
-    """The logs by source, the plans that each table of runs gives by name, and the candidate metrics."""
-    logs: dict[str, Log] = {}
+def _entry_lines(entry: _Entry, plan: Plan, guesses: Guesses, blanks: list[str]) -> list[str]:
+    lines = ["[[runs]]", f"name = {_toml(entry.name)}", f"source = {_toml(entry.sources)}"]
+    if entry.select:
+        lines.append(f"select = {_toml(entry.select)}")
+    for key, value in plan.items():
+        lines.append(f"{key} = {_toml(value)}  # from the log: check it")
+    for key, (value, reason) in guesses.items():
+        lines.append(f"{key} = {_toml(value)}  # {GUESS}: {reason}")
+    for key in blanks:
+        lines.append(f'{key} = "{FILL_IN}"  # {_ASKED[key]}')
+    return [*lines, ""]
+
+
+def _survey(sources: Sequence[str], wanted: Wanted, notes: list[Note]) -> _Survey:
+    """Tell the logs from the tables that give their runs' plans."""
+    survey = _Survey()
     failures: dict[str, InputError] = {}
-    candidates: dict[str, list[str]] = {}
     for source in dict.fromkeys(sources):
         try:
-            try:
-                logs[source] = load(source, wanted)
-                candidates[source] = logs[source].metrics
-            except SeveralMetricsError as problem:
-                candidates[source] = problem.candidates
-                logs[source] = load(source, replace(wanted, metric=problem.candidates[0]))
+            survey.logs[source], survey.candidates[source] = _load_any_metric(source, wanted)
         except NothingLoggedError as problem:
             failures[source] = problem
-    finals = [
-        source
-        for source, log in logs.items()
-        if all(len(segment.rows) == 1 for segment in log.segments)
-    ]
-    tables = {}
-    for source in [*failures, *(finals if len(finals) < len(logs) else ())]:
-        plans = _plans_in(source)
-        if plans:
-            tables[source] = plans
-        elif source in failures:
-            notes.append(Note(f"Left out a source: {failures[source]}", "skipped_source"))
-    if not logs:
+        except InputError as problem:  # a table of plans need not have the logs' columns
+            if problem.code != "missing_column" or not _plans_in(source):
+                raise
+            failures[source] = problem
+    if not survey.logs:
         raise next(iter(failures.values()))
-    curves = {
-        name
-        for source, log in logs.items()
-        if source not in finals
-        for name in _names_of(source, log)
-    }
-    for source in [source for source in finals if source in tables]:
-        if curves & set(tables[source]):
-            del logs[source]
-        else:  # further runs, with their final losses
-            del tables[source]
-    return logs, tables, list(dict.fromkeys(name for source in logs for name in candidates[source]))
+    for source, failure in failures.items():
+        survey.plans[source] = _plans_in(source)
+        if not survey.plans[source]:
+            del survey.plans[source]
+            notes.append(Note(f"Left out a source: {failure}", "skipped_source"))
+    finals = [source for source, log in survey.logs.items() if _has_finals_only(log)]
+    curves = set()
+    for source in set(survey.logs) - set(finals):
+        curves.update(_names_of(source, survey.logs[source]))
+    for source in finals if curves else ():
+        plans = _plans_in(source)
+        if curves & set(plans):  # otherwise they are further runs, with their final losses
+            survey.plans[source] = plans
+            del survey.logs[source]
+    return survey
+
+
+def _load_any_metric(source: str, wanted: Wanted) -> tuple[Log, list[str]]:
+    try:
+        log = load(source, wanted)
+    except SeveralMetricsError as problem:
+        return load(source, replace(wanted, metric=problem.candidates[0])), problem.candidates
+    return log, log.metrics
+
+
+def _has_finals_only(log: Log) -> bool:
+    return all(len(launch.rows) == 1 for launch in log.launches)
 
 
 def _plans_in(source: str) -> dict[str, Plan]:
@@ -195,10 +211,15 @@ def _plans_in(source: str) -> dict[str, Plan]:
     if not isinstance(place, Path) or place.is_dir():
         return {}
     try:
-        segments = load(source, Wanted(purpose="plan")).segments
+        launches = load(source, Wanted(purpose="plan")).launches
     except InputError:
         return {}
-    return {segment.name: segment.plan for segment in segments if segment.name and segment.plan}
+    plans = {launch.name: launch.plan for launch in launches if launch.name and launch.plan}
+    for name in list(plans):  # a run may be listed by its splits' folders
+        run, _, split = name.rpartition("/")
+        if run and SPLIT.fullmatch(split):
+            plans.setdefault(run, plans[name])
+    return plans
 
 
 def _sizes_by_name(
@@ -207,78 +228,71 @@ def _sizes_by_name(
     """Each entry's plan from the tables, which may name it, its launches or its file."""
     sizes: dict[str, Plan] = {}
     for source, plans in tables.items():
-        found: dict[str, Plan] = {}
+        matched = 0
         for entry in entries:
-            files = [
-                name
-                for path in map(Path, entry.sources)
-                for name in (path.stem, path.name, path.as_posix())
-            ]
-            names = [
-                name for name in (entry.name, *by_run(entry.segments), *files) if name in plans
-            ]
-            found |= {entry.name: sizes.get(entry.name, {}) | plans[names[0]]} if names else {}
-        sizes |= found
-        text = f"Took the plans of {counted(len(found), 'run')} from {describe(source)}, which lists {len(plans):,}."
+            names = [entry.name, *by_run(entry.launches)]
+            for path in map(Path, entry.sources):
+                names += [path.stem, path.name, path.as_posix()]
+            name = next((name for name in names if name in plans), None)
+            if name:
+                sizes[entry.name] = sizes.get(entry.name, {}) | plans[name]
+                matched += 1
+        text = f"Took the plans of {counted(matched, 'run')} from {describe(source)}."
         notes.append(Note(text, "plans_from_table"))
     return sizes
 
 
 def _names_of(source: str, log: Log) -> list[str]:
     """The names of a log's runs. One without a name is called after its file or folder."""
-    path = Path(locate(source))
-    parts = (*path.absolute().parent.parts[1:], path.stem if path.is_file() else path.name)
-    fallback = next(
-        (part for part in reversed(parts) if part and not _NOT_A_NAME.match(part)), "run"
-    )
-    return [name or fallback for name in by_run(log.segments)]
+    place = locate(source)
+    parts: list[str] = []
+    if isinstance(place, Path):
+        own = place.stem if place.is_file() else place.name
+        parts = [own, *reversed(place.absolute().parent.parts[1:])]
+    fallback = next((part for part in parts if part and not _NOT_A_NAME.match(part)), "run")
+    return [name or fallback for name in by_run(log.launches)]
 
 
 def _entries(source: str, log: Log, folder: Path, notes: list[Note]) -> list[_Entry]:
     place = locate(source)
-    written = (
-        Path(os.path.relpath(place, folder)).as_posix()
-        if isinstance(place, Path)
-        else describe(source)
-    )
-    if isinstance(place, Path) and Path(source).is_absolute() and written.startswith(".."):
-        written = place.as_posix()
-    runs = by_run(log.segments)
-    notes += [note for note in log.notes if note.code in _ABOUT_RUNS]
+    written = describe(source)
+    if isinstance(place, Path):
+        written = Path(os.path.relpath(place, folder)).as_posix()
+    metric = log.metrics[0]
+    runs = by_run(log.launches)
+    notes += [note for note in log.notes if note.code in _NOTES_ABOUT_RUNS]
     kept = without_silent(runs, log.metrics, notes)
-    return [
-        _Entry(
-            title,
-            oldest_first(runs[name], log.metrics[0]),
-            [written],
-            [name] if len(runs) > 1 else [],
-        )
-        for name, title in zip(runs, _names_of(source, log), strict=True)
-        if name in kept and any(segment.has(log.metrics[0]) for segment in runs[name])
-    ]
+    entries = []
+    for name, title in zip(runs, _names_of(source, log), strict=True):
+        if name in kept and any(launch.has(metric) for launch in runs[name]):
+            select = [name] if len(runs) > 1 else []
+            entries.append(
+                _Entry(title, metric, oldest_first(runs[name], metric), [written], select)
+            )
+    return entries
 
 
-def _join_launches(entries: list[_Entry]) -> list[_Entry]:
-    """Entries whose names differ only in a trailing number, and that continue one another, become one."""
-    families: dict[str, list[_Entry]] = {}
+def _join_launches(entries: list[_Entry], notes: list[Note]) -> list[_Entry]:
+    """Entries that continue one another, and differ only in a name's last number, become one."""
+    by_stem: dict[str, list[_Entry]] = {}
     for entry in entries:
-        families.setdefault(
-            entry.name.rstrip("0123456789").rstrip("-_ .") or entry.name, []
-        ).append(entry)
+        stem = entry.name.rstrip("0123456789").rstrip("-_ .") or entry.name
+        by_stem.setdefault(stem, []).append(entry)
     joined = []
-    for stem, family in families.items():
-        owners = {
-            replace(segment, dated=False): entry for entry in family for segment in entry.segments
-        }
-        metric = _metric(family[0])
-        if len(family) == 1 or not are_one_run(list(owners), metric):
-            joined += family
+    for stem, alike in by_stem.items():
+        metric = alike[0].metric
+        owners = {}
+        for entry in alike:
+            owners |= {replace(launch, is_dated=False): entry for launch in entry.launches}
+        if len(alike) == 1 or not are_one_run(list(owners), metric):
+            joined += alike
             continue
-        segments = oldest_first(list(owners), metric)
-        ordered = [owners[segment] for segment in segments]
-        sources = list(dict.fromkeys(source for entry in ordered for source in entry.sources))
-        names = list(dict.fromkeys(name for entry in ordered for name in entry.select))
-        joined.append(_Entry(stem, segments, sources, names))
+        launches = oldest_first(list(owners), metric)
+        sources = dict.fromkeys(chain.from_iterable(owners[launch].sources for launch in launches))
+        select = dict.fromkeys(chain.from_iterable(owners[launch].select for launch in launches))
+        joined.append(_Entry(stem, metric, launches, list(sources), list(select)))
+        text = f"Joined {len(launches)} launches that follow one another into {stem!r}."
+        notes.append(Note(text, "joined_launches"))
     return joined
 
 
@@ -287,93 +301,72 @@ def _name_apart(entries: list[_Entry]) -> None:
     counts = Counter(entry.name for entry in entries)
     seen: Counter[str] = Counter()
     for entry in entries:
-        if counts[entry.name] > 1:
-            folders = [
-                part
-                for part in Path(entry.sources[0]).parent.parts
-                if part not in (entry.name, "..")
-            ]
-            entry.name = folders[-1] if folders else entry.name
+        folders = Path(entry.sources[0]).parent.parts
+        others = [folder for folder in folders if folder not in (entry.name, "..")]
+        if counts[entry.name] > 1 and others:
+            entry.name = others[-1]
         seen[entry.name] += 1
-        entry.name += f" ({seen[entry.name]})" * (seen[entry.name] > 1)
+        if seen[entry.name] > 1:
+            entry.name += f" ({seen[entry.name]})"
 
 
-def _metric(entry: _Entry) -> str:
-    return next((metric for segment in entry.segments for metric in segment.metrics), "")
-
-
-def _known_plan(entry: _Entry, sizes: dict[str, Plan]) -> tuple[Plan, dict[str, tuple[float, str]]]:
-    """What the logs and tables state, and what can be guessed from that, with the reason."""
-    stated, guesses = stated_plan(entry.segments, _metric(entry)), {}
-    told = {key: value for segment in entry.segments for key, value in segment.plan.items()}
-    plan = stated | sizes.get(entry.name, {}) | told
+def _what_is_known(entry: _Entry, sizes: Plan) -> tuple[Plan, Guesses, list[str]]:
+    """What the logs and tables state, what can be guessed, and what has to be filled in."""
+    stated = stated_plan(entry.launches, entry.metric)
+    told = dict(sizes)
+    for launch in entry.launches:
+        told |= launch.plan
+    plan = stated | told
+    guesses: Guesses = {}
     if "total_params" in stated and is_dense(plan):
         total = plan.pop("total_params")
-        guesses = (
-            {}
-            if "params" in plan
-            else {"params": (total, "the log's total, if the model is dense")}
-        )
+        if "params" not in plan:
+            guesses["params"] = (total, "the log's total, if the model is dense")
+    has_tokens = entry.has_axis("tokens") or (
+        entry.has_axis("samples") and "sequence_length" in plan
+    )
+    has_batch = "batch_tokens" in plan or {"total_tokens", "total_steps"} <= set(plan)
+    # A batch in the file would overrule the log's own count of tokens, or its ramp.
+    if (has_tokens or "batch_ramp" in plan) and "batch_tokens" not in told:
+        plan.pop("batch_tokens", None)
     for length in ("total", "warmup"):
         if f"{length}_tokens" in plan:
             plan.pop(f"{length}_steps", None)
-    if "batch_ramp" in plan:  # reading takes it from the logs again
-        return {
-            key: plan[key] for key in PLAN_ROLES if key in plan and key != "batch_tokens"
-        }, guesses
-    return {key: plan[key] for key in PLAN_ROLES if key in plan}, guesses
+    blanks = []
+    if not {"params", "total_flops"} & {*plan, *guesses}:
+        if size_in_name(entry.name):
+            guesses["params"] = (size_in_name(entry.name), "from the run's name")
+        else:
+            blanks.append("params")
+    is_one_row = sum(len(launch.rows) for launch in entry.launches) == 1
+    is_final = is_one_row and (has_tokens or "total_flops" in plan)
+    if not is_final and not {"total_tokens", "total_steps"} & set(plan):
+        length_guess = _last_logged_length(entry, stated)
+        guesses |= length_guess
+        if not length_guess:
+            blanks.append("total_tokens")
+    if entry.has_axis("step") and not has_tokens and not has_batch:
+        blanks.append("batch_tokens")
+    return {key: plan[key] for key in PLAN_ROLES if key in plan}, guesses, blanks
 
 
-def _guesses(entry: _Entry, unknown: list[str]) -> dict[str, tuple[float, str]]:
-    guesses: dict[str, tuple[float, str]] = {}
-    if "params" in unknown and (size := size_in_name(entry.name)):
-        guesses["params"] = (size, "from the run's name")
-    if "total_tokens" in unknown:
-        reason = "the last logged; if the run stopped early, give what was planned"
-        stated = stated_plan(entry.segments, _metric(entry))
-        points = clean(
-            Run(entry.name, entry.segments, stated), _metric(entry), Tally(), is_loss=False
-        )
-        ends = {
-            axis: [*points[axis][-1:], *entry.segments[-1].axes.get(axis, ())[-1:]]
-            for axis in ("tokens", "step")
-        }
-        tokens, step = (float(np.fmax.reduce([np.nan, *values])) for values in ends.values())
-        if step > 0:
-            guesses["total_steps"] = (step + 1 - stated.get("first_step", 1), reason)
-        elif tokens > 0:
-            guesses["total_tokens"] = (tokens, reason)
-    return guesses
-
-
-def _unknown(entry: _Entry, plan: Plan) -> list[str]:
-    axes = {
-        name
-        for s in entry.segments
-        for name, values in s.axes.items()
-        if not np.isnan(values).all()
-    }
-    has_tokens = "tokens" in axes or ("samples" in axes and "sequence_length" in plan)
-    is_final = sum(len(segment.rows) for segment in entry.segments) == 1 and (
-        has_tokens or "total_flops" in plan
-    )
-    is_stated = any("batch_tokens" in segment.table.stated for segment in entry.segments)
-    is_stated = is_stated or (
-        "total_tokens" in plan and "total_steps" in stated_plan(entry.segments, _metric(entry))
-    )
-    known = {
-        "params": {"params", "total_flops"} & set(plan),
-        "total_tokens": is_final or {"total_tokens", "total_steps"} & set(plan),
-        "batch_tokens": has_tokens or "step" not in axes or "batch_tokens" in plan or is_stated,
-    }
-    return [key for key, is_known in known.items() if not is_known]
+def _last_logged_length(entry: _Entry, stated: Plan) -> Guesses:
+    reason = "the last logged; if the run stopped early, give what was planned"
+    run = Run(entry.name, entry.launches, stated)
+    found = clean(Points(run, entry.metric, is_loss=False, repeats="last"))
+    ends = {}
+    for axis in ("step", "tokens"):
+        last_row = entry.launches[-1].axes.get(axis, np.empty(0))[-1:]
+        ends[axis] = float(np.fmax.reduce([np.nan, *found[axis][-1:], *last_row]))
+    if ends["step"] > 0:
+        return {"total_steps": (ends["step"] + 1 - stated.get("first_step", 1), reason)}
+    return {"total_tokens": (ends["tokens"], reason)} if ends["tokens"] > 0 else {}
 
 
 def _toml(value: str | float | list[str]) -> str:
     if isinstance(value, list):
         return _toml(value[0]) if len(value) == 1 else f"[{', '.join(map(_toml, value))}]"
     if isinstance(value, str):  # a JSON string is a TOML string, once DEL is escaped too
-        return json.dumps(value.encode(errors="replace").decode(), ensure_ascii=False).replace(
-            "\x7f", "\\u007f"
-        )
-    return f"{value:_.0f}" if value % 1 == 0 and value < 1e15 else repr(value)
+        text = value.encode(errors="replace").decode()
+        return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+    return f"{value:_.0f}" if value % 1 == 0 and value < 1e15 else repr(float(value))

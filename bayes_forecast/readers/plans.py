@@ -1,4 +1,4 @@
-"""What a run's plan may say, how steps become tokens, and how a fork's plan comes to stand by itself."""
+"""What a run's plan may say, how steps become tokens, and how a fork's plan is completed."""
 
 import math
 import re
@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 import numpy as np
+import pandas as pd
 
 from bayes_forecast.errors import InputError
+from bayes_forecast.formatting import format_count
 from bayes_forecast.notes import listed
 from bayes_forecast.readers.names import fold, is_active_count, role_of, split_unit
 from bayes_forecast.runs.columns import COLUMNS, PLAN_COLUMNS, SCHEDULES, Plan
-from bayes_forecast.runs.numbers import format_count, parse_number
+from bayes_forecast.runs.numbers import parse_number
 from bayes_forecast.runs.phases import (
     Phase,
     cut,
@@ -45,11 +47,10 @@ _EXPERTS = re.compile(r"(moe)?(num|n)(local|routed|moe)?experts|moeexperts")
 _NOT_TRAINING = re.compile(
     r"(?<![a-z])(e?val|validat\w+|evaluat\w+|test|profil\w+|teacher)(?![a-z])", re.I
 )
-_LEAST = dict.fromkeys(
-    ("params", "total_params", "total_tokens"), 10_000
-)  # a smaller count lacks its unit
-_LARGEST = 1e100  # products of two counts stay finite
-_MOST_EMBEDDING = 2.2e9  # two tables of 128,000 by 8,192
+_COUNTS_WITH_UNITS = ("params", "total_params", "total_tokens")
+_SMALLEST_COUNT = 10_000  # a judgement: a smaller one of those lacks its unit
+_LARGEST = 1e100  # derived: products of two counts stay finite
+_MOST_EMBEDDING = 2.2e9  # derived: two tables of 128,000 by 8,192
 _BLANK: Plan = {name: math.nan if column.numeric else "" for name, column in COLUMNS.items()}
 _INHERITED = ("params", "total_params", "batch_tokens", "peak_lr")
 
@@ -64,58 +65,59 @@ def parse_schedule(text: str) -> str:
 
 def out_of_range(role: str, values: np.ndarray) -> tuple[int, str] | None:
     """The first value that a column of this role cannot hold, and why. Blanks pass."""
-    if role.endswith("_fraction"):
-        bad, rule = (values < 0) | (values > 1), "a share between 0 and 1"
+    if role.endswith("_fraction") or role == "trusted":
+        is_bad = (values < 0) | (values > 1)
+        rule = "a share between 0 and 1"
     elif role in _MAY_BE_ZERO:
-        bad, rule = (values < 0) | (values > _LARGEST), "a finite number, not negative"
+        is_bad = (values < 0) | (values > _LARGEST)
+        rule = "a finite number, not negative"
     else:
-        bad, rule = (values <= 0) | (values > _LARGEST), "a positive, finite number"
-    if not bad.any():
+        is_bad = (values <= 0) | (values > _LARGEST)
+        rule = "a positive, finite number"
+    if not is_bad.any():
         return None
-    index = int(bad.argmax())
+    index = int(is_bad.argmax())
     return index, f"{values[index]:g} cannot be a run's {role}. Give {rule}."
 
 
 def plan_in_config(config: Mapping[str, object]) -> Plan:
     """The counts that a flattened training configuration states under a usual name.
 
-    `sparse` marks a mixture of experts, where a count of parameters that is not called active is the total.
+    `sparse` marks a mixture of experts, where a count that is not called active is the total.
     """
-    numbers: list[tuple[str, float]] = []
-    for path, value in sorted(config.items(), key=lambda item: "stop_after" not in item[0]):
-        section, _, name = path.replace(".", "/").rpartition("/")
-        if (
-            len(name) > 2
-            and isinstance(value, str | int | float)
-            and not _NOT_TRAINING.search(section)
-        ):
-            with suppress(InputError):
-                numbers.append((name, parse_number(str(value)) * split_unit(name)[1]))
-    numbers = [(name, number) for name, number in numbers if 0 < number < _LARGEST]
-    sparse = any(
-        is_active_count(name) or (_EXPERTS.fullmatch(fold(name)) and number > 1)
-        for name, number in numbers
-    )
-    plan: Plan = {"sparse": True} if sparse else {}
+    numbers = _numbers_in(config)
+    plan: Plan = {}
+    for name, number in numbers:
+        if is_active_count(name) or (_EXPERTS.fullmatch(fold(name)) and number > 1):
+            plan["sparse"] = True
     for name, number in numbers:
         role = "warmup_steps" if fold(name) == "warmupratio" and number < 1 else role_of(name)
-        if (
-            role == "params"
-            and not is_active_count(name)
-            and (sparse or fold(name) == "numparameters")
-        ):
+        is_total = "sparse" in plan or fold(name) == "numparameters"
+        if role == "params" and is_total and not is_active_count(name):
             role = "total_params"
-        if role in (*_CONFIGURED, "warmup_steps") and number >= _LEAST.get(role, 0):
+        lacks_unit = role in _COUNTS_WITH_UNITS and number < _SMALLEST_COUNT
+        if role in (*_CONFIGURED, "warmup_steps") and not lacks_unit:
             plan.setdefault(role, number)
     if plan.get("warmup_steps", 1) < 1 and "total_steps" in plan:
-        plan["warmup_steps"] = float(
-            math.ceil(round(plan["warmup_steps"] * plan["total_steps"], 6))
-        )
+        steps = plan["warmup_steps"] * plan["total_steps"]
+        plan["warmup_steps"] = float(math.ceil(round(steps, 6)))
     return plan
 
 
+def _numbers_in(config: Mapping[str, object]) -> list[tuple[str, float]]:
+    """Training's positive settings by their last name. A planned early stop comes first."""
+    numbers = []
+    for path in sorted(config, key=lambda path: "stop_after" not in path):
+        section, _, name = path.replace(".", "/").rpartition("/")
+        is_scalar = isinstance(config[path], str | int | float)
+        if is_scalar and len(name) > 2 and not _NOT_TRAINING.search(section):
+            with suppress(InputError):
+                numbers.append((name, parse_number(str(config[path])) * split_unit(name)[1]))
+    return [(name, number) for name, number in numbers if 0 < number < _LARGEST]
+
+
 def is_dense(plan: Plan) -> bool:
-    """Whether a configuration's total can differ from the active parameters by the embeddings at most."""
+    """Whether a configuration's total is the active parameters, embeddings aside."""
     total = plan.get("total_params", math.nan)
     return not plan.get("sparse") and total - plan.get("params", total) < _MOST_EMBEDDING
 
@@ -132,14 +134,15 @@ def tokens_at(steps: np.ndarray, plan: Plan) -> np.ndarray:
 
 
 def tokens_between(at: np.ndarray, steps: np.ndarray, tokens: np.ndarray, plan: Plan) -> np.ndarray:
-    """Tokens at other steps than those logged, going on at the last rate. The logged steps are above 0."""
-    steps, tokens = np.append(plan.get("first_step", 1) - 1, steps), np.append(0, tokens)
+    """Tokens at other steps than those logged, which are above 0. They go on at the last rate."""
+    steps = np.append(plan.get("first_step", 1) - 1, steps)
+    tokens = np.append(0, tokens)
     rate = (tokens[-1] - tokens[-2]) / (steps[-1] - steps[-2])
     return np.interp(at, steps, tokens) + rate * np.maximum(at - steps[-1], 0)
 
 
 def in_tokens(plan: Plan) -> Plan:
-    """The plan with its lengths in tokens, where they can be. A `warmup_steps` below 1 is a share of the run."""
+    """The plan with its lengths in tokens, where they can be. A warm-up below 1 is a share."""
     plan = dict(plan)
     for length in ("total", "warmup"):
         steps = plan.get(f"{length}_steps")
@@ -157,16 +160,16 @@ def check_plan(place: str, plan: Plan) -> None:
     for part, whole in (("params", "total_params"), ("warmup_tokens", "total_tokens")):
         if plan.get(part, 0) > 1.005 * plan.get(whole, math.inf):
             raise InputError(
-                f"{place}, column {part!r}: {format_count(plan[part])} is more than the run's {whole} of "
-                f"{format_count(plan[whole])}. Correct one of them.",
+                f"{place}, column {part!r}: {format_count(plan[part])} is more than the run's "
+                f"{whole} of {format_count(plan[whole])}. Correct one of them.",
                 code="inconsistent_plan",
             )
 
 
 def past_the_end(place: str, name: str, tokens: float, planned: float) -> InputError:
     return InputError(
-        f"{place}, column 'tokens': run {name!r} is at {tokens:,.0f} tokens, past its planned length of "
-        f"{planned:,.0f}. Correct total_tokens, or the tokens per step.",
+        f"{place}, column 'tokens': run {name!r} is at {tokens:,.0f} tokens, past its planned "
+        f"length of {planned:,.0f}. Correct total_tokens, or the tokens per step.",
         code="past_the_end",
     )
 
@@ -175,62 +178,81 @@ def plan_columns(plan: Plan) -> Plan:
     return {name: plan[name] for name in PLAN_COLUMNS if name in plan}
 
 
-def settle_plans(origin: str, plans: Mapping[str, Plan]) -> dict[str, Plan]:
-    """Rungs' plans by name, with phases in tokens, and each fork's phases led by those of the run that it left.
+def plan_table(plans: Mapping[str, Plan], extras: Mapping[str, Plan] | None = None) -> pd.DataFrame:
+    """A row for each run, of its plan and its own columns."""
+    rows = [(extras or {}).get(name, {}) | plan_columns(plan) for name, plan in plans.items()]
+    return pd.DataFrame(rows, index=list(plans))
 
-    A plan holds only what is known, with its lengths in tokens. A fork's checkpoints up to `fork_tokens` are the
-    other run's, so they are not fitted a second time.
+
+def settle_plans(origin: str, plans: Mapping[str, Plan]) -> dict[str, Plan]:
+    """Rungs' plans by name, with phases in tokens, and a fork's led by those of its parent.
+
+    A plan holds only what is known, with its lengths in tokens.
     """
     settled: dict[str, Plan] = {}
 
     def settle(name: str, forks: tuple[str, ...]) -> Plan:
         if name not in settled:
-            plan, place = _BLANK | plans[name], f"{origin}, run {name!r}"
+            place = f"{origin}, run {name!r}"
+            plan = _BLANK | plans[name]
             source = plan["forked_from"]
-            if bool(source) != (plan["fork_tokens"] > 0):
-                raise InputError(
-                    f"{place}: a fork needs both forked_from and fork_tokens.", code="bad_fork"
-                )
-            if source and (source not in plans or source in (*forks, name)):
-                raise InputError(
-                    f"{place} is forked_from {source!r}, which is not an earlier run of this ladder. The runs are: "
-                    f"{listed(plans, 20)}.",
-                    code="bad_fork",
-                )
+            _check_fork(place, plan, [run for run in plans if source and run not in (*forks, name)])
             parent = settle(source, (*forks, name)) if source else None
-            try:
-                settled[name] = _forked(plan, parent) if parent else settled_phases(plan)
-            except InputError as problem:
-                raise InputError(f"{place}: {problem}", code=problem.code) from None
-            if not math.isnan(settled[name]["total_tokens"]):
-                check_data(place, settled[name])
-            if any(change.effect for change in mix_changes(settled[name])):
-                raise InputError(
-                    f"{place}: a rung shows what its mix does. Give mix_effect for a hero.",
-                    "bad_plan",
-                )
+            settled[name] = _settled(place, plan, parent)
         return settled[name]
 
-    return {
-        name: {key: value for key, value in settle(name, ()).items() if value == value != ""}
-        for name in plans
-    }
+    return {name: _known_part(settle(name, ())) for name in plans}
+
+
+def _known_part(plan: Plan) -> Plan:
+    known = {}
+    for key, value in plan.items():
+        is_nan = isinstance(value, float) and math.isnan(value)
+        if not is_nan and value != "":
+            known[key] = value
+    return known
+
+
+def _check_fork(place: str, plan: Plan, possible_parents: list[str]) -> None:
+    source = plan["forked_from"]
+    if bool(source) != (plan["fork_tokens"] > 0):
+        message = f"{place}: a fork needs both forked_from and fork_tokens."
+        raise InputError(message, code="bad_fork")
+    if source and source not in possible_parents:
+        raise InputError(
+            f"{place} is forked_from {source!r}, which is not an earlier run of this ladder. "
+            f"The others are: {listed(possible_parents, 20)}.",
+            code="bad_fork",
+        )
+
+
+def _settled(place: str, plan: Plan, parent: Plan | None) -> Plan:
+    try:
+        plan = _forked(plan, parent) if parent else settled_phases(plan)
+    except InputError as problem:
+        raise InputError(f"{place}: {problem}", code=problem.code) from None
+    if not math.isnan(plan["total_tokens"]):
+        check_data(place, plan)
+    if any(change.effect for change in mix_changes(plan)):
+        message = f"{place}: a rung shows what its mix does. Give mix_effect for a hero."
+        raise InputError(message, code="bad_plan")
+    return plan
 
 
 def _forked(plan: Plan, parent: Plan) -> Plan:
-    """The fork's own phases follow the parent's. Without any, it decays linearly to its final_lr_fraction, or 0."""
-    start, total = plan["fork_tokens"], plan["total_tokens"]
+    """The fork's phases follow the parent's. Without any, it decays linearly to its last rate."""
+    start = plan["fork_tokens"]
+    total = plan["total_tokens"]
     if not start <= parent["total_tokens"] * 1.001 or start >= total:
         raise InputError(
-            f"fork_tokens of {format_count(start)} must lie within the total_tokens of {plan['forked_from']!r} and "
-            "before the fork's own. Count a fork's tokens from the start of the run that it left.",
+            f"fork_tokens of {format_count(start)} must lie within the total_tokens of "
+            f"{plan['forked_from']!r} and before the fork's own. Count a fork's tokens from the "
+            "start of the run that it left.",
             code="bad_fork",
         )
     if not parent["phases"] and parent["schedule"] not in ASSUMED_FINAL_LR:
-        raise InputError(
-            f"give {plan['forked_from']!r} a schedule or phases, for the fork to start from.",
-            "bad_fork",
-        )
+        message = f"give {plan['forked_from']!r} a schedule or phases, for the fork to start from."
+        raise InputError(message, code="bad_fork")
     inherited = {name: parent[name] for name in _INHERITED if math.isnan(plan[name])}
     if math.isnan(plan["epochs"]) and math.isnan(plan["unique_tokens"]):
         inherited["unique_tokens"] = unique_tokens(parent, parent["total_tokens"])
@@ -238,9 +260,7 @@ def _forked(plan: Plan, parent: Plan) -> Plan:
         inherited["phase_start_tokens"] = parent["phase_start_tokens"]
     plan = {name: value for name, value in parent.items() if name not in COLUMNS} | plan | inherited
     shared = cut(phases_of(parent), start)
-    if plan["phases"].startswith(
-        phases_text(shared)
-    ):  # settled before, as in a table that `import` wrote
+    if plan["phases"].startswith(phases_text(shared)):  # as in a table that `import` wrote
         return settled_phases(plan)
     if plan["phases"]:
         own = parse_phases(plan["phases"], plan["batch_tokens"], total_tokens=total, after=shared)

@@ -66,7 +66,7 @@ def test_running_totals_in_a_history_are_not_a_plan(saved):
     assert (log.rows.tokens.tolist(), log.plans) == ([100, 200], None)
 
 
-def test_perplexity_is_converted_only_on_request():
+def test_a_column_named_loss_is_converted_from_perplexity_only_on_request():
     table = TABLE.assign(loss=np.exp(TABLE.loss + 1))
     suspected = read_ladder(table)
     assert suspected.checkpoints.loss.min() == table.loss.min()
@@ -98,7 +98,7 @@ def test_a_half_written_last_line(saved, log):
 def test_a_broken_line_in_the_middle_is_counted(saved):
     live = read_live(saved('{"step": 1, "loss": 4}\n{"step": 2, "lo\n{"step": 3, "loss": 3}\n'))
     assert live.rows.step.tolist() == [1, 3]
-    assert counted(live, "skipped_lines") == 1
+    assert (counted(live, "unread_lines"), live.unread_lines) == (1, 0)
 
 
 def test_half_a_json_document_says_where_it_stops(saved):
@@ -108,7 +108,7 @@ def test_half_a_json_document_says_where_it_stops(saved):
 
 @pytest.mark.parametrize(
     ("offset", "points", "code"),
-    [(20, 9, "damaged_events"), (2, 7, "damaged_events"), (None, 9, "half_written")],
+    [(20, 9, "damaged_events"), (2, 7, "damaged_rest"), (None, 9, "half_written")],
 )
 def test_damaged_event_files_say_what_was_lost(tmp_path, offset, points, code):
     path = write_events(tmp_path, [(step, {"loss": 3}) for step in range(1, 11)], 0)

@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 from bayes_forecast.cli import main
-from bayes_forecast.readers import read_ladder, read_ladders
 from bayes_forecast.formatting import printable
+from bayes_forecast.readers import read_ladder, read_ladders
 from tests.readers import writers
 from tests.readers.checks import codes, counted, note
 from tests.readers.marin import RUNS, TABLE, assert_is_marin, write_ladder_file

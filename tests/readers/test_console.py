@@ -1,10 +1,9 @@
 """What trainers print."""
 
-import pandas as pd
 import pytest
 
 from bayes_forecast.readers import read_live, read_lives, read_runs
-from bayes_forecast.readers.sources import console
+from bayes_forecast.readers.sources import text
 from tests.readers.checks import codes, refused
 from tests.readers.writers import megatron_line
 
@@ -160,7 +159,7 @@ def test_a_whole_last_line_needs_no_line_break(saved):
 
 
 @pytest.mark.parametrize(
-    ("text", "code", "remedy"),
+    ("content", "code", "remedy"),
     [
         (
             printed("{{'loss': {t}, 'grad_norm': 0.5, 'epoch': 0.{s}}}"),
@@ -171,9 +170,9 @@ def test_a_whole_last_line_needs_no_line_break(saved):
         ("Dear all, the loss looks fine\nso we carry on.\n", "unknown_format", "CSV"),
     ],
 )
-def test_text_that_cannot_be_read_is_called_what_it_is(saved, text, code, remedy):
+def test_text_that_cannot_be_read_is_called_what_it_is(saved, content, code, remedy):
     with refused(code, remedy):
-        read_live(saved(text))
+        read_live(saved(content))
 
 
 def test_a_remark_in_a_table_does_not_make_it_a_console_log(saved):
@@ -182,20 +181,15 @@ def test_a_remark_in_a_table_does_not_make_it_a_console_log(saved):
 
 
 @pytest.mark.parametrize("trainer", ["modded-nanogpt", "llm.c", "MaxText", "logfmt"])
-def test_a_long_log_is_read_as_line_by_line(saved, monkeypatch, trainer):
-    lines = [
-        TRAINERS[trainer][0].format(s=step, t=round(3 + 9 / step, 3), v=3.5)
-        for step in range(1, 400)
-    ]
-    path = saved("\nsaved a checkpoint \u2713\n".join([*lines, lines[300], ""]))
-    with monkeypatch.context() as patch:
-        patch.setattr(console._Reading, "_columns", lambda *_: None)
-        expected = read_lives(path, metric="*")
-    monkeypatch.setattr(console, "find_trainer", lambda *_: "")
-    monkeypatch.delattr(console._Reading, "batches")
-    for name, log in read_lives(path, metric="*").items():
-        pd.testing.assert_frame_equal(log.rows, expected[name].rows)
-        assert (len(log.rows), log.notes) == (301, expected[name].notes)
+def test_a_long_log_is_read_the_same_in_blocks_of_any_length(saved, monkeypatch, trainer):
+    template, (training, _) = TRAINERS[trainer]
+    losses = {step: round(3 + 9 / step, 4) for step in range(1, 400)}
+    lines = [template.format(s=step, t=loss, v=loss) for step, loss in losses.items()]
+    path = saved("\nsaved a checkpoint \u2713\n".join([*lines, *lines[300:302], ""]))
+    expected = [[step, losses[step]] for step in range(1, 303)]
+    assert points(path, training) == expected
+    monkeypatch.setattr(text, "BLOCK_LENGTH", 2**12)
+    assert points(path, training) == expected
 
 
 def points(path, metric):
@@ -215,10 +209,10 @@ def points(path, metric):
     ],
 )
 def test_the_optimizers_step_is_told_from_other_counters(saved, template):
-    text = "".join(
+    content = "".join(
         template.format(s=step, i=8 * step, k=step / 1000, v=loss) + "\n" for step, loss in POINTS
     )
-    assert points(saved(text), "val loss") == list(map(list, POINTS))
+    assert points(saved(content), "val loss") == list(map(list, POINTS))
 
 
 @pytest.mark.parametrize(
@@ -248,7 +242,8 @@ def test_steps_that_begin_again_in_each_epoch_are_not_a_rollback(saved, header, 
 
     with refused("steps_by_epoch"):
         read_live(log((1, 100), (1, 200), (2, 100), (2, 200)))
-    assert read_live(log((1, 100), (1, 200), (2, 300), (1, 200))).rows.step.tolist() == [100, 200]
+    rolled_back = log((1, 100), (1, 200), (2, 300), (1, 100), (1, 200))
+    assert read_live(rolled_back).rows.step.tolist() == [100, 200]
 
 
 def test_a_loss_above_every_step_is_mentioned(saved):

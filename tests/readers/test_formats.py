@@ -83,7 +83,7 @@ def test_tables_are_recognised_by_content_and_the_later_row_wins(tmp_path, kind)
     TABLE_WRITERS[kind](pd.DataFrame(rows), tmp_path / "saved.xlsx")
     ladder = read_ladder((tmp_path / "saved.xlsx").rename(tmp_path / "no-extension"))
     assert_is_marin(ladder)
-    assert counted(ladder, "repeated_checkpoint") == ABANDONED
+    assert counted(ladder, "rolled_back") == ABANDONED
 
 
 @pytest.mark.parametrize(

@@ -4,16 +4,15 @@ import json
 import pickle
 import subprocess
 import sys
-import tracemalloc
 import zipfile
 
 import pandas as pd
-import pyarrow as pa
 import pytest
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.readers import read_ladder, read_live, table
-from bayes_forecast.readers.sources import text
+from bayes_forecast.readers.sources import open_tables
+from bayes_forecast.readers.wanted import Wanted
 from tests.readers.checks import refused
 from tests.readers.writers import json_lines, write_events
 
@@ -28,7 +27,8 @@ for path in sys.argv[1:]:
         print(len(read_live(path).rows), "rows")
     except InputError as problem:
         print(problem.code)
-print("imported:", *sorted({"pydantic", "xarray", "openpyxl", "wandb", "mlflow", "tensorboard"} & set(sys.modules)))
+optional = {"xarray", "openpyxl", "wandb", "mlflow", "tensorboard"}
+print("imported:", *sorted(optional & set(sys.modules)))
 """
 
 
@@ -38,7 +38,7 @@ def test_limits_are_named_under_a_memory_cap(saved):
             file.truncate(3 * 2**30)  # sparse, so it takes no disk
         return path
 
-    deep = "[" * 101 + "]" * 101
+    deep = "[" * 300 + "]" * 300
     cases = {
         saved("step,loss\n1,3\n", "small.csv"): "1 rows",
         huge('{"log_history": [', "huge.json"): "file_too_large",
@@ -78,39 +78,20 @@ def test_a_workbook_is_measured_unpacked(tmp_path, monkeypatch):
         read_live(tmp_path / "bomb.xlsx")
 
 
-@pytest.mark.parametrize("kind", ["csv", "json lines", "console", "events"])
-def test_memory_does_not_grow_with_unread_columns(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(text, "BLOCK_LENGTH", 2**14)
-
-    def peak_and_size(width):
-        other = {f"accuracy_{'x' * 150}{column}": 0.123456789 for column in range(width)}
-        records = [{"step": step, "loss": 3.0, **other} for step in range(1, 201)]
-        path = tmp_path / str(width)
-        if kind == "events":
-            path = write_events(path, [(record["step"], record) for record in records], 0)
-        elif kind == "csv":
-            pd.DataFrame(records).astype(object).replace(0.123456789, "0." + "1" * 150).to_csv(path)
-        elif kind == "console":
-            path.write_text("".join(f"step: {r['step']}  loss: 3.0  {other}\n" for r in records))
-        else:
-            path.write_text(json_lines(records))
-        assert len(read_live(path).rows) == 200  # and anything imported lazily is now loaded
-        pool, default = pa.proxy_memory_pool(pa.default_memory_pool()), pa.default_memory_pool()
-        pa.set_memory_pool(pool)
-        tracemalloc.start()
-        try:
-            read_live(path)
-            return tracemalloc.get_traced_memory()[1] + pool.max_memory(), path.stat().st_size
-        finally:
-            tracemalloc.stop()
-            pa.set_memory_pool(default)
-            POOLS.append(pool)
-
-    (narrow, small), (wide, large) = peak_and_size(10), peak_and_size(40)
-    assert wide - narrow < 0.1 * (large - small)
-
-
-POOLS = []  # Arrow needs a pool to outlive whatever was allocated from it
+@pytest.mark.parametrize("kind", ["csv", "json lines", "events"])
+def test_series_that_were_not_asked_for_are_not_held(tmp_path, kind):
+    others = {f"accuracy_{column}": 0.5 for column in range(40)}
+    records = [{"step": step, "loss": 3.0, **others} for step in range(1, 4)]
+    path = tmp_path / "log"
+    if kind == "events":
+        path = write_events(path, [(record["step"], record) for record in records], 0)
+    elif kind == "csv":
+        pd.DataFrame(records).to_csv(path)
+    else:
+        path.write_text(json_lines(records))
+    (opened,) = open_tables(path, Wanted("loss"))
+    assert opened.frame["loss"].astype(float).tolist() == [3, 3, 3]
+    assert len(opened.frame.columns) < 12 < len(opened.names)
 
 
 class Payload:

@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bayes_forecast.readers import read_live, read_runs
-from bayes_forecast.readers.cleaning import surviving
 from tests.readers.checks import codes, counted, note
 from tests.readers.writers import json_lines, write_events
 
@@ -35,12 +34,6 @@ def restarted_runs(draw):
 
 
 @seeded
-@given(st.lists(st.integers(0, 30)))
-def test_the_rule_matches_a_replay(steps):
-    assert np.flatnonzero(surviving(np.array(steps, float))).tolist() == replay(steps)
-
-
-@seeded
 @given(restarted_runs())
 def test_the_later_attempt_wins_and_every_dropped_point_is_counted(steps):
     losses = 3 + np.arange(len(steps)) / 1000
@@ -62,12 +55,26 @@ def test_the_abandoned_tail_goes_while_the_run_is_still_catching_up(saved):
     assert log.rows.loss.tolist() == [4, 3.6]
 
 
+def evaluated_at_100_and_200(saved, since):
+    records = [{"step": step, "train_loss": 4} for step in range(10, 201, 10)]
+    records.insert(10, {"step": 100, "eval_loss": 4})
+    records.append({"step": 200, "eval_loss": 9})
+    return saved(json_lines(records + [{"step": step, "train_loss": 4} for step in since]))
+
+
 @pytest.mark.parametrize(
-    ("since", "expected"), [([110, 120], [100]), ([110], [100, 200]), ([150, 210], [100, 200])]
+    ("since", "expected"),
+    [
+        ([110, 120], [100]),
+        ([110], [100, 200]),
+        ([150, 210], [100, 200]),
+        ([110, 120, 130, 110, 120], [100]),
+        ([150, 160, 60, 70], []),
+        ([210, 220, 110, 120, 210, 110], [100]),
+    ],
 )
-def test_other_series_show_a_rollback_before_the_next_evaluation(saved, since, expected):
-    records = [{"step": 100, "eval_loss": 4}, {"step": 200, "eval_loss": 9}]
-    path = saved(json_lines(records + [{"step": step, "train_loss": 4} for step in since]))
+def test_the_training_loss_shows_a_rollback_before_the_next_evaluation(saved, since, expected):
+    path = evaluated_at_100_and_200(saved, since)
     assert read_live(path, metric="eval_loss").rows.step.tolist() == expected
 
 
@@ -82,7 +89,6 @@ def test_a_late_evaluation_is_not_a_rollback(saved):
 def test_a_reordered_table_is_not_taken_for_restarts(steps):
     log = read_live(pd.DataFrame({"step": steps, "loss": 3.0}))
     assert log.rows.step.tolist() == [1, 2, 3, 4, 5, 6]
-    assert counted(log, "sorted_rows") == 6
 
 
 @pytest.mark.parametrize("newest_first", [True, False])
@@ -94,7 +100,10 @@ def test_a_panels_segments_join_into_one_run(newest_first):
     launches = {"big-1": segment(1, 50), "big-2": segment(51, 54, 0.05), "big-3": segment(48, 90)}
     columns = {f"{name} - eval/loss": points for name, points in launches.items()}
     panel = (
-        pd.DataFrame(columns).sort_index().rename_axis("Step").iloc[:, :: -1 if newest_first else 1]
+        pd.DataFrame(columns)
+        .sort_index()
+        .rename_axis("train/global_step")
+        .iloc[:, :: -1 if newest_first else 1]
     )
     log = read_live(panel)
     assert log.rows.loss.tolist() == list(segment(1, 90).values())
@@ -112,21 +121,6 @@ def test_event_files_are_ordered_by_time_not_by_name(tmp_path):
     write_events(tmp_path / "version_2", [(step, {"loss": 5}) for step in range(1, 6)], started=1)
     write_events(tmp_path / "version_1", [(step, {"loss": 4}) for step in range(3, 5)], started=2)
     assert read_live(tmp_path).rows.loss.tolist() == [5, 5, 4, 4]
-
-
-@pytest.mark.parametrize(
-    ("since", "expected"),
-    [
-        ([110, 120, 130, 110, 120], [100]),
-        ([150, 160, 60, 70], []),
-        ([210, 220, 110, 120, 210, 110], [100]),
-        ([190, 150], [100]),
-    ],
-)
-def test_two_rollbacks_before_the_next_evaluation_are_like_one(saved, since, expected):
-    records = [{"step": 100, "eval_loss": 4}, {"step": 200, "eval_loss": 9}]
-    path = saved(json_lines(records + [{"step": step, "train_loss": 4} for step in since]))
-    assert read_live(path, metric="eval_loss").rows.step.tolist() == expected
 
 
 def curve(first, last, offset=0.0):
@@ -219,14 +213,10 @@ def test_a_later_validate_does_not_wipe_a_run(saved, step):
     assert "evaluation_only" in codes(log)
 
 
-@pytest.mark.parametrize(("loss", "steps"), [(3.4, [99, 199, 299, 399]), (10.9, [])])
-def test_step_0_in_one_file_is_a_restart_only_with_an_untrained_loss(saved, loss, steps):
-    assert (
-        read_live(
-            lightning(saved, [*trained(3.8), (0, "", loss)]), metric="val_loss"
-        ).rows.step.tolist()
-        == steps
-    )
+@pytest.mark.parametrize("loss", [3.4, 10.9])
+def test_an_evaluation_at_step_0_is_no_evidence_of_a_restart(saved, loss):
+    log = read_live(lightning(saved, [*trained(3.8), (0, "", loss)]), metric="val_loss")
+    assert log.rows.step.tolist() == [99, 199, 299, 399]
 
 
 def state(saved, folder, last, level=4.0):

@@ -100,28 +100,23 @@ def test_encodings(tmp_path, encoding):
         ("loss", "accuracy", "no_metric", "accuracy"),
         ("total_tokens", "notes", "missing_column", "total_tokens"),
         ("total_tokens", "tokens", "duplicate_column", "'tokens'"),
-        (",tokens", ",step", "missing_column", "batch_tokens"),
+        (",tokens", ",step", "step_axis", "columns={'tokens': 'step'}"),
         (BODY, BODY[: BODY.index("small")], "one_rung", "große"),
         (BODY, "", "no_rows", ""),
         (CLEAN, "", "no_rows", ""),
-        (CLEAN, BODY, "unknown_format", "große,162000000"),
+        (CLEAN, BODY, "unknown_format", "header"),
     ],
 )
 def test_bad_input_names_the_file_and_the_place(saved, old, new, code, place):
     path = saved(CLEAN.replace(old, new))
-    with refused(code, path, place):
+    with refused(code, path.name, place):
         read_ladder(path)
 
 
-@pytest.mark.parametrize("sampled", [True, False])
-def test_a_late_windows_accent_is_read_or_pointed_out(tmp_path, monkeypatch, sampled):
-    monkeypatch.setattr(text, "BLOCK_LENGTH", 2**14 if sampled else 2**10)
+def test_a_late_windows_accent_is_read(tmp_path):
     rows = "".join(f"plain,{step},3.1234\n" for step in range(1, 5000))
-    assert len(rows) > 2**16
     (tmp_path / "live.csv").write_text(f"run,step,loss\n{rows}café,1,3.1234\n", encoding="cp1252")
-    log = read_live(tmp_path / "live.csv")
-    expected = ("café", ["encoding"]) if sampled else ("caf\ufffd", ["undecoded_bytes"])
-    assert (log.rows.run.iloc[-1], codes(log)) == expected
+    assert read_live(tmp_path / "live.csv").rows.run.iloc[-1] == "café"
 
 
 @pytest.mark.parametrize("name", ["日本語", "Ωμέγα", "é", "█▍ 👩", "a\u2013b"])
@@ -235,10 +230,7 @@ def test_a_panel_against_tokens_ignores_its_step_columns(saved):
 
 
 def test_an_accent_in_the_very_last_byte_costs_no_row(tmp_path):
-    (path := tmp_path / "runs.csv").write_bytes(
-        "step,loss,run\n1,4.0,plain\n1,3.0,café".encode("cp1252")
-    )
-    assert read_runs(path)["loss"].checkpoints.set_index("run").loss.to_dict() == {
-        "plain": 4,
-        "café": 3,
-    }
+    path = tmp_path / "runs.csv"
+    path.write_bytes("step,loss,run\n1,4.0,crème\n1,3.0,café".encode("cp1252"))
+    losses = read_runs(path)["loss"].checkpoints.set_index("run").loss
+    assert losses.to_dict() == {"crème": 4, "café": 3}

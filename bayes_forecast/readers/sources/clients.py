@@ -3,11 +3,12 @@
 import importlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
 
 from bayes_forecast.errors import InputError
+from bayes_forecast.readers.privacy import shown_address
 
 _SECRET_VARIABLES = (
     "WANDB_API_KEY",
@@ -17,7 +18,9 @@ _SECRET_VARIABLES = (
 )
 # W&B's client retries a 429 until its timeout, and then says only that it is busy.
 _RATE_LIMIT = re.compile(r"\b429\b|rate.?limit|too many requests|is busy|deadline exceeded", re.I)
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s#]*=[^\s#]*|\b(?:Basic|Bearer) [\w.~+/=-]{8,}")
+_AUTHORISATION = re.compile(r"\b(?:Basic|Bearer) [\w.~+/=-]{8,}")
+_ADDRESS = re.compile(r"[\w+]+://\S+")
+_ABSOLUTE_FOLDERS = re.compile(r"(?<![\w:/])/(?:[^\s/'\"]+/)+")
 
 
 def import_extra(module: str, extra: str, origin: str) -> ModuleType:
@@ -25,36 +28,40 @@ def import_extra(module: str, extra: str, origin: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as problem:
         raise InputError(
-            f"Reading {origin} needs the {extra} extra. Install it with: pip install 'bayes-forecast[{extra}]' "
-            f"(in a checkout: uv sync --extra {extra})",
+            f"Reading {origin} needs the {extra} extra. Install it with: "
+            f"pip install 'bayes-forecast[{extra}]' (in a checkout: uv sync --extra {extra})",
             code="missing_extra",
         ) from problem
 
 
-def without_credentials(text: str, secrets: tuple[str, ...] = ()) -> str:
-    for secret in (*secrets, *(os.environ.get(name, "").strip() for name in _SECRET_VARIABLES)):
-        if len(secret) > 3:
-            text = text.replace(secret, "***")
-    return _CREDENTIALS.sub("", text)
-
-
 @contextmanager
-def client_failures(origin: str, advice: str, secrets: list[str]) -> Iterator[None]:
-    """Turn whatever a client raises into one message. Servers may echo a key, so the cause is not chained."""
+def client_failures(
+    origin: str, advice: str, secrets: Sequence[str] = (), *, has_login: bool = False
+) -> Iterator[None]:
+    """Turn whatever a client raises into one message, with no cause chained to it.
+
+    A client that was given a login may quote any part of it, so its words are not passed on.
+    """
     try:
         yield
     except (InputError, MemoryError):
         raise
     except Exception as problem:
-        cause = " ".join(without_credentials(str(problem), tuple(secrets)).split())[:400].rstrip(
-            "."
-        )
-        if isinstance(problem, TimeoutError) or _RATE_LIMIT.search(cause):
+        cause = type(problem).__name__ if has_login else _without_secrets(str(problem), secrets)
+        if isinstance(problem, TimeoutError) or _RATE_LIMIT.search(str(problem)):
             raise InputError(
-                f"Cannot read {origin}: the server did not answer in time, which usually means its rate limit "
-                f"({cause}). Try again in a few minutes.",
+                f"Cannot read {origin}: the server did not answer in time, which usually means "
+                f"its rate limit ({cause}). Try again in a few minutes.",
                 code="rate_limited",
             ) from None
-        raise InputError(
-            f"Cannot read {origin}: {cause}. {advice}", code="unreadable_source"
-        ) from None
+        message = f"Cannot read {origin}: {cause}. {advice}"
+        raise InputError(message, code="unreadable_source") from None
+
+
+def _without_secrets(text: str, secrets: Sequence[str]) -> str:
+    from_environment = [os.environ.get(name, "").strip() for name in _SECRET_VARIABLES]
+    for secret in filter(None, [*secrets, *from_environment]):
+        text = text.replace(secret, "***")
+    text = _ADDRESS.sub(lambda address: shown_address(address[0]), text)
+    text = _ABSOLUTE_FOLDERS.sub("", _AUTHORISATION.sub("", text))
+    return " ".join(text.split())[:400].rstrip(".")

@@ -1,354 +1,403 @@
-"""CSV and its relatives, with any usual separator and anything above the header."""
+"""CSV and its relatives, with any usual separator, and whatever people put around the table."""
 
 import csv
 import io
 import re
-import statistics
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.csv as arrow_csv
+import pandas as pd
 
 from bayes_forecast.errors import InputError
-from bayes_forecast.notes import Note, counted
-from bayes_forecast.readers.names import LABELS, Wanted, is_summary, tidy_text
-from bayes_forecast.readers.sources.text import TextFile
-from bayes_forecast.readers.table import MAX_LINE_LENGTH, Block, Table, header_score
-from bayes_forecast.runs.numbers import parse_number
+from bayes_forecast.notes import counted
+from bayes_forecast.readers.names import fold, role_of, tidy_text
+from bayes_forecast.readers.sources.text import MAX_LINE_LENGTH, RECENT_LINES, is_half_written
+from bayes_forecast.readers.table import MAX_RUNS, LeftOut, Table
+from bayes_forecast.readers.wanted import Wanted
 
 _SEPARATORS = ",\t;|"
-_HEADER_WITHIN = 50
-_RECENT_ROWS = 20  # against which a last line without its line break is judged
+_HEADER_WITHIN = 50  # lines
+_NUMBER = r"(?i)^\s*[*_`]*[-+]?(?:\.?\d|nan\s*$|inf)"
+_ONLY_A_NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*(e[-+]?\d+)? ?[kmbt%]?\s*", re.I)
+_RULE = re.compile(r"[\s\x1a:=+-]*")
+_TOTALS = ("total", "totals", "grandtotal", "sum", "average")
+_TEX_COMMAND = re.compile(r"\\(?:multi(?:row|column)\{[^}]*\}\{[^}]*\}|[a-zA-Z]+)")
+_TEX_RULE = re.compile(r"\\(?:c(?:midrule|line)(?:\(\w+\))?\{[^}]*\})|(?<!\\)%.*")
 
 
 @dataclass(frozen=True)
 class Header:
-    line: int
-    text: str
+    line: int  # its last, if it takes two
     separator: str
     names: list[str]
-    score: tuple[int, int]
-    following: str  # the next line that is not blank
+    known: int  # how many of the names are understood
+    lines: tuple[str, ...]  # its own text, and the next line that is not blank
+    width: int  # of the widest line near the top
 
     @property
     def fits(self) -> bool:
         """Whether the next line has a cell for each name."""
-        return not self.following or len(_split(self.following, self.separator)) == len(self.names)
+        following = self.lines[-1]
+        return not following or len(_split(following, self.separator)) == len(self.names)
 
     @property
     def heads_numbers(self) -> bool:
         """Whether it has names only, above a row with some number."""
-        is_number = [
-            [_number(cell) >= 0 for cell in row]
-            for row in (self.names, _split(self.following, self.separator))
-        ]
-        return self.fits and not any(is_number[0]) and any(is_number[1])
+        following = _split(self.lines[-1], self.separator)
+        has_own_number = any(map(_ONLY_A_NUMBER.fullmatch, self.names))
+        return self.fits and not has_own_number and any(map(_ONLY_A_NUMBER.fullmatch, following))
 
 
 def find_header(start: str, wanted: Wanted) -> Header | None:
     """The line near the top, and the separator, that give the most known column names."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_LENGTH))
-    lines = start.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]
+    lines = start.split("\n", RECENT_LINES)[:RECENT_LINES]
     best = None
-    for number, line in enumerate(lines, 1):
-        following = next((later for later in lines[number:] if later.strip()), "")
-        separators = [separator for separator in _SEPARATORS if separator in line]
-        aligned = len(line.split()) == len(following.split()) > 1 and not set(following) & set(
-            _SEPARATORS
-        )
-        for separator in separators or " " * aligned or ",":
-            names = _split(line.lstrip("# "), separator)
-            score = header_score(names, wanted)
-            header = Header(
-                number, line, separator, [tidy_text(name) for name in names], score, following
-            )
-            is_possible = score[0] or (number == 1 and separators and header.heads_numbers)
-            if is_possible and (best is None or score > best.score):
+    for index in range(min(len(lines), _HEADER_WITHIN)):
+        for header in _headers_at(lines, index, wanted):
+            is_possible = header.known or (index == 0 and header.heads_numbers)
+            if is_possible and (best is None or _merit(header) > _merit(best)):
                 best = header
-        if best and best.score[0] >= 3:
+        if best and best.known >= 2 and best.heads_numbers:
             break
-    return best
+    return best and _with_second_row(best, lines, wanted)
 
 
-def open_delimited(file: TextFile, header: Header, wanted: Wanted) -> Table:
-    def blocks(positions: list[int]) -> Iterator[Block]:
-        return _Reading(file, header, positions, wanted).blocks()
-
-    table = Table(file.origin, header.names, blocks, notes=file.notes)
+def open_delimited(
+    origin: str, blocks: Iterable[tuple[int, str]], header: Header, wanted: Wanted
+) -> Table:
+    """The table under a header. `blocks` are as `TextFile.blocks` gives them."""
+    names = [name for name in header.names if name]
+    table = Table(origin, pd.DataFrame(), names)
+    reading = _Reading(table, header, wanted)
+    frames = [reading.frame(text) for text in _body(blocks, header.line)]
+    table.frame = _joined(frames or [reading.frame("")])
+    _leave_out_totals(table)
     if header.line > 1:
-        text = f"Skipped {counted(header.line - 1, 'line')} above the header of {file.origin}."
-        file.notes.append(Note(text, "title_rows"))
-    if file.path.name == "metrics.csv" and {"epoch", "step"} <= set(header.names):
-        table.stated["first_step"] = 0  # Lightning
+        skipped = counted(header.line - 1, "line")
+        table.note(f"Skipped {skipped} above the header of {origin}.", "title_rows")
     return table
+
+
+def tex_as_text(document: str) -> str:
+    """A LaTeX tabular with tabs between its cells, line for line."""
+    lines = []
+    spanning: dict[int, str] = {}
+    for line in document.split("\n"):
+        line = _TEX_RULE.sub("", line).replace(r"\pm", "±").replace(r"\\", "")
+        cells = re.split(r"(?<!\\)&", line)
+        if len(cells) == 1:
+            lines.append("")
+            continue
+        for index, cell in enumerate(cells):
+            text = re.sub(r"[{}$\\~]", "", _TEX_COMMAND.sub("", cell)).strip()
+            if text:
+                spanning[index] = text if r"\multirow" in cell else ""
+            cells[index] = text or spanning.get(index, "")
+        lines.append("\t".join(cells))
+    return "\n".join([*lines, ""])
 
 
 def _split(line: str, separator: str) -> list[str]:
     return next(csv.reader([line.strip(" ")], delimiter=separator, skipinitialspace=True), [])
 
 
+def _is_number(cell: str) -> bool:
+    return bool(re.match(_NUMBER, cell))
+
+
+def _is_rule(line: str) -> bool:
+    return bool(_RULE.fullmatch(re.sub(f"[{_SEPARATORS}]", "", line)))
+
+
+def _count_known(names: Sequence[str], wanted: Wanted) -> int:
+    filled = [name for name in names if name]
+    if len(filled) == 1:  # a title may well have "loss" in it
+        is_plain = fold(filled[0]) in map(fold, ("loss", *wanted.also))
+        return int(is_plain or wanted.places(filled[0]))
+    return len({name for name in filled if wanted.knows(name) and any(map(str.isalpha, name))})
+
+
+def _merit(header: Header) -> tuple[int, int]:
+    return header.known, sum(1 for name in header.names if name)
+
+
+def _headers_at(lines: list[str], index: int, wanted: Wanted) -> Iterator[Header]:
+    line = lines[index]
+    following = next((later for later in lines[index + 1 :] if not _is_rule(later)), "")
+    separators = [separator for separator in _SEPARATORS if separator in line]
+    if not separators:
+        is_aligned = len(line.split()) == len(following.split()) > 1
+        separators = [" "] if is_aligned and not set(following) & set(_SEPARATORS) else [","]
+    for separator in separators:
+        names = [tidy_text(name) for name in _split(line.lstrip("# "), separator)]
+        known = _count_known(names, wanted)
+        yield Header(index + 1, separator, names, known, (line, following), len(names))
+
+
+def _with_second_row(header: Header, lines: list[str], wanted: Wanted) -> Header:
+    """Join a header that takes two rows, such as `Loss` above `train` and `val`."""
+    separator = header.separator
+    rows = {
+        number: [tidy_text(cell) for cell in _split(line, separator)]
+        for number, line in enumerate(lines, 1)
+        if not _is_rule(line)
+    }
+    below = [number for number in rows if number > header.line]
+    above = rows.get(header.line - 1, [])
+    names = header.names
+    line = header.line
+    if len(below) > 1 and _is_second_row(rows[below[0]], rows[below[1]], names):
+        names = _joined_names(names, rows[below[0]], wanted)
+        line = below[0]
+    elif len(above) == len(names) and _needs_row_above(names, above):
+        names = _joined_names(above, names, wanted)
+    following = next((lines[number - 1] for number in below if number > line), "")
+    width = max(len(names), *map(len, rows.values()))
+    known = _count_known(names, wanted)
+    return Header(line, separator, names, known, (header.lines[0], following), width)
+
+
+def _is_second_row(row: list[str], following: list[str], names: list[str]) -> bool:
+    has_number = any(re.search(r"(^|[\s:=])[-+]?\d", cell) or _is_number(cell) for cell in row)
+    if has_number or row == names or row[0].startswith("#"):
+        return False
+    is_caption = row[0] and not any(row[1:])
+    words_over_numbers = [
+        word for word, cell in zip(row, following, strict=False) if word and _is_number(cell)
+    ]
+    return not is_caption and any(len(fold(word)) > 0 for word in words_over_numbers)
+
+
+def _needs_row_above(names: list[str], above: list[str]) -> bool:
+    """Whether the names repeat or have gaps, which the row above fills."""
+    if len(set(filter(None, above))) < 2:  # a title
+        return False
+    filled = list(filter(None, names))
+    has_gap = any(upper and not name for upper, name in zip(above, names, strict=True))
+    return has_gap or len(set(filled)) < len(filled)
+
+
+def _joined_names(upper: list[str], lower: list[str], wanted: Wanted) -> list[str]:
+    width = max(len(upper), len(lower))
+    upper = upper + [""] * (width - len(upper))
+    lower = lower + [""] * (width - len(lower))
+    repeats = Counter(lower)
+    names = []
+    group = ""
+    for top, bottom in zip(upper, lower, strict=True):
+        group = top or (group if bottom else "")  # a group's name stands over its first column
+        both = f"{group} {bottom}".strip()
+        if not bottom or bottom == top:
+            names.append(top)
+        elif role_of(both):
+            names.append(both)
+        elif wanted.knows(bottom) and repeats[bottom] == 1:
+            names.append(bottom)
+        else:
+            names.append(top if role_of(top) else both)
+    return names
+
+
+def _body(blocks: Iterable[tuple[int, str]], header_line: int) -> Iterator[str]:
+    """The text under the header, in blocks that do not end inside a quoted cell."""
+    held = ""
+    for line, text in blocks:
+        skipped = header_line - line + 1
+        if skipped > 0:
+            text = "".join(text.split("\n", skipped)[skipped:])
+        held += text
+        if held.count('"') % 2 == 0 or len(held) > MAX_LINE_LENGTH:
+            yield held
+            held = ""
+    if held:
+        yield held
+
+
+def _joined(frames: list[pd.DataFrame]) -> pd.DataFrame:
+    return frames[0] if len(frames) == 1 else pd.concat(frames)
+
+
+def _leave_out_totals(table: Table) -> None:
+    frame = table.frame
+    if len(frame) < 2 or not frame.shape[1]:
+        return
+    labels = [fold(cell) for cell in frame.iloc[-2:, 0].fillna("")]
+    if labels[1] in _TOTALS and labels[0] != labels[1]:
+        table.left_out.append(LeftOut("totals_row", [frame.index[-1]]))
+        table.frame = frame.iloc[:-1]
+
+
 class _Reading:
-    """One pass over the rows below the header."""
+    """One pass over the rows under a header. A later header may change the columns."""
 
-    def __init__(
-        self, file: TextFile, header: Header, positions: list[int], wanted: Wanted
-    ) -> None:
-        self.file, self.header, self.positions, self.wanted = file, header, positions, wanted
-        self.width = len(header.names)
-        self.skipped: list[int] = []
-        self.short: list[int] = []
+    def __init__(self, table: Table, header: Header, wanted: Wanted) -> None:
+        self.table = table
+        self.header = header
+        self.wanted = wanted
+        self.names: list[str] | None = header.names  # None while another table is passed over
+        self.next_row = header.line + 1
+        self.recent: list[str] = []
 
-    def blocks(self) -> Iterator[Block]:
-        previous = ""
-        for line, text in self._texts():
-            if not text.endswith("\n"):
-                text, _, last = text.rpartition("\n")
-                text += "\n" * bool(text)
-                # Nothing appends to a plan or to events, and none of their rows may be dropped.
-                if self.wanted.losses and self._is_cut(last, previous + text):
-                    self.file.note_half_written()
-                else:
-                    text += last + "\n"
-            text = self._without_totals(text)
-            if text:
-                yield self._regular(line, text) or self._irregular(line, text)
-            previous = text if len(text) < 2**16 else text[-(2**16) :].partition("\n")[2]
-        for rows, what, code in (
-            (self.skipped, "Skipped {} of comments or repeated headers", "skipped_lines"),
-            (
-                self.short,
-                "Took the missing cells as blank in {} shorter than the header",
-                "short_rows",
-            ),
-        ):
-            if rows:
-                place = f"first at {self.file.origin}, row {rows[0]}"
-                self.file.notes.append(
-                    Note(f"{what.format(counted(len(rows), 'row'))} ({place}).", code)
-                )
+    def frame(self, text: str) -> pd.DataFrame:
+        grid = self._parse(self._without_cut_line(text))
+        wordy = self._rows_without_numbers(grid)
+        pieces = []
+        start = grid.index.start
+        not_data = []
+        for row, cells in zip(wordy.index, wordy.fillna("").to_numpy().tolist(), strict=True):
+            cells = [tidy_text(cell) for cell in cells]
+            if self._is_header(cells):
+                pieces.append(self._named(grid.loc[start : row - 1].drop(not_data)))
+                self._change_header(cells)
+                start = row + 1
+                not_data = []
+            elif not self._is_data(row, cells):
+                not_data.append(row)
+        pieces.append(self._named(grid.loc[start:].drop(not_data)))
+        return _joined(pieces)
 
-    def _texts(self) -> Iterator[tuple[int, str]]:
-        """Blocks that do not end inside a quoted cell."""
-        held, held_line = "", 0
-        for line, text in self.file.blocks():
-            if line <= self.header.line:
-                pieces = text.split("\n", self.header.line - line + 1)
-                line, text = self.header.line + 1, "".join(pieces[self.header.line - line + 1 :])
-            held, held_line = held + text, held_line or line
-            if held.count('"') % 2 == 0 or len(held) > MAX_LINE_LENGTH // 2:
-                yield held_line, held
-                held, held_line = "", 0
-        if held:
-            yield held_line, held
-
-    def _without_totals(self, text: str) -> str:
-        *above, last = text.rstrip(f"\n {self.header.separator}").rsplit("\n", 2)
-        label, _, _ = last.partition(self.header.separator)
-        if not above or not is_summary(label) or above[-1].startswith(label):
-            return text
-        self.file.notes.append(
-            Note(f"Left out the last row of {self.file.origin}, labelled {label!r}.", "totals_row")
-        )
-        return "\n".join([*above, ""])
-
-    def _is_cut(self, last: str, before: str) -> bool:
-        """A file may end without a line break, so its last line is doubted only if it contradicts those before."""
-        if last.endswith("\ufffd"):  # part of a character
-            return True
-        if last.count('"') % 2:
-            return before.count('"') % 2 == 0
-        if not last.strip() or last.startswith(("#", "```")):
-            return False
-        cells = _split(last, self.header.separator)
-        rows = (_split(line, self.header.separator) for line in before.split("\n")[-_RECENT_ROWS:])
-        earlier = [row for row in rows if any(row)]
-        if len(cells) < min([self.width, *map(len, earlier[-5:])]):
-            return not is_summary(cells[0])
-        at = len(cells) - 1
-        if last.endswith(('"', " ")) or at not in self.positions or is_summary(cells[0]):
-            return False
-        roles = self.wanted.find_roles(self.file.origin, self.header.names)
-        role = next((role for role, position in roles.items() if position == at), "value")
-        if role == "run":
-            return self.wanted.purpose == "live" and _is_prefix(
-                cells[at], [row[-1] for row in earlier]
-            )
-        keys = [
-            roles[name]
-            for name in ("run", "params", "total_flops", "metric")
-            if roles.get(name, at) < at
-        ]
-        alike = [
-            row[at].strip()
-            for row in earlier
-            if len(row) > at and all(row[key] == cells[key] for key in keys)
-        ]
-        if self.wanted.purpose != "live":
-            return _contradicts(cells[at].strip(), alike, role)
-        column = alike or [row[at].strip() for row in earlier if len(row) > at]
-        return _contradicts(cells[at].strip(), alike, role) or _is_shorter(
-            cells[at].strip(), column, role
-        )
-
-    def _regular(self, line: int, text: str) -> Block | None:
-        """The fast way, for a block in which every line is one full row."""
+    def _parse(self, text: str) -> pd.DataFrame:
+        """Every cell as text, with a spare column that shows a row that is too long."""
         separator = self.header.separator
-        oddities = (f'{separator} "', self.header.text, "\n#", "```")
-        if (
-            separator == " "
-            or not self.positions
-            or text[0] == "#"
-            or any(odd in text for odd in oddities)
-        ):
-            return None
-        names = [str(position) for position in self.positions]
         try:
-            table = arrow_csv.read_csv(
-                pa.py_buffer(text.encode()),
-                arrow_csv.ReadOptions(
-                    use_threads=False,
-                    block_size=4 * len(text) + 1,
-                    column_names=[str(position) for position in range(self.width)],
-                ),
-                arrow_csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
-                arrow_csv.ConvertOptions(
-                    include_columns=names,
-                    column_types=dict.fromkeys(names, pa.string()),
-                    null_values=[""],
-                    strings_can_be_null=True,
-                ),
+            grid = pd.read_csv(
+                io.StringIO(text),
+                sep=r"\s+" if separator == " " else separator,
+                header=None,
+                names=range(self.header.width + 1),
+                dtype=str,
+                keep_default_na=False,
+                na_values=[""],
+                skip_blank_lines=False,
+                skipinitialspace=True,
+                low_memory=False,
             )
-        except pa.ArrowInvalid:
-            return None
-        if len(table) != text.count("\n"):
-            return None
-        return Block(
-            line + np.arange(len(table)),
-            {int(name): table[name].combine_chunks() for name in names},
+        except pd.errors.ParserError as problem:
+            raise self._unparsed(str(problem)) from None
+        if not isinstance(grid.index, pd.RangeIndex):  # pandas took surplus cells for an index
+            raise self._ragged(self.next_row)
+        grid.index += self.next_row
+        self.next_row += len(grid)
+        return grid
+
+    def _unparsed(self, complaint: str) -> InputError:
+        number = re.search(r"(line|row) (\d+)", complaint)
+        row = self.next_row + int(number[2]) if number else self.next_row
+        if "inside string" not in complaint:
+            return self._ragged(row - 1)
+        message = f"{self.table.place(row)} opens a quote that never closes. Close it."
+        return InputError(message, code="open_quote")
+
+    def _ragged(self, row: int) -> InputError:
+        return InputError(
+            f"{self.table.place(row)} has more cells than the header. Put quotes around cells "
+            f"that contain {self.header.separator!r}, or mend the row.",
+            code="ragged_row",
         )
 
-    def _irregular(self, line: int, text: str) -> Block:
-        if self.header.separator == " ":
-            text = "\n".join(part.strip() for part in text.split("\n"))
-        reader = csv.reader(
-            io.StringIO(text), delimiter=self.header.separator, skipinitialspace=True
-        )
-        rows, kept, next_row = [], [], line
-        for cells in reader:
-            row, next_row = next_row, line + reader.line_num
-            if cells and cells[-1].endswith("\n") and next_row - row > 1 and text.count('"') % 2:
-                message = (
-                    f"{self.file.origin}, row {row} opens a quote that never closes. Close it."
-                )
-                raise InputError(message, code="open_quote")
-            if self._is_data(row, cells):
-                rows.append(row)
-                cells += [""] * (self.width - len(cells))
-                kept.append([cells[position] or None for position in self.positions])
-        columns = {
-            position: pa.array([cells[index] for cells in kept], pa.string())
-            for index, position in enumerate(self.positions)
-        }
-        return Block(np.array(rows, np.int64), columns)
+    def _rows_without_numbers(self, grid: pd.DataFrame) -> pd.DataFrame:
+        """Those that may be a header, a caption, a rule or a comment."""
+        is_comment = grid[0].str.startswith(("# ", "```")).to_numpy(bool)
+        candidates = np.flatnonzero(~is_comment)
+        for position in reversed(grid.columns):
+            cells = grid[position].iloc[candidates]
+            candidates = candidates[~cells.str.contains(_NUMBER).to_numpy(bool)]
+            if not len(candidates):
+                break
+        return grid.iloc[np.union1d(candidates, np.flatnonzero(is_comment))]
+
+    def _is_header(self, cells: list[str]) -> bool:
+        if list(filter(None, cells)) == list(filter(None, self.header.names)):
+            return True
+        filled = [cell for cell in cells if cell]
+        if not self.wanted.reads_metrics or len(filled) < 2 or filled[0].startswith("#"):
+            return False
+        return any(map(self.wanted.places, filled))
+
+    def _change_header(self, cells: list[str]) -> None:
+        """Files that were joined go on, with new columns at most. Any other table is left."""
+        spelling = {fold(name): name for name in self.header.names if name}
+        self.names = None
+        if set(spelling) <= set(map(fold, cells)):
+            self.names = [spelling.get(fold(cell), cell) for cell in cells]
+            self.table.names += [
+                name for name in self.names if name and name not in self.table.names
+            ]
 
     def _is_data(self, row: int, cells: list[str]) -> bool:
-        if all(not cell.strip(" \t\0\x1a-:") for cell in cells):
+        if all(map(_RULE.fullmatch, cells)) or cells[0].startswith("```"):
             return False
-        is_remark = cells[0].startswith(("# ", "```")) or (
-            cells[0].startswith("#") and len(cells) != self.width
-        )
-        repeats_header = tidy_text(cells[0]) == self.header.names[0] and (
-            [tidy_text(cell) for cell in cells] == self.header.names
-        )
-        if is_remark or repeats_header:
-            self.skipped.append(row)
+        if cells[0].startswith("# ") or (cells[0].startswith("#") and not any(cells[1:])):
             return False
-        if any(cell.strip() for cell in cells[self.width :]):
-            raise InputError(
-                f"{self.file.origin}, row {row} has {len(cells)} cells but the header has {self.width}. "
-                f"Put quotes around cells that contain {self.header.separator!r}, or mend the row.",
-                code="ragged_row",
-            )
-        if len(cells) < self.width and self.header.names[-1]:
-            self.short.append(row)
+        is_alone = len(self.header.names) > 1 and not any(cells[1:])
+        is_prose = " " in cells[0] and self.wanted.purpose != "table" and len(cells) > 3
+        is_outside_bars = not self.header.names[0] and self.header.separator == "|"
+        if (is_alone and (self.wanted.reads_metrics or is_prose)) or (is_outside_bars and cells[0]):
+            self.table.left_out.append(LeftOut("text_rows", [row]))
+            return False
         return True
 
+    def _named(self, grid: pd.DataFrame) -> pd.DataFrame:
+        if self.names is None:
+            self.table.left_out.append(LeftOut("other_table", grid.index.to_numpy()))
+            return pd.DataFrame(index=grid.index[:0])
+        surplus = grid.iloc[:, len(self.names) :].dropna(how="all")
+        for row, cells in zip(surplus.index, surplus.fillna("").to_numpy(), strict=True):
+            if "".join(cells).strip():
+                raise self._ragged(row)
+        kept = set(self.wanted.columns_to_keep(filter(None, self.names), MAX_RUNS + 1))
+        if self.wanted.purpose == "table":
+            kept = set(filter(None, self.names))
+        positions = [position for position, name in enumerate(self.names) if name in kept]
+        return grid[positions].set_axis([self.names[position] for position in positions], axis=1)
 
-def _contradicts(cell: str, earlier: list[str], role: str) -> bool:
-    """Whether a last cell cannot be whole, given the same run's earlier cells in its column."""
-    earlier = [text for text in earlier if text]
-    if role in LABELS or not cell:
-        return (
-            role != "metric" and bool(cell) and len(set(earlier)) == 1 and _is_prefix(cell, earlier)
-        )
-    if re.fullmatch(r"[-+]|[-+]?[\d.,]*(\.|\de[-+]?)", cell, re.I) and cell != "-":
-        return True
-    if role in ("step", "tokens", "samples"):
-        *before, now = (_number(text) for text in (*earlier[-3:], cell))
-        return (
-            len(before) > 1
-            and before == sorted(before)
-            and now < before[-1]
-            and len(cell) < len(earlier[-1]) + 1
-        )
-    if role != "value":
-        is_constant = len(earlier) > 2 and len(set(earlier)) == 1
-        return is_constant and _is_prefix(cell, earlier) and _number(cell) != _number(earlier[0])
-    if not earlier or not re.fullmatch(r"[\d.,]+", cell):
-        return False
-    fewest = min(map(_decimals, earlier[-5:]))
-    return fewest >= max(4, _decimals(cell) + 2) or (
-        len(earlier) > 1 and fewest > 1 and not _decimals(cell)
-    )
+    def _without_cut_line(self, text: str) -> str:
+        whole, line_break, last = text.rpartition("\n")
+        self.recent += whole.rsplit("\n", RECENT_LINES)[-RECENT_LINES:]
+        self.recent = self.recent[-RECENT_LINES:]
+        # Nothing appends to a plan or to events, and none of their rows may be dropped.
+        if not last.strip() or not self.wanted.reads_metrics or whole.count('"') % 2:
+            return text
+        if not self._is_cut(last):
+            return text
+        row = self.next_row + text.count("\n")
+        self.table.left_out.append(LeftOut("half_written", [row]))
+        return whole + line_break
 
+    def _is_cut(self, last: str) -> bool:
+        separator = self.header.separator
+        cells = _split(last, separator)
+        if last.count('"') % 2:
+            return True
+        if last.startswith(("#", "```")) or fold(cells[0]) in _TOTALS:
+            return False
+        live = self.wanted.purpose == "live"
+        rows = [_split(line, separator) for line in self.recent if not _is_rule(line)]
+        rows = [row for row in rows if any(map(_is_number, row))]
+        names = self.header.names
+        if len(cells) < min(map(len, [names, *rows])):
+            return True
+        if last.endswith(('"', " ")) or not self._is_read(len(cells) - 1):
+            return False
+        keys = [
+            position
+            for position, name in enumerate(names[: len(cells) - 1])
+            if role_of(name) in ("run", "params", "total_flops", "metric")
+        ]
+        alike = [row for row in rows if _agree(row, cells, keys)]
+        return is_half_written(cells, rows if live and not alike else alike, live=live)
 
-def _is_shorter(cell: str, earlier: list[str], role: str) -> bool:
-    """The stricter test for a live log, which is often caught in the middle of a line, and has another soon."""
-    filled = [text for text in earlier if text and text.lower() not in ("nan", "inf")]
-    if not cell:
-        return all(earlier) if earlier else False
-    if cell.lower() in ("nan", "inf"):
-        return False
-    if role in LABELS:
-        return _is_prefix(cell, filled)
-    if not filled:
-        return role == "value" and _decimals(cell) < 2
-    if np.isnan(_number(filled[-1])):  # as for dates
-        return len(cell) < min(map(len, filled))
-    if role in ("step", "tokens", "samples"):
-        is_rising = len(set(filled)) == len(filled)
-        return not (_number(cell) > _number(filled[-1]) or (cell == filled[-1] and not is_rising))
-    if (
-        "e" in filled[-1].lower()
-        and "e" not in cell.lower()
-        and _number(cell) > 100 * _number(filled[-1])
-    ):
-        return True
-    decimals = [_decimals(text) for text in filled]  # past ten, they are a float's rounding error
-    usual = max(
-        [min(statistics.median_high(decimals), 10), *(count for count in decimals if count < 10)]
-    )
-    return (
-        np.isnan(_number(cell))
-        or _decimals(cell) < usual
-        or (not usual and len(cell) < len(filled[-1]))
-    )
+    def _is_read(self, position: int) -> bool:
+        """Whether a cut in this column could change the result."""
+        name = self.header.names[position] if position < len(self.header.names) else ""
+        if role_of(name) == "run":  # a ladder's next run may be r1, after r11
+            return self.wanted.purpose == "live"
+        is_wide = self.header.known < 2
+        return bool(name) and (is_wide or self.wanted.knows(name))
 
 
-def _is_prefix(cell: str, earlier: list[str]) -> bool:
-    return cell not in earlier and any(text.startswith(cell) for text in earlier)
-
-
-def _number(text: str) -> float:
-    try:
-        return parse_number(
-            text if "." in text or re.search(r",\d{3}$", text) else text.replace(",", ".")
-        )
-    except InputError:
-        return np.nan
-
-
-def _decimals(number: str) -> int:
-    return len(number.replace(",", ".").partition(".")[2])
+def _agree(row: list[str], cells: list[str], positions: list[int]) -> bool:
+    return all(position < len(row) and row[position] == cells[position] for position in positions)

@@ -1,12 +1,13 @@
-"""TensorBoard event files.
+"""TensorBoard event files, decoded by TensorBoard's own messages.
 
-The records are framed here and decoded by TensorBoard's own message classes. Its loader stops silently at the
-first bad byte, and checks sums in pure Python, many times slower.
+Its loader is not used: it stops silently at the first bad byte, and checks sums in pure Python.
 """
 
+from __future__ import annotations
+
 import struct
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from array import array
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,217 +15,129 @@ import numpy as np
 import pandas as pd
 
 from bayes_forecast.errors import InputError
-from bayes_forecast.notes import Note, counted
-from bayes_forecast.readers.names import Wanted
+from bayes_forecast.readers.names import names_evaluation, names_training, tidy_text
 from bayes_forecast.readers.sources.clients import import_extra
-from bayes_forecast.readers.table import MAX_LINE_LENGTH, Table, is_kept, scalars_table
+from bayes_forecast.readers.table import LeftOut, Table, table_of_scalars
+from bayes_forecast.readers.wanted import Wanted
 
 if TYPE_CHECKING:
-    from tensorboard.compat.proto.event_pb2 import Event
-    from tensorboard.compat.proto.summary_pb2 import Summary
-
-type Checksum = Callable[[bytes], int]
+    from tensorboard.compat.proto.tensor_pb2 import TensorProto
 
 # A record is its length, the length's checksum, the event, and the event's checksum.
-_HEADER, _SUM_SIZE = struct.Struct("<QI"), 4
-_READ_SIZE = 2**17
-_PROBE = 1234.5  # exact as a float32
-_UNREAD, _IRREGULAR = -1, -2  # in place of a tag's index
+_HEADER = struct.Struct("<QI")
+_CHECKSUM = struct.Struct("<I")
+_BFLOAT16 = 14  # in TensorFlow's DataType
 _COLUMNS = ["row", "step", "time", "tag", "value"]
+_OTHER_AXES = {" vs tokens": "tokens", " vs samples": "samples"}
 
 
 def is_event_file(path: Path, head: bytes) -> bool:
     return b"brain.Event:" in head[12:64] or (".tfevents." in path.name and b"\0" in head)
 
 
-def open_events(path: Path, wanted: Wanted) -> Table:
-    notes: list[Note] = []
-    decoder = _Decoder(path, wanted)
-    pieces = [decoder.scalars(*batch) for batch in _records(path, notes)]
-    scalars = pd.DataFrame(
-        np.concatenate([np.empty((0, len(_COLUMNS))), *pieces]), columns=_COLUMNS
-    )
-    table = scalars_table(
-        str(path), scalars.astype({"row": int, "tag": int}), list(decoder.tags), wanted, "event"
-    )
-    table.notes, table.purges = notes, decoder.purges
+def open_events(path: Path, origin: str, wanted: Wanted, split: str = "") -> Table:
+    """The scalars of one file. `split` is its folder, such as `validation`, which leads a tag."""
+    messages = import_extra("tensorboard.compat.proto.event_pb2", "tensorboard", origin)
+    decode_error = import_extra("google.protobuf.message", "tensorboard", origin).DecodeError
+    decode = messages.Event.FromString
+    tags = _Tags(wanted, split)
+    left_out: list[LeftOut] = []
+    restarts = []
+    scalars = array("d")
+    for number, content in _records(path, origin, left_out):
+        try:
+            event = decode(content)
+        except decode_error:
+            message = f"{origin}, record {number} is not a TensorBoard event."
+            raise InputError(message, code="unknown_format") from None
+        values = event.summary.value[:]  # a list iterates three times as fast
+        if not values and event.session_log.status == messages.SessionLog.START:
+            restarts.append((number, event.step))  # what `purge_step` writes
+        for value in values:
+            scalar = value.simple_value
+            if not scalar and not value.HasField("simple_value"):
+                scalar = _scalar_in(value.tensor) if value.HasField("tensor") else None
+            code = None if scalar is None else tags[value.tag]
+            if code is not None:
+                scalars.extend((number, event.step, event.wall_time, code, scalar))
+    frame = pd.DataFrame(np.reshape(scalars, (-1, len(_COLUMNS))), columns=_COLUMNS)
+    table = table_of_scalars(origin, frame, tags.names, wanted, "event")
+    table.left_out = left_out
+    table.restarts = restarts
+    _move_other_axes(table)
     return table
 
 
-class _Decoder:
-    """Most events are a time, a step, bytes that depend on the tag alone, and a float. Those bytes are decoded once."""
+class _Tags(dict[str, int | None]):
+    """Each tag's place in `names`, or None if its values cannot matter."""
 
-    def __init__(self, path: Path, wanted: Wanted) -> None:
-        self.path, self.wanted = path, wanted
-        self.messages = import_extra("tensorboard.compat.proto.event_pb2", "tensorboard", str(path))
-        self.decode_error = import_extra(
-            "google.protobuf.message", "tensorboard", str(path)
-        ).DecodeError
-        self.tags: dict[str, int] = {}  # every one is listed, so that it can be offered as a metric
-        self.purges: list[tuple[int, int]] = []
-        self._bodies: dict[bytes, int] = {}
+    def __init__(self, wanted: Wanted, split: str) -> None:
+        self.wanted = wanted
+        self.split = split
+        self.names: list[str] = []
 
-    def scalars(
-        self, first: int, buffer: bytes, starts: np.ndarray, ends: np.ndarray
-    ) -> np.ndarray:
-        """The `_COLUMNS` of the wanted scalars in the events that lie at these places."""
-        data = np.frombuffer(buffer + bytes(32), np.uint8)
-        has_time = data[starts] == 0x09
-        at = starts + 9 * has_time
-        times = np.where(has_time, _gather(data, starts + 1, "<f8"), np.nan)
-        steps, goes_on = np.zeros(len(at)), data[at] == 0x10
-        at += goes_on
-        for shift in range(0, 56, 7):  # a variable-length integer
-            steps += goes_on * (data[at] & 0x7F) * 2.0**shift
-            at, goes_on = at + goes_on, goes_on & (data[at] > 0x7F)
-        bodies = [
-            buffer[start:end] for start, end in zip(at.tolist(), (ends - 4).tolist(), strict=True)
-        ]
-        self._bodies = {
-            body: self._bodies.get(body) or self._probe(body) for body in dict.fromkeys(bodies)
-        }
-        tags = np.where(
-            goes_on, _IRREGULAR, np.fromiter(map(self._bodies.get, bodies), int, len(bodies))
-        )
-        with np.errstate(invalid="ignore"):  # the end of an irregular event can be any bits
-            values = _gather(data, ends - 4, "<f4").astype(float)
-        regular = np.column_stack([first + np.arange(len(at)), steps, times, tags, values])[
-            tags >= 0
-        ]
-        others = [
-            row
-            for index in np.flatnonzero(tags == _IRREGULAR).tolist()
-            for row in self._decode(first + index, buffer[starts[index] : ends[index]])
-        ]
-        rows = np.concatenate([regular, np.reshape(others, (-1, len(_COLUMNS)))])
-        return rows[np.argsort(rows[:, 0], kind="stable")]
-
-    def _index(self, tag: str) -> int:
-        index = self.tags.setdefault(tag, len(self.tags))
-        return index if is_kept(tag, self.wanted) else _UNREAD
-
-    def _probe(self, body: bytes) -> int:
-        """The tag of events that hold these bytes and then their one value."""
-        with suppress(self.decode_error):
-            event: Event = self.messages.Event.FromString(body + struct.pack("<f", _PROBE))
-            values = event.summary.value
-            if (
-                len(values) == 1
-                and _scalar(values[0]) == _PROBE
-                and not event.step
-                and not event.wall_time
-            ):
-                return self._index(values[0].tag)
-        return _IRREGULAR
-
-    def _decode(self, number: int, data: bytes) -> Iterator[tuple[float, ...]]:
-        try:
-            event: Event = self.messages.Event.FromString(data)
-        except self.decode_error:
-            raise InputError(
-                f"{self.path}, record {number} is not a TensorBoard event. Give the file that the trainer logged.",
-                code="unknown_format",
-            ) from None
-        if event.session_log.status == self.messages.SessionLog.START:  # what `purge_step` writes
-            self.purges.append((number, event.step))
-            yield number, event.step, event.wall_time, _UNREAD, np.nan
-        for value in event.summary.value[:]:  # a list iterates three times as fast
-            scalar = _scalar(value)
-            if scalar is not None and (index := self._index(value.tag)) != _UNREAD:
-                yield number, event.step, event.wall_time, index, scalar
+    def __missing__(self, tag: str) -> int | None:
+        name = tidy_text(tag)
+        says_its_split = names_training(name) or names_evaluation(name)
+        if self.split and not says_its_split and not self.wanted.places(name):
+            name = f"{self.split}/{name}"
+        self.names.append(name)
+        is_kept = name in self.wanted.columns_to_keep(self.names, most_others=0)
+        self[tag] = len(self.names) - 1 if is_kept else None
+        return self[tag]
 
 
-def _gather(data: np.ndarray, starts: np.ndarray, dtype: str) -> np.ndarray:
-    return data[starts[:, None] + np.arange(np.dtype(dtype).itemsize)].view(dtype)[:, 0]
+def _move_other_axes(table: Table) -> None:
+    """Megatron writes a tag such as `lm loss vs tokens` with the tokens in place of the step."""
+    frame = table.frame
+    for ending, axis in _OTHER_AXES.items():
+        names = [name for name in frame if name.endswith(ending)]
+        is_moved = frame[names].notna().any(axis=1)
+        if names and axis not in frame:
+            frame[axis] = frame["step"].where(is_moved)
+            table.names.append(axis)
+        frame["step"] = frame["step"].mask(is_moved)
 
 
-def _scalar(value: "Summary.Value") -> float | None:
-    if value.HasField("simple_value"):
-        return value.simple_value
-    if not value.HasField("tensor") or any(
-        axis.size != 1 for axis in value.tensor.tensor_shape.dim[:]
-    ):
-        return None
-    if len(value.tensor.float_val) == 1:
-        return value.tensor.float_val[0]
+def _scalar_in(tensor: TensorProto) -> float | None:
     from tensorboard.util.tensor_util import make_ndarray
 
+    if any(axis.size != 1 for axis in tensor.tensor_shape.dim[:]):
+        return None
+    if len(tensor.float_val) == 1:
+        return tensor.float_val[0]
+    if tensor.dtype == _BFLOAT16:  # the upper half of a float32, which NumPy does not know
+        half = tensor.tensor_content or struct.pack("<H", next(iter(tensor.half_val), 0))
+        return struct.unpack("<f", bytes(2) + half[:2])[0]
     try:
-        array = make_ndarray(value.tensor)
+        values = make_ndarray(tensor)
     except (TypeError, ValueError, KeyError):
         return None
-    return float(array.item()) if array.dtype.kind in "fiu" else None
+    return float(values.item()) if values.dtype.kind in "fiu" else None
 
 
-def _records(path: Path, notes: list[Note]) -> Iterator[tuple[int, bytes, np.ndarray, np.ndarray]]:
-    """Batches of intact events: the number of the first, bytes, and where in those each starts and ends."""
-    crc32c, size = _find_crc32c(), path.stat().st_size
-    position, number, damaged = 0, 1, 0
+def _records(path: Path, origin: str, left_out: list[LeftOut]) -> Iterator[tuple[int, bytes]]:
+    """The number and content of each intact record."""
+    crc32c = import_extra("google_crc32c", "tensorboard", origin).value
+
+    def masked_sum(content: bytes) -> int:
+        crc = crc32c(content)
+        return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+    lengths: dict[bytes, int] = {}  # by header, of which there are few
     with path.open("rb") as file:
-        while position < size:
-            file.seek(position)
-            header = file.read(_HEADER.size)
-            length, length_sum = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
-            span = _HEADER.size + length + _SUM_SIZE
-            if len(header) == _HEADER.size and _mask(np.array(crc32c(header[:8]))) != length_sum:
-                lost = counted(size - position, "byte")
-                notes.append(
-                    Note(
-                        f"{path} is damaged at event {number}; its last {lost} could not be read.",
-                        "damaged_events",
-                    )
-                )
-                break
-            if position + span > size:
-                notes.append(
-                    Note(
-                        f"Dropped the last event of {path}, which is half written.", "half_written"
-                    )
-                )
-                break
-            count = 0
-            if length <= MAX_LINE_LENGTH:  # anything longer is a graph or media, not a scalar
-                buffer = header + file.read(max(span, _READ_SIZE))
-                starts, ends = _intact(buffer, crc32c)
-                count, damaged = len(starts), damaged + (not len(starts))
-            if count:
-                yield number, buffer, starts, ends
-            position += int(ends[-1]) + _SUM_SIZE if count else span
-            number += count or 1
-    if damaged:
-        notes.append(
-            Note(f"Skipped {counted(damaged, 'damaged event')} in {path}.", "damaged_events")
-        )
-
-
-def _intact(buffer: bytes, crc32c: Checksum) -> tuple[np.ndarray, np.ndarray]:
-    """Where the events start and end, up to the first that is damaged or cut off."""
-    unpack, last = _HEADER.unpack_from, len(buffer) - _SUM_SIZE
-    bounds, sums, start = [], [], _HEADER.size
-    while start <= last:
-        end = start + unpack(buffer, start - 12)[0]
-        if end > last:
-            break
-        bounds.append(end)
-        sums.append(crc32c(buffer[start:end]))
-        start = end + 16
-    ends = np.array(bounds, np.int64)
-    is_bad = _gather(np.frombuffer(buffer, np.uint8), ends, "<u4") != _mask(
-        np.array(sums, np.int64)
-    )
-    ends = ends[: np.argmax(np.append(is_bad, True))]
-    return np.append(_HEADER.size, ends + 16)[: len(ends)], ends
-
-
-def _mask(crc: np.ndarray) -> np.ndarray:
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
-
-
-def _find_crc32c() -> Checksum:
-    try:
-        from google_crc32c import value
-    except ImportError:
-        from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import crc32c
-
-        return crc32c
-    return value
+        for number, header in enumerate(iter(lambda: file.read(_HEADER.size), b""), 1):
+            if header not in lengths and len(header) == _HEADER.size:
+                length, checksum = _HEADER.unpack(header)
+                if masked_sum(header[:8]) != checksum:  # the next record cannot be found
+                    left_out.append(LeftOut("damaged_rest", [number]))
+                    return
+                lengths[header] = length
+            content = file.read(lengths.get(header, 0))
+            ending = file.read(_CHECKSUM.size)
+            if len(ending) < _CHECKSUM.size:
+                left_out.append(LeftOut("half_written", [number]))
+            elif _CHECKSUM.unpack(ending)[0] != masked_sum(content):
+                left_out.append(LeftOut("damaged_events", [number]))
+            else:
+                yield number, content

@@ -1,5 +1,7 @@
 """A Weights & Biases run, finished or live, through the `wandb` client."""
 
+from __future__ import annotations
+
 import os
 import re
 import threading
@@ -7,27 +9,23 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
 from bayes_forecast.errors import InputError
-from bayes_forecast.notes import Note
-from bayes_forecast.readers.names import AXES, Wanted
+from bayes_forecast.readers.names import AXES
 from bayes_forecast.readers.plans import plan_in_config
-from bayes_forecast.readers.sources.clients import (
-    client_failures,
-    import_extra,
-    without_credentials,
-)
-from bayes_forecast.readers.sources.json_records import flatten
-from bayes_forecast.readers.table import Record, Table, batches_of, collect
+from bayes_forecast.readers.privacy import shown_address, shown_names
+from bayes_forecast.readers.sources.clients import client_failures, import_extra
+from bayes_forecast.readers.sources.json_records import Json, flatten
+from bayes_forecast.readers.table import Table, table_of
+from bayes_forecast.readers.wanted import Wanted
 
 if TYPE_CHECKING:
     from wandb.apis.public import Run
 
 _HOSTS = ("wandb.ai", "www.wandb.ai", "app.wandb.ai", "forge.coreweave.com")
-_LINK = re.compile(r"https?://[^/]+(?:/wandb)?/([^/]+)/([^/]+)/runs/([^/?#]+)([/?#].*)?")
+_LINK = re.compile(r"https?://[^/]+(?:/wandb)?/([^/@]+)/([^/@]+)/runs/([^/?#]+)([/?#].*)?")
 _RUN_PATH = re.compile(r"(?:wandb://)?([\w-]+)/([\w.-]+)/(?:runs/)?([\w.=+@% -]+)")
-# A page is a range of steps, and the service thins out pages much wider than this.
-_PAGE_STEPS = 10_000
+_PAGE_STEPS = 10_000  # a judgement: a page is a range of steps, and wider ones are thinned
 _MOST_PAGES = 2000
-_PATIENCE = 45.0  # seconds without a row, and a little more for each page
+_PATIENCE = 45.0  # a judgement: seconds without a row, and a little more for each page
 _ADVICE = "Check the run's path, and log in with `wandb login` or WANDB_API_KEY."
 
 
@@ -49,35 +47,41 @@ def open_run(address: str, wanted: Wanted) -> Table:
         secrets.append(api.api_key or "")
         run = api.run(run_path(address))
         last = run.lastHistoryStep
-        keys = _keys_to_scan(origin, run, last, wanted)
-        rows: dict[int, Record] = {}
-        is_timed = wanted.purpose == "live" and "_timestamp" in run.summary_metrics
-        for (
-            key
-        ) in keys:  # one at a time: a live run returns only the rows that have every key asked for
-            asked = ["_step", key, *["_timestamp"] * is_timed]
-            for row in _scan(run, asked, last):
-                if row.get(key) is not None:
-                    rows.setdefault(int(row["_step"]), {}).update(
-                        {name: row.get(name) for name in asked}
-                    )
-        if (
-            wanted.purpose == "live" and rows
-        ):  # shows how far the run has got, should the metric have stopped
-            rows.setdefault(last, {"_step": last})
-        table = collect(origin, batches_of(sorted(rows.items())), wanted, unit="_step", is_log=True)
-        table.run, table.run_id = without_credentials(run.name or run.id, tuple(secrets)), run.id
+        rows = _history(run, _keys_to_scan(origin, run, last, wanted), last, wanted)
+        table = table_of(origin, list(rows.values()), "_step")
+        table.frame.index = list(rows)
+        table.is_log = True
+        table.run = shown_names([run.name or run.id])[0]
+        table.run_id = run.id
         table.stated = plan_in_config(flatten(run.config))
     if last >= _PAGE_STEPS * _MOST_PAGES:
         text = f"The steps of {origin} are so far apart that W&B may have thinned its history."
-        table.notes.append(Note(text, "sampled_export"))
+        table.note(text, "sampled_export")
     return table
 
 
-def _scan(run: "Run", keys: list[str], last: int) -> list[Record]:
-    """The client retries a rate-limited page for ever, so it is left on a thread of its own once no rows come."""
+def _history(run: Run, keys: list[str], last: int, wanted: Wanted) -> dict[int, Json]:
+    """Rows by `_step`. A live run gives only rows with every key asked, so each is asked alone."""
+    is_live = wanted.purpose == "live"
+    timed = ["_timestamp"] if is_live and "_timestamp" in run.summary_metrics else []
+    rows: dict[int, Json] = {}
+    for key in keys:
+        asked = ["_step", key, *timed]
+        for row in _scan(run, asked, last):
+            if row.get(key) is not None:
+                rows.setdefault(int(row["_step"]), {}).update(
+                    {name: row.get(name) for name in asked}
+                )
+    if is_live and rows:  # shows how far the run has got, should the metric have stopped
+        latest = {name: run.summary_metrics[name] for name in timed}
+        rows.setdefault(last, {"_step": last, **latest})
+    return dict(sorted(rows.items()))
+
+
+def _scan(run: Run, keys: list[str], last: int) -> list[Json]:
+    """The client retries a rate-limited page for ever, so it is left on a thread of its own."""
     page = max(_PAGE_STEPS, last // _MOST_PAGES + 1)
-    rows: list[Record] = []
+    rows: list[Json] = []
     failures: list[Exception] = []
 
     def fetch() -> None:
@@ -87,45 +91,48 @@ def _scan(run: "Run", keys: list[str], last: int) -> list[Record]:
         except Exception as problem:
             failures.append(problem)
 
-    thread, seen = threading.Thread(target=fetch, daemon=True), -1
+    thread = threading.Thread(target=fetch, daemon=True)
     thread.start()
+    seen = -1
     while thread.is_alive() and seen < len(rows):
         seen = len(rows)
         thread.join(_PATIENCE + 0.1 * (last // page))
-    if thread.is_alive() or failures:
-        raise failures[0] if failures else TimeoutError(f"no more rows of {keys[1]!r} came")
+    if failures:
+        raise failures[0]
+    if thread.is_alive():
+        raise TimeoutError(f"no more rows of {keys[1]!r} came")
     return rows
 
 
 def _check_host(address: str) -> None:
     """The key goes only to the server that the user configured, never to one that a link names."""
-    host = urlsplit(address).hostname
+    if not address.startswith(("http://", "https://")):
+        return
+    host = urlsplit(shown_address(address.partition("/runs/")[0])).hostname
     configured = urlsplit(os.environ.get("WANDB_BASE_URL", "")).hostname
-    if address.startswith("http") and host not in (*_HOSTS, configured):
+    if host not in (*_HOSTS, configured):
         message = f"{host} is not the W&B server in use. If it is yours, set WANDB_BASE_URL to it."
         raise InputError(message, code="unknown_server")
 
 
-def _keys_to_scan(origin: str, run: "Run", last: int, wanted: Wanted) -> list[str]:
+def _keys_to_scan(origin: str, run: Run, last: int, wanted: Wanted) -> list[str]:
     logged = list(_dotted(run.summary_metrics))
     logged += [key for _, key in wanted.columns if key not in logged]
     roles = wanted.find_roles(origin, logged)
-    axes = [
-        logged[roles[role]] for role in (*AXES, "total_tokens") if role in roles and role != "time"
-    ]
+    axes = [roles[role] for role in (*AXES, "total_tokens") if role in roles and role != "time"]
     others = [key for key in logged if key not in axes and not key.startswith("_")]
     # A metric can be left out of the summary and still have a history.
-    unlisted = None if wanted.many or any(map(wanted.names, others)) else wanted.metric
-    if unlisted and any(
-        row.get(unlisted) is not None for row in _scan(run, ["_step", unlisted], last)
-    ):
-        others.append(unlisted)
-    return [*wanted.choose(origin, others), *(key for key in axes if key != "_step")]
+    if wanted.metric and not wanted.many and not any(map(wanted.asks_for, others)):
+        rows = _scan(run, ["_step", wanted.metric], last)
+        if any(row.get(wanted.metric) is not None for row in rows):
+            others.append(wanted.metric)
+    conditions = [key for key in others if wanted.mentions(key)]
+    return [key for key in (*wanted.choose(origin, others), *axes, *conditions) if key != "_step"]
 
 
-def _dotted(summary: Record) -> Record:
-    """W&B names nested keys with dots, and writes a summary such as {"min": 2.1} in place of a value."""
-    flat: dict[str, object] = {}
+def _dotted(summary: Json) -> dict[str, Json]:
+    """W&B names nested keys with dots, and writes a summary such as {"min": 2.1} for a value."""
+    flat = {}
     for key, value in summary.items():
         if isinstance(value, dict) and not set(value) & {"_type", "min", "max", "mean", "last"}:
             flat |= {f"{key}.{inner}": item for inner, item in _dotted(value).items()}

@@ -1,0 +1,69 @@
+"""How paths, addresses and cells are shown, so that nothing private leaves with a result."""
+
+import hashlib
+import os
+import re
+from collections.abc import Sequence
+from pathlib import PurePosixPath, PureWindowsPath
+
+_SECRET_COLUMN = re.compile(
+    r"secret|passw|passphrase|credential|cookie|signature|webhook|api.?key|access.?key"
+    r"|(?<![a-z])(?:auth|authorization|pwd|dsn)(?![a-z])|(?<!per.)(?<![a-z])(?:token|key)$"
+    r"|(?:hub|hf|api|auth|access)token",
+    re.I,
+)
+_LINK_OR_PATH = re.compile(r"://|(?:^|[\s=\"'(,:])(?:~?/[^\s/]+/|[A-Za-z]:[\\/]|\\\\)|^/\S")
+_ROOTED = re.compile(r"~?/|[A-Za-z]:[\\/]|\\\\")
+_PARAMETER = re.compile(r"[?&;]\w+=")
+_LOGIN = re.compile(r"[^/:]+:.*@")
+
+
+def shown_path(path: str | os.PathLike[str]) -> str:
+    """A relative path as it was given, and an absolute one by its last part alone."""
+    text = os.fspath(path)
+    if _ROOTED.match(text):
+        return PureWindowsPath(text).name or "the root folder"
+    if _LOGIN.match(text):  # an address whose scheme was left out
+        return shown_address(text)
+    return text[:500]
+
+
+def shown_address(address: str) -> str:
+    """An address without its login and query. A password may hold any character, even @ or ?."""
+    scheme, separator, rest = address.partition("://")
+    if not separator or not re.fullmatch(r"[\w+.-]+", scheme):
+        scheme = ""
+        separator = ""
+        rest = address
+    login, _, place = rest.rpartition("@")
+    if _PARAMETER.search(login):  # the last @ may be in a query, and then no part is safe
+        place = "..."
+    return scheme + separator + re.split(r"[?;]", place)[0]
+
+
+def is_secret_column(name: str) -> bool:
+    return bool(_SECRET_COLUMN.search(name))
+
+
+def shown_cell(text: str) -> str:
+    """A link or an absolute path as a digest, which still tells one from another."""
+    if not _LINK_OR_PATH.search(text):
+        return text
+    digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()
+    return f"path-{digest[:8]}"
+
+
+def shown_names(names: Sequence[str]) -> list[str]:
+    """Runs' names. Paths and links keep only the last parts that tell them apart."""
+    paths = {}
+    for name in names:
+        if "://" in name or _ROOTED.match(name):
+            text = shown_address(name).partition("://")[2] if "://" in name else name
+            paths[name] = PurePosixPath(text.replace("\\", "/").lstrip("~/")).parts
+    if not paths:
+        return list(names)
+    for length in range(1, max(map(len, paths.values())) + 1):
+        endings = {name: "/".join(parts[-length:]) for name, parts in paths.items()}
+        if len(set(endings.values())) == len(endings):
+            return [endings.get(name, name) for name in names]
+    return [shown_cell(name) for name in names]

@@ -1,0 +1,160 @@
+"""Finds the logs in a trainer's folder, and tells from their subfolders which run each is of."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from bayes_forecast.errors import InputError, option
+from bayes_forecast.notes import Note, listed
+from bayes_forecast.readers.names import is_model_size, natural_order
+from bayes_forecast.readers.sources import tensorboard_events, trainer_states
+from bayes_forecast.readers.sources.text import TextFile
+from bayes_forecast.readers.table import Table, check_run_count, is_selected
+from bayes_forecast.readers.wanted import NothingLoggedError, Wanted
+
+type FileOpener = Callable[[Path, str, Wanted], list[Table]]
+
+_TRAINER_STATE = "trainer_state.json"
+_EVENTS = "*tfevents*"
+# A trainer often writes several of these at once; the first kind found is read.
+_LOG_FILES = (_TRAINER_STATE, "eval_metrics.jsonl", "metrics.csv", _EVENTS, "run-*.wandb")
+_PUBLISHED = ".bayes-forecast"  # ends the name of an event file that holds a forecast
+# Folders that a trainer makes for each launch, checkpoint or split, rather than for each run.
+_VERSION = re.compile(
+    r"version_\d+|\d{8}-\d{4,6}|[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d.*|(offline-)?run-\d{8}_\d{6}-\w+"
+)
+_CHECKPOINT = re.compile(r"(tmp-)?checkpoint-\d+")
+SPLIT = re.compile(r"train(ing)?|val|valid|validation|eval|evaluation|test|dev", re.I)
+
+
+@dataclass(frozen=True)
+class _LogFile:
+    path: Path
+    origin: str
+    subfolder: str
+    run: str  # its subfolder without launches and checkpoints, or "" for the folder's own
+    version: str
+
+
+def open_folder(folder: Path, origin: str, wanted: Wanted, open_file: FileOpener) -> list[Table]:
+    notes: list[Note] = []
+    kinds = {kind: _find(folder, origin, kind, notes) for kind in _LOG_FILES}
+    kinds = {kind: files for kind, files in kinds.items() if files}
+    if not kinds:
+        raise _nothing_found(folder, origin, has_empty_logs=bool(notes))
+    kind = next(iter(kinds))
+    files = kinds.pop(kind)
+    runs = list(dict.fromkeys(file.run for file in files))
+    check_run_count(origin, len(runs))
+    splits = _splits(origin, runs, wanted) if kind == _EVENTS else {}
+    tables = []
+    if kind == _TRAINER_STATE:
+        for run in runs:
+            own = [file for file in files if file.run == run]
+            texts = {file.subfolder: TextFile(file.path, file.origin) for file in own}
+            tables += trainer_states.open_furthest(run, texts, notes)
+    else:
+        for file in files:
+            tables += _open(file, splits.get(file.run), wanted, open_file)
+    unread = _unread_runs(runs, kinds)
+    if unread:
+        text = f"Read each {kind} in {origin}. These have other logs, so name them by themselves"
+        notes.append(Note(f"{text}: {listed(unread, 12)}.", "unread_runs"))
+    tables[0].notes += notes
+    return tables
+
+
+def _open(file: _LogFile, split: str | None, wanted: Wanted, open_file: FileOpener) -> list[Table]:
+    run = file.run
+    if split:
+        tables = [tensorboard_events.open_events(file.path, file.origin, wanted, split)]
+        run = run.rpartition("/")[0]
+    else:
+        tables = open_file(file.path, file.origin, wanted)
+    for table in tables:
+        table.run = table.run or run
+        table.version = file.version
+        table.architecture = _architecture(file.path.with_name("hparams.yaml"))
+    return tables
+
+
+def _find(folder: Path, origin: str, kind: str, notes: list[Note]) -> list[_LogFile]:
+    """The logs of one kind, oldest first."""
+    paths = sorted(filter(Path.is_file, folder.rglob(kind)), key=natural_order)
+    files = []
+    for path in sorted(paths, key=_time_in_name):
+        relative = path.relative_to(folder)
+        shown = f"{origin}/{relative.as_posix()}"
+        folders = relative.parent.parts
+        versions = list(filter(_VERSION.fullmatch, folders))
+        parts = [
+            part for part in folders if part not in versions and not _CHECKPOINT.fullmatch(part)
+        ]
+        if kind == _TRAINER_STATE and parts and trainer_states.COPY.fullmatch(parts[-1]):
+            parts.pop()
+        if not path.stat().st_size:  # a launch can die before it writes
+            notes.append(Note(f"Skipped {shown}, which is empty.", "skipped_source"))
+        elif not path.name.endswith(_PUBLISHED):
+            subfolder = relative.parent.as_posix()
+            files.append(_LogFile(path, shown, subfolder, "/".join(parts), "/".join(versions)))
+    return files
+
+
+def _time_in_name(path: Path) -> list[str | int]:
+    return natural_order(path.name.partition("tfevents")[2].split(".")[:2])
+
+
+def _splits(origin: str, runs: list[str], wanted: Wanted) -> dict[str, str]:
+    """The subfolders, such as `gpt/validation`, that hold one split of a run; and that split."""
+    folders: dict[str, dict[str, str]] = {}
+    for run in runs:
+        parent, _, last = run.rpartition("/")
+        if SPLIT.fullmatch(last):
+            folders.setdefault(parent, {})[run] = last
+    splits = {}
+    for parent, own in folders.items():
+        named = [run for run in own if _is_named(run, parent, wanted)]
+        if len(named) > 1:
+            raise InputError(
+                f"In {origin}, {listed(named)} are splits of one run, not runs. Select "
+                f"{parent!r}, and choose a metric such as {option('metric', 'validation/loss')}.",
+                code="several_metrics",
+            )
+        if not named and (len(own) > 1 or parent in runs):
+            splits |= own
+    return splits
+
+
+def _is_named(run: str, parent: str, wanted: Wanted) -> bool:
+    patterns = [pattern for pattern in wanted.runs if not is_selected(pattern, parent)]
+    return any(is_selected(pattern, run) for pattern in patterns)
+
+
+def _unread_runs(runs: list[str], other_kinds: dict[str, list[_LogFile]]) -> list[str]:
+    unread = []
+    for files in other_kinds.values():
+        for file in files:
+            owner = re.sub(r"/?(runs|logs|wandb)$", "", file.run)  # as Hugging Face keeps them
+            if file.run not in runs and owner not in runs:
+                unread.append(file.run or ".")
+    return list(dict.fromkeys(unread))
+
+
+def _architecture(path: Path) -> frozenset[tuple[str, str]]:
+    """The sizes in Lightning's hparams.yaml, which is no plain YAML: it may hold Python objects."""
+    if not path.is_file():
+        return frozenset()
+    settings = dict(re.findall(r"^ *(\w+): (\d+)$", path.read_text(errors="replace"), re.M))
+    return frozenset((name, value) for name, value in settings.items() if is_model_size(name))
+
+
+def _nothing_found(folder: Path, origin: str, *, has_empty_logs: bool) -> InputError:
+    if has_empty_logs:
+        return NothingLoggedError(f"{origin} has only empty logs.", code="no_rows")
+    inside = listed(sorted(path.name for path in folder.iterdir()), 12) or "nothing"
+    return InputError(
+        f"The folder {origin} has no TensorBoard events, W&B run files, trainer_state.json, "
+        f"eval_metrics.jsonl or metrics.csv. Name a file in it; it holds {inside}.",
+        code="unknown_format",
+    )
