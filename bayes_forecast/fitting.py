@@ -29,7 +29,7 @@ from bayes_forecast.model.variants import Floor, ModelSource, Priors, Variant, l
 from bayes_forecast.notes import Finding, Note, counted
 from bayes_forecast.parallel import run_all
 from bayes_forecast.prediction import sample_heroes
-from bayes_forecast.readers import Source, read_ladder
+from bayes_forecast.readers import Columns, Source, Where, read_ladder
 from bayes_forecast.record import Issued, Record, StoredComponent, now
 from bayes_forecast.results import Plottable, warn_of
 from bayes_forecast.runs.runset import Ladder, RunSet
@@ -307,6 +307,8 @@ def fit(
     best: bool = False,
     metric: str | None = None,
     perplexity: bool = False,
+    columns: Columns = None,
+    where: Where = None,
     seed: int = DEFAULT_SEED,
     draws: int | None = None,
 ) -> Fit:
@@ -326,7 +328,7 @@ def fit(
         Runs to leave out.
     best : bool
         Keep the best run of each size and length, even where the runs state no settings.
-    metric, perplexity
+    metric, perplexity, columns, where
         As for `read_ladder`.
     seed : int
     draws : int, optional
@@ -341,7 +343,9 @@ def fit(
     >>> fit = bf.fit("ladder.csv", floor=(1.3, 1.7), priors={"alpha": (0.15, 0.3)})
     """
     variant = load_model(model).with_priors(priors, floor=floor)
-    rungs = as_ladder(ladder, metric, perplexity, exclude, best, variant=variant)
+    rungs = as_ladder(
+        ladder, metric, perplexity, exclude, best, variant=variant, columns=columns, where=where
+    )
     return _warned(fit_variant(variant, rungs, seed, draws))
 
 
@@ -355,12 +359,14 @@ def build_model(
     best: bool = False,
     metric: str | None = None,
     perplexity: bool = False,
+    columns: Columns = None,
+    where: Where = None,
 ) -> pm.Model:
     """The PyMC model that `fit` would sample.
 
     Parameters
     ----------
-    ladder, model, priors, floor, exclude, best, metric, perplexity
+    ladder, model, priors, floor, exclude, best, metric, perplexity, columns, where
         As for `fit`.
 
     Returns
@@ -376,7 +382,9 @@ def build_model(
     from bayes_forecast.inference.pymc_model import pymc_model  # slow to import
 
     variant = load_model(model).with_priors(priors, floor=floor)
-    rungs = as_ladder(ladder, metric, perplexity, exclude, best, variant=variant)
+    rungs = as_ladder(
+        ladder, metric, perplexity, exclude, best, variant=variant, columns=columns, where=where
+    )
     return pymc_model(_screened(variant, rungs))
 
 
@@ -391,6 +399,8 @@ def from_pymc(
     best: bool = False,
     metric: str | None = None,
     perplexity: bool = False,
+    columns: Columns = None,
+    where: Where = None,
     seed: int = DEFAULT_SEED,
 ) -> Fit:
     """Make a fit of draws that you sampled from the PyMC model, or from a copy with other priors.
@@ -401,7 +411,7 @@ def from_pymc(
         What `pm.sample` returned.
     ladder : Fit, path, pandas.DataFrame or Ladder
         The fit whose `to_pymc()` was sampled, or else the ladder that `build_model` had.
-    model, priors, floor, exclude, best, metric, perplexity
+    model, priors, floor, exclude, best, metric, perplexity, columns, where
         As they were given to `build_model`. With a fit, only `model`, as given to `to_pymc`.
     seed : int
         For the forecast's draws.
@@ -418,9 +428,11 @@ def from_pymc(
     check_sampling(seed, None)
     if not isinstance(ladder, Fit):
         variant = load_model(model or "default").with_priors(priors, floor=floor)
-        rungs = as_ladder(ladder, metric, perplexity, exclude, best, variant=variant)
+        rungs = as_ladder(
+            ladder, metric, perplexity, exclude, best, variant=variant, columns=columns, where=where
+        )
         sampled = _screened(variant, rungs)
-    elif priors or exclude or best or metric or perplexity or floor is not None:
+    elif any((priors, exclude, best, metric, perplexity, columns, where)) or floor is not None:
         message = "A fit has its own priors and ladder. Give build_model's ladder instead."
         raise InputError(message, "needs_ladder")
     else:
@@ -481,12 +493,16 @@ def every_run(
     metric: str | None = None,
     perplexity: bool = False,
     exclude: Iterable[str] = (),
+    columns: Columns = None,
+    where: Where = None,
 ) -> Ladder:
     """Read the source unless it has been read, and leave out only the excluded runs."""
     if not isinstance(source, Ladder):
-        source = read_ladder(source, metric=metric, perplexity=perplexity)
-    elif perplexity or metric not in (None, source.metric):
-        message = "This ladder has been read already. Give metric and perplexity to read_ladder."
+        source = read_ladder(
+            source, metric=metric, perplexity=perplexity, columns=columns, where=where
+        )
+    elif perplexity or columns or where or metric not in (None, source.metric):
+        message = "This ladder has been read already. Give the options for reading to read_ladder."
         raise InputError(message, "read_already")
     names = [exclude] if isinstance(exclude, str) else list(exclude)
     if not names:
@@ -502,6 +518,8 @@ def as_ladder(
     best: bool = False,
     *,
     variant: Variant | None = None,
+    columns: Columns = None,
+    where: Where = None,
 ) -> Ladder:
     """Read the source unless it has been read, and keep the runs that speak for the hero.
 
@@ -509,7 +527,7 @@ def as_ladder(
     reads the setting that was swept.
     """
     exclude = [exclude] if isinstance(exclude, str) else list(exclude)
-    source = every_run(source, metric, perplexity, exclude)
+    source = every_run(source, metric, perplexity, exclude, columns, where)
     read = find_law(variant.law).reads if variant else ()
     source = keep_best(source.on_data_of(source.hero), unstated=best, read=read)
     if (exclude or source.sweep) and len(source.plans) < 2:

@@ -18,6 +18,7 @@ from bayes_forecast.model.training_data import require_suitable, select_training
 from bayes_forecast.model.variants import Floor, ModelSource, Priors, Variant, load_model
 from bayes_forecast.notes import Finding
 from bayes_forecast.planning import HeroSource, hero_or_stand_in, run_ends, with_run_ends
+from bayes_forecast.readers import Columns, Where
 from bayes_forecast.results import Result, warns
 from bayes_forecast.runs.runset import Ladder, RunSet
 from bayes_forecast.sentences import diagnosis as say
@@ -81,6 +82,8 @@ def prior_predictive(
     best: bool = False,
     metric: str | None = None,
     perplexity: bool = False,
+    columns: Columns = None,
+    where: Where = None,
     seed: int = DEFAULT_SEED,
     **plan: float | str | None,
 ) -> PriorPredictive:
@@ -88,7 +91,7 @@ def prior_predictive(
 
     Parameters
     ----------
-    ladder, model, priors, floor, exclude, best, metric, perplexity, seed
+    ladder, model, priors, floor, exclude, best, metric, perplexity, columns, where, seed
         As for `fit`.
     hero, **plan
         As for `forecast`. Without a hero, one of 100 times the largest rung's compute stands in.
@@ -105,7 +108,9 @@ def prior_predictive(
     """
     check_sampling(seed, None)
     variant = load_model(model).with_priors(priors, floor=floor)
-    rungs = as_ladder(ladder, metric, perplexity, exclude, best, variant=variant)
+    rungs = as_ladder(
+        ladder, metric, perplexity, exclude, best, variant=variant, columns=columns, where=where
+    )
     require_suitable(variant, rungs)
     runs, assumed = hero_or_stand_in(rungs, None, hero, plan)
     unfitted = LadderModel(variant, select_training_data(rungs))

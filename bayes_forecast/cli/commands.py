@@ -584,13 +584,7 @@ def track(call: Call) -> int:
     presenter="backtest",
 )
 def backtest(call: Call) -> Result:
-    cases = call.keywords.pop("cases")
-    if "columns" in call.keywords:
-        if "hero_flops" not in call.keywords or len(cases) > 1:
-            message = "--column needs one table and --hero-flops. Rename a case's columns."
-            raise InputError(message, "conflicting_options")
-        cases = bf.read_ladder(cases[0], **call.take(*READING))
-    return bf.backtest(cases, **call.keywords)
+    return bf.backtest(**call.keywords)
 
 
 @command(
@@ -600,8 +594,7 @@ def backtest(call: Call) -> Result:
     example="last_year.csv --hero-flops 1e21 --out mine.toml",
     flags=[
         *flags.CASES,
-        flags.METRIC,
-        flags.PERPLEXITY,
+        *READING,
         *group(
             "the fit",
             flag("--model", "NAME|FILE", "the variant to start from (default: default)"),

@@ -59,6 +59,15 @@ class Pairs(argparse.Action):
         setattr(given, self.dest, getattr(given, self.dest, {}) | {name: value})
 
 
+class Choices(argparse.Action):
+    """Gathers NAME=VALUE pairs in a dict of lists."""
+
+    def __call__(self, parser: object, given: object, values: Any, flag: object = None) -> None:
+        name, value = values
+        chosen = getattr(given, self.dest, {})
+        setattr(given, self.dest, chosen | {name: [*chosen.get(name, ()), value]})
+
+
 def number(text: str) -> float:
     try:
         return parse_number(text)
@@ -108,7 +117,7 @@ LADDER_OR_FIT = flag(
 )
 
 METRIC = flag("--metric", "NAME", "the column or key that holds the loss")
-PERPLEXITY = switch("--perplexity", "the metric is a perplexity: take its log")
+PERPLEXITY = switch("--perplexity", "the metric is a perplexity, though not so named")
 COLUMN = repeated(
     "--column",
     "NAME=THEIRS",
@@ -117,7 +126,14 @@ COLUMN = repeated(
     type=pair,
     action=Pairs,
 )
-READING = (METRIC, PERPLEXITY, COLUMN)
+WHERE = repeated(
+    "--where",
+    "COLUMN=VALUE",
+    "read only the rows that have this value, such as dataset=web",
+    type=pair,
+    action=Choices,
+)
+READING = (METRIC, PERPLEXITY, COLUMN, WHERE)
 
 INTERVAL = repeated(
     "--interval",

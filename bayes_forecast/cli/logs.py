@@ -9,6 +9,7 @@ from bayes_forecast.formatting import format_count, printable
 from bayes_forecast.intervals import records
 from bayes_forecast.readers import read_runs
 from bayes_forecast.readers.drafting import draft_ladder
+from bayes_forecast.readers.ladders import without_private_columns
 from bayes_forecast.report import tables
 from bayes_forecast.report.blocks import Block, Code, Heading, Table
 from bayes_forecast.report.terminal import show
@@ -44,21 +45,19 @@ def run_init(call: Call) -> None:
 def run_import(call: Call) -> None:
     source = call.keywords.pop("source")
     out = call.out_file([source])
-    ladders = read_runs(source, **call.keywords)
+    read = read_runs(source, **call.keywords)
+    ladders = {name: without_private_columns(ladder) for name, ladder in read.items()}
     table = _tidy_table(ladders)
     with new_file(out, call.overwrite) as scratch:
         write_csv(table, scratch)
     if call.json:
-        metrics = [
-            {"metric": ladder.metric, "runs": records(_runs(ladder)), **_notes(ladder.notes)}
-            for ladder in ladders.values()
-        ]
+        metrics = [_summary(ladder) for ladder in ladders.values()]
         print_json(file_list([out]) | {"rows": len(table), "metrics": metrics})
         return
     blocks: list[Block] = []
     for ladder in ladders.values():
         blocks += [Heading(f"Metric: {ladder.metric}"), _run_table(_runs(ladder))]
-        blocks += map(Code, ladder.notes or [captions.NOTHING_DROPPED])
+        blocks += [_account_table(ladder), *map(Code, ladder.notes)]
     show([*blocks, Code(captions.rows_written(len(table), shown_path(out)))])
 
 
@@ -72,6 +71,22 @@ def _tidy_table(ladders: dict[str, Ladder]) -> pd.DataFrame:
         if name != "loss" and (known % 1 == 0).all() and (known < LARGEST_EXACT).all():
             table[name] = column.astype("Int64")
     return table
+
+
+def _summary(ladder: Ladder) -> dict[str, object]:
+    about = {
+        "metric": ladder.metric,
+        "runs": records(_runs(ladder)),
+        "account": dict(ladder.account),
+    }
+    return about | _notes(ladder.notes)
+
+
+def _account_table(ladder: Ladder) -> Table:
+    """What became of each value of the metric. The notes say more of each cause."""
+    counts = {**ladder.account, "in all": sum(ladder.account.values())}
+    rows = [[cause.replace("_", " "), f"{count:,}"] for cause, count in counts.items()]
+    return Table(["values read", "count"], rows, text_columns=1)
 
 
 def _notes(notes: tuple[str, ...] | list[str]) -> dict[str, list[str]]:

@@ -10,6 +10,7 @@ import pandas as pd
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.fitting import Fit, LadderSource, as_ladder
 from bayes_forecast.notes import Note, listed
+from bayes_forecast.readers import Columns, Where
 from bayes_forecast.results import merged_notes
 from bayes_forecast.runs.runset import Ladder, complete_columns
 from bayes_forecast.runs.sizing import sizing_of
@@ -46,6 +47,8 @@ def read_recipes(
     baseline: str | None = None,
     metric: str | None = None,
     perplexity: bool = False,
+    columns: Columns = None,
+    where: Where = None,
     exclude: Iterable[str] = (),
     best: bool = False,
 ) -> dict[str, Ladder]:
@@ -54,7 +57,10 @@ def read_recipes(
         recipes = [recipes]
     if not isinstance(recipes, Mapping):
         recipes = dict(zip(recipe_names(recipes), recipes, strict=True))
-    ladders = {str(name): _ladder(source, metric, perplexity) for name, source in recipes.items()}
+    ladders = {
+        str(name): _ladder(source, metric, perplexity, columns, where)
+        for name, source in recipes.items()
+    }
     if len(ladders) == 1:
         (table,) = ladders.values()
         ladders = _split(table, by or USUAL_COLUMN)
@@ -77,13 +83,15 @@ def read_recipes(
     return {name: as_ladder(ladders[name], exclude=excluded[name], best=best) for name in ladders}
 
 
-def _ladder(source: Recipe, metric: str | None, perplexity: bool) -> Ladder:
+def _ladder(
+    source: Recipe, metric: str | None, perplexity: bool, columns: Columns, where: Where
+) -> Ladder:
     """A fit gives its ladder, with its saved plan as the hero."""
     if isinstance(source, Fit):
         hero = source.issued.hero if source.issued else source.ladder.hero
         notes = (*source.ladder.notes, say.refitted(source.model))
         source = replace(source.ladder, hero=hero, notes=notes)
-    return as_ladder(source, metric, perplexity)
+    return as_ladder(source, metric, perplexity, columns=columns, where=where)
 
 
 def _excluded_runs(ladders: Mapping[str, Ladder], exclude: Iterable[str]) -> dict[str, list[str]]:

@@ -25,6 +25,7 @@ from bayes_forecast.model.predictive import Predictive
 from bayes_forecast.model.variants import Floor, ModelSource, Priors, load_model
 from bayes_forecast.notes import Finding, Note
 from bayes_forecast.planning import HeroSource
+from bayes_forecast.readers import Columns, Where
 from bayes_forecast.results import merged_notes, warns
 from bayes_forecast.runs.columns import PlanView
 from bayes_forecast.runs.hero import plan_hero
@@ -139,6 +140,8 @@ def speedup(
     best: bool = False,
     metric: str | None = None,
     perplexity: bool = False,
+    columns: Columns = None,
+    where: Where = None,
     seed: int = DEFAULT_SEED,
     draws: int | None = None,
     **plan: float | str | None,
@@ -155,7 +158,7 @@ def speedup(
         That column; by default `recipe`.
     baseline : str, optional
         The recipe that the others are set against; by default the first, in one table by name.
-    model, priors, floor, exclude, best, metric, perplexity, seed, draws
+    model, priors, floor, exclude, best, metric, perplexity, columns, where, seed, draws
         As for `fit`. `exclude` takes RUN for every ladder, or RECIPE/RUN.
     **plan
         As for `forecast`.
@@ -178,6 +181,8 @@ def speedup(
         baseline=baseline,
         metric=metric,
         perplexity=perplexity,
+        columns=columns,
+        where=where,
         exclude=exclude,
         best=best,
     )

@@ -40,6 +40,7 @@ from bayes_forecast.model.laws import Law, adopt_law, find_law
 from bayes_forecast.model.variants import Floor, ModelSource, Priors, Variant
 from bayes_forecast.notes import Finding, Note, counted
 from bayes_forecast.parallel import run_all
+from bayes_forecast.readers import Columns, Where
 from bayes_forecast.results import Result, merged_notes, warns
 from bayes_forecast.runs.columns import as_number
 from bayes_forecast.sentences import backtest as sentences
@@ -126,6 +127,8 @@ def backtest(
     best: bool = False,
     metric: str | None = None,
     perplexity: bool = False,
+    columns: Columns = None,
+    where: Where = None,
     seed: int = DEFAULT_SEED,
     draws: int | None = None,
     executor: Executor | None = None,
@@ -144,7 +147,7 @@ def backtest(
         Also score the two least-squares fits.
     seen : float
         Show `track` this share of each hero first, and score the rest.
-    priors, floor, exclude, best, metric, perplexity, seed, draws
+    priors, floor, exclude, best, metric, perplexity, columns, where, seed, draws
         As for `fit`. `exclude` needs one table.
     executor : concurrent.futures.Executor, optional
         Runs the cases; by default, threads here.
@@ -166,7 +169,9 @@ def backtest(
             f"{option('seen', seen)} is not a share below 1. Give one such as 0.3.", "bad_value"
         )
     variants, prior_notes = named_variants(models, priors, list(BASELINES))
-    found = read_backtest_cases(cases, hero_flops, metric, perplexity, exclude, best)
+    found = read_backtest_cases(
+        cases, hero_flops, metric, perplexity, exclude, best, columns, where
+    )
 
     methods: dict[str, Mapping[str, Method]] = {}
     for name, variant in variants.items():
@@ -184,6 +189,8 @@ def read_backtest_cases(
     perplexity: bool,
     exclude: Iterable[str],
     best: bool = False,
+    columns: Columns = None,
+    where: Where = None,
 ) -> dict[str, AnyCase]:
     """The cases by name, from the arguments of `backtest`."""
     sources = list(source) if isinstance(source, list | tuple) else [source]
@@ -194,7 +201,7 @@ def read_backtest_cases(
                 "no_cases",
             )
         name = Path(sources[0]).stem if isinstance(sources[0], str | os.PathLike) else "ladder"
-        runs = every_run(sources[0], metric, perplexity, exclude)
+        runs = every_run(sources[0], metric, perplexity, exclude, columns, where)
         return {name: split_ladder(name, runs, as_number(option("hero_flops"), hero_flops), best)}
 
     if not sources or any(_is_table(each) for each in sources):
@@ -215,10 +222,13 @@ def read_backtest_cases(
             if name in found:
                 message = f"Two cases are named {name!r}. Rename one's folder."
                 raise InputError(message, "name_taken")
+            if is_accuracy_case(folder) and (columns or where):
+                message = f"The case {name!r} has scores, and is read as it stands. Edit its files."
+                raise InputError(message, "conflicting_options")
             if is_accuracy_case(folder):
                 found[name] = folder
             else:
-                found[name] = read_case(folder, metric, perplexity, best)
+                found[name] = read_case(folder, metric, perplexity, best, columns, where)
     return found
 
 

@@ -20,6 +20,7 @@ from bayes_forecast.intervals import records
 from bayes_forecast.model.variants import ModelSource, Variant, load_model
 from bayes_forecast.notes import Finding, Note, counted, listed
 from bayes_forecast.progress import progress
+from bayes_forecast.readers import Columns, Where
 from bayes_forecast.results import Result, warns
 from bayes_forecast.threads import single_threaded
 
@@ -112,6 +113,8 @@ def calibrate(
     best: bool = False,
     metric: str | None = None,
     perplexity: bool = False,
+    columns: Columns = None,
+    where: Where = None,
     seed: int = DEFAULT_SEED,
     draws: int | None = None,
     executor: Executor | None = None,
@@ -124,7 +127,7 @@ def calibrate(
         As for `backtest`: a folder of cases, or one table and the compute from which its runs are heroes.
     model : name, path or Variant
         The starting point. Its constants shrink the learnt ones, so that one case moves them only a little.
-    exclude, best, metric, perplexity, seed, draws, executor
+    exclude, best, metric, perplexity, columns, where, seed, draws, executor
         As for `backtest`. The last three affect the scores alone, since the learning draws nothing at random.
 
     Returns
@@ -140,7 +143,7 @@ def calibrate(
     check_sampling(seed, draws)
     start, found = (
         load_model(model),
-        read_backtest_cases(cases, hero_flops, metric, perplexity, exclude, best),
+        read_backtest_cases(cases, hero_flops, metric, perplexity, exclude, best, columns, where),
     )
     if folders := [name for name, case in found.items() if not isinstance(case, Case)]:
         raise InputError(

@@ -13,7 +13,7 @@ import pandas as pd
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.fitting import as_ladder
 from bayes_forecast.notes import Note
-from bayes_forecast.readers import read_runs
+from bayes_forecast.readers import Columns, Where, read_runs
 from bayes_forecast.runs.hero import MOST_CHECKPOINTS
 from bayes_forecast.runs.runset import Ladder, RunSet
 from bayes_forecast.sentences import backtest as sentences
@@ -143,14 +143,22 @@ def _has_case_file(folder: Path) -> bool:
 
 
 def read_case(
-    folder: Path, metric: str | None = None, perplexity: bool = False, best: bool = False
+    folder: Path,
+    metric: str | None = None,
+    perplexity: bool = False,
+    best: bool = False,
+    columns: Columns = None,
+    where: Where = None,
 ) -> Case:
     """Read a folder with a `ladder.csv` and a `hero.csv` that has outcomes."""
     for name in (LADDER, HERO):
         if not (folder / name).exists():
             raise InputError(f"The case {folder} has no {name}.", "incomplete_case")
-    ladder = as_ladder(folder / LADDER, metric, perplexity, best=best)
-    finished = read_runs(folder / HERO, metric=ladder.metric, perplexity=perplexity)[ladder.metric]
+    ladder = as_ladder(folder / LADDER, metric, perplexity, best=best, columns=columns, where=where)
+    heroes = read_runs(
+        folder / HERO, metric=ladder.metric, perplexity=perplexity, columns=columns, where=where
+    )
+    finished = heroes[ladder.metric]
     # Heroes need not make a ladder, so the note that they do not is beside the point.
     notes = [note for note in finished.notes if note.code != "not_a_ladder"]
     return Case.of(folder.resolve().name, ladder, finished, notes)

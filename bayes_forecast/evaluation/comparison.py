@@ -35,6 +35,7 @@ from bayes_forecast.model.variants import (
 )
 from bayes_forecast.notes import Finding, Note
 from bayes_forecast.planning import HeroSource, as_runs, has_hero, hero_or_stand_in
+from bayes_forecast.readers import Columns, Where
 from bayes_forecast.results import Result, warns
 from bayes_forecast.runs.runset import Ladder, RunSet
 from bayes_forecast.runs.sizing import size_and_length, sizing_of
@@ -150,6 +151,8 @@ def compare(
     best: bool = False,
     metric: str | None = None,
     perplexity: bool = False,
+    columns: Columns = None,
+    where: Where = None,
     seed: int = DEFAULT_SEED,
     draws: int | None = None,
     executor: Executor | None = None,
@@ -166,7 +169,7 @@ def compare(
         By default, all that ship.
     priors : dict, optional
         As for `fit`. Each goes to the variants that have a prior of its name.
-    floor, exclude, best, metric, perplexity, seed, draws
+    floor, exclude, best, metric, perplexity, columns, where, seed, draws
         As for `fit`.
     executor : concurrent.futures.Executor, optional
         Runs the fits; by default, threads here.
@@ -189,7 +192,9 @@ def compare(
     # All variants get the same rungs, so a sweep stays whole if a user's law reads its setting.
     own_laws = [variant for variant in variants.values() if not find_law(variant.law).built_in]
     reader = own_laws[0] if own_laws else None
-    rungs = as_ladder(ladder, metric, perplexity, exclude, best, variant=reader)
+    rungs = as_ladder(
+        ladder, metric, perplexity, exclude, best, variant=reader, columns=columns, where=where
+    )
     if hero is not None:
         hero = as_runs(hero)
         rungs = rungs.on_data_of(hero)

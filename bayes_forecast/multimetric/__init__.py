@@ -20,7 +20,7 @@ from bayes_forecast.multimetric.mean import MEAN as MEAN
 from bayes_forecast.multimetric.mean import correlation
 from bayes_forecast.multimetric.mean import stacked as stacked
 from bayes_forecast.planning import HeroSource, as_runs
-from bayes_forecast.readers import Source, read_runs
+from bayes_forecast.readers import Columns, Source, Where, read_runs
 from bayes_forecast.results import warns
 from bayes_forecast.runs.runset import Ladder
 
@@ -35,6 +35,8 @@ def fit_metrics(
     exclude: Iterable[str] = (),
     best: bool = False,
     perplexity: bool = False,
+    columns: Columns = None,
+    where: Where = None,
     seed: int = DEFAULT_SEED,
     draws: int | None = None,
     executor: Executor | None = None,
@@ -46,7 +48,7 @@ def fit_metrics(
     ladder : path, pandas.DataFrame, or mapping of str to Ladder
     metric : str
         A pattern for the metrics' names.
-    model, priors, floor, exclude, best, perplexity, seed, draws
+    model, priors, floor, exclude, best, perplexity, columns, where, seed, draws
         As for `fit`.
     executor : concurrent.futures.Executor, optional
         Where the fits run; by default on this machine's cores.
@@ -64,7 +66,9 @@ def fit_metrics(
     check_sampling(seed, draws)
     variant = load_model(model).with_priors(priors, floor=floor)
     if not isinstance(ladder, Mapping):
-        ladder = read_runs(ladder, metric=metric, perplexity=perplexity)
+        ladder = read_runs(
+            ladder, metric=metric, perplexity=perplexity, columns=columns, where=where
+        )
     if MEAN in ladder:
         message = f"A metric is named {MEAN!r}, as the mean is. Give a pattern that leaves it out."
         raise InputError(message, "reserved_name")

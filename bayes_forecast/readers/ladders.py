@@ -1,6 +1,7 @@
 """From assembled runs to a ladder, or to a table of scores."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,7 @@ from bayes_forecast.notes import Note, counted, listed
 from bayes_forecast.readers.account import Account
 from bayes_forecast.readers.assembly import Assembly
 from bayes_forecast.readers.cleaning import clean, stalled_tokens, usable_for_fitting
-from bayes_forecast.readers.names import is_accuracy
+from bayes_forecast.readers.names import fold, is_accuracy
 from bayes_forecast.readers.plans import (
     check_plan,
     in_tokens,
@@ -31,6 +32,11 @@ _SAME_COUNT = 0.01  # the share by which logged tokens agree with steps times th
 _MOST_ROUNDING = 0.005  # the share by which a round planned length may be short
 _SHORT_LOG = 0.02  # of the planned length
 _SMALLEST_COUNT = 1e4  # a smaller count of parameters or tokens lacks its unit
+# Folded names of the text columns that are known to describe runs.
+_DESCRIBES_RUNS = re.compile(
+    r"recipe|data(set|mix)?|corpus|mix(ture)?|optimi[sz]er|arch(itecture)?|family|variant|method"
+    r"|tokeni[sz]er|precision|group"
+)
 _HOW_TO_ADD = (
     "Add it to the table, or to a ladder.toml, which `bayes-forecast init` drafts from logs."
 )
@@ -115,6 +121,20 @@ def build_scores(assembly: Assembly, *, live: bool) -> tuple[pd.DataFrame, list[
         empty = pd.DataFrame(columns=["metric", "run", "tokens", "step", "value"], dtype=float)
         pieces = [empty.astype({"metric": str, "run": str})]
     return pd.concat(pieces, ignore_index=True), list(dict.fromkeys(notes))
+
+
+def without_private_columns(ladder: Ladder) -> Ladder:
+    """For writing out: without text that nothing reads, being alike in all runs or in none."""
+    private = []
+    for name in ladder.plans[ladder.extra_columns].select_dtypes(exclude="number"):
+        makes_groups = 1 < ladder.plans[name].nunique() < len(ladder.plans)
+        if not makes_groups and not _DESCRIBES_RUNS.fullmatch(fold(name)):
+            private.append(name)
+    if not private:
+        return ladder
+    text = f"Did not write these columns of text, which nothing reads: {listed(private, 12)}."
+    notes = (Note(text, "unwritten_columns"), *ladder.notes)
+    return replace(ladder, plans=ladder.plans.drop(columns=private), notes=notes)
 
 
 def clean_losses(assembly: Assembly, points: Points, *, live: bool = False) -> np.ndarray:

@@ -85,9 +85,6 @@ def draft_summary(
     return [*lines, f"Then check what it reads with: bayes-forecast import {path}"]
 
 
-NOTHING_DROPPED = "Nothing was dropped."
-
-
 def rows_written(rows: int, path: str) -> str:
     return f"Wrote {counted(rows, 'row')} to {path}."
 

@@ -47,7 +47,7 @@ def client_failures(
     except (InputError, MemoryError):
         raise
     except Exception as problem:
-        cause = type(problem).__name__ if has_login else _without_secrets(str(problem), secrets)
+        cause = type(problem).__name__ if has_login else without_credentials(str(problem), secrets)
         if isinstance(problem, TimeoutError) or _RATE_LIMIT.search(str(problem)):
             raise InputError(
                 f"Cannot read {origin}: the server did not answer in time, which usually means "
@@ -58,7 +58,8 @@ def client_failures(
         raise InputError(message, code="unreadable_source") from None
 
 
-def _without_secrets(text: str, secrets: Sequence[str]) -> str:
+def without_credentials(text: str, secrets: Sequence[str] = ()) -> str:
+    """A client's complaint on one line, without keys, logins or absolute paths."""
     from_environment = [os.environ.get(name, "").strip() for name in _SECRET_VARIABLES]
     for secret in filter(None, [*secrets, *from_environment]):
         text = text.replace(secret, "***")
