@@ -101,7 +101,7 @@ class Cells:
         if numbers is not None:
             return _epoch_seconds(numbers)
         dates = pd.to_datetime(texts, format="ISO8601", utc=True, errors="coerce")
-        if (dates.isna() & texts.str.contains(r"\d")).any():
+        if (dates.isna() & contains(texts, r"\d")).any():
             self.table.note(
                 f"Left out the cells of {name!r} in {self.table.origin} that are not dates "
                 "such as 2026-03-01 10:00.",
@@ -113,7 +113,7 @@ class Cells:
         column = self._column(name)
         if pd.api.types.is_numeric_dtype(column):
             return column.notna().to_numpy()
-        return column.astype("str").str.contains(r"\d|nan|inf", case=False).to_numpy(bool)
+        return contains(column.astype("str"), r"(?i)\d|^\s*[-+]?(nan|inf)\s*$")
 
     def _column(self, name: str) -> pd.Series:
         column = self.table.frame[name]
@@ -153,7 +153,7 @@ class Cells:
         if pd.api.types.is_numeric_dtype(column):
             return
         texts = column.astype("str")
-        ambiguous = texts[texts.str.fullmatch(rf"\s*{pattern}\s*")]
+        ambiguous = texts[contains(texts, rf"^\s*{pattern}\s*$")]
         if len(ambiguous):
             text = ambiguous.iloc[0].strip()
             whole, rest = re.split("[.,]", text)
@@ -190,6 +190,12 @@ def parse_printed(texts: pd.Series) -> np.ndarray:
         return numbers
     codes, distinct = texts.factorize()
     return np.array([parse_cell(text) for text in distinct])[codes]
+
+
+def contains(texts: pd.Series, pattern: str) -> np.ndarray:
+    """As `Series.str.contains`, which searches in Python for a pattern such as ``\\d``."""
+    found = pc.match_substring_regex(pa.array(texts, pa.large_string()), pattern)
+    return found.fill_null(False).to_numpy(zero_copy_only=False)
 
 
 def label_of(cell: object) -> str:

@@ -12,6 +12,7 @@ import pandas as pd
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.notes import counted
+from bayes_forecast.readers.cells import contains
 from bayes_forecast.readers.names import fold, role_of, tidy_text
 from bayes_forecast.readers.sources.text import MAX_LINE_LENGTH, RECENT_LINES, is_half_written
 from bayes_forecast.readers.table import MAX_RUNS, LeftOut, Table
@@ -304,7 +305,7 @@ class _Reading:
         candidates = np.flatnonzero(~is_comment)
         for position in reversed(grid.columns):
             cells = grid[position].iloc[candidates]
-            candidates = candidates[~cells.str.contains(_NUMBER).to_numpy(bool)]
+            candidates = candidates[~contains(cells, _NUMBER)]
             if not len(candidates):
                 break
         return grid.iloc[np.union1d(candidates, np.flatnonzero(is_comment))]

@@ -6,8 +6,8 @@ Its loader is not used: it stops silently at the first bad byte, and checks sums
 from __future__ import annotations
 
 import struct
-from array import array
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,9 +25,10 @@ if TYPE_CHECKING:
 
 # A record is its length, the length's checksum, the event, and the event's checksum.
 _HEADER = struct.Struct("<QI")
-_CHECKSUM = struct.Struct("<I")
+_CHECKSUM_SIZE = 4
 _BFLOAT16 = 14  # in TensorFlow's DataType
 _COLUMNS = ["row", "step", "time", "tag", "value"]
+_SCALAR = struct.Struct(f"{len(_COLUMNS)}d")
 _OTHER_AXES = {" vs tokens": "tokens", " vs samples": "samples"}
 
 
@@ -43,7 +44,7 @@ def open_events(path: Path, origin: str, wanted: Wanted, split: str = "") -> Tab
     tags = _Tags(wanted, split)
     left_out: list[LeftOut] = []
     restarts = []
-    scalars = array("d")
+    scalars = bytearray()
     for number, content in _records(path, origin, left_out):
         try:
             event = decode(content)
@@ -59,8 +60,8 @@ def open_events(path: Path, origin: str, wanted: Wanted, split: str = "") -> Tab
                 scalar = _scalar_in(value.tensor) if value.HasField("tensor") else None
             code = None if scalar is None else tags[value.tag]
             if code is not None:
-                scalars.extend((number, event.step, event.wall_time, code, scalar))
-    frame = pd.DataFrame(np.reshape(scalars, (-1, len(_COLUMNS))), columns=_COLUMNS)
+                scalars += _SCALAR.pack(number, event.step, event.wall_time, code, scalar)
+    frame = pd.DataFrame(np.frombuffer(scalars).reshape(-1, len(_COLUMNS)), columns=_COLUMNS)
     table = table_of_scalars(origin, frame, tags.names, wanted, "event")
     table.left_out = left_out
     table.restarts = restarts
@@ -119,25 +120,29 @@ def _scalar_in(tensor: TensorProto) -> float | None:
 def _records(path: Path, origin: str, left_out: list[LeftOut]) -> Iterator[tuple[int, bytes]]:
     """The number and content of each intact record."""
     crc32c = import_extra("google_crc32c", "tensorboard", origin).value
-
-    def masked_sum(content: bytes) -> int:
-        crc = crc32c(content)
-        return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
-
     lengths: dict[bytes, int] = {}  # by header, of which there are few
     with path.open("rb") as file:
-        for number, header in enumerate(iter(lambda: file.read(_HEADER.size), b""), 1):
-            if header not in lengths and len(header) == _HEADER.size:
+        for number in count(1):
+            header = file.read(_HEADER.size)
+            if header not in lengths:
+                if len(header) < _HEADER.size:
+                    break
                 length, checksum = _HEADER.unpack(header)
-                if masked_sum(header[:8]) != checksum:  # the next record cannot be found
+                if _masked(crc32c(header[:8])) != checksum:  # the next record cannot be found
                     left_out.append(LeftOut("damaged_rest", [number]))
                     return
                 lengths[header] = length
-            content = file.read(lengths.get(header, 0))
-            ending = file.read(_CHECKSUM.size)
-            if len(ending) < _CHECKSUM.size:
-                left_out.append(LeftOut("half_written", [number]))
-            elif _CHECKSUM.unpack(ending)[0] != masked_sum(content):
-                left_out.append(LeftOut("damaged_events", [number]))
-            else:
+            content = file.read(lengths[header])
+            ending = file.read(_CHECKSUM_SIZE)
+            if len(ending) < _CHECKSUM_SIZE:
+                break
+            if int.from_bytes(ending, "little") == _masked(crc32c(content)):
                 yield number, content
+            else:
+                left_out.append(LeftOut("damaged_events", [number]))
+    if header:
+        left_out.append(LeftOut("half_written", [number]))
+
+
+def _masked(crc: int) -> int:
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
