@@ -53,7 +53,7 @@ def report(signoff: Signoff, remark: str = "") -> Report:
     if signoff.allocation:
         charts = allocation.report(signoff.allocation).figure.charts
         best = _first_table(allocation.summary(signoff.allocation))
-        blocks += [Heading("Size and tokens"), charts[0], best]
+        blocks += [Heading("Size and tokens"), *charts, best]
     checks = [captions.finding_text(each) for each in signoff.findings if each.level != "problem"]
     blocks += [
         *section("Warnings", _other_warnings(signoff)),

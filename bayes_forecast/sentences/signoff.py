@@ -28,7 +28,7 @@ INSTABILITY_RISK = Note(
 )
 PREREGISTER = (
     "To preregister this forecast, publish the SHA-256 at the end of this page before launch, and "
-    "keep that file: `track` judges the run against it."
+    "keep that file: tracking judges the run against it."
 )
 
 
