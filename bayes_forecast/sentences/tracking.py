@@ -73,7 +73,7 @@ SAMPLED_AGAIN = Finding(
     "update",
     "ok",
     "The parameters were sampled again, with the log among the data.",
-    code="refitted",
+    code="sampled_with_log",
 )
 
 

@@ -7,7 +7,7 @@ import hashlib
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import batched
 from pathlib import Path
@@ -30,6 +30,7 @@ EDGES = ("median", "lower_90", "upper_90")
 EVENTS_SUFFIX = ".bayes-forecast"  # by which the readers know our files from the trainer's
 COMPANION_TAG = "bayes_forecast.companion"  # and our MLflow runs
 MLFLOW_BATCH = 1000  # the most that MLflow takes at once
+WANDB_PATIENCE = 60.0  # a judgement, in seconds: its client would retry for ever
 _PASSWORD = re.compile(r"://[^:/@]*:(.*)@")
 
 type Series = dict[str, pd.Series]  # values by step, under a name such as "issued_median"
@@ -107,7 +108,8 @@ class Dashboard:
             _PUBLISHERS[self.kind](self.address, runs)
         except Exception as problem:  # the clients raise their own kinds
             passwords = _PASSWORD.findall(self.address)
-            cause = without_credentials(str(problem), (*passwords, *map(unquote, passwords)))
+            cause = str(problem) or type(problem).__name__
+            cause = without_credentials(cause, (*passwords, *map(unquote, passwords)))
             return [say.not_published(self.kind, " ".join(cause.split())[:300])]
         return []
 
@@ -218,7 +220,8 @@ def _add_to_mlflow(client: "MlflowClient", run_id: str, series: Series) -> None:
 def _to_wandb(address: str, runs: Sequence[Published]) -> None:
     """W&B's steps only rise, so the issued band has one run, and what grows with the log another.
 
-    The band ahead changes with every evaluation, so it is a chart, which W&B replaces.
+    The band ahead changes with every evaluation, and W&B cannot change a point, so it is in the
+    summary.
     """
     for one in runs:
         _add_to_wandb(address, one, "issued", _series(issued=one.issued), None)
@@ -230,7 +233,6 @@ def _to_wandb(address: str, runs: Sequence[Published]) -> None:
 def _add_to_wandb(
     address: str, one: Published, part: str, series: Series, ahead: pd.DataFrame | None
 ) -> None:
-    import wandb
 
     run_id = f"forecast-{_digest(address, one.identity)}-{part}"
     # An offline run cannot ask what it has logged, so its last step is kept beside its files.
@@ -241,20 +243,14 @@ def _add_to_wandb(
     if table.empty:
         return
     with _wandb_run(address, run_id, f"{one.name} {part}") as run:
-        for step, row in _rows(table[table.index >= run.step]):
-            if step == table.index[-1] and ahead is not None and len(ahead):
-                lines = [ahead[edge].tolist() for edge in EDGES]
-                row["forecast/ahead"] = wandb.plot.line_series(
-                    ahead.index.tolist(), lines, list(EDGES), "forecast/ahead", "step"
-                )
-            run.log(row, step=step, commit=True)
-    with new_file(marker, overwrite=True) as scratch:
-        scratch.write_text(str(table.index[-1]))
-
-
-def _rows(table: pd.DataFrame) -> Iterator[tuple[int, dict[str, object]]]:
-    for step, row in table.iterrows():
-        yield int(step), row.dropna().to_dict()
+        for step, row in table[table.index >= run.step].iterrows():
+            run.log(row.dropna().to_dict(), step=int(step), commit=True)
+        if ahead is not None:
+            run.summary["forecast/ahead"] = ahead.rename_axis("step").reset_index().to_dict("list")
+        is_offline = run.offline
+    if is_offline:
+        with new_file(marker, overwrite=True) as scratch:
+            scratch.write_text(str(table.index[-1]))
 
 
 def _wandb_run(address: str, run_id: str, name: str) -> "wandb.Run":
@@ -268,6 +264,9 @@ def _wandb_run(address: str, run_id: str, name: str) -> "wandb.Run":
     settings = wandb.Settings(
         console="off",
         silent=True,
+        init_timeout=WANDB_PATIENCE,
+        finish_timeout=WANDB_PATIENCE,
+        finish_timeout_raises=True,
         disable_git=True,
         save_code=False,
         x_disable_meta=True,

@@ -2,11 +2,13 @@
 
 import json
 import struct
+import threading
 
 import pytest
 
 import bayes_forecast as bf
 from tests.track.simulation import codes, final, refusal, scaled
+from tests.track.wandb_server import StandIn
 
 NAMES = [
     f"{band}_{edge}"
@@ -91,23 +93,42 @@ def test_mlflow_gets_companion_runs(hero_a, untimed, tmp_path, monkeypatch):
     assert series("final_median")[20_000] == pytest.approx(final(tracking)["median"])
 
 
-def test_wandb_offline_gets_each_step_once(hero_a, untimed, tmp_path, monkeypatch):
+@pytest.fixture
+def wandb(tmp_path, monkeypatch):
     for name in ("HOME", "WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path))
-    monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     monkeypatch.setattr("sys.argv", ["bayes-forecast", "--notify", "a-secret-address"])
     import wandb
 
-    try:
-        trainer = wandb.init(
-            id="trainer", settings=wandb.Settings(x_disable_meta=True, silent=True)
-        )
+    yield wandb
+    wandb.teardown()
+
+
+def test_wandb_is_resumed_where_it_stands(hero_a, untimed, wandb, monkeypatch):
+    with StandIn() as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("WANDB_BASE_URL", server.url)
+        monkeypatch.setenv("WANDB_API_KEY", "0123456789" * 4)
         tracking = published_thrice(hero_a.fit, untimed, "wandb:team/project")
-        assert wandb.run is trainer and trainer.step == 0
-        trainer.finish()
-    finally:
-        wandb.teardown()
+        server.shutdown()
+    steps = {
+        run.split("-")[-1]: [row["_step"] for row in rows] for run, rows in server.history.items()
+    }
+    assert steps == {"issued": list(untimed["step"]), "updated": list(untimed["step"][:20])}
+    assert b"a-secret-address" not in server.received
+    (ahead,) = [
+        one["forecast/ahead"] for one in server.summaries.values() if "forecast/ahead" in one
+    ]
+    assert (ahead["step"][-1], ahead["median"][-1]) == (40_000, final(tracking)["median"])
+
+
+def test_wandb_offline_gets_each_step_once(hero_a, untimed, wandb, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    trainer = wandb.init(id="trainer", settings=wandb.Settings(x_disable_meta=True, silent=True))
+    tracking = published_thrice(hero_a.fit, untimed, "wandb:team/project")
+    assert wandb.run is trainer and trainer.step == 0
+    trainer.finish()
 
     rows = {"issued": [], "updated": []}
     for path in sorted(tmp_path.glob("wandb/offline-run-*/run-forecast-*.wandb")):
@@ -118,7 +139,6 @@ def test_wandb_offline_gets_each_step_once(hero_a, untimed, tmp_path, monkeypatc
     assert [row["_step"] for row in rows["updated"]] == list(range(1000, 20_001, 1000))
     latest = rows["updated"][-1]
     assert latest["forecast/final_median"] == pytest.approx(final(tracking)["median"])
-    assert any(name.startswith("forecast/ahead") for name in latest)
 
 
 def wandb_history(path):
