@@ -71,3 +71,13 @@ def test_ladders_that_were_given_by_name_can_be_tracked(domains, live):
     )
     assert list(tracking.trackings) == ["web", "books"] and set(tracking.moved["metric"]) == {"web"}
     assert "upper_99" in tracking.final
+
+
+def test_all_metrics_share_one_journal_entry_and_one_file_of_gauges(forecasts, live, tmp_path):
+    keywords = {"out": tmp_path, "publish": f"prometheus:{tmp_path / 'forecast.prom'}"}
+    tracking = bf.track_metrics(forecasts.fit, live, **keywords)
+    (entry,) = map(json.loads, (tmp_path / "journal.jsonl").read_text().splitlines())
+    assert entry["status"] == "alarm"
+    assert [row["metric"] for row in entry["final"]] == list(tracking.trackings)
+    assert (tmp_path / "forecast.prom").read_text().count("\nbayes_forecast_sick{") == 3
+    assert set(pd.read_csv(tmp_path / "options.csv")["metric"]) == set(tracking.trackings)

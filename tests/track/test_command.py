@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -12,9 +13,12 @@ import bayes_forecast as bf
 from bayes_forecast.files import sha256
 from bayes_forecast.fitting import laplace_fit
 from bayes_forecast.notes import problems
+from bayes_forecast.report.blocks import Table
+from bayes_forecast.report.charts import Dots
 from bayes_forecast.report.outputs import report_of
 from tests.ladders import MARIN
-from tests.track.simulation import BATCH, TOTAL, codes, events, refusal
+from tests.track.simulation import BATCH, TOTAL, codes, events, refusal, scaled
+from tests.track.webhook import SECRET
 
 HALFWAY = ("2026-02-19", "2026-02-20")  # midnight between them, and a step is rounded
 
@@ -233,3 +237,63 @@ def test_user_text_stays_text(cli, marin_fit, log, tmp_path):
 @pytest.mark.parametrize("rows", [slice(0, 1), slice(-1, None), slice(None)])
 def test_the_first_and_the_last_day_can_be_shown(marin_forecast, as_logged, rows):
     assert bf.plot(bf.track(marin_forecast.fit, as_logged[rows])).axes
+
+
+def test_a_day_is_three_lines_and_no_file_holds_the_webhook(
+    cli, hero_a_file, untimed, webhook, tmp_path
+):
+    scaled(untimed[:24], 3, 20).to_csv(tmp_path / "live.csv", index=False)
+    webhook.code = 404
+    words = ["track", hero_a_file, tmp_path / "live.csv", "--out", tmp_path / "today"]
+    words += [
+        "--option",
+        "slow=decay until=200B lr=0",
+        "--publish",
+        f"prometheus:{tmp_path}/a.prom",
+    ]
+    status, out, err = cli(*words, "--notify", webhook.url)
+    assert status == 0 and len(out.splitlines()) == 3 and "404" in err
+    written = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
+    assert not any(SECRET.encode() in text for text in [*written, out.encode(), err.encode()])
+
+    options = pd.read_csv(tmp_path / "today/options.csv").set_index("option")
+    assert options["from_step"]["roll back"] == 20_000 and options["tokens"]["slow"] == 200e9
+    page = (tmp_path / "today/report.html").read_text()
+    assert re.search(r'<p class="(\w+)"', page)[1] == "alarm"
+
+
+def test_following_prints_each_result_and_ends_with_the_run(
+    cli, hero_a_file, untimed, tmp_path, monkeypatch
+):
+    live, days = tmp_path / "live.csv", [40, 30, 30]
+    untimed[:20].to_csv(live, index=False)
+    monkeypatch.setattr(
+        "bayes_forecast.tracking.delivery.sleep",
+        lambda seconds: untimed[: days.pop()].to_csv(live, index=False),
+    )
+    status, out, _ = cli("track", hero_a_file, live, "--follow", "--fail-on-alarm")
+    assert (status, len(out.splitlines()), days) == (0, 9, [])
+
+
+def test_the_plot_has_steps_and_residuals(hero_a, untimed):
+    log = scaled(untimed[:24], 1.02, 0).assign(
+        loss=lambda rows: rows["loss"].mask(rows.index == 22, np.inf)
+    )
+    run, residuals, _ = report_of(bf.track(hero_a.fit, log)).figure.charts
+    logged, off_the_scale = (layer for layer in residuals.layers if isinstance(layer, Dots))
+    assert run.x_limits()[1] == pytest.approx(40_000, rel=0.05) and list(off_the_scale.x) == [
+        23_000
+    ]
+    assert np.median(logged.y) == pytest.approx(2, abs=0.2)
+
+
+def test_the_post_mortem_sets_what_was_measured_apart_from_estimates(hero_a, untimed):
+    remeasured = scaled(untimed, 1.1, 30)
+    tracking = bf.track(hero_a.fit, remeasured, events=events((30_500, "measurement")))
+    table = next(block for block in report_of(tracking).blocks if isinstance(block, Table))
+    (_, measured), (name, estimate), (_, issued), *_ = table.rows
+    assert float(measured) == pytest.approx(remeasured["loss"].iloc[-1], abs=0.001)
+    assert "estimate" in name and float(estimate) == pytest.approx(
+        untimed["loss"].iloc[-1], abs=0.01
+    )
+    assert float(issued.split()[0]) == pytest.approx(hero_a.final["median"][0], abs=0.001)
