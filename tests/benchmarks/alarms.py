@@ -19,7 +19,7 @@ from tests.ladders import MARIN
 from tests.track.simulation import TOTAL, live_log, scaled
 
 EVALUATIONS, WITHIN = 130, 5
-WANDERS = [
+AUTOCORRELATED = [
     (0.001, 0.5),
     (0.001, 0.9),
     (0.0015, 0.8),
@@ -35,15 +35,15 @@ def episodes(fit, log):
 
 
 def simulated(fit, runs):
-    """Detection goes through the log in order, so one look at a whole run shows every alarm that it ever raised.
+    """Detection goes through the log in order, so one look shows every alarm that a run raised.
 
     A shift that faded is listed as a spike by then, so false alarms of all kinds are counted.
     """
     forecast = bf.forecast(fit, MARIN / "hero.csv", every_tokens=TOTAL / EVALUATIONS)
     rows = []
     for seed in range(runs):
-        wander, correlation = WANDERS[seed % len(WANDERS)]
-        log = live_log(forecast, seed, wander=wander, correlation=correlation)
+        autocorrelated, correlation = AUTOCORRELATED[seed % len(AUTOCORRELATED)]
+        log = live_log(forecast, seed, autocorrelated=autocorrelated, correlation=correlation)
         start = np.random.default_rng([seed, 1]).integers(20, EVALUATIONS - WITHIN)
         shifted = scaled(log, 1.01 if seed % 2 else 0.99, start)[: start + WITHIN]
         found = [
@@ -53,18 +53,18 @@ def simulated(fit, runs):
         ]
         rows.append(
             {
-                "wander": f"{wander:.2%}, correlated {correlation}",
+                "autocorrelated": f"{autocorrelated:.2%}, correlated {correlation}",
                 "false alarm": bool(episodes(forecast.fit, log)),
                 "caught as a shift": "shift" in found,
                 "caught at all": bool(found),
             }
         )
-    table = pd.DataFrame(rows).set_index("wander")
+    table = pd.DataFrame(rows).set_index("autocorrelated")
     print(
         f"Percent of {runs} runs of {EVALUATIONS} evaluations with 0.15% noise; the shifts are 1%"
     )
     print(
-        (100 * pd.concat([table.groupby("wander").mean(), table.mean().to_frame("all").T]))
+        (100 * pd.concat([table.groupby("autocorrelated").mean(), table.mean().to_frame("all").T]))
         .round(1)
         .to_string()
     )

@@ -20,7 +20,7 @@ def planned(marin_fit):
 @pytest.fixture(scope="session")
 def log(planned):
     """The first 40 of them, on course."""
-    return live_log(planned, noise=0.001, wander=0.0005)[:40]
+    return live_log(planned, noise=0.001, autocorrelated=0.0005)[:40]
 
 
 @pytest.fixture(scope="session")

@@ -12,9 +12,9 @@ BATCH, TOTAL = 46_137_344, 18_005_144_633_344
 FAULTS = Path(__file__).parent / "faults"
 
 
-def wandering(count, rng, noise=0.0015, wander=0.0015, correlation=0.8):
+def relative_errors(count, rng, noise=0.0015, autocorrelated=0.0015, correlation=0.8):
     """Relative errors: independent noise on top of a stationary autoregression."""
-    slow = wander * rng.standard_normal(count)
+    slow = autocorrelated * rng.standard_normal(count)
     for i in range(1, count):
         slow[i] = correlation * slow[i - 1] + np.sqrt(1 - correlation**2) * slow[i]
     return slow + noise * rng.standard_normal(count)
@@ -31,9 +31,9 @@ def expected_curve(forecast):
 def live_log(forecast, seed=0, **scatter):
     """That curve with a level and a slope of its own, about 1% each, at every checkpoint."""
     rng, table = np.random.default_rng(seed), forecast.table
-    level, tilt = 0.01 * rng.standard_normal(2)
+    level, slope = 0.01 * rng.standard_normal(2)
     loss = expected_curve(forecast) * np.exp(
-        level + tilt * (table["progress"] - 0.5) + wandering(len(table), rng, **scatter)
+        level + slope * (table["progress"] - 0.5) + relative_errors(len(table), rng, **scatter)
     )
     return pd.DataFrame({"step": forecast.table["step"].astype(int), "loss": loss})
 

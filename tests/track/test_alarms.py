@@ -55,7 +55,7 @@ def test_a_drift(planned, log):
 
 def test_a_shift_that_is_undone_much_later_is_no_longer_open(planned):
     tracking = bf.track(
-        planned.fit, scaled(live_log(planned, noise=0.001, wander=0)[:55], 1.03, 20, 45)
+        planned.fit, scaled(live_log(planned, noise=0.001, autocorrelated=0)[:55], 1.03, 20, 45)
     )
     assert list(tracking.alarms["status"]) == ["recovered", "recovered"]
 
@@ -214,7 +214,7 @@ def test_a_training_event_may_take_effect_gradually(planned, log, size, onset, a
     tracking = bf.track(planned.fit, changed, events=events((log["step"][24], "training")))
     event, end = (
         tracking.events.iloc[0],
-        (1 + size) * live_log(planned, noise=0, wander=0)["loss"].iloc[-1],
+        (1 + size) * live_log(planned, noise=0, autocorrelated=0)["loss"].iloc[-1],
     )
     assert tracking.open_alarms.empty
     assert event["median"] == pytest.approx(size * log["loss"][24 + onset], rel=0.3)

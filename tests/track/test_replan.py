@@ -144,7 +144,7 @@ def test_only_what_was_issued_is_called_issued(planned, log, on_course):
 
 def test_a_planned_change_of_mix_raises_no_alarm_and_is_followed(planned):
     forecast = bf.forecast(planned.fit, phase_start_tokens=30.5 / 60 * TOTAL, mix_effect="-4%..0%")
-    log = scaled(live_log(planned, noise=0.001, wander=0)[:40], 0.97, 30)
+    log = scaled(live_log(planned, noise=0.001, autocorrelated=0)[:40], 0.97, 30)
     tracking = bf.track(forecast.fit, log)
     assert tracking.open_alarms.empty and tracking.events.empty and len(tracking.history) > 35
     assert tracking.table["median"][40] == pytest.approx(log["loss"].iloc[-1], rel=0.005)

@@ -18,14 +18,14 @@ from tests.track.simulation import (
     expected_curve,
     final,
     live_log,
+    relative_errors,
     scaled,
-    wandering,
     width,
 )
 
 
 def test_the_forecast_narrows_around_the_runs_own_level(planned, on_course):
-    truth = live_log(planned, noise=0, wander=0)["loss"].iloc[-1]
+    truth = live_log(planned, noise=0, autocorrelated=0)["loss"].iloc[-1]
     assert final(on_course)["lower_90"] < truth < final(on_course)["upper_90"]
     assert width(final(on_course)) < 0.5 * width(planned.final.iloc[0])
     assert list(on_course.table) == list(planned.table)
@@ -37,7 +37,7 @@ def test_the_forecast_narrows_around_the_runs_own_level(planned, on_course):
 @pytest.mark.parametrize("factor", [0.8, 0.95, 1.05, 1.2])
 def test_the_run_outranks_the_ladder(planned, log, seen, factor):
     tracking = bf.track(planned.fit, scaled(log[:seen], factor, 0))
-    truth = factor * live_log(planned, noise=0, wander=0)["loss"].iloc[-1]
+    truth = factor * live_log(planned, noise=0, autocorrelated=0)["loss"].iloc[-1]
     assert final(tracking)["lower_90"] < truth < final(tracking)["upper_90"]
     assert (
         width(final(tracking)) < 0.6 * truth * max(abs(factor - 1), 0.15) and tracking.alarms.empty
@@ -132,7 +132,7 @@ def test_an_ended_run_is_scored(marin_forecast):
 
 def test_noise_is_learnt_from_the_log(planned):
     quiet, noisy = (
-        bf.track(planned.fit, live_log(planned, noise=noise, wander=0)[:40])
+        bf.track(planned.fit, live_log(planned, noise=noise, autocorrelated=0)[:40])
         for noise in (3e-4, 8e-3)
     )
     assert width(noisy.table.iloc[40]) > 3 * width(quiet.table.iloc[40])
@@ -203,7 +203,7 @@ def test_a_hundred_thousand_evaluations(planned, on_course):
     dense = pd.DataFrame(
         {
             "step": steps,
-            "loss": curve * np.exp(wandering(len(steps), np.random.default_rng(0), 0.003, 0)),
+            "loss": curve * np.exp(relative_errors(len(steps), np.random.default_rng(0), 0.003, 0)),
         }
     )
     tracking = bf.track(planned.fit, scaled(scaled(dense, 1.2, 50_000, 50_010), 1.01, 80_123))
