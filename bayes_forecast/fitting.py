@@ -236,11 +236,11 @@ class Fit(Plottable):
             return datatree(component, self.seed)
 
     def predict(self, runs: RunSet, count: int) -> Iterator[Predictive]:
-        """Each member's view of fully planned runs, with its share of `count` draws."""
-        counts = np.diff(np.rint(np.cumsum([0, *self.weights]) * count)).astype(int)
-        for member, share in zip(self.components, counts, strict=True):
+        """Each component's predictive for fully planned runs, with its share of `count` draws."""
+        boundaries = np.rint(np.cumsum([0, *self.weights]) * count).astype(int)
+        for component, share in zip(self.components, np.diff(boundaries), strict=True):
             if share:
-                yield member.predict(member.points(runs), share)
+                yield component.predict(component.points(runs), share)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
