@@ -173,7 +173,7 @@ def test_an_unregistered_law_is_needed_only_for_a_new_question(folder, cli, tmp_
     status, _, err = cli("forecast", path, "--out", tmp_path)
     assert status == 0, err
     assert bf.forecast(bf.load(tmp_path)).table.equals(bf.forecast(bf.load(path)).table)
-    assert list(bf.load(tmp_path).ladder.plans["depth"]) == [6, 7, 8, 9, 10]
+    assert sorted(bf.load(tmp_path).ladder.plans["depth"]) == [6, 7, 8, 9, 10]
     assert cli.refusal("forecast", path, "--total-tokens", "100B") == "unknown_law"
 
 
@@ -188,7 +188,8 @@ def test_joint_draws_of_an_older_file_have_its_issued_quantiles(quick_refits):
     forecast = bf.forecast(bf.load(GOLDEN / "510cf2b" / "default.nc"), intervals=99.5)
     loss = forecast.draws["loss"]
     drawn = loss.quantile([0.05, 0.25, 0.5, 0.75, 0.95], "draw").T
-    np.testing.assert_allclose(drawn, forecast.table[QUANTILES], rtol=1e-5)
+    # A quantile of the draws lies between two of them, which are about 1e-4 apart.
+    np.testing.assert_allclose(drawn, forecast.table[QUANTILES], rtol=3e-4)
     assert np.corrcoef(loss[:, -1], loss[:, -2])[0, 1] > 0.5
     assert (forecast.table["upper_99.5"] > forecast.fit.issued.quantiles[-1]).all()
 

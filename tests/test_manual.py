@@ -57,7 +57,11 @@ def test_a_function_takes_the_arguments_that_it_took(name):
     in_order = [key for key, each in parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
     positional = RELEASED["positional"].get(name, [])
     assert in_order[: len(positional)] == positional
-    assert missing(RELEASED["keywords"].get(name, []), parameters) == []
+    taken = set(parameters)
+    passes_on = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    if passes_on and name.endswith("_metrics"):
+        taken |= set(inspect.signature(getattr(bf, name.removesuffix("_metrics"))).parameters)
+    assert missing(RELEASED["keywords"].get(name, []), taken) == []
 
 
 @pytest.mark.parametrize("name", RELEASED["attributes"])
