@@ -1,5 +1,7 @@
 """What `init` and `import` do. Each writes one file, and has no result to present."""
 
+from collections.abc import Sequence
+
 import pandas as pd
 
 from bayes_forecast.cli.privacy import shown_path
@@ -74,7 +76,7 @@ def _tidy_table(ladders: dict[str, Ladder]) -> pd.DataFrame:
 
 
 def _summary(ladder: Ladder) -> dict[str, object]:
-    about = {
+    about: dict[str, object] = {
         "metric": ladder.metric,
         "runs": records(_runs(ladder)),
         "account": dict(ladder.account),
@@ -89,7 +91,7 @@ def _account_table(ladder: Ladder) -> Table:
     return Table(["values read", "count"], rows, text_columns=1)
 
 
-def _notes(notes: tuple[str, ...] | list[str]) -> dict[str, list[str]]:
+def _notes(notes: Sequence[str]) -> dict[str, list[str]]:
     return {"notes": list(notes), "note_codes": [getattr(note, "code", "note") for note in notes]}
 
 

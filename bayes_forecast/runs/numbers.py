@@ -4,7 +4,6 @@ import math
 import re
 
 from bayes_forecast.errors import InputError
-from bayes_forecast.formatting import format_count as format_count
 
 _EXPONENTS = {
     **dict.fromkeys(("k", "thousand"), 3),

@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bayes_forecast.errors import InputError
-from bayes_forecast.runs.numbers import format_count, parse_number
+from bayes_forecast.formatting import format_count
+from bayes_forecast.runs.numbers import parse_number
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 
