@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from bayes_forecast.accuracy.result import AccuracyForecast
 from bayes_forecast.accuracy.routes import Prediction, ScoreModel
 from bayes_forecast.accuracy.sampling import LinkPosterior
 from bayes_forecast.accuracy.scores import Scores, ladder_scores, live_scores
+from bayes_forecast.accuracy.selection import Selection
 from bayes_forecast.accuracy.tasks import MEAN, Request, Task, as_share, find_task, read_tasks
 from bayes_forecast.accuracy.weights import RungBacktest, backtest_rungs
 from bayes_forecast.errors import InputError, option
@@ -24,7 +26,7 @@ from bayes_forecast.model.variants import load_model
 from bayes_forecast.notes import Finding, Note, counted, problems
 from bayes_forecast.planning import HeroSource, as_runs, resolve_hero, run_ends, with_run_ends
 from bayes_forecast.progress import announce
-from bayes_forecast.readers import Columns, Source, read_ladder, read_plan
+from bayes_forecast.readers import Columns, Source, Where, read_plan
 from bayes_forecast.results import warns
 from bayes_forecast.runs.runset import Ladder, RunSet
 from bayes_forecast.sentences import accuracy as sentences
@@ -57,6 +59,7 @@ def forecast_accuracy(
     intervals: Iterable[float] = (),
     perplexity: bool = False,
     columns: Columns = None,
+    where: Where = None,
     **settings: Any,
 ) -> AccuracyForecast:
     """Forecast the score that a hero will be measured at on each benchmark, and their mean.
@@ -88,6 +91,9 @@ def forecast_accuracy(
         Whether the loss is logged as a perplexity.
     columns : dict, optional
         Your names for the ladder's columns, as for `read_ladder`.
+    where : dict, optional
+        Which rows to read, as for `read_ladder`. A condition holds for each source that has its
+        column, and `shots` chooses among a harness's results.
     **settings
         The keywords of `fit` for the loss, such as `metric` and `seed`, and those of `forecast` for
         the hero, such as `params` and `total_tokens`.
@@ -109,6 +115,7 @@ def forecast_accuracy(
     patterns = [task] if isinstance(task, str) else list(task)
     intervals = as_intervals(intervals)
     hero = None if hero is None else as_runs(hero)
+    selection = Selection(where)
 
     earlier = ladder if isinstance(ladder, AccuracyForecast) else None
     fitted = None
@@ -122,14 +129,14 @@ def forecast_accuracy(
         _refuse_refit(ladder, fitting | {"columns": columns})
         fitted = ladder
         rungs = fitted.ladder
-        scored = _read_scores(_score_sources(ladder, scores), rungs, tasks, patterns)
+        scored = _read_scores(_score_sources(ladder, scores), rungs, tasks, patterns, selection)
     else:
         sources = _score_sources(ladder, scores)
         metric = fitting.pop("metric", None)
-        if not isinstance(ladder, Ladder):
-            whole = read_ladder(ladder, metric=metric, perplexity=perplexity, columns=columns)
+        if isinstance(ladder, Ladder):
+            whole = every_run(ladder, metric, perplexity, columns=columns)
         else:
-            whole = every_run(ladder, metric, perplexity)
+            whole = selection.read(partial(every_run, ladder, metric, perplexity, columns=columns))
         rungs = as_ladder(
             whole.on_data_of(hero),
             exclude=fitting.pop("exclude", ()),
@@ -138,11 +145,12 @@ def forecast_accuracy(
         )
         excluded = whole.plans.index.difference(rungs.plans.index)
         own_columns = columns if scores is None else None
-        scored = _read_scores(sources, rungs, tasks, patterns, excluded, own_columns)
+        scored = _read_scores(sources, rungs, tasks, patterns, selection, excluded, own_columns)
 
     thresholds = _thresholds(at_least, scored.tasks)
     is_new_hero = hero is not None or settings or any(spacing.values())
     if earlier and not is_new_hero and live is None:
+        selection.require_all_used()
         intervals = intervals or earlier._intervals
         return replace(earlier, _intervals=intervals, _at_least=thresholds or earlier._at_least)
 
@@ -150,11 +158,14 @@ def forecast_accuracy(
     runs, _ = resolve_hero(rungs, fitted.issued if fitted else None, hero, settings, **spacing)
     count = _draw_count(len(scored.tasks), len(runs.checkpoints))
     if live is not None:
-        seen = live_scores(live, runs, scored.tasks, rungs.metric, perplexity=perplexity)
+        seen = live_scores(
+            live, runs, scored.tasks, rungs.metric, perplexity=perplexity, selection=selection
+        )
     else:
         had_live = earlier is not None and len(earlier._live) > 0
         notes = [sentences.live_left_out()] if had_live else []
         seen = Scores(scored.tasks, scored.table[:0], notes)
+    selection.require_all_used()
 
     loss = forecast(fitted or fit(rungs, **fitting), hero, **spacing, **settings)
     result = _from_loss(loss, scored, seen, count)
@@ -187,6 +198,7 @@ def _read_scores(
     rungs: Ladder,
     tasks: Source | None,
     patterns: Sequence[str],
+    selection: Selection,
     excluded: Iterable[str] = (),
     columns: Columns = None,
 ) -> Scores:
@@ -195,7 +207,7 @@ def _read_scores(
     if tasks is not None:
         listed_tasks, notes = read_tasks(tasks)
         requests |= listed_tasks
-    scored = ladder_scores(sources, rungs, requests, excluded, columns)
+    scored = ladder_scores(sources, rungs, requests, excluded, columns, selection)
     return scored._replace(notes=notes + scored.notes)
 
 

@@ -7,12 +7,14 @@ the tasks' own losses too.
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from bayes_forecast.accuracy.selection import Selection
 from bayes_forecast.accuracy.tasks import (
     ONE_MINUS,
     Request,
@@ -29,6 +31,7 @@ from bayes_forecast.accuracy.tasks import (
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.notes import Note, listed
 from bayes_forecast.readers import Columns, Source, read_scores
+from bayes_forecast.readers.names import is_perplexity
 from bayes_forecast.readers.sources import lm_eval
 from bayes_forecast.runs.runset import Ladder, RunSet, complete_columns
 from bayes_forecast.sentences import accuracy as sentences
@@ -77,7 +80,11 @@ class _Found:
 
 
 def _read(
-    sources: Sequence[Source], patterns: list[str], live: bool = False, columns: Columns = None
+    sources: Sequence[Source],
+    patterns: list[str],
+    selection: Selection,
+    live: bool = False,
+    columns: Columns = None,
 ) -> _Found:
     logged = [pd.DataFrame(columns=["metric", "run", "tokens", "step", "value"])]
     evaluations = [lm_eval.read_evaluations([], Path())]
@@ -88,7 +95,9 @@ def _read(
         if path and results:
             evaluations.append(lm_eval.read_evaluations(results, path))
         else:
-            table, own_notes = read_scores(source, patterns, live=live, columns=columns)
+            reader = partial(read_scores, source, patterns, live=live, columns=columns)
+            # A choice of runs is among the rungs, and would leave out the hero.
+            table, own_notes = selection.read(reader, without="run" if live else None)
             logged.append(table)
             notes += own_notes
     return _Found(pd.concat(logged), pd.concat(evaluations, ignore_index=True), notes)
@@ -100,14 +109,16 @@ def ladder_scores(
     requests: Requests,
     excluded: Iterable[str] = (),
     columns: Columns = None,
-    shots: int | None = None,
+    selection: Selection | None = None,
 ) -> Scores:
     """The tasks, with their scores and own losses on the ladder's runs.
 
-    `excluded` are runs that were left out of the ladder. `shots` chooses for the tasks that were
-    scored at several numbers of shots, where `requests` does not.
+    `excluded` are runs that were left out of the ladder. The shots of `selection` choose for
+    the tasks that were scored at several numbers of shots, where `requests` does not.
     """
-    found = _read(sources, wanted_patterns(requests), columns=columns)
+    selection = selection or Selection()
+    found = _read(sources, wanted_patterns(requests), selection, columns=columns)
+    shots = selection.shots() if len(found.evaluations) else None
     groups = dict(zip(found.evaluations["metric"], found.evaluations["groups"], strict=True))
     chosen, notes = choose_tasks(found.metrics, requests, ladder.metric, groups)
     if not requests:
@@ -123,8 +134,9 @@ def ladder_scores(
 
     stated = table.groupby("metric")[["shots", "questions"]].max()
     table, percentages, unit_notes = _as_shares(table, chosen)
+    table, loss_notes = _as_losses(table, own_losses)
     table, place_notes = _in_tokens(table, ladder)
-    notes += [*unit_notes, *place_notes]
+    notes += [*unit_notes, *loss_notes, *place_notes]
 
     tasks = []
     for metric, request in chosen.items():
@@ -198,12 +210,19 @@ def _at_shots(
 
 
 def live_scores(
-    source: Source, hero: RunSet, tasks: Sequence[Task], metric: str, *, perplexity: bool
+    source: Source,
+    hero: RunSet,
+    tasks: Sequence[Task],
+    metric: str,
+    *,
+    perplexity: bool,
+    selection: Selection | None = None,
 ) -> Scores:
     """What a running hero has scored, with its loss `metric` and its tasks' own losses."""
     requests = {t.metric: Request(t.chance, loss=t.loss, shots=t.shots) for t in tasks}
-    wanted = list(dict.fromkeys([*requests, metric, *(task.loss for task in tasks if task.loss)]))
-    found = _read([source], wanted, live=True)
+    losses = [metric, *(task.loss for task in tasks if task.loss)]
+    wanted = list(dict.fromkeys([*requests, *losses]))
+    found = _read([source], wanted, selection or Selection(), live=True)
     evaluations, shot_notes = _at_shots(found.evaluations, requests)
     evaluations, trial_notes = _without_trials(evaluations, tasks)
     ladder_names = {own: name for name in wanted for own in matching_names(name, found.metrics)}
@@ -224,21 +243,19 @@ def live_scores(
             "unknown_run",
         )
     table, _, unit_notes = _as_shares(table, requests, [t.metric for t in tasks if t.percent])
+    table, loss_notes = _as_losses(table, losses, metric if perplexity else None)
     table, place_notes = _in_tokens(table, hero)
-    notes += [*unit_notes, *place_notes]
+    notes += [*unit_notes, *loss_notes, *place_notes]
     if (table["tokens"] > table["run"].map(hero.plans["total_tokens"])).any():
         raise InputError(
             f"The live log goes past the hero's planned length. Give its {option('total_tokens')}.",
             "past_the_end",
         )
 
-    is_loss = table["metric"] == metric
-    if perplexity:
-        table.loc[is_loss, "value"] = np.log(table["value"][is_loss])
     unscored = [task.name for task in tasks if task.name not in set(table["metric"])]
     if unscored:
         notes.append(sentences.no_live_score(unscored))
-    if not is_loss.any():
+    if metric not in set(table["metric"]):
         notes.append(sentences.no_live_loss(metric))
     return Scores(tuple(tasks), table, notes)
 
@@ -286,16 +303,26 @@ def _as_shares(
     if percentages:
         notes.append(sentences.percentages(sorted(percentages)))
 
-    is_impossible_loss = ~table["metric"].isin(list(tasks)) & (table["value"] <= 0)
-    if is_impossible_loss.any():
-        notes.append(sentences.losses_not_positive(int(is_impossible_loss.sum())))
     error_rates = [name for name in tasks if is_error_rate(name)]
     if error_rates:
         is_rate = table["metric"].isin(error_rates)
         table.loc[is_rate, "value"] = 1 - table["value"][is_rate]
         table.loc[is_rate, "metric"] = ONE_MINUS + table["metric"][is_rate]
         notes.append(sentences.error_rates(error_rates))
-    return table[~is_impossible_loss], percentages, notes
+    return table, percentages, notes
+
+
+def _as_losses(
+    table: pd.DataFrame, losses: Sequence[str], perplexity: str | None = None
+) -> tuple[pd.DataFrame, list[Note]]:
+    """Take the log of the loss `perplexity` and of those named so, and drop what cannot be."""
+    perplexities = [name for name in losses if name == perplexity or is_perplexity(name)]
+    is_converted = table["metric"].isin(perplexities) & (table["value"] > 0)
+    table = table.copy()
+    table.loc[is_converted, "value"] = np.log(table["value"][is_converted])
+    is_impossible = table["metric"].isin(losses) & (table["value"] <= 0)
+    notes = [sentences.losses_not_positive(int(is_impossible.sum()))] if is_impossible.any() else []
+    return table[~is_impossible], notes
 
 
 def _in_tokens(table: pd.DataFrame, runs: RunSet) -> tuple[pd.DataFrame, list[Note]]:

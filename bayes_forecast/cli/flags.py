@@ -195,11 +195,11 @@ THE_SCORES = "the scores (by default, every metric named like an accuracy)"
 SCORES = group(
     THE_SCORES,
     repeated("--task", "NAME", "a score's name or pattern"),
-    flag("--tasks", "FILE", "a table of task and any of chance, questions, loss and weight"),
+    flag("--tasks", "FILE", "a table of task and any of chance, questions, loss, weight, shots"),
     repeated(
         "--scores",
         "SOURCE",
-        "where the scores are if not beside the loss, such as lm-evaluation-harness's results",
+        "where the scores are if not beside the loss, as from lm-evaluation-harness or lighteval",
     ),
 )
 

@@ -106,6 +106,7 @@ def test_probabilities_are_those_of_the_intervals(result):
     [
         ({"at_least": {"acc": 0.5}}, "unknown_task"),
         ({"at_least": 150}, "bad_score"),
+        ({"where": {"split": "test"}}, "missing_column"),
         ({"floor": 1.5}, "needs_new_fit"),
         ({"task": "acc_piqa"}, "needs_new_fit"),
         (
@@ -212,6 +213,23 @@ def test_a_rung_whose_loss_is_on_another_scale_places_no_score(table):
         fit = laplace_fit(bf.load_model("default"), bf.read_ladder(ladder, metric="loss"))
         finals.append(bf.forecast_accuracy(fit, scores=ladder, task="acc_hellaswag", **END).final)
     assert finals[0][QUANTILES].values == pytest.approx(finals[1][QUANTILES].values, abs=0.015)
+
+
+def test_each_source_takes_the_conditions_that_it_has_columns_for(table, loss_fit, monkeypatch):
+    monkeypatch.setattr(
+        forecasting, "fit", lambda rungs: laplace_fit(bf.load_model("default"), rungs)
+    )
+    losses = table.drop(columns=list(TASKS)).assign(dataset="web")
+    other = losses.assign(run=table["run"] + "-code", loss=table["loss"] / 2, dataset="code")
+    scores = table[["run", "tokens", "acc_piqa"]].assign(prompt="cloze")
+    found = bf.forecast_accuracy(
+        pd.concat([losses, other]),
+        scores=pd.concat([scores, scores.assign(prompt="letters", acc_piqa=0.5)]),
+        where={"dataset": "web", "prompt": "cloze"},
+        **END,
+    )
+    expected = bf.forecast_accuracy(loss_fit, scores=table, task="acc_piqa", **END)
+    assert found.final["median"].item() == pytest.approx(expected.final["median"].item(), abs=1e-3)
 
 
 def test_a_failed_backtest_is_a_problem(loss_fit, table):

@@ -7,6 +7,7 @@ import pytest
 
 import bayes_forecast as bf
 from bayes_forecast.accuracy.scores import ladder_scores, live_scores
+from bayes_forecast.accuracy.selection import Selection
 from bayes_forecast.accuracy.tasks import Request
 from bayes_forecast.planning import resolve_hero
 from tests.accuracy.simulation import scored_ladder
@@ -156,7 +157,7 @@ def test_mixed_shots_are_refused_until_one_number_is_chosen(read, rungs, tmp_pat
             True,
             True,
         )
-    assert_are_the_rungs(read(shots=5), rungs)
+    assert_are_the_rungs(read(selection=Selection({"shots": ["5"]})), rungs)
     assert_are_the_rungs(read(requests={"piqa/acc": Request(shots=5)}), rungs)
 
 

@@ -101,6 +101,13 @@ def test_a_tasks_own_loss_is_found_beside_it(read, table):
     }
 
 
+def test_an_own_loss_named_as_a_perplexity_is_its_log(read, table):
+    tasks = pd.DataFrame({"task": ["acc_piqa"], "loss": "piqa_ppl"})
+    scores = read(table.assign(piqa_ppl=np.exp(table["loss"])), tasks=tasks)[1]
+    own = scores["value"][scores["metric"] == "piqa_ppl"]
+    assert sorted(own) == pytest.approx(sorted(table["loss"]))
+
+
 def test_percentages_give_what_shares_give(read, table):
     table = table.assign(acc_gsm8k=np.linspace(0, 0.008, len(table)))
     names, shares = [*TASKS, "acc_gsm8k"], read(table)[1]

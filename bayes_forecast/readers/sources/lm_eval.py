@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from bayes_forecast.errors import InputError, option
+from bayes_forecast.errors import InputError
 from bayes_forecast.notes import Note, counted, listed
+from bayes_forecast.readers.wanted import how_to_choose
 
 type Document = Mapping[str, Any]  # parsed JSON
 
@@ -331,11 +332,11 @@ def _require_one_number_of_shots(table: pd.DataFrame) -> None:
                 f"{shots:g}-shot for {listed(runs.unique())}"
                 for shots, runs in own.groupby("shots")["run"]
             ]
-            usual = f"shots={own['shots'].mode().iloc[0]:g}"
+            choice = how_to_choose("shots", f"{own['shots'].mode().iloc[0]:g}")
             raise InputError(
                 f"{metric!r} was scored {' and '.join(ways)}, and such scores do not lie on one "
-                f"curve. Score all checkpoints alike, or choose with {option('where', usual)} or "
-                "a `shots` column in the table of tasks.",
+                f"curve. Score all checkpoints alike, or choose with {choice} or a `shots` "
+                "column in the table of tasks.",
                 "mixed_shots",
             )
 
