@@ -381,6 +381,8 @@ def _own_rate(base: RunSet, name: str, plan: Plan) -> LearningRate | None:
     if name in base.given_rates:
         return base.given_rates[name]
     rows = base.checkpoints[base.checkpoints["run"] == name]
+    if rows["lr"].isna().all():
+        return None
     total = base.plans.at[name, "total_tokens"]
     if np.isnan(total):
         total = plan["total_tokens"]
