@@ -1,9 +1,9 @@
-"""Learn a variant's priors and error sizes from finished ladders, and score it with each family left out."""
+"""Learn a variant's constants from finished ladders, and score it with each family left out."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,15 +13,25 @@ import tomli_w
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.evaluation.backtesting import Backtest, read_backtest_cases, score_cases
-from bayes_forecast.evaluation.cases import Case
-from bayes_forecast.evaluation.hyperpriors import FARTHEST, Emulator, constants_of, learner, moved
-from bayes_forecast.fitting import DEFAULT_SEED, LadderSource, check_sampling
+from bayes_forecast.evaluation.cases import Case, cuts_of
+from bayes_forecast.evaluation.hyperpriors import (
+    FARTHEST,
+    Emulator,
+    constants_of,
+    learn,
+    moved,
+    scored_rows,
+)
+from bayes_forecast.fitting import LadderSource, check_sampling
+from bayes_forecast.inference import DEFAULT_SEED
 from bayes_forecast.intervals import records
+from bayes_forecast.model.error_model import ErrorSettings
 from bayes_forecast.model.variants import ModelSource, Variant, load_model
 from bayes_forecast.notes import Finding, Note, counted, listed
 from bayes_forecast.progress import progress
 from bayes_forecast.readers import Columns, Where
 from bayes_forecast.results import Result, warns
+from bayes_forecast.sentences import calibration as sentences
 from bayes_forecast.threads import single_threaded
 
 NAME = "calibrated"
@@ -39,6 +49,8 @@ class Calibration(Result):
         Each `constant` that could move, at the `start` and as `learnt`.
     left_out : Backtest
         Every family, forecast with the constants learnt without it.
+    variants_without : mapping of str to Variant
+        By family, the variant that was learnt without it.
 
     Examples
     --------
@@ -51,6 +63,7 @@ class Calibration(Result):
     variant: Variant
     constants: pd.DataFrame
     left_out: Backtest
+    variants_without: Mapping[str, Variant]
     findings: tuple[Finding, ...]
     warnings: tuple[Note, ...]
     assumptions: tuple[Note, ...]
@@ -70,29 +83,16 @@ class Calibration(Result):
         settings = self.variant.model_dump(
             exclude={"name", "errors"}, exclude_none=True, exclude_defaults=True
         )
-        text = re.sub(r"= \[\n +(.+),\n +(.+),\n\]", r"= [\1, \2]", tomli_w.dumps(settings))
-        errors = [
-            tomli_w.dumps({name: getattr(self.variant.errors, name)}).strip()
-            + (f"  # {field.description}" if field.description else "")
-            for name, field in type(self.variant.errors).model_fields.items()
-        ]
-        head = [
-            f"# Written by `bayes-forecast calibrate` from {self._evidence()}.",
-            "# A prior is a central 90% `range`, or a pinned `value`. docs/model.md has the equations.",
-        ]
-        return "\n".join([*head, text, "[errors]", *errors, ""])
-
-    def _evidence(self) -> str:
-        row = records(self.left_out.overall)[0]
-        return f"{counted(row['cases'], 'case')} in {row['families']} famil{'y' if row['families'] == 1 else 'ies'}"
+        # tomli-w puts each end of a range on a line of its own.
+        priors = re.sub(r"= \[\n +(.+),\n +(.+),\n\]", r"= [\1, \2]", tomli_w.dumps(settings))
+        lines = [*sentences.file_header(records(self.left_out.overall)[0]), priors, "[errors]"]
+        for name, field in ErrorSettings.model_fields.items():
+            line = tomli_w.dumps({name: getattr(self.variant.errors, name)}).strip()
+            lines.append(f"{line}  # {field.description}" if field.description else line)
+        return "\n".join(lines) + "\n"
 
     def _headline(self) -> list[str]:
-        row = records(self.left_out.overall)[0]
-        return [
-            f"Learnt from {self._evidence()}. With each family left out of the learning, the 90% intervals held "
-            f"{row['in_90']:.0f}% of its outcomes, and the median was off by {row['error']:.2f}% "
-            f"(score {row['score']:.2f})."
-        ]
+        return [sentences.headline(records(self.left_out.overall)[0])]
 
     def _answer(self) -> dict[str, object]:
         variant = self.variant.model_dump(exclude_none=True)
@@ -121,14 +121,18 @@ def calibrate(
 ) -> Calibration:
     """Learn priors and error sizes from ladders whose heroes have finished.
 
+    Each ladder teaches as it is, from its smaller rungs alone, and by forecasting its largest size.
+
     Parameters
     ----------
     cases, hero_flops
-        As for `backtest`: a folder of cases, or one table and the compute from which its runs are heroes.
+        As for `backtest`: a folder of cases, or one table and the compute from which its runs are
+        heroes.
     model : name, path or Variant
-        The starting point. Its constants shrink the learnt ones, so that one case moves them only a little.
+        The start. The learnt constants shrink towards it, so that one case moves them little.
     exclude, best, metric, perplexity, columns, where, seed, draws, executor
-        As for `backtest`. The last three affect the scores alone, since the learning draws nothing at random.
+        As for `backtest`. The last three affect the scores alone, since the learning draws nothing
+        at random.
 
     Returns
     -------
@@ -141,89 +145,96 @@ def calibrate(
     True
     """
     check_sampling(seed, draws)
-    start, found = (
-        load_model(model),
-        read_backtest_cases(cases, hero_flops, metric, perplexity, exclude, best, columns, where),
+    start = load_model(model)
+    found = read_backtest_cases(
+        cases, hero_flops, metric, perplexity, exclude, best, columns, where
     )
-    if folders := [name for name, case in found.items() if not isinstance(case, Case)]:
+    of_losses = {name: case for name, case in found.items() if isinstance(case, Case)}
+    if len(of_losses) < len(found):
+        others = listed(name for name in found if name not in of_losses)
         raise InputError(
-            f"Calibrating needs cases of losses, and {listed(folders)} holds accuracies.",
-            "no_cases",
+            f"Calibrating needs cases of losses, and {others} holds accuracies.", "no_cases"
         )
-    usable = [case for case in found.values() if isinstance(case, Case)]
+
     with single_threaded():
-        emulators = _emulators(start, usable)
-        steps_without = learner(emulators)
-        steps = steps_without(None)
-        without = {
-            name: moved(start, steps_without(name)) for name in {case.family for case in usable}
-        }
+        emulators = emulate(start, list(of_losses.values()))
+        steps = learn(emulators)
+        families = dict.fromkeys(case.family for case in of_losses.values())
+        without = {family: moved(start, learn(emulators, family)) for family in families}
     variant = moved(start, steps).model_copy(update={"name": NAME})
-    scored = score_cases(
-        found,
-        {NAME: {case.name: without[case.family] for case in usable}},
-        0.0,
-        seed,
-        draws,
-        executor,
-    )
-    far = [
-        name
-        for each, step in zip(constants_of(start), steps, strict=True)
-        if abs(step) >= FARTHEST
-        for name in each.names
-    ]
-    unfinished = Note(
-        f"The cases pull {listed(dict.fromkeys(far))} as far as one calibration may move them. Check the new variant "
-        "with a backtest, and calibrate again from it if it still misses.",
-        "far_from_start",
-    )
-    remedy = "Do not rely on them for ladders like these. Start from a variant with larger errors, or add cases."
+    by_case = {name: without[case.family] for name, case in of_losses.items()}
+    scored = score_cases(found, {NAME: by_case}, 0.0, seed, draws, executor)
+
+    findings = []
+    for finding in scored.findings:
+        if finding.code == "low_coverage":
+            finding = replace(finding, remedy=sentences.LOW_COVERAGE_REMEDY)
+        findings.append(finding)
+    at_limit: list[str] = []
+    for constant, step in zip(constants_of(start), steps, strict=True):
+        if abs(step) >= FARTHEST:
+            at_limit += constant.names
+    warnings = list(scored.warnings)
+    if at_limit:
+        warnings.append(sentences.far_from_start(dict.fromkeys(at_limit)))
+    assumptions = [sentences.selection_bias(start.name)]
+    if len(families) == 1:
+        assumptions.append(sentences.ONE_FAMILY)
     return Calibration(
         variant=variant,
         constants=_constants(start, variant),
         left_out=scored,
-        findings=tuple(
-            replace(each, remedy=remedy) if each.code == "low_coverage" else each
-            for each in scored.findings
-        ),
-        warnings=(*scored.warnings, *[unfinished] * bool(far)),
-        assumptions=(*_assumptions(start, len(without)), *scored.assumptions),
+        variants_without=without,
+        findings=tuple(findings),
+        warnings=tuple(warnings),
+        assumptions=(*assumptions, *scored.assumptions),
     )
 
 
-def _emulators(start: Variant, cases: Sequence[Case]) -> list[Emulator]:
-    """Of the cases that suit the variant's law. The scores name the others."""
-    emulators, refusals = [], []
+def emulate(start: Variant, cases: Sequence[Case]) -> list[Emulator]:
+    """Emulate every cut of the cases that suit the variant's law. The scores name the others."""
+    emulators = []
+    unsuitable = []
     with progress(f"Learning from {counted(len(cases), 'case')}", len(cases)) as advance:
         for case in cases:
             try:
-                emulators.append(Emulator.of(start, case))
+                emulators += _emulate_cuts(start, case)
             except InputError as error:
-                refusals.append(InputError(f"{case.name}: {error}", error.code))
+                refusal = InputError(f"{case.name}: {error}", error.code)
                 if error.code != "unsuitable_model":
-                    raise refusals[-1] from None
+                    raise refusal from None
+                unsuitable.append(refusal)
             advance(1)
     if not emulators:
-        raise refusals[0]
+        raise unsuitable[0]
+    return emulators
+
+
+def _emulate_cuts(start: Variant, case: Case) -> list[Emulator]:
+    if not len(scored_rows(case)):
+        raise InputError(
+            "Its heroes have no loss past the first tenth of their run.", "no_outcomes"
+        )
+    emulators = []
+    for name, cut in cuts_of(case).items():
+        try:
+            if len(scored_rows(cut)):
+                emulators.append(Emulator.of(start, cut, name))
+        except InputError:
+            # What is left of a sound ladder may be too little to fit, and then teaches nothing.
+            if name == "all":
+                raise
     return emulators
 
 
 def _constants(start: Variant, learnt: Variant) -> pd.DataFrame:
-    rows = {
-        f"errors.{name}" if constant.part == "size" else f"priors.{name}": [
-            f"{getattr(each.errors, name):g}" if constant.part == "size" else str(each.priors[name])
-            for each in (start, learnt)
-        ]
-        for constant in constants_of(start)
-        for name in constant.names
-    }
-    return pd.DataFrame(
-        [(name, *values) for name, values in rows.items()], columns=["constant", "start", "learnt"]
-    )
-
-
-def _assumptions(start: Variant, families: int) -> list[Note]:
-    unseen = f"The scores are out of sample only for cases that played no part in making the start, {start.name!r}."
-    alone = "With one family, leaving it out leaves nothing to learn from, so the scores are those of the start."
-    return [Note(unseen, "selection_bias"), *[Note(alone, "one_family")] * (families == 1)]
+    rows = {}
+    for constant in constants_of(start):
+        for name in constant.names:
+            if constant.part == "size":
+                sizes = (getattr(start.errors, name), getattr(learnt.errors, name))
+                rows[f"errors.{name}"] = [f"{size:g}" for size in sizes]
+            else:
+                rows[f"priors.{name}"] = [str(start.priors[name]), str(learnt.priors[name])]
+    table = pd.DataFrame.from_dict(rows, orient="index", columns=["start", "learnt"])
+    return table.rename_axis("constant").reset_index()

@@ -144,8 +144,8 @@ def laplace_forecast(model: LadderModel, laplace: Laplace, points: Points) -> La
     nudges = size + 1
     z = laplace.mode + np.vstack([_nudged(np.zeros(size)), np.transpose(scores[:size])]) @ root.T
     draws = model.prior.values(z)
-    for (name, spread), own in zip(hero_priors.items(), scores[size:], strict=True):
-        draws[name] = np.exp(spread * np.concatenate([np.zeros(nudges), own]))
+    for (name, prior), own in zip(hero_priors.items(), scores[size:], strict=True):
+        draws[name] = prior.at(np.concatenate([np.zeros(nudges), own]))
     # A term that no rung informs stays at its centre here, or its draws would pass for slopes.
     predictive = Predictive(model, model.completed(draws, points, spread=0.0), points)
 

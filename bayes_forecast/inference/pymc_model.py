@@ -11,7 +11,15 @@ from bayes_forecast.model.features import Points
 from bayes_forecast.model.gaussian import rotated_variances
 from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.predictive import Predictive
-from bayes_forecast.model.priors import BOUNDS, JointPrior, Prior, Support, bound, unbound
+from bayes_forecast.model.priors import (
+    BOUNDS,
+    JointPrior,
+    Prior,
+    Support,
+    bound,
+    unbound,
+    with_tails,
+)
 from bayes_forecast.model.variants import for_terms, joint_prior
 
 type Variables = dict[str, TensorVariable]
@@ -21,6 +29,12 @@ NORMAL_ON_ITS_SCALE = {
     "positive": pm.LogNormal,
     "exponent": pm.LogNormal,
     "real": pm.Normal,
+}
+LINKS = {
+    "share": (pt.sigmoid, pm.distributions.transforms.logodds),
+    "positive": (pt.exp, pm.distributions.transforms.log),
+    "exponent": (pt.exp, pm.distributions.transforms.log),
+    "real": (pt.as_tensor, None),
 }
 NEGLIGIBLE = 1e-9
 
@@ -61,20 +75,63 @@ def declare_priors(prior: JointPrior) -> Variables:
             continue
         slopes = np.linalg.solve(covariance[np.ix_(drawn, drawn)], covariance[drawn, index])
         variance = covariance[index, index] - slopes @ covariance[drawn, index]
-        mu = prior.centre[index]
+        offset = 0.0
         for other, slope in zip(drawn, slopes, strict=True):
             if abs(slope) > NEGLIGIBLE:
-                value = unbound(prior.kinds[names[other]], variables[names[other]], pt)
-                mu += slope * (value - prior.centre[other])
+                offset += slope * _normal_offset(prior, other, variables[names[other]])
 
+        mu = prior.centre[index] + offset
         if variance > NEGLIGIBLE * covariance[index, index]:
-            variables[name] = NORMAL_ON_ITS_SCALE[support](name, mu=mu, sigma=np.sqrt(variance))
+            sigma = np.sqrt(variance)
+            if prior.tails.get(name):
+                variables[name] = _heavy_tailed(prior, index, offset, sigma)
+            else:
+                variables[name] = NORMAL_ON_ITS_SCALE[support](name, mu=mu, sigma=sigma)
             drawn.append(index)
         elif isinstance(mu, TensorVariable):  # fixed by the others
             variables[name] = pm.Deterministic(name, bound(support, mu, pt))
         else:  # pinned
             variables[name] = pm.Data(name, bound(support, mu))
     return variables
+
+
+def _normal_offset(prior: JointPrior, index: int, variable: TensorVariable) -> TensorVariable:
+    """The normal variable, with mean 0, of which this parameter is a function."""
+    name, support = list(prior.kinds.items())[index]
+    offset = unbound(support, variable, pt) - prior.centre[index]
+    if not prior.tails.get(name):
+        return offset
+    stretch, gain = prior.tail_constants
+    return pt.arcsinh(offset / gain[index]) / stretch[index]
+
+
+def _heavy_tailed(
+    prior: JointPrior, index: int, offset: TensorVariable | float, sigma: float
+) -> TensorVariable:
+    """A parameter whose log or logit is the sinh of a normal. PyMC derives its density."""
+    name, support = list(prior.kinds.items())[index]
+    stretch, gain = prior.tail_constants
+    inverse_link, transform = LINKS[support]
+
+    def dist(offset: TensorVariable, sigma: TensorVariable, size: object) -> TensorVariable:
+        normal = pm.Normal.dist(offset, sigma, size=size)
+        heavy = with_tails(normal, stretch[index], gain[index], pt)
+        return inverse_link(prior.centre[index] + heavy)
+
+    def support_point(
+        rv: TensorVariable, size: object, offset: TensorVariable, sigma: TensorVariable
+    ) -> TensorVariable:
+        return pt.full_like(rv, inverse_link(prior.centre[index]))
+
+    return pm.CustomDist(
+        name,
+        offset,
+        sigma,
+        dist=dist,
+        support_point=support_point,
+        default_transform=transform,
+        class_name="SinhNormal",
+    )
 
 
 def _law(model: LadderModel, parameters: Variables, points: Points) -> TensorVariable:
@@ -134,12 +191,16 @@ def _declare_hero(
     gain = shared**2 / rotated_variances(shared, own, pt.as_tensor(errors.basis.spectrum))
     cross = errors.shared(points, model.data.points) @ errors.basis.rotation
     rotated = (model.data.log_loss - law) @ errors.basis.rotation
-    mean = model.levelled(_law(model, parameters, points), pt) + pt.dot(cross, gain * rotated)
+    hero_law = model.for_heroes(_law(model, parameters, points), points, pt)
+    mean = hero_law + pt.dot(cross, gain * rotated)
     covariance = shared**2 * (errors.shared(points, points) - pt.dot(cross * gain, cross.T))
 
     scales: dict[str, TensorVariable | float] = dict(parameters)
-    for name, spread in errors.hero_priors.items():
-        scales[name] = pm.LogNormal(name, mu=0, sigma=spread) if spread else 1.0
+    for name, prior in errors.hero_priors.items():
+        if prior.sigma:
+            scales[name] = NORMAL_ON_ITS_SCALE[prior.support](name, mu=prior.mu, sigma=prior.sigma)
+        else:
+            scales[name] = float(prior.at(np.zeros(())))
     kernels = Predictive(model, {}, points)
     for name, unscaled in kernels.covariances.items():
         covariance += scales[name] ** 2 * unscaled

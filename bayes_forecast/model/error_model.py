@@ -20,6 +20,7 @@ from bayes_forecast.model.error_terms import (
     INDEPENDENT,
     ErrorSettings,
     ErrorTerm,
+    HeroScale,
     Pairs,
     outlier_excess,
 )
@@ -53,8 +54,7 @@ class ErrorModel:
 
     names: ClassVar[Scales[str]] = Scales("law_scale", "run_scale", "surprise")
     parameters: ClassVar[dict[str, Support]] = dict.fromkeys(names, "positive")
-    # The standard deviation of the log of each scale that only a hero has. Its median is 1.
-    hero_priors: ClassVar[dict[str, float]] = HERO_SCALES
+    hero_priors: ClassVar[dict[str, HeroScale]] = HERO_SCALES
 
     settings: ErrorSettings
     data: TrainingData
@@ -99,9 +99,11 @@ class ErrorModel:
                 total += covariance
         return total
 
-    def shared(self, a: Points, b: Points) -> np.ndarray:
-        """The model discrepancy between any runs, as `(len(a), len(b))`."""
+    def shared(self, a: Points, b: Points, typical_run: bool = False) -> np.ndarray:
+        """The model discrepancy between any runs, or its trend alone, as `(len(a), len(b))`."""
         terms = [term for term in self.terms if term.scale == self.names.shared]
+        if typical_run:
+            terms = [term for term in terms if term.part == "trend"]
         return self.total(terms, self.pairs(a, b))
 
     def scales(self, draws: Draws) -> Scales[np.ndarray]:

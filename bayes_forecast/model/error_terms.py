@@ -10,14 +10,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field
 
 from bayes_forecast.model.features import TERM_FEATURES, USUAL_SLOPE, Points
 from bayes_forecast.model.gaussian import differences, distances, matern_32, matern_52
-from bayes_forecast.model.priors import Strict
+from bayes_forecast.model.priors import Strict, Support, bound
 from bayes_forecast.model.terms import usual_cost_of_repeats
 from bayes_forecast.runs.columns import PLAN_COLUMNS
 
@@ -32,33 +32,48 @@ class ErrorSettings(Strict):
     """
 
     kind: Literal["correlated", "independent"] = "correlated"
-    law: float = Field(default=0.02, ge=0, description="the model discrepancy at one scale")
+    law: float = Field(default=0.03, ge=0, description="the model discrepancy at one scale")
     reach: float = Field(
-        default=6.5, gt=0, description="over how much log size and log tokens that changes"
+        default=6.0, gt=0, description="over how much log size and log tokens that changes"
     )
     shape: float = Field(default=0.01, ge=0, description="what the law misses of a curve's shape")
     shape_drift: float = Field(
         default=0.01, ge=0, description="how much that shape changes with scale"
     )
+    size: float = Field(
+        default=0.002, ge=0, description="what runs of one size share: their shape and tuning"
+    )
     run: float = Field(
         default=0.0025, gt=0, description="a run's own offset: seeds, batch size, tuning"
     )
     high_loss: float = Field(
-        default=0.04, ge=0, description="how much less rows far above the best loss count"
+        default=0.045, ge=0, description="how much less rows far above the best loss count"
     )
     early: float = Field(
-        default=0.5, ge=0, description="how much wider every term is near the start of a run"
+        default=0.4, ge=0, description="how much wider every term is near the start of a run"
+    )
+    far: float = Field(
+        default=1.4, ge=0, description="how fast the surprise grows far beyond the ladder"
+    )
+    floor_drift: float = Field(
+        default=0.0012,
+        ge=0,
+        description="how far heroes end below the law, per e-fold of compute beyond the ladder",
     )
     departure: float = Field(
-        default=0.003, ge=0, description="the median size of a hero's departure from its ladder"
+        default=0.5, ge=0, description="the largest departure from the ladder; few come near it"
     )
 
 
 # Judgement: added to a ladder's slope, since even a flat ladder is not exact.
 FLAT_SLOPE = 0.005
+# Chosen by backtest: how errors grow with that slope.
+STEEPNESS_POWER = 0.6
 # Judgement: the most by which errors widen at the start of a run. Log-normal errors that are any
 # wider have a mean far above their median.
 MOST_EARLY_FACTOR = 7.0
+# Chosen by the tracking backtest: how far along a run the law's miss lasts.
+ALONG_RUN_LENGTH = 2.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +103,8 @@ class Pairs:
     @property
     def steepness(self) -> float:
         """1 for a usual ladder. A law that has further to fall misses by more."""
-        return float(np.sqrt((self.data.scaling.slope + FLAT_SLOPE) / (USUAL_SLOPE + FLAT_SLOPE)))
+        relative_slope = (self.data.scaling.slope + FLAT_SLOPE) / (USUAL_SLOPE + FLAT_SLOPE)
+        return float(relative_slope**STEEPNESS_POWER)
 
     @cached_property
     def same_run(self) -> np.ndarray:
@@ -109,7 +125,8 @@ class Pairs:
     @cached_property
     def along_run(self) -> np.ndarray:
         """Half a level that is the same all along a run, and half a part that varies."""
-        return 0.5 + 0.5 * self.outer(self.early_factor) * matern_32(self.progress_gap)
+        varying = matern_32(self.progress_gap / ALONG_RUN_LENGTH)
+        return 0.5 + 0.5 * self.outer(self.early_factor) * varying
 
 
 def _scale(points: Points) -> list[np.ndarray]:
@@ -122,6 +139,8 @@ def _scale(points: Points) -> list[np.ndarray]:
 # of schedule.
 SHAPE_LENGTH = 0.6
 SCHEDULE_LENGTH = 0.05
+# Judgement: runs within about a tenth of each other in size have one shape.
+SIZE_LENGTH = 0.1
 
 
 def discrepancy_across_scale(pairs: Pairs) -> np.ndarray:
@@ -145,6 +164,12 @@ def discrepancy_in_shape(pairs: Pairs) -> np.ndarray:
     along = pairs.outer(weight) * matern_32(pairs.progress_gap / SHAPE_LENGTH)
     variance = pairs.settings.shape**2 + pairs.settings.shape_drift**2 * pairs.across_scale
     return pairs.steepness**2 * variance * along * like_schedule
+
+
+def size_offset(pairs: Pairs) -> np.ndarray:
+    """Runs of one size share a shape and its tuning, so they miss together."""
+    same_size = np.exp(-0.5 * (differences(pairs.a.log_size, pairs.b.log_size) / SIZE_LENGTH) ** 2)
+    return (pairs.steepness * pairs.settings.size) ** 2 * same_size * pairs.along_run
 
 
 # What the plan's terms miss. Sizes and distances are judgements, made with the one study that
@@ -346,14 +371,22 @@ def _smoothed_excess(pairs: Pairs) -> np.ndarray:
 
 # What only a hero can show.
 
-# Learnt: a typical ladder's span in log compute. Judgement: shorter ones count as spanning 2.
-USUAL_SPAN = 4.0
-SHORTEST_SPAN = 2.0
+# Chosen by backtest: a ladder that spans less than this in log compute leaves far more unseen.
+# Judgement: none counts as spanning less than a doubling.
+SHORT_SPAN = 1.5
+SHORTEST_SPAN = np.log(2)
+# Chosen by backtest: the least and the most by which a ladder's slope counts as unusual, and the
+# power of the distance with which that matters.
+LEAST_UNUSUAL = 0.008
+MOST_UNUSUAL = 0.06
+FAR_POWER = 3
 # Judgements, with the tracking backtests in view: how much a departure stretches the curve for each
-# e-fold before the end, how much it bends it, and how alike it is between runs of one plan.
+# e-fold before the end, how much it bends it, and how alike the runs of one plan are.
 DEPARTURE_STRETCH = 0.08
 DEPARTURE_BEND = 0.15
-DEPARTURE_CORRELATION = 0.8
+HERO_CORRELATION = 0.8
+# Chosen by the tracking backtest: a hero's own slope, in log loss per e-fold of its run.
+HERO_SLOPE = 0.005
 # Learnt from real heroes' logs: the usual size of their autocorrelated noise, and its memory as a
 # share of the run. Anything slower belongs to `run_offset`.
 HERO_AUTOCORRELATED = 1e-3
@@ -361,13 +394,21 @@ HERO_MEMORY = 0.05
 
 
 def surprise(pairs: Pairs) -> np.ndarray:
-    """A random walk away from the nearest rung, with longer steps from a short ladder."""
+    """What no rung could show: a step off the ladder's sizes, and a bend far beyond them.
+
+    The step is larger after a short ladder. The bend is in proportion to how unusual the ladder's
+    slope is, since a steep or a flat ladder may keep its slope or return to the usual one.
+    """
     rungs = pairs.data.points
-    shortness = USUAL_SPAN / max(np.ptp(rungs.log_compute), SHORTEST_SPAN)
+    span = max(np.ptp(rungs.log_compute), SHORTEST_SPAN)
+    step_size = pairs.steepness * (1 + (SHORT_SPAN / span) ** 3)
+    unusual = min(np.hypot(pairs.data.scaling.slope - USUAL_SLOPE, LEAST_UNUSUAL), MOST_UNUSUAL)
 
     def spread(points: Points) -> np.ndarray:
         nearest = distances(_scale(points), _scale(rungs)).min(axis=1)
-        return pairs.steepness * shortness * np.sqrt(nearest)
+        step = step_size * np.sqrt(np.minimum(nearest, 1))
+        bend = pairs.settings.far * unusual * pairs.data.beyond(points) ** FAR_POWER
+        return np.hypot(step, bend)
 
     return pairs.outer(spread) * pairs.across_scale * pairs.along_run
 
@@ -376,8 +417,22 @@ def departure(pairs: Pairs) -> np.ndarray:
     """A hero may leave its ladder, as under another tokenizer: a level, a stretch and a bend."""
     stretch = pairs.outer(lambda x: DEPARTURE_STRETCH * np.log(x.progress))
     bend = DEPARTURE_BEND**2 * np.exp(-2 * differences(pairs.a.progress, pairs.b.progress) ** 2)
-    between_runs = np.where(pairs.same_run, 1, DEPARTURE_CORRELATION)
-    return pairs.settings.departure**2 * between_runs * (1 + stretch + bend)
+    return pairs.settings.departure**2 * (1 + stretch + bend) * _between_heroes(pairs)
+
+
+def hero_slope(pairs: Pairs) -> np.ndarray:
+    """A hero may fall faster or slower along its run than its rungs did."""
+    slopes = pairs.outer(lambda x: np.log(x.progress))
+    return (pairs.steepness * HERO_SLOPE) ** 2 * slopes * _between_heroes(pairs)
+
+
+def hero_drop(pairs: Pairs) -> np.ndarray:
+    """A fast drop in the learning rate may gain a hero more or less than it did its rungs."""
+    return fast_drop(pairs) * _between_heroes(pairs)
+
+
+def _between_heroes(pairs: Pairs) -> np.ndarray:
+    return np.where(pairs.same_run, 1, HERO_CORRELATION)
 
 
 def hero_autocorrelation(pairs: Pairs) -> np.ndarray:
@@ -408,9 +463,28 @@ class ErrorTerm:
     part: Literal["trend", "run", "noise"] = "trend"
 
 
-# Scales that no rung informs, and so no sampler needs. Each is log-normal around 1, with this
-# standard deviation of its log. Judgements; the wide first one gives the forecast its heavy tails.
-HERO_SCALES = {"departure": 1.6, "hero_autocorrelation": 1.0, "hero_noise": 1.0, "stated": 0.0}
+class HeroScale(NamedTuple):
+    """The prior of a scale that no rung informs: normal on the log or the logit scale."""
+
+    support: Support
+    mu: float
+    sigma: float
+
+    def at(self, scores: np.ndarray) -> np.ndarray:
+        """The scale at these standard normal scores."""
+        return bound(self.support, self.mu + self.sigma * scores)
+
+
+# No sampler needs these. They are judgements, made with the tracking backtests in view. At the
+# default size, 5% of heroes depart by a scale of over 1%, 2.5% by over 5% and 1.3% by over 15%.
+HERO_SCALES = {
+    "departure": HeroScale("share", mu=-12.0, sigma=5.0),
+    "hero_slope": HeroScale("positive", mu=0.0, sigma=0.7),
+    "hero_drop": HeroScale("positive", mu=0.0, sigma=0.5),
+    "hero_autocorrelation": HeroScale("positive", mu=0.0, sigma=1.0),
+    "hero_noise": HeroScale("positive", mu=0.0, sigma=1.0),
+    "stated": HeroScale("positive", mu=0.0, sigma=0.0),
+}
 
 _PLAN_TERMS = (
     ErrorTerm(base_run, "law_scale"),
@@ -421,12 +495,15 @@ _PLAN_TERMS = (
 )
 _HERO_TERMS = (
     ErrorTerm(departure, "departure", on="heroes", part="run"),
+    ErrorTerm(hero_slope, "hero_slope", on="heroes", part="run"),
+    ErrorTerm(hero_drop, "hero_drop", on="heroes", part="run"),
     ErrorTerm(hero_autocorrelation, "hero_autocorrelation", on="heroes", part="run"),
     ErrorTerm(evaluation_noise, "hero_noise", on="heroes", part="noise"),
 )
 CORRELATED = (
     ErrorTerm(discrepancy_across_scale, "law_scale"),
     ErrorTerm(discrepancy_in_shape, "law_scale"),
+    ErrorTerm(size_offset, "law_scale", part="run"),
     ErrorTerm(fast_drop, "law_scale"),
     ErrorTerm(run_offset, "run_scale", part="run"),
     ErrorTerm(evaluation_noise, "run_scale", on="rungs", part="noise"),

@@ -95,14 +95,21 @@ class LadderModel:
         return np.broadcast_to(law, (_count(draws), len(points)))
 
     def hero_law(self, draws: Draws, points: Points) -> np.ndarray:
-        """The same as `log_law`, levelled off far above the ladder's losses."""
-        return self.levelled(self.log_law(draws, points), np)
+        """What is expected of heroes before any error term, as `(draws, points)`."""
+        return self.for_heroes(self.log_law(draws, points), points, np)
 
-    def levelled[T: Array](self, log_law: T, xp: ModuleType) -> T:
-        """Return min(y, k) + w tanh(max(y - k, 0) / w), which is y itself on the whole ladder."""
+    def for_heroes[T: Array](self, log_law: T, points: Points, xp: ModuleType) -> T:
+        """The law y beyond the ladder: min(y, k) + w tanh(max(y - k, 0) / w) - drift × distance.
+
+        It levels off far above the ladder's losses. And real heroes end a little below any law
+        with a fixed floor, unless the user has said where the floor is.
+        """
         knee = self.data.log_loss.max() + LEVELS_OFF
         above = xp.maximum(log_law - knee, 0)
-        return xp.minimum(log_law, knee) + LEVELLING_RANGE * xp.tanh(above / LEVELLING_RANGE)
+        levelled = xp.minimum(log_law, knee) + LEVELLING_RANGE * xp.tanh(above / LEVELLING_RANGE)
+        if self.variant.floor is not None or self.link.floor or self.errors.independent:
+            return levelled
+        return levelled - self.variant.errors.floor_drift * self.data.beyond(points)
 
     def unlearnt_terms(self, points: Points) -> tuple[str, ...]:
         """The terms that these points call for and no rung does."""

@@ -39,7 +39,7 @@ class Predictive:
     model: LadderModel
     draws: Draws
     points: Points
-    typical_run: bool = False  # leaves out what is one run's own, but not the evaluation noise
+    typical_run: bool = False  # leaves out what is one run's or one size's own
 
     def trend(self) -> Self:
         """The same for a recipe's typical run."""
@@ -62,8 +62,8 @@ class Predictive:
         """
         count = len(self.scales.shared)
         scales = {}
-        for index, (name, spread) in enumerate(self.model.errors.hero_priors.items()):
-            scales[name] = np.exp(spread * even_scores(count, order=index))
+        for index, (name, prior) in enumerate(self.model.errors.hero_priors.items()):
+            scales[name] = prior.at(even_scores(count, order=index))
         scales |= self.draws
         return {term.scale: scales[term.scale][:, None] for term in self._terms}
 
@@ -206,12 +206,12 @@ class Predictive:
 
     @cached_property
     def _discrepancy(self) -> np.ndarray:
-        return self.model.errors.shared(self.points, self.points)
+        return self.model.errors.shared(self.points, self.points, self.typical_run)
 
     @cached_property
     def _to_rows(self) -> np.ndarray:
         """The discrepancy's covariance with the ladder's rows, as `(points, rows)`."""
-        return self.model.errors.shared(self.points, self.model.data.points)
+        return self.model.errors.shared(self.points, self.model.data.points, self.typical_run)
 
     @cached_property
     def _cross(self) -> np.ndarray:

@@ -5,7 +5,7 @@ The sampler, the Laplace fit and the checks all work in those coordinates.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from types import ModuleType
 from typing import TYPE_CHECKING, Literal, Self
 
@@ -28,6 +28,8 @@ BOUNDS = {
 }
 # The normal scores at which a PyMC distribution's quantiles are tabulated.
 SCORES = np.linspace(-3.5, 3.5, 29)
+# At this stretch, `with_tails` is the identity to the last digit.
+NO_STRETCH = 2.0**-40
 
 
 class Strict(BaseModel):
@@ -37,9 +39,13 @@ class Strict(BaseModel):
 
 
 class Prior(Strict):
-    """A central 90% `range`, a pinned `value`, or a PyMC `distribution` with its `parameters`."""
+    """A central 90% `range`, a pinned `value`, or a PyMC `distribution` with its `parameters`.
+
+    A range is normal on its unbounded scale, or has heavier `tails`: see `with_tails`.
+    """
 
     range: tuple[float, float] | None = None
+    tails: float | None = Field(default=None, ge=0, le=3)
     value: float | None = None
     distribution: str | None = None
     parameters: dict[str, float | tuple[float, ...]] | None = None
@@ -54,6 +60,8 @@ class Prior(Strict):
             )
         if self.parameters and not self.distribution:
             raise ValueError("parameters belong to a distribution")
+        if self.tails and not self.range:
+            raise ValueError("tails belong to a range")
         if self.range and self.range[0] >= self.range[1]:
             raise ValueError("the range must run from low to high")
         return self
@@ -124,12 +132,21 @@ def bound[T: (np.ndarray, TensorVariable)](support: Support, value: T, xp: Modul
     return xp.exp(value)
 
 
+def with_tails[T: (np.ndarray, TensorVariable)](
+    offset: T, stretch: T, gain: T, xp: ModuleType = np
+) -> T:
+    """Return gain × sinh(stretch × offset): a normal's offset from its centre, with heavy tails."""
+    return gain * xp.sinh(stretch * offset)
+
+
 @dataclass(frozen=True, eq=False)
 class JointPrior:
     """All parameters as a function of standard normal coordinates z.
 
-    On its unbounded scale, each parameter is an entry of `centre + factor @ z`. For one that has a
-    PyMC distribution, that entry is its normal score instead.
+    On its unbounded scale, each parameter is an entry of `centre + factor @ z`. With `tails` t, an
+    offset of s standard deviations becomes one of sinh(t s) Z / sinh(t Z), for Z = 1.645, which
+    keeps the 90% range (Jones and Pewsey's sinh-arcsinh). For a parameter that has a PyMC
+    distribution, the entry is its normal score instead.
 
     Attributes
     ----------
@@ -138,13 +155,27 @@ class JointPrior:
     centre : (parameters,)
     factor : (parameters, parameters)
         The row of a pinned parameter is 0.
-    distributions : mapping
+    distributions, tails : mapping
+        For the parameters that have one.
     """
 
     kinds: Mapping[str, Support]
     centre: np.ndarray
     factor: np.ndarray
     distributions: Mapping[str, Prior] = field(default_factory=dict)
+    tails: Mapping[str, float] = field(default_factory=dict)
+
+    @cached_property
+    def tail_constants(self) -> tuple[np.ndarray, np.ndarray]:
+        """The `stretch` and `gain` of `with_tails`, each `(parameters,)`."""
+        tails = np.array([self.tails.get(name, 0.0) for name in self.kinds])
+        stretch = np.full(len(tails), NO_STRETCH)
+        gain = 1 / stretch
+        heavy = tails > 0
+        spreads = np.linalg.norm(self.factor[heavy], axis=1)
+        stretch[heavy] = tails[heavy] / spreads
+        gain[heavy] = spreads * Z_90 / np.sinh(tails[heavy] * Z_90)
+        return stretch, gain
 
     @property
     def free(self) -> list[str]:
@@ -153,12 +184,12 @@ class JointPrior:
 
     def values(self, z: np.ndarray) -> dict[str, np.ndarray]:
         """Named parameters, each `(...)`, from coordinates `(..., parameters)`."""
-        return self._named(self.centre + z @ self.factor.T)
+        return self._named(z @ self.factor.T)
 
     def ends(self, name: str) -> np.ndarray:
         """A parameter's central 90% range."""
         spreads = np.linalg.norm(self.factor, axis=1)
-        return self._named(self.centre + np.outer([-Z_90, Z_90], spreads))[name]
+        return self._named(np.outer([-Z_90, Z_90], spreads))[name]
 
     def draw(self, count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         """Independent draws."""
@@ -170,14 +201,17 @@ class JointPrior:
         for name, prior in self.distributions.items():
             quantiles = prior.quantiles(self.kinds[name])
             columns[name] = _extrapolate(columns[name], quantiles, SCORES)
-        return np.column_stack(list(columns.values()))
+        offsets = np.column_stack(list(columns.values())) - self.centre
+        stretch, gain = self.tail_constants
+        return self.centre + np.arcsinh(offsets / gain) / stretch
 
     def standardised(self, draws: Draws) -> np.ndarray:
         """Draws as z, as `(draws, parameters)`."""
         return (self.normal(draws) - self.centre) @ np.linalg.pinv(self.factor).T
 
-    def _named(self, normal: np.ndarray) -> dict[str, np.ndarray]:
-        columns = dict(zip(self.kinds, np.moveaxis(normal, -1, 0), strict=True))
+    def _named(self, offsets: np.ndarray) -> dict[str, np.ndarray]:
+        unbounded = self.centre + with_tails(offsets, *self.tail_constants)
+        columns = dict(zip(self.kinds, np.moveaxis(unbounded, -1, 0), strict=True))
         for name, prior in self.distributions.items():
             quantiles = prior.quantiles(self.kinds[name])
             columns[name] = _extrapolate(columns[name], SCORES, quantiles)

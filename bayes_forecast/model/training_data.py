@@ -77,6 +77,10 @@ class TrainingData:
         excess = log_loss - log_loss.min()
         return type(self)(scaling, points, log_loss, excess, self.rows[chosen], self.spikes)
 
+    def beyond(self, points: Points) -> np.ndarray:
+        """The log of each point's planned compute over the largest rung's, or 0 if it has less."""
+        return np.maximum(points.log_compute - self.points.log_compute.max(), 0)
+
 
 def select_training_data(ladder: RunSet, known_spikes: Collection[int] = ()) -> TrainingData:
     """Thin the ladder, leaving out the checkpoints at `known_spikes`, and scale the model to it."""

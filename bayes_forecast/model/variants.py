@@ -254,7 +254,8 @@ def joint_prior(variant: Variant, lowest_loss: float) -> JointPrior:
             ends[row] = unbound(support, priors[name].ends)
     spreads = (ends[:, 1] - ends[:, 0]) / (2 * Z_90)
     root = np.linalg.cholesky(_correlation_matrix(variant, list(kinds)))
-    return JointPrior(kinds, ends.mean(axis=1), spreads[:, None] * root, distributions)
+    tails = {name: priors[name].tails or 0.0 for name in kinds}
+    return JointPrior(kinds, ends.mean(axis=1), spreads[:, None] * root, distributions, tails)
 
 
 def validated(settings: Mapping[str, object], source: str, *, saved: bool = False) -> Variant:

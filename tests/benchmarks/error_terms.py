@@ -16,26 +16,31 @@ from tests.ladders import MARIN
 
 
 def main():
-    fit, rng = bf.fit(MARIN / "ladder.csv"), np.random.default_rng(1)
-    member, plans = fit.main, fit.ladder.plans
+    fit = bf.fit(MARIN / "ladder.csv")
+    rng = np.random.default_rng(1)
+    posterior = fit.main
+    plans = fit.ladder.plans
     sizes = np.geomspace(plans["params"].min(), 2.3e10, 120)
-    ratio = (plans["total_tokens"] / plans["params"]).median()
-    plan = pd.DataFrame(
-        {"run": map(str, range(len(sizes))), "params": sizes, "total_tokens": ratio * sizes}
-    )
-    runs = resolve_hero(fit.ladder, None, plan.assign(tokens=plan["total_tokens"]))[0]
-    across, compute = member.predict(member.points(runs)), runs.flops.to_numpy()
-    hero = resolve_hero(
-        fit.ladder, None, plan={"params": 2.3e10, "total_tokens": 1.8e13}, every_tokens=1.5e11
-    )[0]
-    along = member.predict(member.points(hero)[hero.progress > 0.05])
-    share, surprise = 100 * along.points.progress, np.median(across.scales.surprise)
-    noise = np.diag(np.mean(along.scales.own**2) * along.noise_variance)
+    tokens = sizes * (plans["total_tokens"] / plans["params"]).median()
+    plan = pd.DataFrame({"run": range(120), "params": sizes, "total_tokens": tokens})
+    runs = resolve_hero(fit.ladder, None, plan.assign(tokens=tokens))[0]
+    across = posterior.predict(posterior.points(runs)).trend()
+    compute = runs.flops.to_numpy()
+    planned = {"params": 2.3e10, "total_tokens": 1.8e13}
+    hero = resolve_hero(fit.ladder, None, plan=planned, every_tokens=1.5e11)[0]
+    along = posterior.predict(posterior.points(hero)[hero.progress > 0.05])
+    share = 100 * along.points.progress
+
+    def at_median_scale(predictive, name):
+        return np.median(predictive.hero_scales[name]) ** 2 * predictive.covariances[name]
+
+    own = at_median_scale(along, "run_scale") + at_median_scale(along, "hero_autocorrelation")
+    own += np.diag(along.noise_variances["hero_noise"])
     panels = {
-        "Model discrepancy, given the rungs": (compute, across.typical_covariances().shared),
-        "Surprise, at its median scale": (compute, surprise**2 * across.unseen_covariance),
-        "Model discrepancy along the hero": (share, along.typical_covariances().shared),
-        "The hero's own offset and noise": (share, along.typical_covariances().own + noise),
+        "Model discrepancy, given the rungs": (compute, across.typical_discrepancy()),
+        "Surprise, at its median scale": (compute, at_median_scale(across, "surprise")),
+        "Model discrepancy along the hero": (share, along.typical_discrepancy()),
+        "The hero's own offset and noise": (share, own),
     }
     figure = Figure((10, 5.6), layout="constrained")
     for axes, (title, (x, covariance)) in zip(
@@ -49,7 +54,7 @@ def main():
         axes.spines[["top", "right"]].set_visible(False)
         if x is compute:
             axes.plot(fit.ladder.flops, np.zeros(len(plans)), "ko", markersize=4, label="rungs")
-            axes.set(xscale="log", xlabel="compute (FLOPs), at the end of a run", ylim=(-2.5, 2.5))
+            axes.set(xscale="log", xlabel="compute (FLOPs), at the end of a run", ylim=(-4, 4))
     figure.axes[0].legend(frameon=False, loc="upper left")
     figure.savefig(Path(__file__).parents[2] / "docs" / "errors.png", dpi=110)
 

@@ -1,16 +1,19 @@
 import os
 import subprocess
 import sys
+import tomllib
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+from packaging.requirements import Requirement
 
 import bayes_forecast as bf
 from bayes_forecast.inference import _fast, sampling
 from bayes_forecast.inference._fast import cache
 from bayes_forecast.inference.laplace import fit_laplace
+from bayes_forecast.model import priors
 from tests.ladders import MARIN
 
 CODE = f"""
@@ -30,7 +33,7 @@ def raced(tmp_path_factory):
 
 @pytest.fixture
 def fallback(monkeypatch, marin_fit):
-    """The calls that reach the reference path, which here takes the accelerator's model to spare a compilation."""
+    """The calls that reach the reference path, which is given the accelerator's model."""
     model, calls = marin_fit.main.model, []
     compiled = _fast.compiled(model, fit_laplace(model))
     monkeypatch.setattr(
@@ -106,6 +109,25 @@ def test_the_tested_versions_are_the_pinned_ones():
     lines = (Path(__file__).parents[2] / "constraints.txt").read_text().splitlines()
     pinned = dict(line.split("==") for line in lines if "==" in line)
     assert all(f"{pinned[name]}.".startswith(f"{tested}.") for name, tested in _fast.TESTED.items())
+
+
+def test_an_ordinary_install_gets_versions_that_were_tested():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
+    allowed = {
+        each.name: each.specifier for each in map(Requirement, project["project"]["dependencies"])
+    }
+    for name, tested in _fast.TESTED.items():
+        major, minor = map(int, tested.split("."))
+        assert f"{tested}.99" in allowed[name]
+        assert f"{major}.{minor + 1}.0" not in allowed[name]
+
+
+def test_a_constant_of_any_compiled_formula_is_in_the_fingerprint(monkeypatch, tmp_path):
+    before = cache._fingerprint.__wrapped__()
+    changed = tmp_path / "priors.py"
+    changed.write_text(Path(priors.__file__).read_text().replace("1 / (1 + ", "1 / (2 + "))
+    monkeypatch.setattr(priors, "__file__", str(changed))
+    assert cache._fingerprint.__wrapped__() != before
 
 
 def untested(monkeypatch):

@@ -11,7 +11,6 @@ from scipy import stats
 import bayes_forecast as bf
 from bayes_forecast.inference import DEFAULT_SEED
 from bayes_forecast.model.distributions import described
-from bayes_forecast.model.priors import unbound
 from bayes_forecast.model.variants import joint_prior, model_path
 from tests.ladders import MARIN
 
@@ -102,23 +101,20 @@ def test_the_log_likelihood_is_the_multivariate_normal(trace, marin_fit):
     "settings", [{}, {"priors": {"alpha": 0.2}, "floor": 1.5}], ids=["free", "pinned"]
 )
 def test_the_prior_predictive_is_that_of_the_variant(settings):
-    built, count = bf.build_model(LADDER, model="classic", **settings), 500
+    built = bf.build_model(LADDER, **settings)
+    count = 500
     drawn = pm.sample_prior_predictive(
         count, model=built, random_seed=DEFAULT_SEED, compile_kwargs=QUICK
     )
-    prior = joint_prior(
-        bf.load_model("classic").with_priors(**settings),
-        bf.read_ladder(LADDER).to_table()["loss"].min(),
-    )
+    lowest_loss = bf.read_ladder(LADDER).to_table()["loss"].min()
+    prior = joint_prior(bf.load_model().with_priors(**settings), lowest_loss)
     assert {variable.name for variable in built.free_RVs} == set(prior.free)
+    values = prior.draw(count, np.random.default_rng(0))
+    values |= {name: drawn["prior"][name].values[0] for name in prior.free}
     free = np.isin(list(prior.kinds), prior.free)
-    normal = np.array(
-        [unbound(prior.kinds[name], drawn["prior"][name].values[0]) for name in prior.free]
-    )
-    white = np.linalg.solve(
-        np.linalg.cholesky(prior.factor[free] @ prior.factor[free].T),
-        (normal.T - prior.centre[free]).T,
-    )
+    offsets = (prior.normal(values) - prior.centre)[:, free]
+    root = np.linalg.cholesky(prior.factor[free] @ prior.factor[free].T)
+    white = np.linalg.solve(root, offsets.T)
     np.testing.assert_allclose(
         white @ white.T / count, np.eye(free.sum()), atol=5 * np.sqrt(2 / count)
     )
@@ -127,10 +123,35 @@ def test_the_prior_predictive_is_that_of_the_variant(settings):
     assert np.corrcoef(errors[:, -2:].T)[0, 1] > 0.5  # neighbours of one run miss the law together
 
 
-def test_the_graph_shows_what_the_law_reads(marin_fit):
-    source = pm.model_to_graphviz(marin_fit.to_pymc()).source
-    assert all(edge in source for edge in ("alpha -> beta", "log_size -> law", "law -> log_loss"))
-    assert "slow_lr" not in source
+def test_the_graph_shows_the_parameters_and_no_feature_can_be_set(marin_fit):
+    model = marin_fit.to_pymc()
+    source = pm.model_to_graphviz(model).source
+    assert all(edge in source for edge in ("alpha -> beta", "beta -> law", "law -> log_loss"))
+    assert not model.data_vars
+
+
+@pytest.mark.parametrize(
+    ("settings", "plan"),
+    [({}, {}), ({"floor": 2.2}, {"epochs": 8})],
+    ids=["plain", "a floor, and repeats that no rung has"],
+)
+def test_posterior_predictive_sampling_forecasts_the_hero(settings, plan):
+    fit = bf.fit(LADDER, **settings)
+    forecast = bf.forecast(fit, params="23B", total_tokens="18T", every_tokens="6T", **plan)
+    posterior = xr.DataTree.from_dict({"posterior": fit.posterior.isel(draw=slice(None, None, 4))})
+    drawn = pm.sample_posterior_predictive(
+        posterior,
+        model=forecast.to_pymc(),
+        var_names=["hero_loss"],
+        random_seed=DEFAULT_SEED,
+        progressbar=False,
+        compile_kwargs=QUICK,
+    )
+    hero_loss = drawn["posterior_predictive"]["hero_loss"]
+    assert hero_loss.dims == ("chain", "draw", "checkpoint")
+    for column, level in (("lower_90", 0.05), ("median", 0.5), ("upper_90", 0.95)):
+        below = (hero_loss < forecast.table[column].to_numpy()).mean(["chain", "draw"])
+        np.testing.assert_allclose(below, level, atol=5 * np.sqrt(level * (1 - level) / 700))
 
 
 def test_a_gamma_prior_is_sampled_through_pymc_and_kept(tmp_path):

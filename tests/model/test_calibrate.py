@@ -6,12 +6,13 @@ import pandas as pd
 import pytest
 
 import bayes_forecast as bf
+from bayes_forecast.evaluation.calibration import emulate
 from bayes_forecast.evaluation.cases import read_cases
 from bayes_forecast.evaluation.hyperpriors import (
-    MISSES,
+    SIZES,
     Emulator,
     constants_of,
-    learner,
+    learn,
     moved,
     quick_forecast,
 )
@@ -58,25 +59,25 @@ def change(emulator, steps):
     forecast = quick_forecast(
         LadderModel(moved(START, steps), data), points_of(data.scaling, emulator.case.hero)
     )
-    return (forecast - emulator.at_start)[:, -1]
+    return (forecast - emulator.at_start)[[0, 2], -1]
 
 
 def test_many_families_move_the_forecast_to_their_heroes_and_one_only_a_little(emulator):
     spread = np.linspace(-0.03, 0, 30)
     one, many = (
-        change(emulator, learner(like(emulator, misses))(None))[0] for misses in ([-0.015], spread)
+        change(emulator, learn(like(emulator, misses)))[0] for misses in ([-0.015], spread)
     )
     assert -0.005 < one < 0
     assert many == pytest.approx(-0.015, abs=0.004)
 
 
 def test_even_a_wild_case_moves_no_constant_far(emulator):
-    assert np.abs(learner(like(emulator, [0.5]))(None)).max() < 1.5
+    assert np.abs(learn(like(emulator, [0.5]))).max() < 1.5
 
 
 @pytest.mark.parametrize(("miss", "least", "most"), [(0.04, 0.4, 2), (0.001, -2, -0.3)])
 def test_the_spread_follows_the_misses(emulator, miss, least, most):
-    assert least < change(emulator, learner(like(emulator, [miss, -miss] * 15))(None))[1] < most
+    assert least < change(emulator, learn(like(emulator, [miss, -miss] * 15)))[1] < most
 
 
 def test_a_family_counts_once_however_many_cases_it_has(emulator):
@@ -84,19 +85,29 @@ def test_a_family_counts_once_however_many_cases_it_has(emulator):
         like(emulator, [0.02], ["a"]),
         like(emulator, [0.02] * 5, [f"a-{n}" for n in range(5)]),
     )
-    np.testing.assert_allclose(learner(one)(None), learner(many)(None), atol=1e-4)
+    np.testing.assert_allclose(learn(one), learn(many), atol=1e-4)
 
 
 def test_a_left_out_familys_outcome_plays_no_part(emulator):
-    first, second = (learner(like(emulator, [0.02, miss], "ab")) for miss in (0.03, -0.03))
-    np.testing.assert_array_equal(first("b"), second("b"))
-    assert np.abs(first(None) - second(None)).max() > 0.1
+    first, second = (like(emulator, [0.02, miss], "ab") for miss in (0.03, -0.03))
+    np.testing.assert_array_equal(learn(first, "b"), learn(second, "b"))
+    assert np.abs(learn(first) - learn(second)).max() > 0.1
+
+
+def test_every_cut_of_a_ladder_teaches(emulator):
+    whole, _, next_size = cuts = emulate(START, [emulator.case])
+    assert [each.cut for each in cuts] == ["all", "far", "next"]
+    assert len(next_size.case.ladder.plans) == len(whole.case.ladder.plans) - 2
+    missed = replace(
+        next_size, case=replace(next_size.case, outcomes=next_size.case.outcomes * 1.02)
+    )
+    assert np.abs(learn([whole, missed]) - learn([whole, next_size])).max() > 0.05
 
 
 def test_what_the_user_pinned_stays():
     pinned = START.with_priors({"coupling": 1.0}, floor=1.5)
     names = {name for constant in constants_of(pinned) for name in constant.names}
-    assert names == {"alpha", "beta", "surprise", "law", "high_loss", "run"}
+    assert names == {"alpha", "beta", "surprise", *SIZES}
 
 
 def test_the_default_differs_from_its_starting_point_only_in_what_is_learnt():
@@ -165,7 +176,7 @@ def test_cases_that_teach_nothing_are_refused(cases, code):
 def test_the_quick_forecast_is_as_wide_as_a_drawn_one_with_terms_that_no_rung_informs(plan):
     table = simulated_ladder(ratios=(4, 20, 100), checkpoints=1)
     fit = laplace_fit(bf.load_model(), bf.read_ladder(table.assign(total_params=table["params"])))
-    drawn, member = bf.forecast(fit, params="10B", total_tokens="200B", **plan), fit.main
-    log_spread = quick_forecast(member.model, member.points(drawn.hero)[-1:])[1, 0]
+    drawn, posterior = bf.forecast(fit, params="10B", total_tokens="200B", **plan), fit.main
+    log_spread = quick_forecast(posterior.model, posterior.points(drawn.hero)[-1:])[2, 0]
     width = np.log(drawn.final["upper_90"] / drawn.final["lower_90"]).item()
-    assert 2 * MISSES.ppf(0.95) * np.exp(log_spread) == pytest.approx(width, rel=0.25)
+    assert 2 * np.exp(log_spread) == pytest.approx(width, rel=0.25)

@@ -37,14 +37,16 @@ def test_joint_draws_have_the_conditional_mean_and_covariance(one_draw):
     errors, rows = model.errors, model.data.points
     cross = draws["law_scale"] ** 2 * errors.shared(points, rows)
     weights = np.linalg.solve(ladder_covariance(model, draws), cross.T).T
-    mean = model.log_law(draws, points)[0] + weights @ model.residuals(draws)[0]
+    mean = model.hero_law(draws, points)[0] + weights @ model.residuals(draws)[0]
     covariance = draws["law_scale"] ** 2 * errors.shared(points, points) - weights @ cross.T
-    covariance += draws["surprise"] ** 2 * errors.unseen(points)
-    covariance += draws["run_scale"] ** 2 * (errors.run(points) + np.diag(errors.noise(points)))
+    scales = {name: np.full(1, 0.02 if name == "departure" else 1.5) for name in errors.hero_priors}
+    draws = {**draws, **scales}
+    pairs = errors.pairs(points, points)
+    for term in errors.hero_terms:
+        covariance += draws[term.scale] ** 2 * errors.total([term], pairs)
 
-    predictive = Predictive(
-        model, {name: np.repeat(value, 40_000) for name, value in draws.items()}, points
-    )
+    many = {name: np.repeat(value, 40_000) for name, value in draws.items()}
+    predictive = Predictive(model, many, points)
     measured = predictive.sample(np.random.default_rng(0))[1]
     spread = np.sqrt(np.diag(covariance))
     np.testing.assert_allclose(predictive.mean[0], mean, atol=1e-8)

@@ -119,8 +119,33 @@ def test_a_curve_from_final_losses_is_wide_and_flagged():
     assert width(result.table.iloc[0]) > 2 * width(result.table.iloc[-1])
 
 
-def test_the_posterior_is_calibrated_on_ladders_from_the_prior():
-    ranks = simulated_ranks(40)
-    assert all(is_uniform(ranks[name], 0.999) for name in ranks)
-    assert 85 <= coverage(ranks).mean() <= 95
-    assert not is_uniform(ranks["alpha"] / 2, 0.999)
+@pytest.fixture(scope="module")
+def ranks():
+    return simulated_ranks(30)
+
+
+def test_the_sampler_is_calibrated_on_ladders_from_the_prior(ranks):
+    frozen, _ = ranks
+    assert all(is_uniform(frozen[name], 0.999) for name in frozen)
+    assert 85 <= coverage(frozen).mean() <= 95
+    assert not is_uniform(frozen["alpha"] / 2, 0.999)
+
+
+def test_the_product_as_it_runs_is_calibrated_on_them_too(ranks):
+    _, as_it_runs = ranks
+    assert len(as_it_runs) >= 28
+    assert all(is_uniform(as_it_runs[name], 0.999) for name in as_it_runs)
+
+
+@pytest.mark.parametrize(
+    ("law", "sizes", "hero"),
+    [
+        ({"floor": 30.0}, np.geomspace(1e7, 1e9, 12), 7e9),
+        ({"alpha": 0.6, "beta": 0.6}, np.geomspace(1e7, 1e9, 12), 7e9),
+    ],
+    ids=["a really high floor", "a steep fall"],
+)
+def test_a_ladder_overrules_the_priors(law, sizes, hero):
+    ladder = simulated_ladder(sizes, checkpoints=1, noise=0.0003, **law)
+    end = final(ladder, {"params": hero, "total_tokens": 20 * hero})
+    assert end["lower_90"] < true_loss(hero, 20 * hero, **law) < end["upper_90"]

@@ -6,8 +6,9 @@ import pytest
 from scipy.optimize import curve_fit
 
 import bayes_forecast as bf
+from bayes_forecast.model.error_model import ErrorSettings
 from bayes_forecast.model.laws import find_law
-from bayes_forecast.model.variants import model_path
+from bayes_forecast.model.variants import joint_prior, model_path, validated, with_todays_defaults
 from tests.ladders import MARIN, SIZES, simulated_ladder, true_loss
 
 
@@ -40,7 +41,7 @@ def test_the_textbook_variant_agrees_with_least_squares():
 
 
 def annealed_run(name, params, lr):
-    """Losses after Tissue et al.: a power law in the area under the rate, less the momentum of its drops."""
+    """After Tissue et al.: a power law in the area under the rate, less its drops' momentum."""
     tokens, momentum = np.arange(1, 101) / 100 * 50 * params, pd.Series(lr).ewm(halflife=1.5).mean()
     loss = true_loss(params, np.cumsum(lr) / 100 * 50 * params) * (1 + 0.05 * momentum)
     return pd.DataFrame(
@@ -99,7 +100,7 @@ def test_overridden_priors_take_effect_and_are_reported():
 
 def test_a_copy_with_one_line_changed_is_a_new_variant(tmp_path):
     (tmp_path / "mine.toml").write_text(
-        model_path("default").read_text().replace("reach = 6.5", "reach = 2.0")
+        model_path("default").read_text().replace("reach = 6.0", "reach = 2.0")
     )
     variant = bf.load_model(tmp_path / "mine.toml")
     assert (variant.name, variant.errors.reach) == ("mine", 2.0)
@@ -112,7 +113,8 @@ def test_a_copy_with_one_line_changed_is_a_new_variant(tmp_path):
         ("reach =", "reech =", "unknown_key"),
         ("[0.78, 1.28]", "[1.28, 0.78]", "bad_variant"),
         ("[0.21, 0.79]", "[0.2, 1.5]", "bad_prior"),
-        ("version = 2", "version = 99", "bad_variant"),
+        ("[errors]", "[errors]\nversion = 99", "bad_variant"),
+        ("range = [0.78, 1.28]", "value = 1\ntails = 0.5", "bad_variant"),
         ('law = "whole-curve"', 'law = "mine"', "unknown_law"),
         ('law = "whole-curve"', 'format = 2\nlaw = "whole-curve"', "newer_format"),
         ("[errors]", "[errors", "bad_toml"),
@@ -140,14 +142,50 @@ def test_options_that_leave_no_fit_are_refused(options, code):
     assert raised.value.code == code
 
 
-def test_classic_is_the_released_default_and_the_default_takes_its_priors():
-    released = bf.load_model(
-        Path(__file__).parent.parent / "fixtures" / "golden" / "510cf2b" / "variant.toml"
-    )
-    classic, apart = bf.load_model("classic"), {"name", "description"}
+GOLDEN = Path(__file__).parent.parent / "fixtures" / "golden"
+
+
+def test_classic_is_the_first_released_default_and_the_default_takes_its_priors():
+    released = bf.load_model(GOLDEN / "510cf2b" / "variant.toml")
+    classic = bf.load_model("classic")
+    apart = {"name", "description"}
     assert classic.model_dump(exclude=apart) == released.model_dump(exclude=apart)
     assert set(bf.load_model().priors) == set(classic.priors)
-    assert set(vars(bf.load_model().errors)) == set(vars(classic.errors))
+
+
+@pytest.mark.parametrize("version", ["", "version = 1", "version = 2"])
+def test_an_old_variant_file_keeps_its_sizes_on_the_one_error_model(tmp_path, version):
+    priors = model_path("default").read_text().partition("[errors]")[0]
+    (tmp_path / "old.toml").write_text(f"law_version = 1\n{priors}[errors]\n{version}\nlaw = 0.007")
+    assert bf.load_model(tmp_path / "old.toml").errors == ErrorSettings(law=0.007)
+
+
+def test_a_refit_takes_todays_defaults_and_keeps_what_the_user_chose():
+    released = bf.load_model(GOLDEN / "510cf2b" / "variant.toml")
+    edited = {"run": 0.004, "kind": "correlated", "law": 0.009}
+    saved = released.with_priors({"alpha": (0.158, 0.306), "coupling": 1.0}, floor=1.5)
+    saved = saved.model_copy(update={"name": "default", "errors": ErrorSettings(**edited)})
+    refit = with_todays_defaults(saved)
+    today = bf.load_model()
+    assert refit.priors["alpha"].range == (0.158, 0.306)
+    assert refit.priors["coupling"].value == 1
+    assert refit.priors["beta"] == today.priors["beta"] != saved.priors["beta"]
+    assert (refit.floor, refit.errors.run, refit.errors.law) == (1.5, 0.004, today.errors.law)
+    own_file = saved.model_copy(update={"name": "mine"})
+    assert with_todays_defaults(own_file) == own_file
+
+
+def test_heavy_tails_keep_the_range_and_reach_farther():
+    def quantiles(tails):
+        settings = bf.load_model().model_dump()
+        settings["priors"]["coupling"] |= {"range": (0.5, 2.0), "tails": tails}
+        prior = joint_prior(validated(settings, "test"), 2.0)
+        z = np.outer([1.6448536, 3.0], np.array(list(prior.kinds)) == "coupling")
+        np.testing.assert_allclose(prior.standardised(prior.values(z)), z, atol=1e-9)
+        return prior.values(z)["coupling"]
+
+    np.testing.assert_allclose(quantiles(0), [2, 2 ** (3 / 1.6448536)])
+    np.testing.assert_allclose(quantiles(1), [2, 2 ** (np.sinh(3) / np.sinh(1.6448536))], rtol=1e-6)
 
 
 def test_a_built_in_law_cannot_be_replaced():

@@ -67,10 +67,9 @@ def density_of(model: LadderModel, origin: np.ndarray, axes: np.ndarray) -> Dens
     ]
     if isinstance(model, JointModel):
         rows += list(np.eye(model.ladders)[:, model.ladder_of(data.points)])
-    affine = np.block(
-        [[origin, prior.centre + origin @ prior.factor.T], [axes, axes @ prior.factor.T]]
-    )
-    matrices = [np.array(rows), data.scaling.constants[None], affine, basis.rotation]
+    affine = np.block([[origin, origin @ prior.factor.T], [axes, axes @ prior.factor.T]])
+    marginals = np.array([prior.centre, *prior.tail_constants])
+    matrices = [np.array(rows), data.scaling.constants[None], affine, marginals, basis.rotation]
     return Density(callback_for(model, joint=isinstance(model, JointModel)), matrices)
 
 

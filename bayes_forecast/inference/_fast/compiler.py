@@ -24,7 +24,7 @@ from bayes_forecast.inference.nuts import exact_rounding
 from bayes_forecast.model.features import law_inputs
 from bayes_forecast.model.gaussian import rotated_variances
 from bayes_forecast.model.ladder_model import LadderModel
-from bayes_forecast.model.priors import Array, bound
+from bayes_forecast.model.priors import Array, bound, with_tails
 
 _DOUBLES = types.CPointer(types.float64)
 SIGNATURE = types.int64(types.uint64, _DOUBLES, _DOUBLES, _DOUBLES, types.CPointer(types.int64))
@@ -36,17 +36,18 @@ def log_density(
 ) -> TensorVariable:
     """The log posterior of any ladder under this model's law, at the sampler's coordinates `w`.
 
-    All data and prior settings are in four matrices. `rows` has the log loss, the spectrum, the
+    All data and prior settings are in five matrices. `rows` has the log loss, the spectrum, the
     features and, for several ladders, a row for each that is 1 at its checkpoints. `affine` takes
-    w to the prior's standard normal coordinates, followed by the unbounded parameters.
+    w to the prior's standard normal coordinates, followed by the parameters' normal offsets.
+    `marginals` has their centres, and the two constants of their tails.
     """
-    rows, constants, affine, rotation = matrices
+    rows, constants, affine, marginals, rotation = matrices
     kinds = model.law.parameters
     features = model.law.features
     errors = model.errors
     both = affine[0] + vector_times(w, affine[1:])
     z = both[: w.shape[0]]
-    unbounded = both[w.shape[0] :]
+    unbounded = marginals[0] + with_tails(both[w.shape[0] :], marginals[1], marginals[2], pt)
 
     scales = {}
     for index, (name, support) in enumerate(errors.parameters.items()):
@@ -69,7 +70,7 @@ def log_density(
 def compile_callback(model: LadderModel, joint: bool) -> CFunc:
     """The log density and its gradient, as a C function with nutpie's signature."""
     w = pt.dvector()
-    inputs = [pt.dmatrix() for _ in range(4)]
+    inputs = [pt.dmatrix() for _ in range(5)]
     density = log_density(model, joint, w, inputs)
     logp: Any = rewrite_graph(density, include=("canonicalize", "stabilize"))
     with exact_rounding(), warnings.catch_warnings():
@@ -92,7 +93,12 @@ def compile_callback(model: LadderModel, joint: bool) -> CFunc:
         ) -> int:
             at = numba.carray(position, (size,))
             value, gradient = graph(
-                at, matrix(table, 0), matrix(table, 1), matrix(table, 2), matrix(table, 3)
+                at,
+                matrix(table, 0),
+                matrix(table, 1),
+                matrix(table, 2),
+                matrix(table, 3),
+                matrix(table, 4),
             )
             total = value.item()
             value_out[0] = total
