@@ -395,7 +395,7 @@ def _batch_findings(name: str, logged: StepMap, planned: StepMap) -> list[Findin
         ratios = ratios[1:]  # the first stretch depends on whether steps count from 0
     if np.abs(ratios - 1).min() < SAME_BATCH:
         return []
-    is_ramp = np.ptp(ratios) > SAME_BATCH * ratios.max()
+    is_ramp = bool(np.ptp(ratios) > SAME_BATCH * ratios.max())
     return [say.batch_mismatch(name, batches[-1], expected[-1], is_ramp)]
 
 

@@ -115,7 +115,7 @@ class Dashboard:
 
 
 def _series(**bands: pd.DataFrame) -> Series:
-    series = {}
+    series: Series = {}
     for band, table in bands.items():
         series |= {f"{band}_{edge}": table[edge].dropna() for edge in EDGES}
     return series

@@ -117,7 +117,7 @@ class MetricsTracking(MetricsResult[Tracking]):
         return self.parts
 
     def _with_trackings(self, trackings: Mapping[str, Tracking]) -> Self:
-        return replace(self, parts=trackings)
+        return type(self)(self.fit, trackings, self.failures, self.notes)
 
     def _answer(self) -> dict[str, object]:
         answer = super()._answer() | {"status": self.status, "reliable": self.reliable}
@@ -196,7 +196,7 @@ def track_metrics(
 
 
 def _judge_each(fit: MetricsFit, settings: Options, logs: Logs, clock: Clock) -> MetricsTracking:
-    calls = {}
+    calls: dict[str, partial[Tracking]] = {}
     for name, log in logs.tracked.items():
         # The watched series go with one metric, so that their alarms are raised once.
         own = replace(logs, tracked={name: log}, watched=() if calls else logs.watched)

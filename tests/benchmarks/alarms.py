@@ -95,9 +95,8 @@ def marin(fit, folder):
     for until in (200_000, 270_000, np.inf):
         for declared in (None, events):
             tracking = bf.track(fit, log[log["step"] <= until], events=declared)
-            print(
-                f"\nMarin as logged, up to step {until:,}, {'with' if declared else 'without'} events"
-            )
+            how = "with" if declared else "without"
+            print(f"\nMarin as logged, up to step {until:,}, {how} events")
             print(
                 tracking.alarms[SHOWN].to_string(index=False)
                 if len(tracking.alarms)
