@@ -257,7 +257,7 @@ def _live_run(
         plan = plan.changed_to(whole or in_log, None, batch)
     _require_same_plan(plan, in_log)
 
-    known_until = _known_until(_placed(rows, plan, step_map, findings), issued, options)
+    known_until = _known_until(rows, issued, options)
     rows = _placed(rows, plan, step_map, findings, known_until)
     has_blanks = not log.rows["logged"].all()
     checkpoints = rows if has_blanks else _checkpoints(plan, planned, new)
@@ -300,11 +300,8 @@ def _live_run(
 def _known_until(rows: pd.DataFrame, issued: Issued, options: Options) -> float:
     """How far a replayed run had got, by its calendar. Timestamps cut a log as it is read."""
     logged = _logged(rows)
-    if not options.clock.is_replay or logged.empty:
+    if not options.clock.is_replay or logged.empty or logged["time"].notna().any():
         return np.inf
-    if logged["time"].notna().any():
-        later = logged["tokens"][logged["time"] > options.clock.now]
-        return np.inf if later.empty else later.min() - 1
     calendar = _calendar(logged, issued, options)
     if not calendar:
         raise InputError(

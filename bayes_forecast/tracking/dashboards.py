@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from itertools import batched
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
-from urllib.parse import unquote
 
 import pandas as pd
 
@@ -31,7 +30,6 @@ EVENTS_SUFFIX = ".bayes-forecast"  # by which the readers know our files from th
 COMPANION_TAG = "bayes_forecast.companion"  # and our MLflow runs
 MLFLOW_BATCH = 1000  # the most that MLflow takes at once
 WANDB_PATIENCE = 60.0  # a judgement, in seconds: its client would retry for ever
-_PASSWORD = re.compile(r"://[^:/@]*:(.*)@")
 
 type Series = dict[str, pd.Series]  # values by step, under a name such as "issued_median"
 
@@ -99,7 +97,7 @@ class Dashboard:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # the default waits minutes
-        import_extra(kind, kind, f"and writing {kind}")
+        import_extra(kind, kind, f"or writing {kind}")
         return cls(kind, address)
 
     def publish(self, runs: Sequence[Published]) -> list[Note]:
@@ -107,10 +105,9 @@ class Dashboard:
         try:
             _PUBLISHERS[self.kind](self.address, runs)
         except Exception as problem:  # the clients raise their own kinds
-            passwords = _PASSWORD.findall(self.address)
-            cause = str(problem) or type(problem).__name__
-            cause = without_credentials(cause, (*passwords, *map(unquote, passwords)))
-            return [say.not_published(self.kind, " ".join(cause.split())[:300])]
+            # A client that was given a login may quote any part of it.
+            words = "" if "@" in self.address else without_credentials(str(problem))
+            return [say.not_published(self.kind, words or type(problem).__name__)]
         return []
 
 

@@ -14,7 +14,7 @@ from bayes_forecast.intervals import records
 from bayes_forecast.multimetric.mapping import MetricsResult, chosen_metrics, over_metrics
 from bayes_forecast.multimetric.mean import stacked
 from bayes_forecast.notes import problems
-from bayes_forecast.readers import Source, read_live, read_lives
+from bayes_forecast.readers import Columns, Source, Where, read_live, read_lives
 from bayes_forecast.results import warns
 from bayes_forecast.runs.runset import LiveLog, RunSet
 from bayes_forecast.sentences import metrics as sentences
@@ -142,6 +142,8 @@ def track_metrics(
     *,
     metric: str | None = None,
     perplexity: bool = False,
+    columns: Columns = None,
+    where: Where = None,
     watch: Watches = None,
     events: Source | None = None,
     hero: Source | RunSet | None = None,
@@ -155,7 +157,7 @@ def track_metrics(
         With forecasts as issued. The log's columns are matched to its metrics by name.
     metric : str, optional
         A pattern such as "loss_*"; by default all of the fit's.
-    live, perplexity, watch, events, hero, **options
+    live, perplexity, columns, where, watch, events, hero, **options
         As for `track`.
 
     Returns
@@ -178,7 +180,8 @@ def track_metrics(
     settings = settings_of(**options)
 
     def read(until: float | None) -> Logs:
-        reading: dict[str, Any] = {"perplexity": perplexity}
+        reading: dict[str, Any] = {"perplexity": perplexity, "until": until}
+        reading |= {"columns": columns, "where": where}
         # One pass reads all that match. Ladders that were given by name need not match.
         follows_pattern = any(matches(name, fit.pattern) for name in fit.fits)
         matched = read_lives(live, metric=fit.pattern, **reading) if follows_pattern else {}

@@ -15,7 +15,7 @@ from bayes_forecast.fitting import Fit, require_fit
 from bayes_forecast.intervals import as_intervals
 from bayes_forecast.notes import Finding, problems
 from bayes_forecast.prediction.run_plan import REPLANNABLE
-from bayes_forecast.readers import Source, read_live
+from bayes_forecast.readers import Columns, Source, Where, read_live
 from bayes_forecast.record import Issued
 from bayes_forecast.results import warns
 from bayes_forecast.runs.runset import LiveLog, RunSet
@@ -46,6 +46,8 @@ def track(
     metric: str | None = None,
     same_metric: bool = False,
     perplexity: bool = False,
+    columns: Columns = None,
+    where: Where = None,
     watch: Watches = None,
     events: Source | None = None,
     since: float | str | None = None,
@@ -80,6 +82,8 @@ def track(
     live : path, pandas.DataFrame, or a list of a run's launches
     metric, same_metric, perplexity
         The log's column; that one of another name is the fit's metric; that it is a perplexity.
+    columns, where : dict, optional
+        As for `read_ladder`, of the log.
     watch : str or several, optional
         Other metrics of the log, which are screened for spikes, NaN, divergence and silence, and
         throughput for a fall.
@@ -162,7 +166,8 @@ def track(
     )
 
     def read(until: float | None) -> Logs:
-        reading: dict[str, Any] = {"perplexity": perplexity}
+        reading: dict[str, Any] = {"perplexity": perplexity, "until": until}
+        reading |= {"columns": columns, "where": where}
         if isinstance(live, LiveLog):
             log = live
         else:

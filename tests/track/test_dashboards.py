@@ -7,6 +7,7 @@ import threading
 import pytest
 
 import bayes_forecast as bf
+from bayes_forecast.readers import read_live
 from tests.track.simulation import codes, final, refusal, scaled
 from tests.track.wandb_server import StandIn
 
@@ -91,6 +92,7 @@ def test_mlflow_gets_companion_runs(hero_a, untimed, tmp_path, monkeypatch):
     assert series("updated_median")[20_000] == by_step(tracking.table)[20_000]
     assert series("updated_median", "forecast hero loss ahead")[40_000] == final(tracking)["median"]
     assert series("final_median")[20_000] == pytest.approx(final(tracking)["median"])
+    assert read_live(uri).rows["step"].tolist() == list(untimed["step"][:20])
 
 
 @pytest.fixture

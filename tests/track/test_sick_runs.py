@@ -9,7 +9,6 @@ import pandas as pd
 import pytest
 
 import bayes_forecast as bf
-from bayes_forecast.readers import read_live
 from tests.track.simulation import FAULTS, alarms, codes, events, final, refusal, scaled
 
 BLOW_UP = ["--events", FAULTS / "blow-up-event.csv"]
@@ -115,8 +114,13 @@ def test_the_saved_calendar_gives_the_dates(hero_a, untimed):
     assert final(bf.track(fit, untimed[:20], tokens_per_day="8B"))["date"] == "2026-03-21 00:00"
 
 
-def test_lines_that_could_not_be_read_are_an_alarm(hero_a, untimed):
-    tracking = bf.track(hero_a.fit, replace(read_live(untimed[:20]), unread_lines=3), since=30_000)
+def test_lines_that_could_not_be_read_are_an_alarm(hero_a, untimed, tmp_path):
+    lines = [
+        f"step {step} | loss {loss:.4f}" for step, loss in untimed[:20].itertuples(index=False)
+    ]
+    lines += [f"step 2{digit}ooo | loss 2.2" for digit in range(3)]
+    (tmp_path / "hero.log").write_text("\n".join(lines) + "\n")
+    tracking = bf.track(hero_a.fit, tmp_path / "hero.log", since=30_000)
     assert (tracking.status, tracking.reliable) == ("alarm", False)
     assert alarms(tracking) == [("unreadable", "open", 20_000)]
 
