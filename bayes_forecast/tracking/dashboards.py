@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 EDGES = ("median", "lower_90", "upper_90")
 EVENTS_SUFFIX = ".bayes-forecast"  # by which the readers know our files from the trainer's
 COMPANION_TAG = "bayes_forecast.companion"  # and our MLflow runs
+EMPTIED_FILES = 5  # a judgement: TensorBoard reloads far more often than a run is evaluated
 MLFLOW_BATCH = 1000  # the most that MLflow takes at once
 WANDB_PATIENCE = 60.0  # a judgement, in seconds: its client would retry for ever
 
@@ -165,7 +166,10 @@ def _replace_events(folder: Path, tags: Series) -> None:
             for event in events:
                 writer.write(event.SerializeToString())
         scratch.replace(folder / f"events.out.tfevents.{now:.6f}{ending}")
-    for path in earlier:
+    # TensorBoard's Python loader never moves on from a file that has vanished under it.
+    for path in earlier[-EMPTIED_FILES:]:
+        path.write_bytes(b"")
+    for path in earlier[:-EMPTIED_FILES]:
         path.unlink(missing_ok=True)
 
 

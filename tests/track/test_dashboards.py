@@ -49,7 +49,7 @@ def test_tensorboard_overlays_the_bands_on_the_trainers_tag(hero_a, untimed, tmp
         board.AddRunsFromDirectory(str(tmp_path)).Reload()
     runs = {name.split("/")[-1]: name for name in board.Runs() if name != "."}
     assert sorted(runs) == sorted(NAMES) and own.read_bytes() == before
-    assert len(list(tmp_path.rglob("*tfevents*"))) == 1 + len(NAMES)
+    assert sum(path.stat().st_size > 0 for path in tmp_path.rglob("*tfevents*")) == 1 + len(NAMES)
 
     def series(name, tag="eval/loss"):
         points = board.Scalars(runs[name], tag)

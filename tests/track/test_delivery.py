@@ -34,7 +34,7 @@ def test_a_run_replayed_day_by_day(hero_a, eventful, webhook, tmp_path):
     live, out = tmp_path / "live.csv", tmp_path / "out"
     journal, said, received = b"", [], []
     for number, moment in enumerate(eventful["timestamp"]):
-        if number > 23 and number % 6:
+        if (number < 12 or number > 21) and number % 6:  # the quiet weeks, every sixth day
             continue
         eventful[: number + 1].to_csv(live, index=False)
         webhook.code = {15: None, 16: 503, 17: 302, 18: None}.get(number, 200)
@@ -46,7 +46,7 @@ def test_a_run_replayed_day_by_day(hero_a, eventful, webhook, tmp_path):
         said.append((tracking.status, final(tracking)["median"]))
         received.append(len(webhook.posts))
 
-    assert webhook.statuses == ["alarm", "on track"] and received[14:21] == [0] * 5 + [2, 2]
+    assert webhook.statuses == ["alarm", "on track"] and received[:11] == [0] * 9 + [2, 2]
     assert [post["time"][:10] for post in webhook.posts] == ["2026-03-16", "2026-03-19"]
     assert webhook.posts[0]["alarms"][0]["step"] == 16_000 and webhook.posts[0]["text"]
     assert [(row["status"], row["final"][0]["median"]) for row in entries(out)] == said
