@@ -110,17 +110,23 @@ class Moments:
 
     def among_at(self, scales: np.ndarray) -> np.ndarray:
         """C(s), as `(readings, readings)`."""
-        return np.tensordot(np.r_[1, scales**2], self.among, axes=1)
+        return _summed(self.among, scales)
 
     def cross_at(self, scales: np.ndarray) -> np.ndarray:
         """The covariance with the unknowns, as `(readings, targets + effects)`."""
-        return np.tensordot(np.r_[1, scales**2], self.cross, axes=1)
+        return _summed(self.cross, scales)
 
     def root(self, scales: np.ndarray) -> np.ndarray:
         """The lower Cholesky factor of C(s), as `(readings, readings)`."""
         covariance = self.among_at(scales)
         covariance.flat[:: len(covariance) + 1] *= 1 + 1e-10  # for scales far out in their tails
         return cholesky(covariance)
+
+
+def _summed(parts: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """Return `parts[0] + Σ_h scales[h]² parts[1 + h]`."""
+    weights = np.concatenate([[1.0], scales**2])
+    return (weights @ parts.reshape(len(parts), -1)).reshape(parts.shape[1:])
 
 
 def free_scales(predictive: Predictive) -> dict[str, np.ndarray]:
@@ -219,7 +225,7 @@ def _lattice(dimensions: int) -> np.ndarray:
         ratio = (1 + ratio) ** (1 / (dimensions + 1))
     steps = ratio ** -np.arange(1.0, dimensions + 1)
     levels = (0.5 + np.outer(np.arange(MOST_ROUNDS * NODES_IN_A_ROUND), steps)) % 1
-    scores = [NormalDist().inv_cdf(level) for level in levels.flat]
+    scores = [NormalDist().inv_cdf(level) for level in levels.ravel().tolist()]
     return np.reshape(scores, (MOST_ROUNDS, NODES_IN_A_ROUND, dimensions))
 
 

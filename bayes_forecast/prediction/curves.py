@@ -91,7 +91,7 @@ class Component:
     def predict(self, points: Points, count: int) -> Predictive:
         """Draw i has the setting i modulo `SETTINGS`, or else its scales from their priors."""
         scales = {name: np.resize(values, count) for name, values in self.scales.items()}
-        return Predictive(self.posterior.model, self.posterior.draws(count) | scales, points)
+        return Predictive(self.posterior.model, {**self.posterior.draws(count), **scales}, points)
 
 
 @dataclass(frozen=True, eq=False)
@@ -362,7 +362,7 @@ class PriorDraws:
 
     def _scores(self, use: int, counts: Sequence[int]) -> np.ndarray:
         """Standard normal draws, so many for each run in turn, as `(draws, sum(counts))`."""
-        scores = [np.empty((0, len(self.latent)))]
+        scores: list[np.ndarray] = [np.empty((0, len(self.latent)))]
         for number, count in enumerate(counts):
             if count:
                 rng = stream(self.seed, use, number)

@@ -152,7 +152,7 @@ def _through(known: np.ndarray, before: np.ndarray, tokens: np.ndarray) -> np.nd
 
 def _hero(run: Examined, fork: Fork, most: int | None = None) -> Hero:
     """The fork with the readings that lie on its plan, or at `most` so many, mostly recent."""
-    on_plan = np.count_nonzero(run.tokens <= fork.tokens)
+    on_plan = int(np.count_nonzero(run.tokens <= fork.tokens))
     if fork.plan is run.plan:
         on_plan = len(run.tokens)
     chosen = np.arange(on_plan)

@@ -1,10 +1,11 @@
-"""Backtest the terms for repeated data, sparsity and mixes, plans in phases, and the best of a sweep.
+"""Backtest the terms for repeats, sparsity and mixes, plans in phases, and the best of a sweep.
 
-    python tests/benchmarks/plans.py LADDERS [--only repeats] [--vague] [--laplace]
+    python -m tests.benchmarks.plans LADDERS [--only repeats] [--vague] [--laplace]
 
-LADDERS has the folders of cases repeats/, sparsity/ and phases/, and extra/multipower_schedules.csv and
-extra/steplaw_sweep.csv. The terms' default priors were set with those cases in view, so `--vague` replaces them by
-wide ones that owe the cases nothing. `--laplace` stands in for the sampler.
+LADDERS has the folders of cases repeats/, sparsity/ and phases/, and extra/ with
+multipower_schedules.csv and steplaw_sweep.csv. The terms' default priors were set with those cases
+in view, so `--vague` replaces them by wide ones that owe the cases nothing. `--laplace` stands in
+for the sampler.
 """
 
 import argparse
@@ -20,7 +21,8 @@ from bayes_forecast.fitting import laplace_fit
 from bayes_forecast.runs.sweeps import keep_best
 
 PARTS = ("repeats", "sparsity", "phases", "schedules", "sweep")
-# Around Muennighoff et al.'s 15 epochs, a penalty in proportion to repeats x params / unique tokens, and no fading.
+# Around Muennighoff et al.'s 15 epochs, a penalty in proportion to repeats x params / unique
+# tokens, and no fading.
 VAGUE = {
     "repeat_limit": (2, 110),
     "overfit": (0.002, 0.5),
@@ -63,7 +65,8 @@ def schedules(path, fit):
     runs = pd.read_csv(path)
     heroes = runs[runs["run"].str.contains("wsdcon")].reset_index(drop=True)
     phases = [
-        f"warmup until={warmup}; stable until_step={SECOND_STAGE}; stable lr={int(name.split('_')[1]) / PEAK}"
+        f"warmup until={warmup}; stable until_step={SECOND_STAGE}; "
+        f"stable lr={int(name.split('_')[1]) / PEAK}"
         for name, warmup in zip(heroes["run"], heroes["warmup_tokens"], strict=True)
     ]
     plan = heroes.drop(columns=["lr", "loss"]).assign(phases=phases, batch_tokens=STEP_TOKENS)

@@ -1,8 +1,9 @@
-"""How well `track` forecasts the rest of real heroes: as logged, offset, after an event, and after a change of plan.
+"""How well `track` forecasts real heroes: as logged, offset, after an event or a change of plan.
 
-    python -m tests.benchmarks.tracking LADDERS [--only seen|offsets|gradual|anneal|replans] [--fits FOLDER]
+    python -m tests.benchmarks.tracking LADDERS [--only PART] [--fits FOLDER] [--laplace]
 
-LADDERS is the folder that holds cases/ and extra/. Fits are kept in FOLDER, and taken from it the next time.
+LADDERS is the folder that holds cases/ and extra/. Fits are kept in FOLDER, and taken from it the
+next time. `--laplace` stands in for the sampler.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import numpy as np
 import pandas as pd
 
 import bayes_forecast as bf
+from bayes_forecast.fitting import laplace_fit
 
 QUANTILES = {"lower_90": 0.05, "lower_50": 0.25, "median": 0.5, "upper_50": 0.75, "upper_90": 0.95}
 OFFSETS = [sign * size for size in (0.03, 0.05, 0.1, 0.2) for sign in (-1, 1)]
@@ -24,20 +26,20 @@ OLMO_CUT, OLMO_ANNEAL = 928_646, "decay until_step=940578 lr=0"
 
 
 class Heroes:
-    def __init__(self, ladders, fits):
-        self.ladders, self.fits = ladders, fits
+    def __init__(self, ladders, fits, laplace=False):
+        self.ladders = ladders
+        self.fits = fits
+        self.laplace = laplace
         self.olmo_log = pd.read_csv(ladders / "extra/olmo7b_live_with_anneal.csv").set_axis(
             ["step", "loss"], axis=1
         )
 
     def fit(self, name, case, *hero, **plan):
-        if not (path := self.fits / f"{name}.nc").exists():
-            bf.save(
-                bf.forecast(
-                    bf.fit(self.ladders / "cases" / case / "ladder.csv"), *hero, **plan
-                ).fit,
-                path,
-            )
+        path = self.fits / f"{name}.nc"
+        if not path.exists():
+            ladder = bf.read_ladder(self.ladders / "cases" / case / "ladder.csv")
+            fit = laplace_fit(bf.load_model("default"), ladder) if self.laplace else bf.fit(ladder)
+            bf.save(bf.forecast(fit, *hero, **plan).fit, path)
         return bf.load(path)
 
     def olmo(self):
@@ -110,7 +112,7 @@ def offsets(heroes):
 
 
 def gradual(heroes):
-    """Each later day's forecast for the last step before the 7B's anneal, with 0.04 phased in and declared."""
+    """Each later day's forecast of the step before the 7B's anneal, after a declared 0.04."""
     fit, log, rows = heroes.olmo(), heroes.olmo_log[:-1], {}
     for start, size, onset in product((400_000, 740_000), (0.04, -0.04), (1, 3, 10)):
         changed = log.assign(
@@ -145,7 +147,8 @@ def gradual(heroes):
 def anneal(heroes):
     """OLMo 2 7B, tracked to step 925,000. It ended at 2.483."""
     fit, log = heroes.olmo(), heroes.olmo_log[:-1]
-    phases = f"warmup until_step=2000; decay until_step={OLMO_CUT} lr=0.1 shape=cosine horizon=5T; {OLMO_ANNEAL}"
+    cosine = f"decay until_step={OLMO_CUT} lr=0.1 shape=cosine horizon=5T"
+    phases = f"warmup until_step=2000; {cosine}; {OLMO_ANNEAL}"
     flags = {
         "total_tokens": 940_578 * OLMO["batch_tokens"],
         "schedule": "linear",
@@ -182,7 +185,10 @@ def replans(heroes):
                 fit, constant, schedule="constant", warmup_tokens=plan["warmup_tokens"]
             ).fit
             live = run[["tokens"]].assign(loss=run["loss"].where(run["tokens"] <= fork))
-            phases = f"warmup until={plan['warmup_tokens']}; stable until={fork}; decay until={plan['total_tokens']}"
+            phases = (
+                f"warmup until={plan['warmup_tokens']}; stable until={fork}; "
+                f"decay until={plan['total_tokens']}"
+            )
             rows[case, name] = figures(
                 bf.track(issued, live, phases=phases).table, run["loss"]
             ).iloc[-1]
@@ -195,10 +201,11 @@ def main():
     parser.add_argument("ladders", type=Path)
     parser.add_argument("--only", choices=parts, action="append")
     parser.add_argument("--fits", type=Path)
+    parser.add_argument("--laplace", action="store_true")
     args = parser.parse_args()
     warnings.simplefilter("ignore", bf.ForecastWarning)
     with tempfile.TemporaryDirectory() as scratch:
-        heroes = Heroes(args.ladders, args.fits or Path(scratch))
+        heroes = Heroes(args.ladders, args.fits or Path(scratch), args.laplace)
         for name in args.only or parts:
             print(f"\n{name}\n{parts[name](heroes).round(3).to_string()}", flush=True)
 

@@ -45,7 +45,8 @@ def test_ladder_toml_has_phases_for_the_hero_and_forks_for_rungs(tmp_path):
         tmp_path / "fork.csv", index=False
     )
     runs.append(
-        '[[runs]]\nname = "fork"\nsource = "fork.csv"\nforked_from = "50M-20x"\nfork_tokens = "500M"\n'
+        '[[runs]]\nname = "fork"\nsource = "fork.csv"\n'
+        'forked_from = "50M-20x"\nfork_tokens = "500M"\n'
     )
     runs.append('[[runs.phases]]\nkind = "decay"\ntokens = "100M"\n')
     hero = '[hero]\nparams = "5B"\nbatch_tokens = "1M"\n' + PHASES

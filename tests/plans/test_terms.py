@@ -1,4 +1,4 @@
-"""Ladders are simulated from closed forms that are not the terms' own, and fitted by the Laplace approximation."""
+"""Ladders are simulated from other closed forms than the terms' own, and get Laplace fits."""
 
 import warnings
 from dataclasses import replace
@@ -16,7 +16,8 @@ from tests.ladders import MARIN, simulated_ladder, true_loss
 
 HERO = {"params": 5e9, "total_tokens": 1e11}
 PLAIN = simulated_ladder(ratios=(10, 40), checkpoints=10, noise=0)
-SAMPLING = 0.003  # five standard errors of the difference of two medians of 4,000 draws with a spread of 2%
+# Five standard errors of the difference of two medians of 4,000 draws with a spread of 2%.
+SAMPLING = 0.003
 
 
 def fitted(table, model="default", **priors):
