@@ -1,7 +1,5 @@
 """A question has one answer, whether a forecast, tracking or a change of plan is asked."""
 
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -156,10 +154,10 @@ def test_a_new_error_term_is_weighed_without_a_change_to_the_conditioning(planne
 
     term = error_terms.ErrorTerm(step_at_half, "step", on="heroes", part="run")
     monkeypatch.setattr(error_model, "CORRELATED", (*error_terms.CORRELATED, term))
-    monkeypatch.setitem(error_terms.HERO_SCALES, "step", 1.5)
+    monkeypatch.setitem(error_terms.HERO_SCALES, "step", error_terms.HeroScale("positive", 0, 1.5))
     truth = planned.table["median"] * np.where(planned.table["progress"] > 0.5, 1.08, 1)
     seen = truth.where(planned.table.index.isin(range(10, 32))).to_numpy()
-    curve, _ = sample_heroes(replace(planned.fit), planned.hero, seen=seen)
+    curve, _ = sample_heroes(planned.fit, planned.hero, seen=seen)
     assert np.median(curve[:, -1]) == pytest.approx(truth.iloc[-1], rel=0.01)
 
 
