@@ -159,7 +159,7 @@ class Signoff(Result):
 
 @warns
 def signoff(
-    ladder: LadderSource | Fit,
+    ladder: LadderSource | Fit | AccuracyForecast,
     hero: HeroSource | None = None,
     *,
     tasks: Source | None = None,
@@ -172,7 +172,7 @@ def signoff(
 
     Parameters
     ----------
-    ladder : path, DataFrame, Ladder or Fit
+    ladder : path, DataFrame, Ladder, Fit or AccuracyForecast
         Benchmark scores beside the loss are forecast too.
     hero : path or pandas.DataFrame, optional
         As for `forecast`.
@@ -210,11 +210,11 @@ def signoff(
     else:
         accuracy = _if_possible(scored, "accuracy", skipped)
 
-    if isinstance(ladder, Fit):
+    if isinstance(ladder, Fit | AccuracyForecast):
         for keyword in reading | fitting:
             message = f"{option(keyword)} needs a new fit. Give the ladder instead."
             raise InputError(message, "needs_ladder")
-        fitted = ladder
+        fitted = ladder if isinstance(ladder, Fit) else ladder.fit
     elif accuracy:
         fitted = replace(accuracy.fit, issued=None)
     else:

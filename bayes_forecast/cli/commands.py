@@ -230,8 +230,15 @@ def import_logs(call: Call) -> None:
     presenter="signoff",
 )
 def signoff(call: Call) -> Result:
-    source = call.fit() if call.is_saved else call.keywords.pop("source")
+    source = _loaded(*call.saved_source()) if call.is_saved else call.keywords.pop("source")
     return bf.signoff(source, **call.keywords)
+
+
+def _loaded(source: str, metric: str | None) -> bf.Fit | bf.AccuracyForecast:
+    from bayes_forecast.storage import one_of
+
+    saved = bf.load(source)
+    return saved if isinstance(saved, bf.AccuracyForecast) else one_of(saved, source, metric)
 
 
 @command(
@@ -303,7 +310,6 @@ def _one_fit_or_many(call: Call) -> bf.Fit | bf.MetricsFit:
 )
 def accuracy(call: Call) -> Result:
     from bayes_forecast.accuracy.tasks import MEAN
-    from bayes_forecast.storage import one_of
 
     if "at_least" in call.keywords:
         goals = [text.rpartition("=") for text in call.keywords["at_least"]]
@@ -312,10 +318,7 @@ def accuracy(call: Call) -> Result:
     if (Path(source) / "accuracy.nc").is_file():
         source = str(Path(source) / "accuracy.nc")
     if is_saved(source):
-        saved = bf.load(source)
-        if not isinstance(saved, bf.AccuracyForecast):
-            saved = one_of(saved, source, call.keywords.get("metric"))
-        source = saved
+        source = _loaded(source, call.keywords.get("metric"))
     return bf.forecast_accuracy(source, **call.keywords)
 
 

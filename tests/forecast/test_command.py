@@ -207,16 +207,11 @@ def test_a_plans_column_that_changes_along_the_run_is_named(cli, marin_folder, t
     assert codes == [False, True]
 
 
-def test_a_rung_without_its_b_is_named_first(cli, tmp_path):
+def test_a_rung_without_its_b_is_refused(cli, tmp_path):
     rows = "s,70M,1.4B,3.71\nm,160M,3.2B,3.35\nl,410M,8.2,3.02\nxl,1B,20B,2.77\nxxl,1.4B,28B,2.69\n"
     (tmp_path / "ladder.csv").write_text(f"run,params,total_tokens,loss\n{rows}")
-    first = json.loads(cli("forecast", tmp_path / "ladder.csv", "--params", "7B", "--json")[1])[
-        "findings"
-    ][0]
-    assert (first["code"], first["level"], list(first["values"])) == (
-        "tokens_implausible",
-        "problem",
-        ["l"],
+    assert (
+        cli.refusal("forecast", tmp_path / "ladder.csv", "--params", "7B") == "tokens_implausible"
     )
 
 

@@ -50,7 +50,7 @@ def test_the_command_writes_one_page_beside_the_forecasts_own_fit(
     assert (len(result["risks"]), result["accuracy"]) == (3, None)
 
 
-def test_scores_beside_the_loss_are_found_and_the_loss_is_the_forecasts():
+def test_scores_beside_the_loss_are_found_and_the_loss_is_the_forecasts(cli, tmp_path):
     ladder = scored_ladder().drop(columns="acc_mmlu")
     signoff = bf.signoff(ladder, draws=100, **HERO)
     alone = bf.forecast(bf.fit(ladder, draws=100), **HERO)
@@ -58,6 +58,10 @@ def test_scores_beside_the_loss_are_found_and_the_loss_is_the_forecasts():
     answer = signoff.to_dict()["answers"]["scores"]["answer"]
     assert all(f"{mean[name]:.1%}" in answer for name in ("median", "lower_90", "upper_90"))
     pd.testing.assert_frame_equal(signoff.forecast.table, alone.table)
+
+    bf.save(signoff.accuracy, tmp_path)
+    again = json.loads(cli("signoff", tmp_path / "accuracy.nc", "--json")[1])
+    assert again["answers"]["scores"]["answer"] == answer
 
 
 def test_scores_that_were_asked_for_are_not_skipped():
