@@ -54,6 +54,7 @@ RATIO_STEP = 10 ** (1 / 2)
 TOP_SHARE = 0.8  # of the budget for the largest rung, which leaves enough for the others
 MOST_OF_HERO = 1 / 3  # a larger run is no longer a rung
 RATIOS = (5.0, 320.0)  # tokens per parameter, unless the hero has fewer or more
+USUAL_PARAMS = (1e7, 1e11)  # a hero far outside these is taken for a slip of the unit
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -228,12 +229,13 @@ def _fit_and_variant(
 def _plan_hero(
     fit: Fit | None, candidates: RunSet | None, hero: HeroSource | None, plan: PlanView
 ) -> tuple[RunSet, list[Note]]:
-    """Without a ladder, the hero's plan is completed from the candidates or from a usual run."""
+    """Without a ladder, the hero's plan is completed from the candidates or from usual runs."""
     if fit:
         return one_hero(fit.ladder, fit.issued, hero, plan)
     if candidates is None or candidates.flops.isna().any():
-        usual = {"run": "usual", "params": 1e9, "total_tokens": USUAL_TOKENS_PER_PARAM * 1e9}
-        candidates = RunSet.from_table(pd.DataFrame([usual]))
+        params = np.array(USUAL_PARAMS)
+        usual = {"params": params, "total_tokens": USUAL_TOKENS_PER_PARAM * params}
+        candidates = RunSet.from_table(pd.DataFrame({"run": ["small", "large"], **usual}))
     stand_in = Ladder(candidates.plans, candidates.checkpoints, given_rates=candidates.given_rates)
     run, assumed = one_hero(stand_in, None, hero, plan)
     # The others speak of a ladder.

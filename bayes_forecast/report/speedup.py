@@ -113,10 +113,12 @@ def _ranking_chart(result: Speedup) -> Chart:
 def _ladder_chart(result: Speedup) -> Chart:
     layers: list[Layer] = []
     tips = []
+    left_out = result._fit.main.model.data.runs_left_out(result._fit.ladder)
     for recipe, colour in _colours(result).items():
         ladder = result.ladders[recipe]
         rows = ladder.checkpoints.assign(progress=ladder.progress)
         last = rows.groupby("run", observed=True).last()
+        last = last[~(f"{recipe}/" + last.index.astype(str)).isin(left_out)]
         flops = ladder.flops[last.index].to_numpy() * last["progress"].to_numpy()
         layers.append(Dots(flops, last["loss"], colour, 6, recipe))
         texts = [

@@ -94,7 +94,7 @@ def test_the_rungs_are_planned_like_the_hero():
 
 
 def test_a_hero_too_far_from_any_affordable_rung_is_warned_of(first):
-    assert "beyond_backtests" in codes(bf.design(**HERO, budget="0.01%").warnings)
+    assert "beyond_backtests" in codes(bf.design(total_flops=1e27, budget="0.01%").warnings)
     assert "beyond_backtests" not in codes(first.warnings)
 
 
@@ -146,6 +146,7 @@ def test_the_command_writes_the_plan_a_figure_and_a_report(cli, tmp_path, first)
     ("keywords", "code"),
     [
         ({"budget": "1%"}, "no_hero"),
+        ({"params": 7, "total_tokens": "4T", "budget": "1%"}, "hero_units_mismatch"),
         ({**HERO, "budget": "-1%"}, "bad_value"),
         ({**HERO, "budget": 1e12}, "no_candidates"),
         ({**HERO, "budget": "1%", "candidates": plan_of([1e8, 1.1e8, 1e9])}, "too_few_scales"),
