@@ -27,7 +27,7 @@ class Decision(Result):
     """An answer about a hero, from a fit."""
 
     _fit: Fit
-    assumptions: tuple[Note, ...]
+    assumptions: tuple[str, ...]
     warnings: tuple[Note, ...]
     hero: RunSet
 

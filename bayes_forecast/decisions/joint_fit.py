@@ -41,8 +41,8 @@ class Account:
     def similarity(self, z: np.ndarray) -> Similarity:
         """At these four standard normal coordinates."""
         steps = z * self.spreads
-        correlations = expit(logit(self.centre[:3]) + steps[:3])
-        return Similarity(*correlations, abs(self.centre.fade + steps[3]))
+        level, parameters, discrepancy = expit(logit(self.centre[:3]) + steps[:3])
+        return Similarity(level, parameters, discrepancy, abs(self.centre.fade + steps[3]))
 
 
 # Recipes with laws of their own, whose gain may grow or reverse. All are judgements.

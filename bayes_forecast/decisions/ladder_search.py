@@ -109,8 +109,8 @@ class _Search:
         gains = _gains(self.covariance)
         within_half = np.where(self.costs <= self.budget / 2, gains, 0)
         tops = [gains.argmax(), within_half.argmax(), *np.argsort(self._distances())[:2]]
-        starts = [[top] for top in dict.fromkeys(tops)]
-        smallest = self.costs.argmin()
+        starts = [[int(top)] for top in dict.fromkeys(tops)]
+        smallest = int(self.costs.argmin())
         if not len(self.expected.trained):
             starts += [[top, smallest] for (top,) in starts if top != smallest]
         return [start for start in starts if self._is_affordable(self.allowed[start])]
