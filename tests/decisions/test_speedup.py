@@ -168,11 +168,12 @@ def test_recipes_are_compared_on_a_hero_of_any_plan(unsampled):
     )
 
 
-def test_a_rung_that_is_off_trend_is_named_and_can_be_excluded(unsampled):
+def test_a_rung_that_is_off_trend_is_named_and_left_out(unsampled):
     new = recipe(1.2, 1)
     new.loc[2, "loss"] *= 1.08
     ladders = {"old": recipe(1), "new": new}
-    assert any("new/450M-20x" in found.remedy for found in problems(bf.speedup(ladders).findings))
+    with pytest.warns(bf.ForecastWarning, match="new/450M-20x"):
+        assert bf.speedup(ladders).table["median"].item() == pytest.approx(1.2, abs=0.04)
     result = bf.speedup(ladders, exclude=["new/450M-20x"])
     assert [len(ladder.plans) for ladder in result.ladders.values()] == [4, 3] and not problems(
         result.findings
