@@ -183,6 +183,7 @@ class Follower[R: Tracked]:
     logs: Logs | None = None
     result: R | None = None
     complaint: str | None = None
+    was_shorter: bool = False
 
     def to_the_end(self) -> R:
         """Until the run has ended, and its last alert is sent."""
@@ -196,7 +197,10 @@ class Follower[R: Tracked]:
         assert self.logs and self.result
         try:
             latest = self.read(None)
-            if latest.fingerprint() != self.logs.fingerprint():
+            # A file that is being rewritten looks like a rollback, until the next poll.
+            is_settled = latest.length >= self.logs.length or self.was_shorter
+            self.was_shorter = latest.length < self.logs.length
+            if is_settled and latest.fingerprint() != self.logs.fingerprint():
                 self._say(latest)
                 return
             self.complaint = None
@@ -226,6 +230,7 @@ class Follower[R: Tracked]:
         clock = self.delivery.clock(self.journal)
         self.result = _passed_on(self.judge(logs, clock), clock, self.delivery, self.journal)
         self.logs = logs
+        self.was_shorter = False
         self.complaint = None
         if callable(self.delivery.follow):
             self.delivery.follow(self.result)

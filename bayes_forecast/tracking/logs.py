@@ -29,6 +29,10 @@ class Logs:
     unread: Mapping[str, str] = field(default_factory=dict)
     unfitted: Sequence[str] = ()
 
+    @property
+    def length(self) -> int:
+        return sum(len(log.rows) for log in self.tracked.values())
+
     def fingerprint(self) -> list[object]:
         """Equal for two readings between which nothing has changed."""
         logs = [*self.tracked.values(), *self.watched]

@@ -42,8 +42,8 @@ BEHIND_ABOVE = 95.0  # percentile: its upper end
 MOST_SCORED = 200  # a judgement: evaluations enough for the coverage of an ended run
 LAW_DRAWS = 200  # a judgement: enough for the median of the law
 LOG_FACTORS = np.linspace(-np.log(1000), np.log(1000), 57)  # the compute factors that are tried
-# A judgement: no real hero of the backtests is this far off, and a loss in bits is 1.44 times one
-# in nats. Before a run can be judged, the forecast says less.
+# A judgement: a run that is 20% off is still followed, and a loss in bits is 1.44 times one in
+# nats. Before a run can be judged, the forecast says less.
 IMPLAUSIBLE = np.log(1.3)
 IMPLAUSIBLE_EARLY = np.log(2)
 FIRST_PLAUSIBLE = 0.02  # a judgement: the share of a run by which any model has learnt something

@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -160,6 +161,17 @@ def test_following_outlasts_an_outage_and_a_restart(
     between_polls(monkeypatch, blown_up, write(untimed[:20]), write(untimed))
     assert bf.track(hero_a.fit, live, **keywords).standing["ended"][0]
     assert webhook.statuses == ["alarm", "on track"] and len(entries(out)) == 5
+
+
+def test_a_half_rewritten_log_is_no_recovery(hero_a, untimed, tmp_path, monkeypatch):
+    live, seen = tmp_path / "live.csv", []
+    blown_up = scaled(untimed[:18], 3, 15)
+    blown_up.to_csv(live, index=False)
+    logs = [blown_up[:12], blown_up, blown_up[:14], blown_up[:14]]
+    between_polls(monkeypatch, *(partial(log.to_csv, live, index=False) for log in logs))
+    with pytest.raises(Stopped):
+        bf.track(hero_a.fit, live, follow=lambda one: seen.append(one.standing["step"][0]))
+    assert seen == [18_000, 14_000]
 
 
 def test_a_source_that_stays_away_goes_stale(hero_a, untimed, webhook, tmp_path, monkeypatch):
