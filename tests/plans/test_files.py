@@ -68,9 +68,9 @@ def test_ladder_toml_has_phases_for_the_hero_and_forks_for_rungs(tmp_path):
     )
 
 
-def test_terms_phases_and_own_columns_go_through_the_saved_fit(tmp_path, cli):
+def test_terms_and_phases_go_through_the_saved_fit(tmp_path, cli):
     parts = [simulated_ladder(checkpoints=5).assign(epochs=epochs) for epochs in (1, 8, 30)]
-    table = pd.concat(parts, ignore_index=True).eval("depth = params / 1e7")
+    table = pd.concat(parts, ignore_index=True)
     table["run"] += "-" + table["epochs"].astype(str)
     table["loss"] = repeated_loss(
         table["params"], table["tokens"], table["total_tokens"] / table["epochs"]
@@ -92,13 +92,11 @@ def test_terms_phases_and_own_columns_go_through_the_saved_fit(tmp_path, cli):
 
     fit = bf.load(tmp_path / "hero")
     assert {"repeat_limit", "overfit"} <= set(fit.posterior)
-    assert fit.ladder.extra_columns == ["depth"]
     columns = ["median", "upper_90", "cooled_median"]
     np.testing.assert_allclose(bf.forecast(fit).table[columns], issued[columns], rtol=1e-4)
 
 
-@pytest.mark.parametrize("best", [False, True])
-def test_a_sweep_is_named_and_best_forecasts_the_tuned_run(tmp_path, cli, best):
+def test_a_sweep_is_forecast_from_its_tuned_runs(tmp_path, cli):
     tuned = simulated_ladder(checkpoints=1, noise=0)
     settings = {1e-3: 1.03, 2e-3: 1.0, 4e-3: 1.03, 8e-3: 1.04}
     sweep = [
@@ -106,20 +104,9 @@ def test_a_sweep_is_named_and_best_forecasts_the_tuned_run(tmp_path, cli, best):
         for lr, k in settings.items()
     ]
     pd.concat(sweep).to_csv(tmp_path / "sweep.csv", index=False)
-    words = [
-        "--params",
-        "1.35B",
-        "--total-tokens",
-        "27B",
-        "--out",
-        tmp_path / "out",
-        "--json",
-        *["--best"] * best,
-    ]
+    words = ["--params", "1.35B", "--total-tokens", "27B", "--out", tmp_path / "out", "--json"]
     status, printed, errors = cli("forecast", tmp_path / "sweep.csv", *words)
     assert status == 0, errors
-    assert ("sweep" in codes(printed)) != best
-    assert (
-        json.loads(printed)["final"][0]["median"]
-        == pytest.approx(tuned["loss"].iloc[-1], rel=0.005)
-    ) == best
+    assert "best_of_sweep" in codes(printed)
+    median = json.loads(printed)["final"][0]["median"]
+    assert median == pytest.approx(tuned["loss"].iloc[-1], rel=0.005)

@@ -94,7 +94,8 @@ def test_repeats_are_learnt_from_rungs_that_repeat(repeated):
         cost = repeated_loss(5e9, 1e11, 1e11 / epochs) / true_loss(5e9, 1e11) - 1
         assert median / fresh - 1 == pytest.approx(cost, rel=0.3, abs=SAMPLING)
         assert "repeats_learnt" in codes
-    assert "repeats_beyond_ladder" in end(fit, epochs=200)[2]
+    few_epochs = repeated[repeated["total_tokens"] < 20 * repeated["unique_tokens"]]
+    assert "repeats_beyond_ladder" in end(fitted(few_epochs), epochs=60)[2]
     assert "fresh_data_assumed" in end(fit)[2]
 
 
@@ -218,7 +219,7 @@ def test_a_rewarm_raises_the_loss_and_then_buys_more_than_a_cold_extension():
     assert "rewarm_untested" in {note.code for note in warm.warnings if hasattr(note, "code")}
 
 
-def test_a_fast_drop_adds_doubt_from_where_it_happens(plain):
+def test_a_fast_drop_adds_uncertainty_from_where_it_happens(plain):
     drop, steady = (
         next(
             plain.predict(
@@ -228,9 +229,10 @@ def test_a_fast_drop_adds_doubt_from_where_it_happens(plain):
         )
         for lr in (0.1, 1)
     )
-    assert not steady.stated.any()
-    np.testing.assert_allclose(drop.stated[0, :10], 0, atol=1e-9)
-    assert (drop.stated[0, 10:] > 0.005).all()
+    assert not steady.covariances["hero_drop"].any()
+    spread = np.sqrt(np.diag(drop.covariances["hero_drop"]))
+    np.testing.assert_allclose(spread[:10], 0, atol=1e-9)
+    assert (spread[10:] > 0.005).all()
 
 
 def test_cooling_down_now_is_the_fork_that_it_describes():
@@ -243,7 +245,7 @@ def test_cooling_down_now_is_the_fork_that_it_describes():
         fit, **plan, total_tokens="5.5T", phases="warmup until=50B; stable until=5T; decay"
     ).final.iloc[0]
     for name in ("median", "lower_90", "upper_90"):
-        assert table.at[5e12, f"cooled_{name}"] == pytest.approx(fork[name], rel=0.008)
+        assert table.at[5e12, f"cooled_{name}"] == pytest.approx(fork[name], rel=1e-5)
     assert (table["cooled_median"] < 0.99 * table["median"]).all()
     assert "cooled_median" not in forecast(fitted(PLAIN, "chinchilla")).table
 

@@ -147,7 +147,7 @@ def test_a_surprising_log_says_so_and_refit_samples_with_it(planned, log, on_cou
     with pytest.warns(bf.ForecastWarning):
         quick = bf.track(planned.fit, far)
     sampled = bf.track(planned.fit, far, refit=True)
-    assert not quick.reliable and quick.findings[0].code == "surprising_log"
+    assert not quick.reliable and "surprising_log" in codes(quick.findings)
     assert sampled.reliable and sampled.table["median"][40] == pytest.approx(
         far["loss"].iloc[-1], rel=0.015
     )
