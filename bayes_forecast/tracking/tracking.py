@@ -34,7 +34,7 @@ from bayes_forecast.tracking.standing import STANDING_COLUMNS, standing_row
 from bayes_forecast.tracking.update import Updated, refitted, update
 from bayes_forecast.tracking.watches import is_throughput
 
-SURPRISING_FALL = 5.0  # a judgement, in standard deviations: many, since the tails are heavy
+SURPRISING_FALL = 4.0  # a judgement, in standard deviations: many, since the tails are heavy
 _FIT_FINDINGS: WeakKeyDictionary[Fit, list[Finding]] = WeakKeyDictionary()
 
 
@@ -154,6 +154,7 @@ def track(
         refit=refit,
         intervals=intervals,
         batch_tokens=batch_tokens,
+        hero=hero,
         replan_from=replan_from,
         phases=phases,
         total_tokens=total_tokens,
