@@ -112,7 +112,7 @@ def test_every_error_note_and_finding_has_a_code():
 
 def test_a_problem_is_warned_of_once_and_leads_the_repr(shaky_fit):
     with pytest.warns(bf.ForecastWarning) as caught:
-        forecast = bf.forecast(shaky_fit, params="23B", total_tokens="9000T")
+        forecast = bf.forecast(shaky_fit, params="23B", total_tokens="900T")
     assert [each.message.code for each in caught].count("sampler_failed") == 1
     assert {each.filename for each in caught} == {__file__}
     (problem,) = (each for each in forecast.findings if each.code == "sampler_failed")

@@ -33,7 +33,7 @@ FINISHED = 0.95  # judgement: a run that got this far is not worth a note
 def ladder_assumptions(fit: Fit, *, everything: bool = False) -> list[Note]:
     """Those that can change the answer; a diagnosis asks for `everything`."""
     ladder = fit.ladder
-    notes = [note if isinstance(note, Note) else Note(note) for note in ladder.notes]
+    notes = list(ladder.notes)
     notes += _rows_used(fit, everything)
     if everything and ladder.has_curves and ladder.plans["warmup_tokens"].isna().any():
         notes.append(say_ladder.warmup_assumed(ASSUMED_WARMUP))

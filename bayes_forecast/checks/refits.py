@@ -29,7 +29,7 @@ WIDER = 5.0  # judgement: times a prior's standard deviation, on the unbounded s
 # Judgement: where the ladder's own fit starts the model discrepancy. A misfit raises it again.
 TRUSTED_LAW = 0.2
 # Judgement: a little inside the 90% interval, since the ladder's own answer is uncertain too.
-OUTSIDE = 0.075
+OUTSIDE = 0.1
 DRAWS = 400
 LEAST_TAIL = 1e-15  # a smaller probability is lost to rounding
 
@@ -60,7 +60,10 @@ class Refit:
         is_of_law = ~np.isin(names, list(model.errors.parameters))
         widths = np.where(is_of_law | is_discrepancy, WIDER, 1.0)
         centre = prior.centre + np.where(is_discrepancy, np.log(TRUSTED_LAW), 0.0)
-        wide = model.with_errors(model.errors)
+        # That heroes end below their law is a prior too.
+        settings = model.variant.errors.model_copy(update={"floor_drift": 0.0})
+        variant = model.variant.model_copy(update={"errors": settings})
+        wide = replace(model, variant=variant).with_errors(model.errors)
         vars(wide)["prior"] = replace(prior, centre=centre, factor=widths[:, None] * prior.factor)
         return cls(wide)
 

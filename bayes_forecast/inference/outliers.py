@@ -33,6 +33,7 @@ WRONG_SCALE = 0.1  # judgement: the typical miss of a wrong rung, in log loss
 # probability of 5%. A fit without that rung holds whether it is right or wrong.
 LEAST_ODDS_OF_LARGEST = 0.05 / 0.95
 SMALLEST_MISS = 0.02  # judgement: seeds and tuning explain this much, so no rung is left out for it
+SMALLEST_MISS_OF_FEW = 0.05  # judgement: two sound rungs of a real ladder can miss a third by this
 OTHER_SCALE = 1.3  # judgement: no tuning moves a loss by this factor
 SHARED_SPREAD = 0.03  # judgement: between the misses of rungs that are wrong for one cause
 SUSPECT_SIGMAS = 2.5  # judgement: a rung is tried without if it is this far off, linearised
@@ -104,13 +105,20 @@ class Hypothesis:
 
     def replaces(self, other: Hypothesis) -> bool:
         """Whether to go by this rather than by another, in which fewer rungs are wrong."""
-        least_miss = np.log(OTHER_SCALE) if self.is_tie else SMALLEST_MISS
-        if np.abs(self.misses).min() <= least_miss:
+        if np.abs(self.misses).min() <= self._least_miss:
             return False
         largest = self.ends.points.log_compute.argmax()
-        leaves_out_largest = self.wrong[largest] and not other.wrong[largest]
+        leaves_out_largest = self.wrong[largest] and not other.wrong[largest] and not self.is_tie
         least_odds = LEAST_ODDS_OF_LARGEST if leaves_out_largest else 1.0
         return self.log_probability - other.log_probability > np.log(least_odds)
+
+    @property
+    def _least_miss(self) -> float:
+        """The fewer rungs contradict the wrong ones, the more their forecast rests on priors."""
+        right = np.count_nonzero(~self.wrong)
+        if right == 1:
+            return float(np.log(OTHER_SCALE))
+        return SMALLEST_MISS_OF_FEW if right == 2 or self.is_tie else SMALLEST_MISS
 
     @property
     def scatter(self) -> float:

@@ -33,8 +33,9 @@ from bayes_forecast.runs.runset import RunSet
 SPIKE_SIGMAS = 4.0
 SMALLEST_SPIKE = 0.015
 MOST_SPIKES = 5
-# Judgement: the least fall in log loss for ten times the compute. Language models show about 0.1.
-SMALLEST_GAIN = 0.005
+# Judgement: the least fall in log loss for ten times the compute. Language models show about 0.1,
+# and the flattest real ladder 0.007.
+SMALLEST_GAIN = 0.003
 # Judgements: a group of rungs stands apart at this many standard errors, and a column of numbers
 # names groups if it has so few values.
 GROUP_SIGMAS = 4.0
@@ -163,8 +164,8 @@ def _require_one_trend(verdict: Hypothesis, ladder: RunSet) -> None:
     if verdict.is_tie:
         raise InputError(
             f"The losses of {listed(verdict.ends.points.run[verdict.wrong])} are about "
-            f"{np.exp(np.median(verdict.misses)):.2g} times what the other rungs predict, so one "
-            "half of the ladder is on another scale or data set. Correct it, or leave it out with "
+            f"{np.exp(np.median(verdict.misses)):.2g} times what the other rungs predict, and "
+            "either half of the ladder could be the wrong one. Correct that, or leave it out with "
             f"{option('exclude')}.",
             "no_trend",
         )

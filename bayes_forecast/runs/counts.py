@@ -22,7 +22,7 @@ FIRST_STEPS = 10  # judgement: a log may count from 0, which matters before this
 POSSIBLE_REACH = (1e-3, 1e5)  # judgement: times the smallest rung's compute, and the largest's
 # Derived: beyond this, the prior's interval for repeats reaches the loss of an untrained model.
 EPOCHS_BY_PRIOR = 64.0
-EPOCHS_BEYOND_RUNGS = 2.0  # judgement: times the most that a rung runs
+EPOCHS_BEYOND_RUNGS = 5.0  # judgement: times the most that a rung runs
 MOST_EPOCHS = 1000.0  # judgement: the backtests end at 400
 
 

@@ -121,6 +121,7 @@ def main():
         table = pd.read_csv(case / "ladder.csv")
         finished = pd.read_csv(case / "hero.csv")
         plan = as_runs(finished.drop(columns="loss").groupby("run", sort=False).tail(1))
+        plan = plan.select([plan.flops.idxmax()])
         fit, hero, clean = screened(as_ladder(table), plan)
         findings = quick_findings(fit, hero)
         codes[case.name] = [f"{each.level} {each.code}" for each in findings if each.level != "ok"]

@@ -77,7 +77,8 @@ def test_a_largest_scale_that_clearly_misses_comes_with_the_forecast_without_it(
     assert problems(findings) == ["held_out_miss"]
     values = findings["held_out_miss"].values
     assert values["miss_percent"] == pytest.approx(-10, abs=0.5)
-    assert values["median"] == pytest.approx(usual_law(1e10), rel=0.01)
+    smaller = bf.forecast(quick_fit(finals()[:-1]), **SMALL_HERO).final
+    assert values["median"] == pytest.approx(smaller["median"].item(), rel=0.01)
 
 
 def test_a_slight_miss_of_the_largest_scale_is_a_note():
