@@ -305,3 +305,29 @@ def test_a_configuration_gives_the_length_of_training_and_counts_in_their_units(
     database.commit()
     plan = read_runs(path)["loss"].plans.iloc[0]
     assert (plan.total_tokens, plan.params) == (2e6, 124e6)
+
+
+@pytest.mark.parametrize("trial", [[("loss", 10, 5.0), ("loss", 20, 4.0)], [("loss", 20, 4.0)]])
+def test_a_later_trial_of_the_same_name_does_not_replace_a_finished_run(old_store, trial):
+    path, add, _ = old_store
+    finished = add("d768", [("loss", 10, 5.0), ("loss", 20, 4.0), ("loss", 30, 3.5)])
+    add("d768", trial)
+    assert read_live(path).rows.loss.tolist()[:3] == [5, 4, 3.5]
+    assert read_live(f"{path}#{finished}").rows.loss.tolist() == [5, 4, 3.5]
+
+
+def test_a_name_that_two_runs_share_has_to_be_chosen_from(old_store, saved):
+    path, add, _ = old_store
+    ids = [add("d768", [("loss", 10, level), ("loss", 20, level - 1)]) for level in (5, 4)]
+    for select in ("", 'select = "d768"'):
+        entry = saved(f'[[runs]]\nname = "d768"\nsource = "{path.name}"\n{select}', "ladder.toml")
+        with refused("several_runs", *ids):
+            read_runs(entry)
+
+
+def test_a_published_forecast_is_no_run(old_store):
+    path, add, database = old_store
+    add("hero", [("loss", 10, 3.5)])
+    companion = add("forecast", [("loss", 10, 9)])
+    database.execute("INSERT INTO tags VALUES ('bayes_forecast.companion', '1', ?)", [companion])
+    assert read_live(path).rows.loss.tolist() == [3.5]

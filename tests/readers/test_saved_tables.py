@@ -234,3 +234,40 @@ def test_an_accent_in_the_very_last_byte_costs_no_row(tmp_path):
     path.write_bytes("step,loss,run\n1,4.0,crème\n1,3.0,café".encode("cp1252"))
     losses = read_runs(path)["loss"].checkpoints.set_index("run").loss
     assert losses.to_dict() == {"crème": 4, "café": 3}
+
+
+FINALS = [("a", "60M", "1.2B", "3.79"), ("b", "125M", "2.5B", "3.37"), ("c", "1B", "20B", "2.58")]
+ROWS = "".join(",".join(row) + "\n" for row in FINALS)
+PAPERS = {
+    "errors": "Model,Params,Tokens,Loss\n" + ROWS.replace("\n", " ± 0.01\n"),
+    "bold and footnote": "**Model**,Params,Tokens,Loss\n"
+    + ROWS.replace("2.58", "**2.58** ± 0.01").replace("3.37", "3.37*").replace("c,", "**c**,"),
+    "second table": f"Model,Params,Tokens,Loss\n{ROWS}\nScores\nModel,PIQA,ARC\na,0.6,0.3\n",
+    "groups above": f",Size,,Result\nModel,Params,Tokens,Loss\n{ROWS}",
+    "split below": "Model,Params,Tokens,Loss,\n,,,val,train\n" + ROWS.replace("\n", ",2\n"),
+    "split above": ",,,Val,Train\nModel,Params,Tokens,Loss,Loss\n" + ROWS.replace("\n", ",2\n"),
+    "units below": "Model,Params,Tokens,Loss\n,(M),(B),\n"
+    + ROWS.replace("M", "").replace("1B,", "1000,").replace("B", ""),
+    "prose around": "Our runs:\n\n| Model | Params | Tokens | Loss |\n|---|--:|--:|--:|\n"
+    + "".join(f"| {' | '.join(row)} |\n" for row in FINALS)
+    + "\n3 runs, all of them on C4.\n\n| Model | PIQA |\n|---|---|\n| a | 0.6 |\n",
+    "latex": "\\begin{tabular}{lrrr}\nModel & Params & Tokens & \\textbf{Loss} \\\\ \\hline\n"
+    + "".join(f"{' & '.join(row[:3])} & ${row[3]} \\pm 0.01$ \\\\\n" for row in FINALS)
+    + "\\end{tabular}\n",
+}
+
+
+@pytest.mark.parametrize("layout", PAPERS)
+def test_tables_as_papers_lay_them_out(saved, layout):
+    metric = "*val*" if layout.startswith("split") else None
+    table = read_ladder(saved(PAPERS[layout]), metric=metric).to_table()
+    assert table[["run", "params", "tokens", "loss"]].values.tolist() == [
+        ["a", 60e6, 1.2e9, 3.79],
+        ["b", 125e6, 2.5e9, 3.37],
+        ["c", 1e9, 20e9, 2.58],
+    ]
+
+
+def test_a_log_goes_on_under_a_header_with_more_columns(saved):
+    log = read_live(saved("step,loss\n1,4\nlr,step,loss\n0.1,2,3\n"))
+    assert log.rows[["step", "loss"]].values.tolist() == [[1, 4], [2, 3]]

@@ -1,0 +1,200 @@
+"""Nothing is dropped, merged or overruled on a guess, and what cannot be read is counted."""
+
+import struct
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from bayes_forecast.readers import read_ladder, read_ladders, read_live, read_runs
+from tests.readers.checks import codes, counted, note, refused
+from tests.readers.marin import TABLE, assert_is_marin
+from tests.readers.writers import json_lines, write_events
+
+
+def printed(points):
+    return "".join(f"step {step} val_loss {loss:.4f}\n" for step, loss in points)
+
+
+def losses(source, **options):
+    return read_live(source, **options).rows.loss.tolist()
+
+
+FALLING = [(100, 4.0), (200, 3.5), (300, 3.25), (400, 3.125)]
+
+
+@pytest.mark.parametrize(
+    ("later", "expected"),
+    [
+        ([(150, 3.75), (350, 3.2)], [4, 3.75, 3.5, 3.25, 3.2, 3.125]),
+        ([(200, 3.51)], [4, 3.51, 3.25, 3.125]),
+        ([(200, 3.51), (500, 3)], [4, 3.51, 3.25, 3.125, 3]),
+        ([(200, 3.51), (300, 3.26)], [4, 3.51, 3.26]),
+    ],
+    ids=["late", "redone", "redone on the way", "replayed"],
+)
+def test_only_a_replay_voids_later_points(saved, later, expected):
+    assert losses(saved(printed(FALLING + later))) == expected
+
+
+def test_an_old_checkpoint_evaluated_again_does_not_hide_a_failure(saved):
+    log = read_live(saved(printed([*FALLING, (500, np.nan), (200, 3.5)])))
+    assert log.rows.loss.isna().tolist() == [False] * 4 + [True]
+
+
+def test_evaluations_that_are_redone_cost_nothing_while_training_goes_on(saved):
+    records = [{"step": step, "train_loss": 3} for step in range(50, 401, 50)]
+    records += [{"step": step, "val_loss": loss} for step, loss in FALLING + FALLING[:2]]
+    assert losses(saved(json_lines(records)), metric="val_loss") == [4, 3.5, 3.25, 3.125]
+
+
+def test_a_short_trial_in_the_same_folder_does_not_replace_a_run(tmp_path):
+    write_events(tmp_path, [(step, {"loss": loss}) for step, loss in FALLING], started=1)
+    write_events(tmp_path, [(100, {"loss": 4}), (200, {"loss": 3.5})], started=2)
+    assert read_live(tmp_path).rows.groupby("run").step.max().tolist() == [400, 200]
+
+
+def test_a_count_that_begins_again_while_the_loss_goes_on(saved):
+    stages = pd.DataFrame([*FALLING, (100, 3.1), (200, 3.05)], columns=["step", "loss"])
+    with refused("count_begins_again", "{'repeats': 'last'}"):
+        read_live(stages)
+    assert losses(stages, where={"repeats": "last"}) == [3.1, 3.05]
+    assert losses(stages.assign(tokens=range(1, 7))) == stages.loss.tolist()
+
+
+def test_tokens_that_fall_otherwise_than_by_a_restart_are_refused():
+    table = pd.DataFrame({"step": [1, 2, 3, 4], "tokens": [10, 20, 3, 40], "loss": [4, 3, 2.9, 2.8]})
+    with refused("stalled_tokens", "position 2"):
+        read_live(table)
+
+
+@pytest.mark.parametrize(
+    ("choice", "expected"), [("first", [4, 3.5]), ("last", [5, 4.5]), ("mean", [4.5, 4])]
+)
+def test_two_unnamed_series_in_one_are_refused_until_one_is_chosen(saved, choice, expected):
+    path = saved(printed([(100, 4), (100, 5), (200, 3.5), (200, 4.5)]))
+    with refused("several_values", "line 2", "repeats"):
+        read_live(path)
+    assert losses(path, where={"repeats": choice}) == expected
+
+
+def test_two_final_losses_in_a_table_are_refused():
+    with refused("several_values", "3.125", "2.9"):
+        read_runs(pd.DataFrame([*FALLING, (400, 2.9)], columns=["step", "loss"]))
+
+
+def ranks(*lines):
+    return "".join(f"[rank{rank}] step {step} loss {loss}\n" for rank, step, loss in lines)
+
+
+def test_ranks_are_averaged_in_any_order_and_an_incomplete_step_waits(saved):
+    text = ranks((0, 1, 4.0), (0, 2, 3.0), (1, 1, 5.0), (1, 2, 4.0), (0, 3, 2.0))
+    log = read_live(saved(text))
+    assert (log.rows.loss.tolist(), counted(log, "missing_ranks")) == ([4.5, 3.5], 1)
+
+
+def test_one_ranks_failure_is_the_runs(saved):
+    log = read_live(saved(ranks((0, 1, 4.0), (1, 1, 5.0), (0, 2, 3.0), (1, 2, "nan"))))
+    assert str(log.rows.loss.tolist()) == "[4.5, nan]"
+
+
+def test_a_curve_that_is_merely_rounded_is_not_held():
+    steps = np.arange(1000, 1100)
+    table = pd.DataFrame({"step": steps, "loss": (2 + 20 / steps**0.5).round(2)})
+    assert len(read_live(table).rows) == 100
+
+
+def test_planned_overfitting_is_no_divergence():
+    table = pd.DataFrame({"tokens": [1e9, 2e9, 3e9, 4e9], "loss": [3.5, 3.0, 3.5, 4.0]})
+    table = table.assign(params=1e8, total_tokens=4e9)
+    assert read_runs(table)["loss"].account == {"kept": 3, "diverged_tail": 1}
+    assert read_runs(table.assign(unique_tokens=1e8))["loss"].account == {"kept": 4}
+
+
+@pytest.mark.parametrize(
+    ("ending", "unread"),
+    [
+        ("step 500 val_loss: ???\nstep 600 val_loss: ???\n", 2),
+        ("step=?? val_loss=9.1\n", 1),
+        ("step 500 val_loss: 3,1\nsaved a checkpoint\n", 1),
+        ("step 500 val_loss: ???\nstep 600 val_loss 3.0\n", 0),
+        ("Saving the best model, whose val_loss: 3.125\n", 0),
+        ("step 500 val_lo", 0),
+    ],
+)
+def test_a_console_log_counts_its_latest_unread_lines(saved, ending, unread):
+    assert read_live(saved(printed(FALLING) + ending)).unread_lines == unread
+
+
+@pytest.mark.parametrize(
+    ("text", "unread"),
+    [
+        ('{"step": 1, "loss": 4}\n{"step": 2, "loss": 3}\n{"step": 3, "loss": oops}\n', 1),
+        ('{"step": 1, "loss": 4}\n{"step": 2, "loss": 3}\n{"it": 3, "loss": 9}\n', 1),
+        ("step,loss\n1,4\n2,3\nTraceback (most recent call last)\n", 1),
+        ("step,loss\n1,4\nresumed\n2,3\n", 0),
+    ],
+)
+def test_a_table_counts_its_latest_unread_lines(saved, text, unread):
+    log = read_live(saved(text))
+    assert (log.rows.loss.tolist(), log.unread_lines) == ([4, 3], unread)
+
+
+def test_a_damaged_end_of_an_event_file_is_unread(tmp_path):
+    path = write_events(tmp_path, [(step, {"loss": loss}) for step, loss in FALLING], 0)
+    path.write_bytes(path.read_bytes() + bytes(100))
+    assert read_live(tmp_path).unread_lines == 1
+
+
+@pytest.mark.parametrize("field", ["half_val", "tensor_content"])
+def test_bfloat16_scalars_are_read(tmp_path, field):
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.compat.proto.types_pb2 import DT_BFLOAT16
+    from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+    bits = struct.pack("<f", 3.125)[2:]
+    content = {"half_val": struct.unpack("<H", bits), "tensor_content": bits}[field]
+    event = Event(step=10)
+    event.summary.value.add(tag="loss", tensor={"dtype": DT_BFLOAT16, field: content})
+    writer = EventFileWriter(str(tmp_path))
+    writer.add_event(event)
+    writer.close()
+    assert losses(tmp_path) == [3.125]
+
+
+def test_published_forecasts_are_not_read_back(tmp_path):
+    write_events(tmp_path, [(100, {"loss": 4})], started=1)
+    ours = write_events(tmp_path, [(100, {"loss": 9})], started=2)
+    ours.rename(f"{ours}.bayes-forecast")
+    assert losses(tmp_path) == [4]
+
+
+def test_a_later_rollback_does_not_reach_back_past_until():
+    steps = [100, 200, 300, 200, 300]
+    table = pd.DataFrame({"step": steps, "loss": [4, 8, 9, 3.5, 3.25]})
+    table["time"] = 1.7e9 + table.index
+    log = read_live(table, until=1.7e9 + 2)
+    assert (log.rows.loss.tolist(), log.reach.time.item()) == ([4, 8, 9], 1.7e9 + 2)
+
+
+@pytest.mark.parametrize("unusable", [0.0, -0.5])
+def test_one_metric_that_is_no_loss_does_not_stop_a_pattern(unusable):
+    ladders = read_ladders(TABLE.assign(aux_loss=unusable), metric="*loss")
+    assert list(ladders) == ["loss"]
+    assert note(ladders["loss"], "unusable_metric").about == "aux_loss"
+
+
+@pytest.mark.parametrize("name", ["val_perplexity", "eval/ppl", "PPL (wiki)"])
+def test_a_column_named_as_a_perplexity_is_converted_once(name):
+    table = TABLE.drop(columns="loss").assign(**{name: np.exp(TABLE.loss)})
+    ladder = read_ladder(table)
+    assert_is_marin(ladder)
+    assert_is_marin(read_ladder(table, perplexity=True))
+    assert_is_marin(read_ladder(ladder.to_table().assign(metric=name)))  # as `import` writes it
+
+
+@pytest.mark.parametrize("name", ["log_ppl", "log perplexity", "ppl_suite/c4/loss"])
+def test_a_logarithm_is_not_converted(name):
+    ladder = read_ladder(TABLE.rename(columns={"loss": name}))
+    assert "converted_perplexity" not in codes(ladder)
+    assert_is_marin(ladder)

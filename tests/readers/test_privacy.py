@@ -1,0 +1,91 @@
+"""A marker in an unused cell, a link, a password or a path appears in no output."""
+
+import json
+import traceback
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from bayes_forecast.cli import main
+from bayes_forecast.errors import InputError
+from bayes_forecast.readers import read_ladder, read_live, read_runs
+from tests.readers.marin import TABLE
+
+MARKER = "zqmarker"
+seeded = settings(derandomize=True, max_examples=25, deadline=None, database=None)
+PRIVATE_COLUMNS = {
+    "hub_token": MARKER,
+    "HF_API_KEY": TABLE.run.str[-1] + MARKER,
+    "data_url": f"https://bucket.example/d.bin?signature={MARKER}" + TABLE.run.str[-1],
+    "output_dir": f"/srv/{MARKER}/" + TABLE.run,
+    "command": f"python train.py --data C:\\{MARKER}\\data",
+    "cluster": MARKER,
+    "notes": [f"{MARKER} {row}" for row in range(len(TABLE))],
+}
+WRITERS = {
+    "csv": lambda table: table.to_csv(index=False),
+    "json lines": lambda table: table.to_json(orient="records", lines=True),
+}
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+@pytest.mark.parametrize("command", ["import", "init"])
+def test_unused_cells_and_folders_reach_no_output(saved, tmp_path, capsys, kind, command):
+    table = TABLE.assign(**PRIVATE_COLUMNS)
+    table.loc[3, "loss"] = 0  # so that a note names the file
+    source = saved(WRITERS[kind](table), f"{MARKER}/runs")
+    out = source.with_name("out")
+    assert main([command, str(source), "--out", str(out)]) == 0
+    shown = "".join(capsys.readouterr()) + out.read_text()
+    assert MARKER not in shown
+    assert str(tmp_path) not in shown
+
+
+def test_secrets_links_and_paths_do_not_enter_a_ladder():
+    ladder = read_ladder(TABLE.assign(**PRIVATE_COLUMNS).drop(columns="cluster"))
+    assert MARKER not in ladder.to_table().to_csv() + "".join(ladder.notes)
+    assert ladder.plans.data_url.nunique() == TABLE.run.str[-1].nunique()
+
+
+@pytest.mark.parametrize("column", ["hub_token", "data_url"])
+def test_a_private_column_that_tells_runs_apart_stays_out_of_their_names(saved, column):
+    prefix = "https://host/" if column == "data_url" else ""
+    rows = [f"a,{step},3,{prefix}{MARKER}{run}\n" for run in (1, 2) for step in (10, 20)]
+    runs = read_runs(saved(f"run,step,loss,{column}\n{''.join(rows)}"))["loss"]
+    assert list(runs.plans.index) == ["a", "a (2)"]
+
+
+def test_runs_named_by_their_paths_keep_what_tells_them_apart():
+    ladder = read_ladder(TABLE.assign(run=f"/srv/{MARKER}/" + TABLE.run + "/final"))
+    assert set(ladder.plans.index) == set(TABLE.run + "/final")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [None, "", f"export KEY={MARKER}\n", "step,loss\n1,x\n", '{"a": [', '[[runs]]\nname = "a"\n'],
+)
+def test_a_refusal_names_the_file_but_not_its_folder(saved, tmp_path, capsys, content):
+    path = tmp_path / MARKER / "log" if content is None else saved(content, f"{MARKER}/log")
+    assert main(["import", str(path), "--out", str(tmp_path / "out"), "--json"]) == 2
+    message = json.loads(capsys.readouterr().out)["error"]["message"]
+    assert "log" in message
+    assert MARKER not in message
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "nosuchscheme://someone:{}@127.0.0.1/store",
+        "mlflow+postgresql+nosuchdriver://someone:{}@127.0.0.1/store#hero",
+        "mlflow+postgresql+nosuchdriver://127.0.0.1/store?user=someone&password={}",
+        "someone:{}@127.0.0.1/store.db",
+    ],
+)
+@seeded
+@given(signs=st.lists(st.text("/?#@:&=;% []'", min_size=1, max_size=2), max_size=3))
+def test_no_part_of_a_password_is_in_a_message(address, signs):
+    password = MARKER + "".join(sign + MARKER for sign in signs)
+    with pytest.raises(InputError) as failure:
+        read_live(address.format(password))
+    assert MARKER not in "".join(traceback.format_exception(failure.value))
