@@ -1,7 +1,7 @@
 """Reads ladders, hero plans, live logs and events from whatever the training stack wrote.
 
 A source is a path, a DataFrame, a W&B run, an MLflow store or a ladder.toml. It is opened as
-tables (`sources`), split into launches (`layout`, `grouping`), joined into runs (`launches`,
+tables (`sources`), split into launches (`layout`), joined into runs (`launches`,
 `assembly`) and cleaned (`restarts`, `cleaning`). Three rules hold throughout: libraries parse;
 nothing is dropped, merged or overruled on a guess; and every value of the metric is kept or is
 counted under a cause (`account`). Nothing is ever written to a source.

@@ -22,7 +22,7 @@ from bayes_forecast.readers.names import PLAN_ROLES, size_in_name
 from bayes_forecast.readers.plans import is_dense
 from bayes_forecast.readers.points import Points, Run
 from bayes_forecast.readers.sources import describe, locate
-from bayes_forecast.readers.sources.folders import SPLIT
+from bayes_forecast.readers.sources.folders import run_and_split
 from bayes_forecast.readers.wanted import (
     REPEATS,
     Columns,
@@ -114,7 +114,7 @@ def draft_ladder(
     entries = _join_launches(entries, notes)
     _name_apart(entries)
     sizes = _sizes_by_name(survey.plans, entries, notes)
-    candidates = list(dict.fromkeys(chain(*map(survey.candidates.get, survey.logs))))
+    candidates = list(dict.fromkeys(chain(*(survey.candidates[name] for name in survey.logs))))
     lines = _top_lines(candidates, wanted, perplexity=perplexity)
     to_fill = ["metric"] if len(candidates) > 1 else []
     guessed = []
@@ -216,9 +216,7 @@ def _plans_in(source: str) -> dict[str, Plan]:
         return {}
     plans = {launch.name: launch.plan for launch in launches if launch.name and launch.plan}
     for name in list(plans):  # a run may be listed by its splits' folders
-        run, _, split = name.rpartition("/")
-        if run and SPLIT.fullmatch(split):
-            plans.setdefault(run, plans[name])
+        plans.setdefault(run_and_split(name)[0] or name, plans[name])
     return plans
 
 
@@ -281,7 +279,7 @@ def _join_launches(entries: list[_Entry], notes: list[Note]) -> list[_Entry]:
     joined = []
     for stem, alike in by_stem.items():
         metric = alike[0].metric
-        owners = {}
+        owners: dict[Launch, _Entry] = {}
         for entry in alike:
             owners |= {replace(launch, is_dated=False): entry for launch in entry.launches}
         if len(alike) == 1 or not are_one_run(list(owners), metric):

@@ -199,9 +199,11 @@ class Grouping:
             return not is_constant(_numbers(values), runs)
         if is_model_size(name) and is_always_filled and not self._changes_by_row(values, runs):
             return True
-        if _LAUNCH_COLUMN.search(name) or is_measured(name) or not self.wanted.reads_metrics:
+        if is_measured(name) or not self.wanted.reads_metrics:
             return False
         self._refuse_splits_of_the_data(title, values)
+        if _LAUNCH_COLUMN.search(name):
+            return False
         return is_always_filled and self._are_side_by_side(values, runs)
 
     def _changes_by_row(self, values: pd.Categorical, runs: np.ndarray) -> bool:
@@ -211,7 +213,7 @@ class Grouping:
         points = pd.DataFrame({"run": runs, "step": self.rows["step"].to_numpy()})
         has_own_steps = not points[self.is_logged].duplicated().any()
         changes = np.count_nonzero(np.diff(values.codes[self.is_logged]))
-        return has_own_steps and changes > len(points[self.is_logged]) / 2
+        return bool(has_own_steps and changes > self.is_logged.sum() / 2)
 
     def _refuse_splits_of_the_data(self, title: str, values: pd.Categorical) -> None:
         present = values[self.is_logged].remove_unused_categories().categories

@@ -159,10 +159,7 @@ def _in_order_of_the_table(assembly: Assembly, pieces: list[pd.DataFrame]) -> pd
 
 def _reach(run: Run, logged: np.ndarray) -> dict[str, float]:
     """How far any series has got: the last of the trainer's rows, or the metric's last point."""
-    sizes = {}
-    for launch in run.launches:
-        for name, is_filled in launch.densest.items():
-            sizes[name] = sizes.get(name, 0) + int(is_filled.sum())
+    sizes = run.series_sizes()
     densest = max(sizes, key=sizes.__getitem__, default="")
     trainers = [launch for launch in run.launches if densest in launch.densest] or run.launches
     last = trainers[-1].reach if trainers else {}

@@ -13,6 +13,7 @@ from bayes_forecast.readers.assembly import Assembly
 from bayes_forecast.readers.cleaning import clean, stalled_tokens, usable_for_fitting
 from bayes_forecast.readers.names import fold, is_accuracy
 from bayes_forecast.readers.plans import (
+    SMALLEST_COUNT,
     check_plan,
     in_tokens,
     past_the_end,
@@ -31,7 +32,6 @@ _SUSPECT_PERPLEXITY = 12.0  # derived: guessing among 160,000 tokens has a loss 
 _SAME_COUNT = 0.01  # the share by which logged tokens agree with steps times the batch
 _MOST_ROUNDING = 0.005  # the share by which a round planned length may be short
 _SHORT_LOG = 0.02  # of the planned length
-_SMALLEST_COUNT = 1e4  # a smaller count of parameters or tokens lacks its unit
 # Folded names of the text columns that are known to describe runs.
 _DESCRIBES_RUNS = re.compile(
     r"recipe|data(set|mix)?|corpus|mix(ture)?|optimi[sz]er|arch(itecture)?|family|variant|method"
@@ -271,7 +271,7 @@ def _check_run(origin: str, curve: _Curve) -> list[Note]:
     if "warmup_steps" in plan and "warmup_tokens" not in plan:
         notes.append(Note("Left out warmup_steps, which needs batch_tokens.", "unused_warmup"))
     for name in ("params", "total_tokens"):
-        if plan.get(name, np.inf) < _SMALLEST_COUNT:
+        if plan.get(name, np.inf) < SMALLEST_COUNT:
             text = f"Some {name} are under 10K. If they are in millions, write 61M, not 61."
             notes.append(Note(text, "small_counts"))
     return notes

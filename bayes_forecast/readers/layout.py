@@ -1,16 +1,16 @@
-"""Finds the launches in a table: one row for each checkpoint, or one column for each run."""
+"""Finds the launches in a table that has a row for each checkpoint."""
 
 import re
 from collections import Counter
 from collections.abc import Iterable
-from statistics import median_low
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 
-from bayes_forecast.errors import InputError, option
-from bayes_forecast.notes import counted, listed
+from bayes_forecast.errors import InputError
+from bayes_forecast.notes import listed
 from bayes_forecast.readers.cells import Cells, is_blank, label_of
 from bayes_forecast.readers.grouping import (
     Grouping,
@@ -31,31 +31,22 @@ from bayes_forecast.readers.names import (
     role_of,
 )
 from bayes_forecast.readers.plans import out_of_range, parse_schedule
-from bayes_forecast.readers.privacy import is_secret_column, shown_cell, shown_names
+from bayes_forecast.readers.privacy import is_secret_column, shown_cell
 from bayes_forecast.readers.table import (
     MAX_EXTRA_COLUMNS,
     MAX_RUNS,
     LeftOut,
     Table,
-    check_run_count,
 )
-from bayes_forecast.readers.wanted import NothingLoggedError, Wanted, how_to_name
+from bayes_forecast.readers.wanted import Wanted
 from bayes_forecast.runs.columns import PLAN_TEXTS, Plan, checked_setting
-
-type Layout = LongLayout | WideLayout
 
 _COUNTS = ("step", "total_steps", "warmup_steps", "batch_tokens", "sequence_length")
 _WANDB_STATES = {"finished", "crashed", "failed", "killed", "running", "preempted", "pending"}
 _TENSORBOARD_SAMPLE = 1000  # the points in a download from its page
-_MOST_RATIO = 5  # a judgement: between the typical losses of runs that stand side by side
-_PANEL_COLUMN = re.compile(r"(?P<run>.+) - (?P<metric>.+?)(?P<band>__MIN|__MAX)?", re.S)
 # These are matched against folded names.
 _COUNTERS = re.compile(r"epoch|index|unnamed\d+")
-_RANK = re.compile(r"(global|local|dp)?rank")
-_NOT_RUNS = re.compile(
-    r"_.*|epoch|(wall)?time(stamp)?|date|index|unnamed\d+"
-    r"|.*(acc|accuracy|norm|mfu|throughput|reward|score)"
-)
+_EPOCH_OR_RANK = re.compile(r"(?:global|local|dp)?(epoch|rank)")
 _REMARKS = re.compile(
     r"(note|remark|comment|description|url|link|path|user|owner|tag)s?|created(at)?|runtime"
 )
@@ -65,21 +56,28 @@ _REMEDIES = {
 }
 
 
-def find_layout(table: Table, wanted: Wanted) -> Layout:
-    roles = wanted.find_roles(table.origin, table.names)
-    if wanted.purpose != "live":
-        roles.pop("time", None)
-    if not wanted.reads_metrics or table.is_log:
-        return LongLayout(table, wanted, roles)
-    if _is_panel(table, wanted):
-        return WideLayout(table, wanted, roles, is_panel=True)
-    others = [name for name in table.names if name not in roles.values()]
-    has_metric = any(is_loss(name) or wanted.asks_for(name) for name in others)
-    may_be_runs = [name for name in others if not _NOT_RUNS.fullmatch(fold(name))]
-    axes = set(roles) - {"time"}
-    if len(may_be_runs) > 1 and not has_metric and axes and axes <= {"step", "tokens"}:
-        return WideLayout(table, wanted, roles, is_panel=False)
-    return LongLayout(table, wanted, roles)
+@dataclass
+class _Parsed:
+    """A table's cells as numbers and labels, row for row."""
+
+    rows: pd.DataFrame  # a column for each role
+    values: dict[str, np.ndarray]  # by metric
+    series: dict[str, np.ndarray]  # the rows that each measured series fills, read or not
+    extras: dict[str, pd.Categorical]  # the user's own columns
+    counters: dict[str, np.ndarray]  # the epoch and the rank
+
+    @property
+    def is_logged(self) -> np.ndarray:
+        return any_of([~np.isnan(column) for column in self.values.values()], len(self.rows))
+
+    def only(self, is_kept: np.ndarray) -> "_Parsed":
+        return _Parsed(
+            self.rows[is_kept],
+            taken(self.values, is_kept),
+            taken(self.series, is_kept),
+            taken(self.extras, is_kept),
+            taken(self.counters, is_kept),
+        )
 
 
 class LongLayout:
@@ -131,66 +129,78 @@ class LongLayout:
         numbers = [name for role, name in self.roles.items() if role not in (*LABELS, "time")]
         cells = Cells(table, numbers, columns.values())
         self._count_rows_set_aside(columns)
+        parsed = self._parse(cells, columns)
+        if not len(parsed.rows):  # a launch may have marked its restart, and logged nothing yet
+            marked = Launch(table.run, table, np.empty(0, int), {}, {}, table.version)
+            return [marked] if table.restarts else []
+        rows = parsed.rows = self._without_running_totals(parsed.rows)
+        self._check_ranges(rows)
+        self._note_conventions(rows)
+        grouping = Grouping(table, self.wanted, self.roles, rows, parsed.extras, parsed.is_logged)
+        runs, names = grouping.runs()
+        self._refuse_steps_by_epoch(parsed, runs)
+        plans = self._plans(rows, runs, names)
+        own_columns = self._own_columns(cells, parsed.extras, runs, len(names))
+        whole = self._whole_table(parsed, is_dated=len(names) == 1)
+        has_series = any_of(parsed.series.values(), len(rows)) | table.is_log
+        is_chosen = np.ones(len(rows), bool)
+        if "metric" in rows and self.available:
+            is_chosen = rows["metric"].isin([*metrics, *whole.densest]).to_numpy()
+        launches = []
+        for run, own in enumerate(_rows_by_run(runs)):
+            reach = reach_of(taken(whole.axes, own), has_series[own], self.wanted)
+            if not is_chosen[own].all():
+                own = np.arange(len(rows))[own][is_chosen[own]]
+            launch = replace(
+                whole,
+                name=names[run],
+                rows=whole.rows[own],
+                axes=taken(whole.axes, own),
+                metrics=taken(whole.metrics, own),
+                densest=taken(whole.densest, own),
+                plan=plans[run],
+                extras=own_columns[run],
+                reach=reach,
+            )
+            launches.append(launch)
+        return launches
+
+    def _parse(self, cells: Cells, columns: dict[str, str]) -> _Parsed:
         rows = self._parse_roles(cells)
         values = self._parse_metrics(cells, columns, rows)
         series = self._filled_series(cells, values, rows)
         extras = self._parse_extras(cells, columns.values())
-        ranks = self._parse_ranks()
-        is_kept = self._is_data(rows, values)
-        if not is_kept.any():  # a launch may have marked its restart, and logged nothing yet
-            marked = Launch(table.run, table, np.empty(0, int), {}, {}, table.version)
-            return [marked] if table.restarts else []
-        if not is_kept.all():
-            rows = rows[is_kept]
-            values, series, extras, ranks = (
-                _taken(part, is_kept) for part in (values, series, extras, ranks)
-            )
-        rows = self._without_running_totals(rows)
-        self._check_ranges(rows)
-        self._note_conventions(rows)
-        is_logged = _any_of([~np.isnan(column) for column in values.values()], len(rows))
-        runs, names = Grouping(table, self.wanted, self.roles, rows, extras, is_logged).runs()
-        self._refuse_steps_by_epoch(rows, runs, is_kept, is_logged)
-        plans = self._plans(rows, runs, names)
-        own_columns = self._own_columns(cells, extras, runs, len(names))
-        axes = {role: rows[role].to_numpy() for role in AXES if role in rows} | ranks
-        has_series = _any_of(series.values(), len(rows)) | table.is_log
-        # Of series that are equally dense, one that is not read says more.
-        densest = sorted(series, key=lambda name: series[name].sum())[-1:]
-        is_chosen = np.ones(len(rows), bool)
-        if "metric" in rows:
-            is_chosen = rows["metric"].isin([*metrics, *densest]).to_numpy() | (not self.available)
-        step_name = "" if self.wanted.step_key else self.roles.get("step", "")
+        parsed = _Parsed(rows, values, series, extras, self._parse_counters())
+        is_data = self._is_data(rows, values)
+        return parsed if is_data.all() else parsed.only(is_data)
+
+    def _whole_table(self, parsed: _Parsed, *, is_dated: bool) -> Launch:
+        """As if it were one launch."""
+        axes = {role: parsed.rows[role].to_numpy() for role in AXES if role in parsed.rows}
+        # A process's rank counts from 0, unlike that of an adapter or in a list of results.
+        ranks = parsed.counters.get("rank")
+        if ranks is not None and (self.table.is_log or np.any(ranks == 0)):
+            axes["rank"] = ranks
+        # Of series that are equally dense, one that is not read comes last, and says more.
+        densest = sorted(parsed.series, key=lambda name: parsed.series[name].sum())[-1:]
         # A table that `import` wrote has a perplexity's name beside its logarithm.
-        perplexities = [] if self.losses == [self.value] else filter(is_perplexity, values)
-        shared = {
-            "version": table.version,
-            "is_dated": len(names) == 1,
-            "blanks": self._meaning_of_blanks(),
-            "perplexities": frozenset(perplexities),
-            "step_name": step_name,
-            "has_wandb_step": step_name == "_step",
-            "repeats": self.wanted.repeats,
-        }
-        launches = []
-        for run, own in enumerate(_rows_by_run(runs)):
-            reach = _reach(_taken(axes, own), has_series[own], self.wanted)
-            if not is_chosen[own].all():
-                own = np.arange(len(rows))[own][is_chosen[own]]
-            launch = Launch(
-                names[run],
-                table,
-                rows.index.to_numpy()[own],
-                _taken(axes, own),
-                _taken(values, own),
-                plan=plans[run],
-                extras=own_columns[run],
-                densest={name: series[name][own] for name in densest},
-                reach=reach,
-                **shared,  # type: ignore[arg-type]
-            )
-            launches.append(launch)
-        return launches
+        are_logarithms = self.losses == [self.value]
+        step_name = "" if self.wanted.step_key else self.roles.get("step", "")
+        return Launch(
+            self.table.run,
+            self.table,
+            parsed.rows.index.to_numpy(),
+            axes,
+            parsed.values,
+            version=self.table.version,
+            is_dated=is_dated,
+            blanks=self._meaning_of_blanks(),
+            densest={name: parsed.series[name] for name in densest},
+            perplexities=frozenset(() if are_logarithms else filter(is_perplexity, parsed.values)),
+            step_name=step_name,
+            has_wandb_step=step_name == "_step",
+            repeats=self.wanted.repeats,
+        )
 
     def _metric_columns(self, metrics: list[str]) -> dict[str, str]:
         """The column that holds each metric."""
@@ -231,7 +241,6 @@ class LongLayout:
     def _filled_series(
         self, cells: Cells, values: dict[str, np.ndarray], rows: pd.DataFrame
     ) -> dict[str, np.ndarray]:
-        """The rows that each measured series fills, whether or not it is read."""
         series = {name: ~np.isnan(column) for name, column in values.items()}
         if not self.wanted.reads_metrics:
             return series
@@ -260,20 +269,19 @@ class LongLayout:
                 extras[name] = cells.labels(name, any_case=True)
         return extras
 
-    def _parse_ranks(self) -> dict[str, np.ndarray]:
-        """A process's rank counts from 0, unlike that of an adapter or in a list of results."""
-        for name in self.table.frame:
-            if _RANK.fullmatch(fold(name)) and self.wanted.reads_metrics:
-                ranks = pd.to_numeric(self.table.frame[name], errors="coerce").to_numpy(float)
-                if self.table.is_log or (ranks == 0).any():
-                    return {"rank": ranks}
-        return {}
+    def _parse_counters(self) -> dict[str, np.ndarray]:
+        counters = {}
+        for name, column in self.table.frame.items() if self.wanted.reads_metrics else ():
+            counter = _EPOCH_OR_RANK.fullmatch(fold(name))
+            if counter:
+                counters[counter[1]] = pd.to_numeric(column, errors="coerce").to_numpy(float)
+        return counters
 
     def _is_data(self, rows: pd.DataFrame, values: dict[str, np.ndarray]) -> np.ndarray:
         """Neither an empty row, nor an unfinished run's last loss in W&B's table of runs."""
         has_metric = {name: ~np.isnan(column) for name, column in values.items()}
         has_role = rows.drop(columns="time", errors="ignore").notna().any(axis=1).to_numpy()
-        is_data = _any_of([has_role, *has_metric.values()], len(rows))
+        is_data = any_of([has_role, *has_metric.values()], len(rows))
         if "state" not in rows or has_curves(rows) or not self.wanted.reads_metrics:
             return is_data
         states = rows["state"].astype("str").str.lower()
@@ -303,7 +311,7 @@ class LongLayout:
     def _check_ranges(self, rows: pd.DataFrame) -> None:
         for role, name in self.roles.items():
             if role not in (*LABELS, "time"):
-                _check_range(self.table, role, name, rows[role].to_numpy(), rows.index)
+                check_range(self.table, role, name, rows[role].to_numpy(), rows.index)
 
     def _note_conventions(self, rows: pd.DataFrame) -> None:
         table = self.table
@@ -320,18 +328,16 @@ class LongLayout:
                 "sampled_export",
             )
 
-    def _refuse_steps_by_epoch(
-        self, rows: pd.DataFrame, runs: np.ndarray, is_kept: np.ndarray, is_logged: np.ndarray
-    ) -> None:
+    def _refuse_steps_by_epoch(self, parsed: _Parsed, runs: np.ndarray) -> None:
         """A step that falls as the epoch rises is no rollback, and no epoch's length is known."""
-        name = next((name for name in self.table.frame if fold(name) == "epoch"), None)
-        if name is None or "step" not in rows:
+        rows = parsed.rows
+        if "epoch" not in parsed.counters or "step" not in rows:
             return
-        epochs = pd.to_numeric(self.table.frame[name], errors="coerce").ffill().to_numpy(float)
-        epochs = epochs[is_kept][is_logged]
+        is_logged = parsed.is_logged
+        epochs = pd.Series(parsed.counters["epoch"]).groupby(runs).ffill().to_numpy()[is_logged]
         steps = rows["step"].to_numpy()[is_logged]
         is_same_run = np.diff(runs[is_logged]) == 0
-        is_new_epoch = np.diff(np.fmax.accumulate(epochs)) > 0
+        is_new_epoch = np.diff(epochs) > 0
         falls = np.flatnonzero((np.diff(steps) < 0) & is_same_run & is_new_epoch & (steps[1:] > 0))
         if len(falls):
             before, after = steps[falls[0] : falls[0] + 2]
@@ -423,146 +429,6 @@ class LongLayout:
         return pd.Series(pd.Categorical.from_codes(codes[labels.cat.codes], distinct))
 
 
-class WideLayout:
-    """One column for each run: W&B's panel export, or a sheet headed by the runs' names."""
-
-    def __init__(
-        self, table: Table, wanted: Wanted, roles: dict[str, str], *, is_panel: bool
-    ) -> None:
-        self.table = table
-        self.wanted = wanted
-        self.axes = {role: roles[role] for role in ("step", "tokens", "time") if role in roles}
-        if not set(self.axes) - {"time"}:
-            raise InputError(
-                f"{table.origin} is plotted against {table.names[0]!r}, which is neither steps "
-                "nor tokens. Export it with one of those as the x axis, or say which it is: "
-                f"{how_to_name('step', table.names[0])}.",
-                code="no_steps",
-            )
-        self.is_panel = is_panel
-        self.others = [name for name in table.names if name not in roles.values()]
-        self.available: list[str] | None = None
-        if is_panel:
-            matches = filter(None, map(_PANEL_COLUMN.fullmatch, self.others))
-            metrics = dict.fromkeys(match["metric"] for match in matches)
-            self.available = [name for name in metrics if name != "_step"]
-        else:
-            check_run_count(table.origin, len(self.others))
-        self.unread: list[str] = []
-
-    def launches(self, metrics: list[str]) -> list[Launch]:
-        table = self.table
-        series = self._series(metrics)
-        check_run_count(table.origin, len(series))
-        read = [columns[metric] for columns in series.values() for metric in columns]
-        cells = Cells(table, [name for role, name in self.axes.items() if role != "time"], read)
-        axes = {role: self._axis(cells, role, name) for role, name in self.axes.items()}
-        step_name = "" if self.wanted.step_key else self.axes.get("step", "")
-        names = shown_names([run for run, _ in series])
-        launches = []
-        for name, ((_, copy), columns) in zip(names, series.items(), strict=True):
-            values = {key: cells.measurements(columns[key]) for key in columns if key in metrics}
-            self._count_rows_set_aside({key: columns[key] for key in values})
-            is_filled = _any_of(map(cells.is_filled, columns.values()), len(table.frame))
-            own = _taken(axes, is_filled)
-            launch = Launch(
-                name,
-                table,
-                table.frame.index.to_numpy()[is_filled],
-                own,
-                _taken(values, is_filled),
-                version=f"column {copy + 1}" if names.count(name) > 1 else "",
-                is_dated=False,
-                reach=_reach(own, np.ones(is_filled.sum(), bool), self.wanted),
-                perplexities=frozenset(filter(is_perplexity, values if self.is_panel else ())),
-                step_name=step_name,
-                has_wandb_step=self.is_panel and step_name in ("Step", "_step"),
-                repeats=self.wanted.repeats,
-            )
-            launches.append(launch)
-        if self.is_panel:
-            self._note_averages(cells, read)
-        else:
-            self._check_are_runs(launches, metrics[0])
-        return [launch for launch in launches if len(table.frame)]
-
-    def _series(self, metrics: list[str]) -> dict[tuple[str, int], dict[str, str]]:
-        """By run and its number among those of that name, the column of each of its series."""
-        series: dict[tuple[str, int], dict[str, str]] = {}
-        seen: Counter[str] = Counter()
-        distinct = []
-        for title in self.table.frame:
-            copy = seen[title]
-            seen[title] += 1
-            distinct.append(f"{title} ({copy + 1})" if copy else title)
-            match = _PANEL_COLUMN.fullmatch(title)
-            if title not in self.others:
-                continue
-            if not self.is_panel and not _NOT_RUNS.fullmatch(fold(title)):
-                series[title, copy] = {metrics[0]: distinct[-1]}
-            if not self.is_panel or not match or match["band"]:
-                continue
-            if match["metric"] in metrics or is_measured(match["metric"]):
-                series.setdefault((match["run"], copy), {})[match["metric"]] = distinct[-1]
-        for frame in (self.table.frame, *(frame for _, frame in self.table.set_aside)):
-            frame.columns = pd.Index(distinct)
-        if self.is_panel:
-            return series
-        cells = Cells(self.table, [])
-        return {key: own for key, own in series.items() if cells.is_filled(own[metrics[0]]).any()}
-
-    def _axis(self, cells: Cells, role: str, name: str) -> np.ndarray:
-        if role == "time":
-            return cells.times(name)
-        values = cells.numbers(name, is_count=role == "step")
-        _check_range(self.table, role, name, values, self.table.frame.index)
-        return values
-
-    def _count_rows_set_aside(self, columns: dict[str, str]) -> None:
-        for cause, frame in self.table.set_aside:
-            for metric, name in columns.items():
-                self.table.left_out.append(LeftOut(cause, frame[name].dropna().index, metric))
-
-    def _note_averages(self, cells: Cells, read: list[str]) -> None:
-        averaged = 0
-        for name in read:
-            bands = (f"{name}__MIN", f"{name}__MAX")
-            if set(bands) <= set(self.table.frame):
-                averaged += int(np.sum(cells.measurements(bands[0]) < cells.measurements(bands[1])))
-        if averaged:
-            self.table.note(
-                f"In {self.table.origin}, {counted(averaged, 'point')} had a MIN below the MAX: "
-                "W&B averaged over a group or a range of steps. The run's link gives the values "
-                "as logged.",
-                "averaged_export",
-            )
-
-    def _check_are_runs(self, launches: list[Launch], metric: str) -> None:
-        """Columns on different scales are different measures, not runs."""
-        origin = self.table.origin
-        values = [launch.metrics[metric] for launch in launches]
-        typical = [np.median(own[own > 0]) for own in values if np.any(own > 0)]
-        if typical and max(typical) > _MOST_RATIO * median_low(typical):
-            raise NothingLoggedError(
-                f"{origin} has no `loss` column. Choose among these with "
-                f"{option('metric', 'NAME')}: {listed(self.others, 30)}.",
-                code="no_metric",
-            )
-        names = listed((launch.name for launch in launches), 12)
-        self.table.note(f"Read the columns of {origin} as runs: {names}.", "columns_as_runs")
-
-
-def _is_panel(table: Table, wanted: Wanted) -> bool:
-    series = [name for name in table.names if not wanted.places(name)]
-    matches = list(filter(None, map(_PANEL_COLUMN.fullmatch, series)))
-    if len(matches) < len(series) - 1 or wanted.metric in series:
-        return False
-    for match in matches:
-        if match["band"] or is_loss(match["metric"]) or wanted.asks_for(match["metric"]):
-            return True
-    return False
-
-
 def _metric_name(column: str) -> str:
     return "loss" if fold(column) == "loss" else column
 
@@ -578,7 +444,7 @@ def _checked_text(role: str, text: str) -> float | str | None:
     return parse_schedule(text) if role == "schedule" else checked_setting(role, text)
 
 
-def _check_range(table: Table, role: str, name: str, values: np.ndarray, rows: pd.Index) -> None:
+def check_range(table: Table, role: str, name: str, values: np.ndarray, rows: pd.Index) -> None:
     problem = out_of_range(role, values)
     if problem:
         index, cause = problem
@@ -589,13 +455,13 @@ def _check_range(table: Table, role: str, name: str, values: np.ndarray, rows: p
         raise table.refusal(rows[index], name, cause, "bad_value")
 
 
-def _taken[Values: (np.ndarray, pd.Categorical)](
+def taken[Values: (np.ndarray, pd.Categorical)](
     columns: dict[str, Values], rows: np.ndarray | slice
 ) -> dict[str, Values]:
     return {name: values[rows] for name, values in columns.items()}
 
 
-def _any_of(masks: Iterable[np.ndarray], length: int) -> np.ndarray:
+def any_of(masks: Iterable[np.ndarray], length: int) -> np.ndarray:
     return np.logical_or.reduce([np.zeros(length, bool), *masks])
 
 
@@ -609,7 +475,9 @@ def _rows_by_run(runs: np.ndarray) -> list[np.ndarray | slice]:
     return found
 
 
-def _reach(axes: dict[str, np.ndarray], has_series: np.ndarray, wanted: Wanted) -> dict[str, float]:
+def reach_of(
+    axes: dict[str, np.ndarray], has_series: np.ndarray, wanted: Wanted
+) -> dict[str, float]:
     """The step and tokens of the last row with any series, and the latest time of one."""
     reach = {}
     for role in ("step", "tokens", "time") if wanted.purpose == "live" else ():

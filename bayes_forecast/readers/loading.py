@@ -9,7 +9,6 @@ import pandas as pd
 from bayes_forecast.errors import InputError
 from bayes_forecast.notes import Note, counted, listed
 from bayes_forecast.readers.launches import Launch, by_run, part_versions
-from bayes_forecast.readers.layout import Layout, find_layout
 from bayes_forecast.readers.names import is_loss
 from bayes_forecast.readers.selection import choose_rows
 from bayes_forecast.readers.sources import (
@@ -21,6 +20,7 @@ from bayes_forecast.readers.sources import (
 )
 from bayes_forecast.readers.table import Table, check_run_count, is_selected
 from bayes_forecast.readers.wanted import NothingLoggedError, Wanted
+from bayes_forecast.readers.wide_layout import Layout, find_layout
 
 
 @dataclass

@@ -65,7 +65,7 @@ _ACCURACY = re.compile(
 )
 _GAUGE = re.compile(r"norm|throughput|(?<![a-z])(?:mfu|tps)(?![a-z])")
 _TRAINING = re.compile(r"(?<![a-z])train", re.I)
-_EVALUATION = re.compile(r"(?<![a-z])(?:eval|val(?!ue)|test|dev(?![a-z]))", re.I)
+_EVALUATION = re.compile(r"(?<![a-z])(?:eval|val(?!ue)|test|dev(?![a-z])|h[eo]ld.?out)", re.I)
 # Matched against folded names.
 _MODEL_SIZE = re.compile(
     r"(?!.*(norm|batch|step|grad|lr|mem|update|rms|mean|std|max|min|seq|buffer|cache|queue"

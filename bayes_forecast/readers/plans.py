@@ -48,7 +48,7 @@ _NOT_TRAINING = re.compile(
     r"(?<![a-z])(e?val|validat\w+|evaluat\w+|test|profil\w+|teacher)(?![a-z])", re.I
 )
 _COUNTS_WITH_UNITS = ("params", "total_params", "total_tokens")
-_SMALLEST_COUNT = 10_000  # a judgement: a smaller one of those lacks its unit
+SMALLEST_COUNT = 10_000  # a judgement: a smaller one of those lacks its unit
 _LARGEST = 1e100  # derived: products of two counts stay finite
 _MOST_EMBEDDING = 2.2e9  # derived: two tables of 128,000 by 8,192
 _BLANK: Plan = {name: math.nan if column.numeric else "" for name, column in COLUMNS.items()}
@@ -95,7 +95,7 @@ def plan_in_config(config: Mapping[str, object]) -> Plan:
         is_total = "sparse" in plan or fold(name) == "numparameters"
         if role == "params" and is_total and not is_active_count(name):
             role = "total_params"
-        lacks_unit = role in _COUNTS_WITH_UNITS and number < _SMALLEST_COUNT
+        lacks_unit = role in _COUNTS_WITH_UNITS and number < SMALLEST_COUNT
         if role in (*_CONFIGURED, "warmup_steps") and not lacks_unit:
             plan.setdefault(role, number)
     if plan.get("warmup_steps", 1) < 1 and "total_steps" in plan:

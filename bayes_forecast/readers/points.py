@@ -1,5 +1,6 @@
 """A run, and the array in which one metric's points pass through cleaning."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -42,6 +43,13 @@ class Run:
     def repeats(self) -> str | None:
         return self.launches[0].repeats if self.launches else None
 
+    def series_sizes(self) -> Counter[str]:
+        """The rows of each series that is the densest of some launch."""
+        sizes: Counter[str] = Counter()
+        for launch in self.launches:
+            sizes.update({name: int(rows.sum()) for name, rows in launch.densest.items()})
+        return sizes
+
     def place(self, point: np.void) -> str:
         return self.launches[point["launch"]].table.place(point["row"])
 
@@ -80,13 +88,11 @@ class Points:
 
     def _training_series(self) -> str:
         """The series that is logged most often, unless that is the metric itself."""
-        counts = {self.metric: sum(launch.count(self.metric) for launch in self.run.launches) - 1}
-        for launch in self.run.launches:
-            for name, is_filled in launch.densest.items():
-                if name != self.metric:
-                    counts[name] = counts.get(name, 0) + int(is_filled.sum())
-        densest = max(counts, key=counts.__getitem__)
-        return "" if densest == self.metric else densest
+        sizes = self.run.series_sizes()
+        sizes.pop(self.metric, None)
+        densest = max(sizes, key=sizes.__getitem__, default="")
+        own_size = sum(launch.count(self.metric) for launch in self.run.launches)
+        return densest if sizes[densest] >= own_size else ""
 
     def place(self, point: np.void) -> str:
         return self.run.place(point)

@@ -16,8 +16,9 @@ _SAME_VALUE = 1e-4  # the share by which two evaluations of one checkpoint may d
 _CONFLICT = 0.01  # the share by which two values of one checkpoint give different answers
 _MOST_CONFLICTS = 2  # restarts may leave a few; more are two series under one name
 _MOST_STEPS_BACK = 0.25  # the share of rows that restarts explain; more is a shuffled table
-_CONTINUES = 0.05  # the share by which a loss that goes on differs from the one before
-_TRAINED = 0.1  # the share by which a trained loss is below the first of a run
+_TRAINED = 0.08  # the share by which a loss is too low for the step that it claims
+_CONTINUES = 0.25  # of that gap, by which a loss that goes on differs from the one before
+_LEAST_HELD = 0.4  # the share of a held series that repeats the value before
 _LEAST_TICKS = 2.5  # in units of the last decimal: a smaller change is a rounded curve's
 
 
@@ -69,7 +70,7 @@ def without_held_values(points: Points, ordered: np.ndarray, rows: np.ndarray) -
     """Of an evaluation that is printed again on every line until the next, only the first."""
     values = ordered["loss"]
     is_repeat = np.append(False, values[1:] == values[:-1]) & np.isfinite(values) & (values > 0)
-    if is_repeat.sum() * 2 < len(values) or len(values) < 4:
+    if len(values) < 4 or is_repeat.mean() < _LEAST_HELD:
         return ordered
     distinct = values[~is_repeat & np.isfinite(values)]
     if len(distinct) > 1:
@@ -84,14 +85,18 @@ def without_held_values(points: Points, ordered: np.ndarray, rows: np.ndarray) -
 
 def replay_starts(positions: np.ndarray) -> np.ndarray:
     """The indices, in a series in the order of writing, at which it goes over two steps again."""
-    steps_back = np.count_nonzero(np.diff(positions) < 0)
-    if not steps_back or steps_back > max(2, _MOST_STEPS_BACK * len(positions)):
+    if np.all(np.diff(positions) >= 0) or _is_shuffled(positions):
         return np.empty(0, int)
     previous = _previous_visits(positions)
     place = np.unique(positions, return_inverse=True)[1]
     are_repeats = (previous[:-1] >= 0) & (previous[1:] >= 0)
     are_neighbours = (np.diff(previous) == 1) | (np.diff(place) == 1)
     return np.flatnonzero(are_repeats & are_neighbours & (np.diff(positions) > 0))
+
+
+def _is_shuffled(positions: np.ndarray) -> bool:
+    steps_back = np.count_nonzero(np.diff(positions) < 0)
+    return bool(steps_back > max(2, _MOST_STEPS_BACK * len(positions)))
 
 
 def _previous_visits(positions: np.ndarray) -> np.ndarray:
@@ -142,7 +147,7 @@ def _replayed(points: Points, rows: np.ndarray, axis: str, is_own: np.ndarray) -
     if went_on and len(training) > len(logged):
         return is_void
     starts = replay_starts(positions[logged])
-    _refuse_continued_count(points, rows[logged], axis, starts)
+    _refuse_continued_count(points, rows[logged], axis)
     if _went_back_from_failure(points, rows[logged], axis):
         starts = np.append(starts, len(logged) - 1)
     return is_void | _behind_restarts(positions, logged[starts])
@@ -160,19 +165,23 @@ def _went_back_from_failure(points: Points, series: np.ndarray, axis: str) -> bo
     return not 0 < left_at <= last["loss"]
 
 
-def _refuse_continued_count(
-    points: Points, series: np.ndarray, axis: str, starts: np.ndarray
-) -> None:
-    """A count that begins again while the loss goes on is a new stage, not a new attempt."""
-    if not len(starts) or not points.is_loss or points.repeats:
+def _refuse_continued_count(points: Points, series: np.ndarray, axis: str) -> None:
+    """A count that goes back while the loss goes on is a new stage, and not a new attempt."""
+    positions = series[axis]
+    if not points.is_loss or points.repeats or _is_shuffled(positions):
         return
-    for start in starts[series[axis][starts] <= series[axis][0]]:
-        first, left_at, resumed = series["loss"][[0, start - 1, start]]
-        if abs(resumed - left_at) < _CONTINUES * left_at and 0 < resumed < (1 - _TRAINED) * first:
+    to_the_first_half = (positions[1:] > 0) & (positions[1:] <= positions[:-1] / 2)
+    for start in np.flatnonzero(to_the_first_half) + 1:
+        earlier = series[:start]
+        next_position = earlier[axis][earlier[axis] >= positions[start]].min()
+        reached_by_then = earlier["loss"][earlier[axis] <= next_position].min()
+        left_at, resumed = series["loss"][start - 1 : start + 1]
+        is_trained = 0 < resumed < (1 - _TRAINED) * reached_by_then
+        if is_trained and abs(resumed - left_at) < _CONTINUES * (reached_by_then - resumed):
             raise InputError(
                 f"{points.place(series[start])}: the {axis} count begins again, but the loss goes "
                 f"on from {left_at:.4g} to {resumed:.4g}. If this continues the run, count on from "
-                f"{series[axis][start - 1]:,.0f}. If it replaces the run, say so with "
+                f"{positions[start - 1]:,.0f}. If it replaces the run, say so with "
                 f"{how_to_choose(REPEATS, 'last')}.",
                 code="count_begins_again",
             )

@@ -63,7 +63,9 @@ def test_a_count_that_begins_again_while_the_loss_goes_on(saved):
 
 
 def test_tokens_that_fall_otherwise_than_by_a_restart_are_refused():
-    table = pd.DataFrame({"step": [1, 2, 3, 4], "tokens": [10, 20, 3, 40], "loss": [4, 3, 2.9, 2.8]})
+    table = pd.DataFrame(
+        {"step": [1, 2, 3, 4], "tokens": [10, 20, 3, 40], "loss": [4, 3, 2.9, 2.8]}
+    )
     with refused("stalled_tokens", "position 2"):
         read_live(table)
 
@@ -198,3 +200,41 @@ def test_a_logarithm_is_not_converted(name):
     ladder = read_ladder(TABLE.rename(columns={"loss": name}))
     assert "converted_perplexity" not in codes(ladder)
     assert_is_marin(ladder)
+
+
+def test_a_count_that_begins_again_between_the_old_steps_is_not_sorted_in():
+    table = pd.DataFrame([*FALLING, (90, 3.1)], columns=["tokens", "loss"])
+    with refused("count_begins_again", "position 4"):
+        read_live(table)
+
+
+@pytest.mark.parametrize("folders", [("gpt_train", "gpt_val"), ("gpt/loss_train", "gpt/loss_val")])
+def test_other_ways_of_keeping_splits_in_folders(tmp_path, folders):
+    for folder, loss in zip(folders, (3, 4), strict=True):
+        write_events(tmp_path / folder, [(100, {"loss": loss})], 0)
+    rows = read_live(tmp_path, metric="val/loss").rows
+    assert rows[["run", "loss"]].values.tolist() == [["gpt", 4]]
+
+
+@pytest.mark.parametrize("count", ["1.5G", "1.5 B", "1500M", "1,500,000,000", "1.5e9"])
+def test_printed_tokens_in_any_unit(saved, count):
+    log = read_live(saved(f"step: 10 | consumed tokens: {count} | loss: 3.5\n"))
+    assert log.rows.tokens.tolist() == [1.5e9]
+
+
+@pytest.mark.parametrize(
+    ("start", "params"),
+    [
+        ("num_params: 14,067,712\ntotal params: 14M", [14_067_712]),
+        ("number of parameters: 14M", [14e6]),
+        ("number of parameters: 0.01B", []),
+    ],
+)
+def test_the_most_exact_printed_size_stands(saved, start, params):
+    runs = read_runs(saved(f"{start}\n{printed(FALLING)}"))["val_loss"]
+    assert runs.plans.params.dropna().tolist() == params
+
+
+def test_a_broken_line_in_a_table_of_runs_is_refused(saved):
+    with refused("bad_json", "line 2"):
+        read_ladder(saved('{"params": 1e8, "D": 2e9, "loss": 3}\n{"params": 1e9, "loss": 2,}\n'))

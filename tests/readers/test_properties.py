@@ -94,7 +94,9 @@ def as_json_lines(records):
 def as_console(records):
     lines = []
     for record in map(fields, records):
-        pairs = [f"{name}={value:{'.4f' if 'loss' in name else ''}}" for name, value in record.items()]
+        pairs = [
+            f"{name}={value:{'.4f' if 'loss' in name else ''}}" for name, value in record.items()
+        ]
         lines.append(f"2026-03-01 10:00:00 INFO {' '.join(pairs)}\n")
     return "".join(lines).encode()
 

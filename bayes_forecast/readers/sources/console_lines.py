@@ -48,7 +48,7 @@ _SPLIT = re.compile(
 _STATED_SPLIT = re.compile(r"\b(?:split|mode|stage|phase|event)[:=] *(e?val\w*|test)\b", re.I)
 _DATA_SET = re.compile(r"\b(?:dataset|eval_set|domain)[:=] *([\w.-][\w./-]*)(?![:\w./-])", re.I)
 _SUMMARY = re.compile(r"best|final|last|min|max|mean|average", re.I)
-_SCALE_LETTERS = ("K", "M", "B", "G", "T", "k")
+_SCALE = re.compile(r" ?(?:[kKMBGT]|bn|[mb]illion|trillion)\b(?![/:=])|(?![A-Za-z])")
 _CONTEXT = {
     "epoch": re.compile(r"\bepoch['\"]? *[:=]? *\[?(\d+(?:\.\d+)?)", re.I),
     "rank": re.compile(r"(?:\b(?:global_|local_)?rank[ :=]*|\[default|^ *(?=\d+: ))(\d+)", re.I),
@@ -155,8 +155,9 @@ def _pairs(text: str, pairs: list[re.Match[str]], trainer: str, wanted: Wanted) 
         name = _ABBREVIATIONS.get(name, name)
         is_axis = role_of(name) in ("tokens", "samples", "lr") and len(name) > 1
         if is_axis or wanted.mentions(name):
-            if pair["value"] and pair["unit"] in ("", *_SCALE_LETTERS):
-                line.fields[name] = slice(pair.start("value"), pair.end("unit"))
+            scale = pair["value"] and _SCALE.match(text, pair.end("value"))
+            if scale:
+                line.fields[name] = slice(pair.start("value"), scale.end())
         elif name == "total_weights" and pair["value"] and "completed step" in text:  # MaxText
             line.fields[f"{SETTING}batch_tokens"] = slice(*pair.span("value"))
         elif is_loss(name) or is_accuracy(name) or _is_spelt_out(name, wanted):
@@ -181,7 +182,7 @@ def _is_readable(pair: re.Match[str], name: str) -> bool:
     if not pair["value"]:
         return False
     if pair["unit"]:  # a throughput may be 511K, but a loss has no unit
-        return pair["unit"] in _SCALE_LETTERS and not is_loss(name)
+        return bool(_SCALE.fullmatch(pair["unit"])) and not is_loss(name)
     has_decimal_comma = pair["value"].isdigit() and re.match(r",\d", pair.string[pair.end() :])
     return not has_decimal_comma
 

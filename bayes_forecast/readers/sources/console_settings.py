@@ -3,7 +3,7 @@
 import math
 import re
 
-from bayes_forecast.readers.plans import plan_in_config
+from bayes_forecast.readers.plans import SMALLEST_COUNT, plan_in_config
 from bayes_forecast.readers.sources.console_lines import WHOLE
 from bayes_forecast.runs.columns import Plan
 from bayes_forecast.runs.numbers import parse_number
@@ -34,7 +34,7 @@ _PATTERNS = {
 _SETTINGS = {name: re.compile(pattern, re.I) for name, pattern in _PATTERNS.items()}
 _SHARD = re.compile(r"number of parameters on .*model parallel rank (\([\d, ]+\)|\d+): (\d+)")
 _ANY_SETTING = re.compile(r"param|total|active|expert|tokens per|size|length|samples", re.I)
-_MOST_ROUNDING = 0.02  # a judgement: the share by which a printed size may be off, and be taken
+_MOST_ROUNDING = 0.05  # a judgement: the share by which a printed size may be off, and be taken
 _SHARD_OVERLAP = 0.02  # a judgement: the share of parameters that several shards may each count
 
 
@@ -51,6 +51,10 @@ def printed_settings(line: str) -> dict[str, str]:
         found = pattern.search(line)
         if found:
             printed[name] = next(filter(None, found.groups()))
+    if printed.get("n_params", "")[-1:].isalpha():
+        printed["rounded_params"] = printed.pop("n_params")
+    if "billions" in printed:
+        printed["rounded_params"] = f"{printed.pop('billions')}B"
     return printed
 
 
@@ -73,15 +77,18 @@ def _size(settings: dict[str, str]) -> float:
     Megatron prints each shard's count, and a total rounded to ten million. The shards' sum is the
     count if the total, or the number of shards, shows that none is missing.
     """
-    if "n_params" in settings:
-        return parse_number(settings["n_params"])
+    exact = parse_number(settings.get("n_params", "0"))
+    if exact >= SMALLEST_COUNT:
+        return exact
     shards = [float(count) for name, count in settings.items() if name.startswith("shard ")]
-    if "billions" not in settings:
+    if "rounded_params" not in settings:
         ranks = int(settings.get("tensor_ranks", 1)) * int(settings.get("pipeline_ranks", 1))
         is_known = "tensor_ranks" in settings and "num_experts" not in settings
         return sum(shards) if is_known and len(shards) == ranks else math.nan
-    total = float(settings["billions"]) * 1e9
-    rounding = 0.5e9 / 10 ** len(settings["billions"].partition(".")[2])
+    printed = settings["rounded_params"]
+    total = parse_number(printed)
+    last_digit = re.sub(r"0(?=\D*$)", "1", re.sub(r"\d", "0", printed.replace(",", "")))
+    rounding = parse_number(last_digit) / 2
     if shards and abs(sum(shards) - total) <= rounding + _SHARD_OVERLAP * total:
         return sum(shards)
     return total if rounding <= _MOST_ROUNDING * total else math.nan

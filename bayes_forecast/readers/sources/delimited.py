@@ -247,7 +247,7 @@ class _Reading:
         wordy = self._rows_without_numbers(grid)
         pieces = []
         start = grid.index.start
-        not_data = []
+        not_data: list[int] = []
         for row, cells in zip(wordy.index, wordy.fillna("").to_numpy().tolist(), strict=True):
             cells = [tidy_text(cell) for cell in cells]
             if self._is_header(cells):

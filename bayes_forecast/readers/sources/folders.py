@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bayes_forecast.errors import InputError, option
 from bayes_forecast.notes import Note, listed
-from bayes_forecast.readers.names import is_model_size, natural_order
+from bayes_forecast.readers.names import is_loss, is_model_size, natural_order
 from bayes_forecast.readers.sources import tensorboard_events, trainer_states
 from bayes_forecast.readers.sources.text import TextFile
 from bayes_forecast.readers.table import Table, check_run_count, is_selected
@@ -25,7 +25,10 @@ _VERSION = re.compile(
     r"version_\d+|\d{8}-\d{4,6}|[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d.*|(offline-)?run-\d{8}_\d{6}-\w+"
 )
 _CHECKPOINT = re.compile(r"(tmp-)?checkpoint-\d+")
-SPLIT = re.compile(r"train(ing)?|val|valid|validation|eval|evaluation|test|dev", re.I)
+_SPLIT = re.compile(
+    r"(?:(?P<stem>.+)[-_])?(?P<split>train(ing)?|val|valid|validation|eval|evaluation|test|dev)",
+    re.I,
+)
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ def open_folder(folder: Path, origin: str, wanted: Wanted, open_file: FileOpener
     files = kinds.pop(kind)
     runs = list(dict.fromkeys(file.run for file in files))
     check_run_count(origin, len(runs))
-    splits = _splits(origin, runs, wanted) if kind == _EVENTS else {}
+    splits = _splits(origin, runs, wanted) if kind == _EVENTS else []
     tables = []
     if kind == _TRAINER_STATE:
         for run in runs:
@@ -56,7 +59,7 @@ def open_folder(folder: Path, origin: str, wanted: Wanted, open_file: FileOpener
             tables += trainer_states.open_furthest(run, texts, notes)
     else:
         for file in files:
-            tables += _open(file, splits.get(file.run), wanted, open_file)
+            tables += _open(file, wanted, open_file, is_split=file.run in splits)
     unread = _unread_runs(runs, kinds)
     if unread:
         text = f"Read each {kind} in {origin}. These have other logs, so name them by themselves"
@@ -65,11 +68,11 @@ def open_folder(folder: Path, origin: str, wanted: Wanted, open_file: FileOpener
     return tables
 
 
-def _open(file: _LogFile, split: str | None, wanted: Wanted, open_file: FileOpener) -> list[Table]:
+def _open(file: _LogFile, wanted: Wanted, open_file: FileOpener, *, is_split: bool) -> list[Table]:
     run = file.run
-    if split:
+    if is_split:
+        run, split = run_and_split(run)
         tables = [tensorboard_events.open_events(file.path, file.origin, wanted, split)]
-        run = run.rpartition("/")[0]
     else:
         tables = open_file(file.path, file.origin, wanted)
     for table in tables:
@@ -105,30 +108,42 @@ def _time_in_name(path: Path) -> list[str | int]:
     return natural_order(path.name.partition("tfevents")[2].split(".")[:2])
 
 
-def _splits(origin: str, runs: list[str], wanted: Wanted) -> dict[str, str]:
-    """The subfolders, such as `gpt/validation`, that hold one split of a run; and that split."""
-    folders: dict[str, dict[str, str]] = {}
-    for run in runs:
-        parent, _, last = run.rpartition("/")
-        if SPLIT.fullmatch(last):
-            folders.setdefault(parent, {})[run] = last
-    splits = {}
-    for parent, own in folders.items():
-        named = [run for run in own if _is_named(run, parent, wanted)]
+def run_and_split(subfolder: str) -> tuple[str, str]:
+    """As in `gpt/validation`, `gpt_val`, or the `gpt/loss_val` that `add_scalars` makes."""
+    parent, _, last = subfolder.rpartition("/")
+    match = _SPLIT.fullmatch(last)
+    if not match:
+        return subfolder, ""
+    if match["stem"] and not is_loss(match["stem"]):
+        return f"{parent}/{match['stem']}".lstrip("/"), match["split"]
+    return parent, match["split"]
+
+
+def _splits(origin: str, subfolders: list[str], wanted: Wanted) -> list[str]:
+    """The subfolders that hold one split of a run, unless the user chose one as the run."""
+    by_run: dict[str, list[str]] = {}
+    for subfolder in subfolders:
+        run, split = run_and_split(subfolder)
+        if split:
+            by_run.setdefault(run, []).append(subfolder)
+    splits = []
+    for run, own in by_run.items():
+        named = [subfolder for subfolder in own if _is_named(subfolder, run, wanted)]
         if len(named) > 1:
             raise InputError(
-                f"In {origin}, {listed(named)} are splits of one run, not runs. Select "
-                f"{parent!r}, and choose a metric such as {option('metric', 'validation/loss')}.",
+                f"In {origin}, {listed(named)} are splits of one run, not runs. Select {run!r}, "
+                f"and choose a metric such as {option('metric', 'validation/loss')}.",
                 code="several_metrics",
             )
-        if not named and (len(own) > 1 or parent in runs):
-            splits |= own
+        is_inside_a_run = run in subfolders and not own[0].startswith((f"{run}_", f"{run}-"))
+        if not named and (len(own) > 1 or is_inside_a_run):
+            splits += own
     return splits
 
 
-def _is_named(run: str, parent: str, wanted: Wanted) -> bool:
-    patterns = [pattern for pattern in wanted.runs if not is_selected(pattern, parent)]
-    return any(is_selected(pattern, run) for pattern in patterns)
+def _is_named(subfolder: str, run: str, wanted: Wanted) -> bool:
+    patterns = [pattern for pattern in wanted.runs if not is_selected(pattern, run)]
+    return any(is_selected(pattern, subfolder) for pattern in patterns)
 
 
 def _unread_runs(runs: list[str], other_kinds: dict[str, list[_LogFile]]) -> list[str]:

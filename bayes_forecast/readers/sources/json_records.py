@@ -65,6 +65,11 @@ def open_json_lines(file: TextFile, wanted: Wanted) -> Table:
         frames.append(frame_of(list(records.values()), list(records), present_and_kept))
     table.frame = pd.concat(frames)
     table.names = [tidy_text(key) for key in keys]
+    is_typed = {"params", "total_flops"} & set(map(role_of, table.names))
+    broken = [rows for rows in table.left_out if rows.cause == "unread_lines"]
+    if broken and wanted.purpose != "live" and (is_typed or not wanted.reads_metrics):
+        message = f"{table.place(broken[0].rows[0])} is not valid JSON. Mend it, or remove it."
+        raise InputError(message, code="bad_json")  # only a log has reason to be torn
     has_levanters_means = any("/macro_loss" in name for name in table.names)
     if table.is_log or has_levanters_means or file.path.name == "eval_metrics.jsonl":
         table.stated["first_step"] = 0
@@ -142,7 +147,7 @@ def open_json(origin: str, document: Json) -> Table:
 
 def _open_trainer_state(origin: str, document: Json) -> Table:
     """Hugging Face's history. What `evaluate()` adds to a finished run may be of any data."""
-    records = []
+    records: list[dict[str, Json]] = []
     left_out = []
     final_step = None
     at_last_step: set[str] = set()

@@ -132,7 +132,7 @@ def _keys_to_scan(origin: str, run: Run, last: int, wanted: Wanted) -> list[str]
 
 def _dotted(summary: Json) -> dict[str, Json]:
     """W&B names nested keys with dots, and writes a summary such as {"min": 2.1} for a value."""
-    flat = {}
+    flat: dict[str, Json] = {}
     for key, value in summary.items():
         if isinstance(value, dict) and not set(value) & {"_type", "min", "max", "mean", "last"}:
             flat |= {f"{key}.{inner}": item for inner, item in _dotted(value).items()}
