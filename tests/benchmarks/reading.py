@@ -2,7 +2,7 @@
 
     python tests/benchmarks/reading.py [--formats csv,parquet] [--points 100000] [--raw FOLDER]
 
-Each measurement is a fresh process. Its peak memory includes Python and the imports; its times do not.
+Each measurement is a fresh process. Its peak memory includes the imports; its times do not.
 """
 
 import argparse
@@ -113,7 +113,8 @@ def measure(path):
         2**30 if sys.platform == "darwin" else 2**20
     )
     print(
-        f"{len(ladder.checkpoints):>9,} points to {kept}  {wall:5.1f} s  {processor:5.1f} s CPU  {peak:.2f} GiB"
+        f"{len(ladder.checkpoints):>9,} points to {kept}  {wall:5.1f} s  {processor:5.1f} s CPU  "
+        f"{peak:.2f} GiB"
     )
 
 
@@ -122,7 +123,8 @@ def read_exports(folder):
         ladders = read_runs(path, metric="*loss")
         first = next(iter(ladders.values()))
         print(
-            f"{path.name}: {len(ladders)} metrics, {len(first.plans)} runs, {len(first.checkpoints)} points"
+            f"{path.name}: {len(ladders)} metrics, {len(first.plans)} runs, "
+            f"{len(first.checkpoints)} points"
         )
 
 

@@ -33,7 +33,7 @@ def refused(code, *names):
 
 @contextmanager
 def untouched(folder):
-    """Makes the folder read-only, and expects it unchanged afterwards: permissions do not bind a superuser."""
+    """Makes the folder read-only, and expects it unchanged, even by a superuser."""
 
     def snapshot():
         return {

@@ -17,7 +17,7 @@ ABANDONED = 3 * len(RUNS)
 
 
 def launches(run):
-    """Two lists of (step, loss). The first ends in three bad evaluations, which the second redoes."""
+    """Two lists of (step, loss). The first ends in three bad ones, which the second redoes."""
     points = list(zip(RUNS[run].step.tolist(), RUNS[run].loss.tolist(), strict=True))
     return points[:8] + [(step, loss + 0.5) for step, loss in points[8:11]], points[8:]
 

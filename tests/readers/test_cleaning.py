@@ -169,7 +169,8 @@ def test_parquet_keeps_nan_apart_from_null(tmp_path):
     ("log", "metric", "expected"),
     [
         (
-            "step 00249/02000 (12.50%) | loss: 4.01 | lrm: 1.00\nStep 00250 | Validation bpb: 1.23\n",
+            "step 00249/02000 (12.50%) | loss: 4.01 | lrm: 1.00\n"
+            "Step 00250 | Validation bpb: 1.23\n",
             "val/bpb",
             1.23,
         ),

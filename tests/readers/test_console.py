@@ -8,30 +8,36 @@ from tests.readers.checks import codes, refused
 from tests.readers.writers import megatron_line
 
 POINTS = [(250, 4.6553), (500, 4.2688), (1000, 3.9505)]
-# What is printed at a step with training loss t and validation loss v, and the names of those metrics.
+# What is printed at a step with training loss t and validation loss v, and their names.
 TRAINERS = {
     "modded-nanogpt": (
-        "step:{s}/1000 train_loss:{t} train_time:50000ms step_avg:200.00ms\nstep:{s}/1000 val_loss:{v} train_time:5ms",
+        "step:{s}/1000 train_loss:{t} train_time:50000ms step_avg:200.00ms\n"
+        "step:{s}/1000 val_loss:{v} train_time:5ms",
         ["train_loss", "val_loss"],
     ),
     "llm.c": ("s:{s} tel:{v}\ns:{s} trl:{t} lr:0.000600 norm:0.50", ["train_loss", "val_loss"]),
     "llm.c's console": (
-        "step {s:4}/1000 | loss {t} (+nanz)| norm 0.5 (+nanz)| lr 6.00e-04 | 300.1 ms | 174 tok/s\nval loss {v}",
+        "step {s:4}/1000 | loss {t} (+nanz)| norm 0.5 (+nanz)| lr 6.00e-04 | 300.1 ms | "
+        "174 tok/s\nval loss {v}",
         ["loss", "val loss"],
     ),
     "MaxText": (
-        "completed step: {s}, seconds: 0.5, Tokens/s/device: 9000.0, total_weights: 4000000, loss: {t}\n"
+        "completed step: {s}, seconds: 0.5, Tokens/s/device: 9000.0, total_weights: 4000000, "
+        "loss: {t}\n"
         "average loss after step={s}: eval_step_count=10, eval_loss={v}, total_weights=99",
         ["loss", "eval_loss"],
     ),
     "GPT-NeoX": (
-        " samples/sec: 100.000 | iteration {s:8}/   40000 | elapsed time per iteration (ms): 900.0 | lm_loss: {t:E} | "
+        " samples/sec: 100.000 | iteration {s:8}/   40000 | "
+        "elapsed time per iteration (ms): 900.0 | lm_loss: {t:E} | "
         "loss scale: 4096.0 | number of nan iterations:   0 |\n"
-        " validation results at iteration {s} | lm_loss value: {v:E} | lm_loss_ppl value: 1.5E+01 | ",
+        " validation results at iteration {s} | lm_loss value: {v:E} | "
+        "lm_loss_ppl value: 1.5E+01 | ",
         ["lm_loss", "lm_loss validation"],
     ),
     "OLMo": (
-        "2026-03-01 10:00:00 INFO [step={s}/1000,epoch=0]\n    train/CrossEntropyLoss={t}\n    eval/c4/loss={v}",
+        "2026-03-01 10:00:00 INFO [step={s}/1000,epoch=0]\n    train/CrossEntropyLoss={t}\n"
+        "    eval/c4/loss={v}",
         ["train/CrossEntropyLoss", "eval/c4/loss"],
     ),
     "logfmt": (
@@ -69,7 +75,8 @@ def test_training_and_validation_losses_come_apart(saved, trainer):
 
 def test_megatrons_validation_sets_stay_apart(saved):
     lines = [
-        f" validation{name} loss at iteration 100{split} | lm loss value: {loss:E} | lm loss PPL: 3.3E+01 | \n"
+        f" validation{name} loss at iteration 100{split} | lm loss value: {loss:E} | "
+        "lm loss PPL: 3.3E+01 | \n"
         for name, split, loss in [
             ("-web", "", 3.5),
             ("-code", "", 1.8),
@@ -95,8 +102,10 @@ def test_megatrons_validation_sets_stay_apart(saved):
             {"params": 58_720_256, "total_tokens": 524_288_000, "batch_tokens": 524_288},
         ),
         (
-            "INFO - Model llama3 size: 8,030,261,248 total parameters\nINFO - Trainer is initialized with 65536 tokens "
-            "per DP rank, 524288 tokens per train step, maximum context length 8192, total steps 2000 (warmup 20)",
+            "INFO - Model llama3 size: 8,030,261,248 total parameters\n"
+            "INFO - Trainer is initialized with 65536 tokens "
+            "per DP rank, 524288 tokens per train step, maximum context length 8192, "
+            "total steps 2000 (warmup 20)",
             "INFO - \x1b[31mstep: {s}  \x1b[32mloss:  {t}",
             {
                 "params": 8_030_261_248,
@@ -106,8 +115,10 @@ def test_megatrons_validation_sets_stay_apart(saved):
             },
         ),
         (
-            "Trainer is initialized with local batch size 1, global batch size 8, sequence length 2048\n"
-            "Total parameter count: dense 1, sparse 2, active 1,000,000,000\nsize: 8,000,000,000 total parameters",
+            "Trainer is initialized with local batch size 1, global batch size 8, "
+            "sequence length 2048\n"
+            "Total parameter count: dense 1, sparse 2, active 1,000,000,000\n"
+            "size: 8,000,000,000 total parameters",
             "step: {s}  loss:  {t}",
             {"params": 1e9, "total_params": 8e9, "batch_tokens": 16384},
         ),
@@ -202,7 +213,8 @@ def points(path, metric):
         "Epoch 1 | iter {i} step {s} | loss train: 9.0 | iter time: 12 ms\niter {i}: val loss {v}",
         "step 7 global_step {s} val loss {v}",
         "iter {s} | val loss {v} | step: 120ms",
-        "[batch={s}/1000]:\n\t Train loss: 9.0\n[Eval batch=10/10] Eval on lm data:\n\t val loss: {v}",
+        "[batch={s}/1000]:\n\t Train loss: 9.0\n[Eval batch=10/10] Eval on lm data:\n"
+        "\t val loss: {v}",
         "[step={s}/1000]\n[eval=lm,step=10/10]\n    val loss={v}",
         "Evaluating at step {s}/1000\nval loss: {v}",
         "step: {k}k | val loss: {v}",

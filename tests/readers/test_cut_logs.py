@@ -83,7 +83,8 @@ def test_a_log_cut_at_any_byte_gives_its_last_whole_line(tmp_path_factory, kind,
 @pytest.mark.parametrize(
     "text",
     [
-        "step,tokens,loss\n44000,88000000000,2.21\n46000,92000000000,2.21\n48000,96000000000,2.20\n50000,100000000000,2",
+        "step,tokens,loss\n44000,88000000000,2.21\n46000,92000000000,2.21\n"
+        "48000,96000000000,2.20\n50000,100000000000,2",
         "loss,tokens\n2.212,88000000000\n2.205,92000000000\n2.1983,96000000000\n2.1918,1000000000",
         "tokens,loss,params\n1B,3.1,61000000\n2B,3.0,61000000\n3B,2.9,61000000\n4B,2.8,6100",
         "tokens,loss,schedule\n1B,3.1,cosine\n2B,3.0,cosine\n3B,2.9,cosine\n4B,2.8,cosi",

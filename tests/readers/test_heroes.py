@@ -171,7 +171,8 @@ def test_what_is_not_a_date_gives_no_time(saved):
         ("step,metric,value\n10,eval/loss,4\n10,train/loss,4\n30,train/loss,3\n", 30),
         ("Step,a - eval/loss,a - train/loss\n10,4,4\n30,,3\n", 30),
         (
-            '{"step": 10, "eval/loss": 4}\n{"step": 30, "train/loss": 4}\n{"step": 40, "eval/loss": null}\n',
+            '{"step": 10, "eval/loss": 4}\n{"step": 30, "train/loss": 4}\n'
+            '{"step": 40, "eval/loss": null}\n',
             30,
         ),
         ("step=10 eval/loss=4.0\nstep=90 train/loss=3.0\nstep=30 train/loss=3.0\n", 30),

@@ -109,10 +109,11 @@ def test_a_file_store(tmp_path, monkeypatch, store):
 
 @pytest.fixture
 def old_store(tmp_path):
-    """A store of an older schema, which the client would migrate. Gives its path, and a way to add runs."""
+    """A store of an older schema, which the client would migrate; and a way to add runs."""
     database = sqlite3.connect(tmp_path / "mlflow.db", isolation_level=None)
     database.executescript("""
-        CREATE TABLE alembic_version (version_num); INSERT INTO alembic_version VALUES ('bf29a5ff90ea');
+        CREATE TABLE alembic_version (version_num);
+        INSERT INTO alembic_version VALUES ('bf29a5ff90ea');
         CREATE TABLE experiments (experiment_id, name, lifecycle_stage);
         INSERT INTO experiments VALUES (1, 'adamw', 'active'), (2, 'muon', 'active');
         CREATE TABLE runs (run_uuid, name, experiment_id, start_time, lifecycle_stage);

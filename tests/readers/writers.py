@@ -1,4 +1,4 @@
-"""Writes the Marin ladder in each format. A writer returns its metric and each run's ladder.toml keys."""
+"""Writes the Marin ladder in each format, and gives the metric and each run's ladder.toml keys."""
 
 import csv
 import json
@@ -175,7 +175,8 @@ def lightning(folder):
 
 def megatron_line(step, samples, loss="lm loss: 9.000000E+00 | "):
     return (
-        f" [2026-03-01 10:00:00.123456] iteration {step:8d}/   20000 | consumed samples: {samples:12d} | "
+        f" [2026-03-01 10:00:00.123456] iteration {step:8d}/   20000 | "
+        f"consumed samples: {samples:12d} | "
         f"global batch size:   256 | {loss}loss scale: 1.0 | number of nan iterations:   0 |\n"
     )
 
@@ -185,10 +186,12 @@ def megatron(folder):
         for number, launch in enumerate(launches(run), 9):
             lines = [
                 megatron_line(step, step * int(rows.batch_tokens.iloc[0]) // 4096)
-                + f" validation loss at iteration {step} | lm loss value: {loss:.6E} | lm loss PPL: 11 | \n"
+                + f" validation loss at iteration {step} | lm loss value: {loss:.6E} | "
+                "lm loss PPL: 11 | \n"
                 for step, loss in launch
             ]
-            test = f" validation loss at iteration {launch[-1][0]} on test set | lm loss value: 8.0E+00 | \n"
+            last = launch[-1][0]
+            test = f" validation loss at iteration {last} on test set | lm loss value: 8.0E+00 | \n"
             write(
                 folder / f"{run}-{number}.out",
                 "".join(["  seq_length ........ 4096\n", *lines, test]),
