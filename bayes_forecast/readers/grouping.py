@@ -14,7 +14,6 @@ from bayes_forecast.readers.names import (
     PLAN_ROLES,
     fold,
     is_measured,
-    is_model_size,
     names_evaluation,
     names_training,
     role_of,
@@ -25,9 +24,10 @@ from bayes_forecast.readers.wanted import Wanted, how_to_choose, how_to_name
 
 _SIZES = ("params", "total_flops", "total_params")
 _LAUNCH_COLUMN = re.compile(r"rank|attempt|launch|restart|job|host|gpu|worker|epoch|version")
+_ARCHITECTURE = re.compile(r"depth|width|size|(n|num|numhidden)?layers?|dmodel|nembd|hiddensize")
 _CHECKPOINT_ENDING = re.compile(
     r"[-_/@. ]+\(?(?:global_?)?(?:step|iter|checkpoint|ckpt)[-_= ]?\d+k?\)?"
-    r"(?:[-_]tokens?[-_]?[\d.]+[MBT])?$",
+    r"(?:[-_]tokens?[-_]?[\d.]+[MBT])?$|@\d+k?$",
     re.I,
 )
 _PLAIN_VALUE = re.compile(r"[\w.+ -]{1,24}")
@@ -106,13 +106,19 @@ class Grouping:
             return labels
         stems = labels.categories.str.replace(_CHECKPOINT_ENDING, "", regex=True)
         axis = self._axis()
-        if stems.is_unique or axis is None or not is_constant(axis, labels.codes):
+        if stems.is_unique or (axis is not None and not is_constant(axis, labels.codes)):
             return labels
         runs = pd.Categorical(stems[labels.codes])
         plans = [_numbers(self.rows[role].array) for role in PLAN_ROLES if role in self.rows]
         if not all(is_constant(values, runs.codes) for values in plans):
             return labels
         title = self.roles["run"]
+        if axis is None:
+            raise InputError(
+                f"The names in {self.table.origin} end in a step. If they are checkpoints, add a "
+                f"`step` or `tokens` column. If they are runs, pass {how_to_name('run', title)}.",
+                code="no_steps",
+            )
         self.table.note(
             f"Took names in {self.table.origin} that end in a step as checkpoints of one run. If "
             f"each is a run, say so with {how_to_name('run', title)}.",
@@ -197,7 +203,7 @@ class Grouping:
         is_always_filled = not values[counted].isna().any()
         if name in ("seed", "recipe"):
             return not is_constant(_numbers(values), runs)
-        if is_model_size(name) and is_always_filled and not self._changes_by_row(values, runs):
+        if _ARCHITECTURE.fullmatch(name) and is_always_filled:
             return True
         if is_measured(name) or not self.wanted.reads_metrics:
             return False
@@ -205,15 +211,6 @@ class Grouping:
         if _LAUNCH_COLUMN.search(name):
             return False
         return is_always_filled and self._are_side_by_side(values, runs)
-
-    def _changes_by_row(self, values: pd.Categorical, runs: np.ndarray) -> bool:
-        """Whether it is logged along a run's steps, as a cache's size would be."""
-        if "step" not in self.rows:
-            return False
-        points = pd.DataFrame({"run": runs, "step": self.rows["step"].to_numpy()})
-        has_own_steps = not points[self.is_logged].duplicated().any()
-        changes = np.count_nonzero(np.diff(values.codes[self.is_logged]))
-        return bool(has_own_steps and changes > self.is_logged.sum() / 2)
 
     def _refuse_splits_of_the_data(self, title: str, values: pd.Categorical) -> None:
         present = values[self.is_logged].remove_unused_categories().categories

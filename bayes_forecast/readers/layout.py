@@ -121,6 +121,10 @@ class LongLayout:
         if not value or not self.wanted.reads_metrics:
             self.roles.pop("metric", None)
             return None
+        if "metric" not in self.roles and not self.losses and "run" in self.roles:
+            names = Cells(self.table, []).labels(self.roles["run"]).categories
+            if any(map(is_loss, names)):  # as in name,step,value
+                self.roles["metric"] = self.roles.pop("run")
         return value
 
     def launches(self, metrics: list[str]) -> list[Launch]:
@@ -179,7 +183,7 @@ class LongLayout:
         axes = {role: parsed.rows[role].to_numpy() for role in AXES if role in parsed.rows}
         # A process's rank counts from 0, unlike that of an adapter or in a list of results.
         ranks = parsed.counters.get("rank")
-        if ranks is not None and (self.table.is_log or np.any(ranks == 0)):
+        if ranks is not None and np.any(ranks == 0):
             axes["rank"] = ranks
         # Of series that are equally dense, one that is not read comes last, and says more.
         densest = sorted(parsed.series, key=lambda name: parsed.series[name].sum())[-1:]

@@ -69,18 +69,20 @@ def one_for_each_checkpoint(points: Points, logged: np.ndarray, axis: str | None
 def without_held_values(points: Points, ordered: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Of an evaluation that is printed again on every line until the next, only the first."""
     values = ordered["loss"]
-    is_repeat = np.append(False, values[1:] == values[:-1]) & np.isfinite(values) & (values > 0)
+    is_usable = np.isfinite(values) & (values > 0)
+    is_repeat = np.append(False, values[1:] == values[:-1]) & is_usable
     if len(values) < 4 or is_repeat.mean() < _LEAST_HELD:
         return ordered
-    distinct = values[~is_repeat & np.isfinite(values)]
+    distinct = values[is_usable & ~is_repeat]
     if len(distinct) > 1:
         decimals = next((n for n in range(7) if np.allclose(distinct, distinct.round(n), 1e-7)), 7)
         is_held = np.median(np.abs(np.diff(distinct))) > _LEAST_TICKS * 10.0**-decimals
     else:  # a first evaluation appears some way into the log
-        first = np.argmax(~np.isnan(rows["loss"]))
+        first = np.argmax(np.isfinite(rows["loss"]) & (rows["loss"] > 0))
         shares_lines = ordered["is_training"].all()
         is_held = shares_lines and rows["is_training"][:first].any()
-    return points.drop("held_value", ordered, is_repeat & is_held)
+    is_placeholder = np.cumsum(is_usable) == 0  # what is printed before the first evaluation
+    return points.drop("held_value", ordered, (is_repeat | is_placeholder) & is_held)
 
 
 def replay_starts(positions: np.ndarray) -> np.ndarray:
@@ -237,13 +239,14 @@ def _refuse_conflicts(
     values = ordered["loss"]
     following = np.roll(values, -1)
     are_usable = np.isfinite(values) & np.isfinite(following) & (values > 0) & (following > 0)
-    conflicts = is_doubled & are_usable & ~np.isclose(values, following, rtol=_CONFLICT)
-    places = np.unique(positions[conflicts])
-    is_usual = len(places) > max(1, min(_MOST_CONFLICTS, len(np.unique(positions)) // 2))
-    decides_the_end = not is_log and points.is_loss and positions[-1] in places
-    if not is_usual and not decides_the_end:
+    differences = is_doubled & are_usable & ~np.isclose(values, following, rtol=_SAME_VALUE)
+    conflicts = differences & ~np.isclose(values, following, rtol=_CONFLICT)
+    is_the_rule = len(np.unique(positions[differences])) > max(1, len(np.unique(positions)) / 2)
+    are_many = len(np.unique(positions[conflicts])) > _MOST_CONFLICTS
+    decides_the_end = not is_log and points.is_loss and positions[-1] in positions[conflicts]
+    if not (is_the_rule or are_many or decides_the_end):
         return
-    index = np.flatnonzero(conflicts)[0 if is_usual else -1]
+    index = np.flatnonzero(differences)[0] if is_the_rule else np.flatnonzero(conflicts)[-1]
     raise InputError(
         f"{points.place(ordered[index + 1])}: {points.run.label} has both {values[index]:.5g} and "
         f"{following[index]:.5g} for {points.metric!r} at one checkpoint, and nothing tells them "

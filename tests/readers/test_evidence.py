@@ -238,3 +238,33 @@ def test_the_most_exact_printed_size_stands(saved, start, params):
 def test_a_broken_line_in_a_table_of_runs_is_refused(saved):
     with refused("bad_json", "line 2"):
         read_ladder(saved('{"params": 1e8, "D": 2e9, "loss": 3}\n{"params": 1e9, "loss": 2,}\n'))
+
+
+@pytest.mark.parametrize("placeholder", ["0.0", "inf", "nan"])
+def test_what_is_printed_before_the_first_evaluation_is_no_failure(saved, placeholder):
+    shown = [placeholder] * 4 + [f"{loss:.4f}" for _, loss in FALLING for _ in range(4)]
+    lines = [f"step {step} loss 3.{step} val_loss {loss}\n" for step, loss in enumerate(shown, 1)]
+    assert losses(saved("".join(lines)), metric="val_loss") == [4, 3.5, 3.25, 3.125]
+
+
+def test_close_values_at_every_step_are_not_taken_for_restarts(saved):
+    with refused("several_values"):
+        read_live(saved(printed([(100, 4), (100, 4.01), (200, 3.5), (200, 3.51)])))
+
+
+@pytest.mark.parametrize("counter", ["it", "iter"])
+def test_a_console_logs_step_may_be_named(saved, counter):
+    text = "".join(f"step 7 | {counter} {step} | loss {loss}\n" for step, loss in FALLING)
+    rows = read_live(saved(text), columns={"step": counter}).rows
+    assert rows.step.tolist() == [100, 200, 300, 400]
+
+
+def test_names_of_metrics_beside_values_are_not_runs(saved):
+    path = saved("name,step,value\ntrain/loss,1,4\nval/loss,1,4.5\n")
+    assert losses(path, metric="val/loss") == [4.5]
+
+
+def test_checkpoints_that_only_their_names_place_are_not_finished_runs():
+    table = pd.DataFrame({"model": ["a-step1", "a-step2"], "loss": [4, 3]})
+    with refused("no_steps", "{'run': 'model'}"):
+        read_runs(table.assign(params=1e8, total_tokens=2e9))

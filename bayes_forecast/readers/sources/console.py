@@ -14,7 +14,7 @@ import pandas as pd
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.readers.cells import parse_printed
-from bayes_forecast.readers.names import without_colour
+from bayes_forecast.readers.names import fold, without_colour
 from bayes_forecast.readers.sources.console_lines import (
     COUNTER,
     SETTING,
@@ -92,7 +92,7 @@ def open_console(file: TextFile, trainer: str, wanted: Wanted) -> list[Table]:
     reading = _Reading(trainer, wanted)
     frames = [reading.frame(first, without_colour(text)) for first, text in file.blocks()]
     frame = pd.concat(frames).sort_index()
-    frame = _with_steps(frame, trainer)
+    frame = _with_steps(frame, trainer, wanted)
     frame = frame[frame[list(reading.metrics)].notna().any(axis=1)]
     tables = []
     ends = [*list(reading.launches)[1:], np.inf]
@@ -107,12 +107,13 @@ def open_console(file: TextFile, trainer: str, wanted: Wanted) -> list[Table]:
     return tables
 
 
-def _with_steps(frame: pd.DataFrame, trainer: str) -> pd.DataFrame:
+def _with_steps(frame: pd.DataFrame, trainer: str, wanted: Wanted) -> pd.DataFrame:
     """The optimizer's step of each line: its own, or else that printed above it."""
-    names = sorted((name for name in frame if name.startswith(COUNTER)), key=_rank_of_column)
+    names = [name.removeprefix(COUNTER) for name in frame if name.startswith(COUNTER)]
+    names.sort(key=lambda name: counter_rank(name, wanted))
     steps = pd.Series(np.nan, frame.index)
     for name in names:
-        counts = frame.pop(name)
+        counts = frame.pop(COUNTER + name)
         # A line with only a lesser counter is placed by the last line that had both.
         has_both = counts.notna() & steps.notna()
         count_then = counts.where(has_both).ffill()
@@ -127,11 +128,9 @@ def _with_steps(frame: pd.DataFrame, trainer: str) -> pd.DataFrame:
         is_training = frame[training].notna()
         if trainer == "nanochat" or (steps[is_training] == 0).any():
             steps = steps.mask(is_training, steps + 1)
-    return frame.assign(step=steps)
-
-
-def _rank_of_column(name: str) -> int:
-    return counter_rank(name.removeprefix(COUNTER))
+    is_as_told = wanted.step_key and fold(wanted.step_key) in names
+    frame[wanted.step_key if is_as_told else "step"] = steps
+    return frame
 
 
 class _Reading:

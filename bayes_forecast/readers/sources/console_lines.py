@@ -51,7 +51,9 @@ _SUMMARY = re.compile(r"best|final|last|min|max|mean|average", re.I)
 _SCALE = re.compile(r" ?(?:[kKMBGT]|bn|[mb]illion|trillion)\b(?![/:=])|(?![A-Za-z])")
 _CONTEXT = {
     "epoch": re.compile(r"\bepoch['\"]? *[:=]? *\[?(\d+(?:\.\d+)?)", re.I),
-    "rank": re.compile(r"(?:\b(?:global_|local_)?rank[ :=]*|\[default|^ *(?=\d+: ))(\d+)", re.I),
+    "rank": re.compile(
+        r"(?:\b(?:global_|local_)?rank[ :=]*|\[(?:default|gpu ?|process ?)|^ *(?=\d+: ))(\d+)", re.I
+    ),
 }
 _TIME = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?")
 _ABBREVIATIONS = {"trl": "train_loss", "tel": "val_loss"}  # llm.c
@@ -97,7 +99,10 @@ def prints_a_loss(text: str) -> bool:
     return bool(_LOSS_PAIR.search(text))
 
 
-def counter_rank(name: str) -> int:
+def counter_rank(name: str, wanted: Wanted) -> int:
+    """Of a line's counters, by their folded names, that of the lowest rank is the step."""
+    if name == fold(wanted.step_key or ""):
+        return -1
     return next(rank for rank, kind in enumerate(_COUNTER_KINDS) if re.search(kind, name))
 
 
@@ -108,7 +113,7 @@ def parse_line(text: str, trainer: str, wanted: Wanted) -> Line:
     pairs = list(_PAIR.finditer(without_counters))
     line = _pairs(text, pairs, trainer, wanted)
     if counters:
-        step = min(counters, key=lambda counter: counter_rank(fold(counter["name"])))
+        step = min(counters, key=lambda counter: counter_rank(fold(counter["name"]), wanted))
         is_progress = (step["total"] and not line.metrics) or "running" in text
         if is_progress and _EVALUATING.search(text[: step.start()]):  # as in [Eval batch=10/10]
             return Line()
@@ -116,10 +121,10 @@ def parse_line(text: str, trainer: str, wanted: Wanted) -> Line:
             line.failed.append("lm loss")
         if step["total"] and (line.metrics or line.failed):
             line.fields[f"{SETTING}total_steps"] = slice(*step.span("total"))
-    elif line.metrics and not _belongs_to_step_above(text, pairs, line, trainer):
+    elif not line.has_step and not _belongs_to_step_above(text, pairs, line, trainer):
         return Line(unread=line.unread + line.metrics)
     if not line.metrics and not line.failed:
-        line.fields = {}
+        line.fields = {name: at for name, at in line.fields.items() if name.startswith(COUNTER)}
     for counter in reversed(counters):
         line.fields[COUNTER + fold(counter["name"])] = slice(*counter.span("step"))
     if line.metrics or line.failed:
@@ -154,7 +159,9 @@ def _pairs(text: str, pairs: list[re.Match[str]], trainer: str, wanted: Wanted) 
         name = _NOISE.sub("", pair["name"])
         name = _ABBREVIATIONS.get(name, name)
         is_axis = role_of(name) in ("tokens", "samples", "lr") and len(name) > 1
-        if is_axis or wanted.mentions(name):
+        if name == wanted.step_key and pair["value"]:
+            line.fields[COUNTER + fold(name)] = slice(*pair.span("value"))
+        elif is_axis or wanted.mentions(name):
             scale = pair["value"] and _SCALE.match(text, pair.end("value"))
             if scale:
                 line.fields[name] = slice(pair.start("value"), scale.end())
