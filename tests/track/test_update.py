@@ -143,7 +143,7 @@ def test_noise_is_learnt_from_the_log(planned):
 
 
 def test_a_surprising_log_says_so_and_refit_samples_with_it(planned, log, on_course):
-    far = log.assign(loss=log["loss"] * np.linspace(0.9, 0.7, len(log)))
+    far = log.assign(loss=log["loss"] * np.linspace(1.1, 0.85, len(log)))
     with pytest.warns(bf.ForecastWarning):
         quick = bf.track(planned.fit, far)
     sampled = bf.track(planned.fit, far, refit=True)
