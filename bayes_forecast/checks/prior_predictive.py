@@ -10,13 +10,13 @@ import xarray as xr
 from bayes_forecast.errors import InputError
 from bayes_forecast.fitting import LadderSource, as_ladder, check_sampling
 from bayes_forecast.inference import DEFAULT_SEED
+from bayes_forecast.inference.screening import screened_model
 from bayes_forecast.intervals import records, summarise
 from bayes_forecast.model.features import Points, points_of
 from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.predictive import Predictive
-from bayes_forecast.model.training_data import require_suitable, select_training_data
 from bayes_forecast.model.variants import Floor, ModelSource, Priors, Variant, load_model
-from bayes_forecast.notes import Finding
+from bayes_forecast.notes import Finding, Note
 from bayes_forecast.planning import HeroSource, hero_or_stand_in, run_ends, with_run_ends
 from bayes_forecast.readers import Columns, Where
 from bayes_forecast.results import Result, warns
@@ -111,9 +111,9 @@ def prior_predictive(
     rungs = as_ladder(
         ladder, metric, perplexity, exclude, best, variant=variant, columns=columns, where=where
     )
-    require_suitable(variant, rungs)
     runs, assumed = hero_or_stand_in(rungs, None, hero, plan)
-    unfitted = LadderModel(variant, select_training_data(rungs))
+    with single_threaded():
+        unfitted = screened_model(variant, rungs)
     seen = unfitted.data.points
     ahead = points_of(unfitted.data.scaling, with_run_ends(runs))
     loss = _prior_draws(unfitted, ahead, seed)
@@ -136,8 +136,14 @@ def prior_predictive(
         table=pd.DataFrame({**places, "loss": measured, **summarise(loss)}),
         final=pd.DataFrame({"run": runs.plans.index, **summarise(at_ends)}),
         findings=tuple(_findings(loss[:, : len(seen)], observed)),
-        assumptions=(say.priors_scaled(), *assumed, *rungs.notes),
+        assumptions=(say.priors_scaled(), *assumed, *rungs.notes, *_left_out(unfitted, rungs)),
     )
+
+
+def _left_out(model: LadderModel, ladder: Ladder) -> Iterator[Note]:
+    runs = model.data.runs_left_out(ladder)
+    if runs:
+        yield say.left_out_of_prior(runs)
 
 
 def _prior_draws(model: LadderModel, ahead: Points, seed: int) -> np.ndarray:

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from bayes_forecast.errors import InputError, option
+from bayes_forecast.errors import ON_COMMAND_LINE, InputError, option
 from bayes_forecast.inference.laplace import fit_laplace, linearised_precision
 from bayes_forecast.inference.outliers import SMALLEST_MISS, Hypothesis, most_probable
 from bayes_forecast.model.ladder_model import LadderModel
@@ -157,7 +157,8 @@ def _label(value: str | float) -> str:
 
 
 def _where(column: str, value: str | float) -> str:
-    return option("where", f"{column}={_label(value)}")
+    label = _label(value)
+    return option("where", f"{column}={label}" if ON_COMMAND_LINE.get() else {column: label})
 
 
 def _require_one_trend(verdict: Hypothesis, ladder: RunSet) -> None:

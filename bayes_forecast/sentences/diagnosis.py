@@ -192,6 +192,11 @@ def priors_scaled() -> Note:
     return Note(text, "priors_scaled")
 
 
+def left_out_of_prior(runs: Sequence[str]) -> Note:
+    text = f"Left out as a fit would, being copies or contradicted by the others: {listed(runs)}."
+    return Note(text, "off_trend")
+
+
 def priors_rule_out(outside: float) -> Finding:
     text = (
         f"The priors all but rule out this ladder: {outside:.0%} of its checkpoints lie outside "

@@ -157,8 +157,8 @@ def test_a_forecast_that_hangs_on_the_floor_or_the_priors_says_so():
         quick_fit(finals()[:2], priors={"floor_share": (0.05, 0.9)}), total_flops=1e22
     )
     assert "floor_matters" in codes(loose, "note")
-    bent = quick_fit(finals(usual_law(SIZES, 2.2, 0.45)), "classic")
-    assert "priors_matter" in codes(bf.diagnose(bent, params="300B", total_tokens="6T"), "note")
+    bent = quick_fit(finals(usual_law(SIZES, 2.2, 0.45)), "classic", priors={"law_scale": 0.2})
+    assert "priors_matter" in codes(bf.diagnose(bent, **SMALL_HERO), "note")
 
 
 def test_a_bad_sampler_is_never_a_pass(marin_fit):

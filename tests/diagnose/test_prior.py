@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 
 import bayes_forecast as bf
+from tests.diagnose.faults import INPUTS
 from tests.ladders import MARIN, simulated_ladder
 
 LADDER, HERO = MARIN / "ladder.csv", MARIN / "hero.csv"
@@ -22,6 +23,12 @@ def test_the_priors_allow_marin_and_are_far_wider_than_its_fit(marin_forecast):
 def test_priors_that_rule_out_the_ladder_are_a_problem():
     (finding,) = bf.prior_predictive(LADDER, priors={"amplitude": (3, 4)}).findings
     assert (finding.level, finding.code) == ("problem", "priors_rule_out")
+
+
+def test_a_wrong_rung_does_not_scale_the_priors():
+    prior = bf.prior_predictive(INPUTS / "rung-an-eighth.csv")
+    assert "r1000" not in set(prior.table["run"])
+    assert "r1000" in next(note for note in prior.assumptions if note.code == "off_trend")
 
 
 def test_draws_without_a_loss_are_counted():

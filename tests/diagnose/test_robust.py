@@ -195,7 +195,10 @@ def test_a_sweep_is_forecast_from_its_best_runs(name, winner):
 
 def test_two_data_sets_are_refused_until_the_heros_is_named(cli, tmp_path):
     ladder = INPUTS / "two-datasets.csv"
-    assert refusal(ladder).code == "splits_rungs"
+    error = refusal(ladder)
+    assert (error.code, "where={'dataset': 'code'}" in str(error)) == ("splits_rungs", True)
+    web = bf.read_ladder(ladder, where={"dataset": "web"})
+    assert interval(forecast_of(web))[1] == pytest.approx(TRUTH_7B, rel=0.03)
     plan = tmp_path / "plan.csv"
     pd.DataFrame([{"run": "big", **HERO_7B, "dataset": "code"}]).to_csv(plan, index=False)
     printed = json.loads(cli("forecast", ladder, "--hero", plan, "--json")[1])
