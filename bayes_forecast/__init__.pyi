@@ -48,5 +48,7 @@ from .tracking import track as track
 from .tracking.metrics import MetricsTracking as MetricsTracking
 from .tracking.metrics import track_metrics as track_metrics
 from .tracking.monitor import Monitor as Monitor
+from .tuning.recommending import tune as tune
+from .tuning.result import Tuning as Tuning
 
 __version__: str

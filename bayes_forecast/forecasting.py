@@ -42,6 +42,7 @@ from bayes_forecast.results import Result, warns
 from bayes_forecast.runs.calendar import Calendar
 from bayes_forecast.runs.runset import RunSet
 from bayes_forecast.sentences.forecast import final_sentence, plan_text
+from bayes_forecast.sentences.tuning import SETTING_WARNINGS
 from bayes_forecast.threads import single_threaded
 
 if TYPE_CHECKING:
@@ -249,13 +250,14 @@ def _issue(fit: Fit, hero: RunSet, assumed: list[Note], levels: Iterable[float])
     found = quantiles(loss, [*ISSUED_LEVELS, *other_levels])
     usual, others = np.split(found, [len(ISSUED_LEVELS)])
     at_checkpoints, at_ends = np.split(usual, [len(hero.checkpoints)], axis=1)
+    about_setting = [note for note in assumed if note.code in SETTING_WARNINGS]
     return Issued(
         hero=hero,
         quantiles=at_checkpoints,
         final_quantiles=at_ends,
-        assumptions=tuple(assumed),
+        assumptions=tuple(note for note in assumed if note not in about_setting),
         model_assumptions=(*learnt, *ladder_assumptions(fit)),
-        warnings=(*hero_warnings(fit.ladder, hero), *unlearnt),
+        warnings=(*about_setting, *hero_warnings(fit.ladder, hero), *unlearnt),
         # Only the fit that was loaded can set its issued interval beside the new one.
         findings=tuple(quick_findings(fit, hero)) if fit.needs_refit else None,
         other_quantiles=dict(zip(other_levels, others, strict=True)),

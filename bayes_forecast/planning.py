@@ -14,6 +14,7 @@ from bayes_forecast.runs.hero import SCALE, Spacing, plan_hero, require_few_enou
 from bayes_forecast.runs.numbers import parse_number
 from bayes_forecast.runs.runset import Ladder, RunSet, complete_columns
 from bayes_forecast.sentences.forecast import stand_in_note
+from bayes_forecast.tuning.cost import require_sweep_for, with_setting_cost, without_setting_cost
 
 HeroSource = Source | RunSet
 
@@ -45,10 +46,13 @@ def resolve_hero(
     if base and earlier and len(earlier.plans) == 1 and not _states_a_scale(base):
         # A plan of checkpoints alone, or of a schedule alone, is for the run planned before.
         base = with_plan_of(base, earlier)
+    require_sweep_for(ladder, changes)
+    base = base and without_setting_cost(ladder, base)
     runs, assumed = plan_hero(ladder, base, changes, spacing)
     require_few_enough(len(runs.checkpoints))
     require_possible_hero(ladder, runs)
-    return runs, [*reading_notes, *assumed]
+    runs, about_setting = with_setting_cost(ladder, runs)
+    return runs, [*reading_notes, *assumed, *about_setting]
 
 
 def as_runs(hero: HeroSource) -> RunSet:

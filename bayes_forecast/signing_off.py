@@ -24,9 +24,12 @@ from bayes_forecast.runs.runset import Ladder
 from bayes_forecast.sentences import signoff as say
 from bayes_forecast.sentences.forecast import plan_text
 from bayes_forecast.sentences.signoff import Reply
+from bayes_forecast.sentences.tuning import learning_rate_reply
 from bayes_forecast.storage import without_paths
+from bayes_forecast.tuning.recommending import tune
+from bayes_forecast.tuning.result import Tuning
 
-PARTS = ("forecast", "accuracy", "allocation", "diagnosis")
+PARTS = ("forecast", "accuracy", "allocation", "tuning", "diagnosis")
 RISKS_SHOWN = 3
 READING_KEYWORDS = ("metric", "perplexity", "columns", "where")
 SPACING_KEYWORDS = ("every_tokens", "every_steps")
@@ -44,6 +47,7 @@ class Signoff(Result):
     diagnosis : Diagnosis
     accuracy : AccuracyForecast or None
     allocation : Allocation or None
+    tuning : Tuning or None
     skipped : dict
         For each part that the inputs do not allow, why.
     risks : tuple of str
@@ -61,6 +65,7 @@ class Signoff(Result):
     diagnosis: Diagnosis
     accuracy: AccuracyForecast | None
     allocation: Allocation | None
+    tuning: Tuning | None
     skipped: dict[str, Note]
 
     @property
@@ -117,7 +122,7 @@ class Signoff(Result):
             "loss": say.loss(self._final, self.forecast.fit.metric),
             "scores": self._scores_reply(),
             "size": self._size_reply(),
-            "learning_rate": say.not_assessed(say.LEARNING_RATE, self.skipped["tuning"]),
+            "learning_rate": self._rate_reply(),
             "trust": say.trust(len(problems(self.findings)), held_out[:1]),
         }
 
@@ -140,6 +145,12 @@ class Signoff(Result):
         if allocation.rests_on_priors:
             return say.size_unknown(planned[0])
         return say.size(planned[0], best, allocation.within, bool(allocation.served_tokens))
+
+    def _rate_reply(self) -> Reply:
+        if not self.tuning:
+            return say.not_assessed(say.LEARNING_RATE, self.skipped["tuning"])
+        run = self._final["run"]
+        return learning_rate_reply(self.tuning._costs(run), self.tuning._best(run))
 
     def _headline(self) -> list[str]:
         risks = [say.risk_line(risk) for risk in self.risks]
@@ -201,7 +212,7 @@ def signoff(
     dates = _taken(plan, DATE_KEYWORDS)
     # Bad dates are refused now, rather than after the slow work.
     Calendar.of(dates.get("tokens_per_day"), dates.get("start_date"))
-    skipped = {"tuning": say.no_sweep()}
+    skipped: dict[str, Note] = {}
 
     about_scores: Row = {"tasks": tasks, "task": task, "scores": scores}
     scored = partial(forecast_accuracy, ladder, hero, **about_scores, **reading, **fitting, **plan)
@@ -222,7 +233,12 @@ def signoff(
     loss = forecast(fitted, hero, **plan, **dates)
     split = partial(allocate, loss.fit, served_tokens=served_tokens)
     allocation = split() if served_tokens else _if_possible(split, "allocation", skipped)
-    return Signoff(loss, diagnose(loss.fit), accuracy, allocation, skipped)
+    tuning = None
+    if loss.fit.ladder.sweep:
+        tuning = _if_possible(partial(tune, loss.fit), "tuning", skipped)
+    else:
+        skipped["tuning"] = say.no_sweep()
+    return Signoff(loss, diagnose(loss.fit), accuracy, allocation, tuning, skipped)
 
 
 def _fit_for(

@@ -122,8 +122,9 @@ def _unlike(ladder: RunSet, plan: PlanView) -> Iterator[Note]:
     compared = [
         (say.unlike_ratio, plan["total_tokens"] / plan["params"], ratios),
         (say.unlike_batch, plan["batch_tokens"], rungs["batch_tokens"]),
-        (say.unlike_peak_lr, plan["peak_lr"], rungs["peak_lr"]),
     ]
+    if not plan["setting_cost"]:  # or else the forecast counts what the rate does
+        compared.append((say.unlike_peak_lr, plan["peak_lr"], rungs["peak_lr"]))
     for warning, own, theirs in compared:
         if own < theirs.min() / UNLIKE_RATIO or own > theirs.max() * UNLIKE_RATIO:
             yield warning(own, theirs.min(), theirs.max())

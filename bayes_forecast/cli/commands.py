@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 type Run = Callable[[Call], Result | int | None]
 
 ALARM_STATUS = 3
+TUNED_PLAN = ("hero", "name", "params", "total_tokens", "total_flops", "batch_tokens", "peak_lr")
 
 
 class Stage(Enum):
@@ -320,6 +321,38 @@ def accuracy(call: Call) -> Result:
     if is_saved(source):
         source = _loaded(source, call.keywords.get("metric"))
     return bf.forecast_accuracy(source, **call.keywords)
+
+
+@command(
+    "tune",
+    Stage.BEFORE_LAUNCH,
+    "find a hero run's best learning rate and batch size, from sweeps",
+    example="sweep.csv --params 7B --total-tokens 1T --out tune/",
+    flags=[
+        flag("source", "SWEEP|FIT", "runs at several rates, diverged ones too; or their fit.nc"),
+        switch("--mup", "the rates are muP base rates"),
+        *READING,
+        INTERVAL,
+        *group(
+            "the hero (a batch is held fixed, and a rate is judged)",
+            *(each for each in HERO if each.keyword in TUNED_PLAN),
+        ),
+        flags.PRIOR,
+        flags.EXCLUDE,
+        flags.SEED,
+        flags.DRAWS,
+        *OUTPUT,
+    ],
+    presenter="tuning",
+)
+def tune(call: Call) -> Result:
+    from bayes_forecast.storage import load_one
+
+    is_saved_fit = call.is_saved
+    source = call.keywords.pop("source")
+    if is_saved_fit:
+        source = load_one(source, call.keywords.pop("metric", None))
+    return bf.tune(source, **call.keywords)
 
 
 @command(

@@ -12,7 +12,7 @@ import numpy as np
 from bayes_forecast.errors import InputError
 from bayes_forecast.model.priors import Z_90
 from bayes_forecast.notes import listed
-from bayes_forecast.runs.columns import PlanView
+from bayes_forecast.runs.columns import PlanView, parse_range
 from bayes_forecast.runs.phases import UNNAMED_MIX, MixChange, mix_changes
 from bayes_forecast.runs.runset import RunSet
 from bayes_forecast.runs.schedules import SLOW_MEMORY, LearningRate
@@ -152,7 +152,7 @@ class Points:
     repeats_planned: np.ndarray
     repeats_log_params: np.ndarray  # in billions
     repeats_log_unique: np.ndarray
-    mix_shift: np.ndarray  # the middle of the stated effects of mixes, in log loss
+    mix_shift: np.ndarray  # the middle of the stated effects of mixes and of `setting_cost`, in log loss
     merged_runs: np.ndarray  # in a very large ladder, how many other runs a row stands for
     # The plan's numeric columns, NaN where a run lacks one.
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)
@@ -286,6 +286,10 @@ def run_points(
         features |= _sparsity_features(scaling, plan)
         features |= _repeat_features(plan, size, length, progress)
         features["mix_shift"], stated, learnt = _mix_features(scaling, plan, length * progress)
+        if plan.get("setting_cost"):  # a stated shift and spread, as a stated mix has
+            low, high = np.log1p(parse_range(plan["setting_cost"]))
+            features["mix_shift"] = features["mix_shift"] + (low + high) / 2
+            stated[f"setting_cost {plan['setting_cost']}"] = ones * (high - low) / (2 * Z_90)
     return Points(
         run=np.full(len(progress), name, dtype=object),
         schedule_shape=np.tile(rate.shape, (len(progress), 1)),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tomllib
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -245,6 +246,13 @@ def joint_prior(variant: Variant, lowest_loss: float) -> JointPrior:
     if variant.floor is not None:
         priors["floor_share"] = _floor_share(variant.floor, lowest_loss)
 
+    prior = independent_prior(priors, kinds)
+    root = np.linalg.cholesky(_correlation_matrix(variant, list(kinds)))
+    return replace(prior, factor=prior.factor @ root)
+
+
+def independent_prior(priors: Mapping[str, Prior], kinds: Mapping[str, Support]) -> JointPrior:
+    """These priors without correlations, as a function of standard normal coordinates."""
     distributions = {name: priors[name] for name in kinds if priors[name].distribution}
     ends = np.empty((len(kinds), 2))
     for row, (name, support) in enumerate(kinds.items()):
@@ -253,9 +261,22 @@ def joint_prior(variant: Variant, lowest_loss: float) -> JointPrior:
         else:
             ends[row] = unbound(support, priors[name].ends)
     spreads = (ends[:, 1] - ends[:, 0]) / (2 * Z_90)
-    root = np.linalg.cholesky(_correlation_matrix(variant, list(kinds)))
     tails = {name: priors[name].tails or 0.0 for name in kinds}
-    return JointPrior(kinds, ends.mean(axis=1), spreads[:, None] * root, distributions, tails)
+    return JointPrior(kinds, ends.mean(axis=1), np.diag(spreads), distributions, tails)
+
+
+def users_prior(name: str, setting: PriorSetting, support: Support) -> Prior:
+    """A prior as the user gave it, checked, for a model that has no variant file."""
+    declared = _declared(name, setting)
+    try:
+        prior = Prior.model_validate(declared | {"reason": USER_REASON})
+        _check_support(prior, support)
+    except ValidationError as error:
+        cause = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise InputError(f"The prior for {name}: {cause}.", "bad_prior") from None
+    except ValueError as error:
+        raise InputError(f"The prior for {name}: {error}.", "bad_prior") from None
+    return prior
 
 
 def validated(settings: Mapping[str, object], source: str, *, saved: bool = False) -> Variant:

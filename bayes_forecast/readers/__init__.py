@@ -42,6 +42,7 @@ __all__ = [
     "read_plan",
     "read_runs",
     "read_scores",
+    "read_sweep",
     "read_table",
     "read_text_table",
 ]
@@ -88,6 +89,21 @@ def read_ladder(
     """
     ((ladder, lack),) = _ladders(source, Wanted(metric).told(columns, where), perplexity).values()
     if lack:
+        raise lack
+    return ladder
+
+
+def read_sweep(
+    source: Source,
+    *,
+    metric: str | None = None,
+    perplexity: bool = False,
+    columns: Columns = None,
+    where: Where = None,
+) -> Ladder:
+    """As `read_ladder`, but the runs may all be of one size and length."""
+    ((ladder, lack),) = _ladders(source, Wanted(metric).told(columns, where), perplexity).values()
+    if lack and lack.code != "one_rung":
         raise lack
     return ladder
 

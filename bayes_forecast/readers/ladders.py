@@ -25,7 +25,7 @@ from bayes_forecast.readers.plans import (
 from bayes_forecast.readers.points import Points, Run
 from bayes_forecast.readers.wanted import how_to_name
 from bayes_forecast.runs.columns import Plan
-from bayes_forecast.runs.runset import CHECKPOINT_NUMBERS, Ladder, complete_columns
+from bayes_forecast.runs.runset import CHECKPOINT_NUMBERS, Ladder, RunSet, complete_columns
 
 _SUSPECT_PERPLEXITY = 12.0  # derived: guessing among 160,000 tokens has a loss of 12 nats
 # Judgements, all of these.
@@ -61,6 +61,7 @@ def build_ladder(assembly: Assembly, metric: str) -> tuple[Ladder, InputError | 
     account = assembly.account(metric)
     curves = []
     rises = []
+    failures = {}
     for run in sorted(assembly.runs, key=lambda run: run.name):
         points = Points(run, metric, account, repeats=run.repeats)
         found = clean_losses(assembly, points)
@@ -70,9 +71,15 @@ def build_ladder(assembly: Assembly, metric: str) -> tuple[Ladder, InputError | 
         if is_accuracy(metric):
             found = points.drop("nan_loss", found, np.isinf(found["loss"]))
         else:
+            logged = found
             found = usable_for_fitting(points, found)
+            if not len(logged):
+                failures[run.name] = np.nan
+            elif logged["loss"][-1] != 0 and logged["loss"][-1] not in found["loss"][-1:]:
+                failures[run.name] = np.inf
         curves.append(_Curve(points, found, run.plan))
     empty = [curve.run.name for curve in curves if not len(curve.found)]
+    failed = [curve for curve in curves if curve.run.name in failures]
     curves = [curve for curve in curves if len(curve.found)]
     if not curves:
         message = " ".join([f"{origin} has no usable value of {metric!r}.", *account.notes()])
@@ -88,6 +95,7 @@ def build_ladder(assembly: Assembly, metric: str) -> tuple[Ladder, InputError | 
         notes.append(Note(text, "silent_runs"))
     notes += _take_peak_rates(curves)
     ladder = _as_ladder(curves, metric, notes, account)
+    ladder = replace(ladder, failed=_failed_runs(failed, failures))
     if is_accuracy(metric):
         return ladder, _accuracy_as_loss(origin, metric)
     if len(rises) > 1 and all(rises):
@@ -199,6 +207,26 @@ def _as_ladder(curves: list[_Curve], metric: str, notes: list[Note], account: Ac
     notes = list(dict.fromkeys(notes + unit_notes(metric, columns["loss"])))
     tables = complete_columns(plan_table(plans, extras), rows)
     return Ladder(*tables, metric, tuple(notes), account=account.totals(len(rows)))
+
+
+def _failed_runs(curves: list[_Curve], losses: dict[str, float]) -> RunSet | None:
+    """Those of these runs that state a peak rate, each with its loss as its only checkpoint."""
+    plans = {}
+    for curve in curves:
+        plan = dict(in_tokens(curve.plan))
+        rows = curve.found if len(curve.found) else curve.points.rows()
+        rates = np.unique(rows["lr"][rows["lr"] > 0])
+        if len(rates):
+            plan.setdefault("peak_lr", float(rates[-1]))
+        if len(rows) == 1 and rows["tokens"][0] > 0:  # a table of final losses
+            plan.setdefault("total_tokens", float(rows["tokens"][0]))
+        if "peak_lr" in plan:
+            plans[curve.run.name] = plan
+    if not plans:
+        return None
+    extras = {curve.run.name: curve.run.extras for curve in curves if curve.run.name in plans}
+    ends = pd.DataFrame({"run": list(plans), "loss": [losses[name] for name in plans]})
+    return RunSet(*complete_columns(plan_table(plans, extras), ends))
 
 
 def _settle_lengths(curves: list[_Curve]) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from bayes_forecast.notes import is_routine
-from bayes_forecast.report import accuracy, allocation, diagnosis, forecast, tables
+from bayes_forecast.report import accuracy, allocation, diagnosis, forecast, tables, tuning
 from bayes_forecast.report.blocks import (
     Block,
     Bullets,
@@ -54,6 +54,9 @@ def report(signoff: Signoff, remark: str = "") -> Report:
         charts = allocation.report(signoff.allocation).figure.charts
         best = _first_table(allocation.summary(signoff.allocation))
         blocks += [Heading("Size and tokens"), *charts, best]
+    if signoff.tuning:
+        charts = tuning.optimum_charts(signoff.tuning, signoff._final["run"])
+        blocks += [Heading("Learning rate and batch"), *charts, tuning.costs_table(signoff.tuning)]
     checks = [captions.finding_text(each) for each in signoff.findings if each.level != "problem"]
     blocks += [
         *section("Warnings", _other_warnings(signoff)),

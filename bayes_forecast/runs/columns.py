@@ -60,6 +60,12 @@ COLUMNS = {
             "phases",
             "the schedule in full, such as 'warmup until=1%; stable until=80%; decay lr=0'",
         ),
+        Column(
+            "setting_cost",
+            "range",
+            "90% range for what its rate and batch add to a tuned run's loss, such as 1%..3%",
+            hero=False,
+        ),
         Column("forked_from", "text", "the rung from whose checkpoint this one starts", hero=False),
         Column(
             "fork_tokens",

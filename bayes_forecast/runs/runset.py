@@ -242,6 +242,9 @@ class Ladder(RunSet, Plottable):
         left out for each cause.
     sweep : Ladder or None
         Where these are the best runs of a sweep, all of its runs.
+    failed : RunSet or None
+        The runs with a `peak_lr` that diverged or have no loss, which `tune` learns from. Each has
+        one checkpoint, whose loss is infinite, or NaN for a blank.
 
     Examples
     --------
@@ -256,6 +259,7 @@ class Ladder(RunSet, Plottable):
     hero: RunSet | None = None
     account: Mapping[str, int] = field(default_factory=dict, kw_only=True)
     sweep: Ladder | None = field(default=None, kw_only=True)
+    failed: RunSet | None = field(default=None, kw_only=True)
 
     def __repr__(self) -> str:
         rungs = counted(len(self.plans), "rung")
@@ -266,6 +270,16 @@ class Ladder(RunSet, Plottable):
     def select(self, names: Iterable[str]) -> Self:
         """Only these runs. The rest of a sweep goes too, or it would bring the others back."""
         return replace(super().select(names), sweep=None)
+
+    def without(self, names: Iterable[str]) -> Self:
+        """All runs but these, which may be among the failed ones."""
+        if self.failed is None:
+            return super().without(names)
+        unwanted = pd.Index(list(names))
+        only_failed = self.failed.plans.index.difference(self.plans.index)
+        others = self.failed.plans.index.difference(unwanted)
+        failed = self.failed.select(others) if len(others) else None
+        return replace(super().without(unwanted.difference(only_failed)), failed=failed)
 
     def on_data_of(self, hero: RunSet | None) -> Self:
         """Of rungs from several data sets, those of the one that the hero's plan names."""

@@ -50,8 +50,8 @@ def keep_best(ladder: Ladder, *, unstated: bool = True, read: Collection[str] = 
     Ladder
         With every run in `sweep`; or the ladder itself if it holds no sweep.
     """
-    settings = _settings(ladder).drop(columns=list(read), errors="ignore")
-    runs = _ends(ladder).assign(group=_groups(ladder, read))
+    settings = settings_of(ladder).drop(columns=list(read), errors="ignore")
+    runs = ends_of(ladder).assign(group=groups_of(ladder, read))
     differs = settings.groupby(runs["group"]).transform("nunique") > 1
     swept = differs.any(axis=1)
     stated = settings.where(differs).assign(group=runs["group"])
@@ -82,14 +82,14 @@ def _winners(runs: pd.DataFrame) -> pd.Index:
     return finished.index[finished["setting"].isin(finished["setting"][best_run])]
 
 
-def _ends(ladder: RunSet) -> pd.DataFrame:
+def ends_of(ladder: RunSet) -> pd.DataFrame:
     """By run, its last `loss` and `progress`."""
     rows = ladder.checkpoints.assign(progress=ladder.progress)
     by_run = rows.groupby("run", observed=False)
     return by_run[["loss", "progress"]].last().set_axis(ladder.plans.index)
 
 
-def _groups(ladder: RunSet, read: Collection[str]) -> pd.Series:
+def groups_of(ladder: RunSet, read: Collection[str]) -> pd.Series:
     """By run, a number that it shares with the runs that differ in their settings alone."""
     plans = ladder.plans
     sized = plans["params"].notna() & plans["total_tokens"].notna()
@@ -99,7 +99,7 @@ def _groups(ladder: RunSet, read: Collection[str]) -> pd.Series:
     return plans.groupby(keys, dropna=False).ngroup()
 
 
-def _settings(ladder: RunSet) -> pd.DataFrame:
+def settings_of(ladder: RunSet) -> pd.DataFrame:
     """By run, `peak_lr`, `batch_tokens` and the user's other settings; NaN where not stated."""
     plans = ladder.plans
     logged = ladder.checkpoints.groupby("run", observed=False)["lr"]

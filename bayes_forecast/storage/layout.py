@@ -26,6 +26,7 @@ from bayes_forecast.storage import older
 from bayes_forecast.storage.netcdf import Groups, below, nested
 from bayes_forecast.storage.privacy import Redaction
 from bayes_forecast.threads import single_threaded
+from bayes_forecast.tuning.sweep import pared_down
 
 REVISION_KEY = "model_revision"  # formats 1 and 2 have none
 MOST_DRAWN_NUMBERS = 500_000  # a judgement: 2 MB for each of the curve and the loss
@@ -62,6 +63,11 @@ def fit_groups(fit: Fit) -> Groups:
         groups |= nested(f"member_{index}", _component_groups(component))
     if fit.ladder.hero:
         groups["ladder_hero"] = _runs_group(fit.ladder.hero, redaction)
+    sweep = fit.ladder.sweep and pared_down(fit.ladder.sweep)
+    if sweep:
+        groups["sweep"] = _runs_group(sweep, redaction)
+    if sweep and sweep.failed:
+        groups["sweep_failed"] = _runs_group(sweep.failed, redaction)
     if issued:
         groups["hero"] = _runs_group(issued.hero, redaction)
         groups["forecast"] = _forecast_group(issued, redaction)
@@ -115,7 +121,12 @@ def _ladder_from(groups: Groups) -> Ladder:
     hero = RunSet.from_dataset(groups["ladder_hero"]) if "ladder_hero" in groups else None
     metric = groups[""].attrs["metric"]
     notes = _notes_from("notes", groups["ladder"])
-    return Ladder(runs.plans, runs.checkpoints, metric, notes, hero, given_rates=runs.given_rates)
+    ladder = Ladder(runs.plans, runs.checkpoints, metric, notes, hero, given_rates=runs.given_rates)
+    if "sweep" not in groups:
+        return ladder
+    failed = RunSet.from_dataset(groups["sweep_failed"]) if "sweep_failed" in groups else None
+    sweep = replace(Ladder.from_dataset(groups["sweep"]), metric=metric, failed=failed)
+    return replace(ladder, sweep=sweep)
 
 
 # The posteriors and the law
