@@ -29,6 +29,7 @@ from .fitting import fit as fit
 from .fitting import from_pymc as from_pymc
 from .forecasting import Forecast as Forecast
 from .forecasting import forecast as forecast
+from .loading import load as load
 from .model.laws import register_law as register_law
 from .model.variants import Variant as Variant
 from .model.variants import list_models as list_models
@@ -40,7 +41,6 @@ from .readers import read_ladder as read_ladder
 from .report.outputs import plot as plot
 from .report.outputs import save as save
 from .runs.runset import Ladder as Ladder
-from .loading import load as load
 from .signing_off import Signoff as Signoff
 from .signing_off import signoff as signoff
 from .tracking import Tracking as Tracking

@@ -90,6 +90,7 @@ def with_domains(table):
 def example_files(tmp_path, monkeypatch):
     """Work in a folder with the files that the manual speaks of."""
     from tests.accuracy.simulation import scored_ladder
+    from tests.tuning.sweeps import BATCHES, SCALES, simulated_sweep
 
     monkeypatch.chdir(tmp_path)
     ladder, live = pd.read_csv(MARIN / "ladder.csv"), pd.read_csv(MARIN / "as_logged.csv")
@@ -100,6 +101,7 @@ def example_files(tmp_path, monkeypatch):
         "events": pd.read_csv(MARIN / "events.csv"),
         "new_recipe": ladder.assign(loss=ladder["loss"] * 0.99),
         "scored": scored_ladder().drop(columns="acc_mmlu"),
+        "sweep": simulated_sweep(SCALES[::2], batches=BATCHES[1:4]),
         "domains": with_domains(ladder),
         "domains_live": with_domains(live),
     }

@@ -152,7 +152,7 @@ class Points:
     repeats_planned: np.ndarray
     repeats_log_params: np.ndarray  # in billions
     repeats_log_unique: np.ndarray
-    mix_shift: np.ndarray  # the middle of the stated effects of mixes and of `setting_cost`, in log loss
+    mix_shift: np.ndarray  # in log loss, the middle of what mixes and `setting_cost` state
     merged_runs: np.ndarray  # in a very large ladder, how many other runs a row stands for
     # The plan's numeric columns, NaN where a run lacks one.
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)

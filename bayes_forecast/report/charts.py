@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
+from bayes_forecast.formatting import format_count
+
 if TYPE_CHECKING:
     import pandas as pd
 
@@ -105,6 +107,7 @@ class Chart:
     x_text: Callable[[float], str] = "{:g}".format
     y_range: Range | None = None
     x_names: Sequence[str] = ()  # categories, at x = 1, 2, ...
+    log10_y: bool = False  # the layers' heights are log10 of what the axis says
 
     def x_limits(self) -> Range:
         """The range that shows every layer."""
@@ -125,6 +128,9 @@ class Chart:
         return [(x, self.x_text(x)) for x in _ticks(*self.x_limits(), log=self.log_x)]
 
     def y_ticks(self) -> list[tuple[float, str]]:
+        if self.log10_y:
+            low, high = self.y_limits()
+            return [(math.log10(y), format_count(y)) for y in _ticks(10**low, 10**high, log=True)]
         return [(y, f"{y:g}") for y in _ticks(*self.y_limits())]
 
     def text_above(self, rule: Rule) -> bool:

@@ -1,5 +1,7 @@
 """The best setting on the way to the hero, and each scale's runs and bowl."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
@@ -36,20 +38,9 @@ POINTS = 25  # along a curve
 HIGHEST_EXCESS = 12.0  # percent: where the axis of a bowl ends at the latest
 
 
-class LogChart(Chart):
-    """A chart whose heights are log10 of what its axis says."""
-
-    def y_ticks(self) -> list[tuple[float, str]]:
-        low, high = self.y_limits()
-        multiples = [1, 2, 5] if high - low < 2.2 else [1]
-        powers = 10.0 ** np.arange(np.floor(low), np.ceil(high))
-        values = np.outer(powers, multiples).ravel()
-        shown = values[(values >= 10**low) & (values <= 10**high)]
-        return [(np.log10(value), say.value_text(value)) for value in shown]
-
-
 def summary(result: Tuning) -> list[Block]:
-    return [*_answer(result), *small_print(result)]
+    optima = optimum_charts(result, result.hero.flops.idxmax())
+    return [*_answer(result), *optima, *small_print(result)]
 
 
 def report(result: Tuning) -> Report:
@@ -158,23 +149,24 @@ def optimum_charts(result: Tuning, run: str) -> list[Chart]:
         band = pd.DataFrame(summarise(np.log10(draws)))
         own = result.scales[result.scales["setting"] == setting]
         flops = 6 * own["params"] * own["total_tokens"]
-        heights = np.log10(own["median"])
+        heights = np.log10(own["median"].to_numpy())
+        title = f"Best {say.SETTING_NAMES[setting]}"
+        if setting == "peak_lr" and fixed_batch is not None:
+            title += " at the hero's batch"
+            rates = [fit.at_scale(scale).best_rate(fixed_batch) for scale in own["scale"]]
+            heights = np.log10(fit.model.natural(setting, np.median(rates, axis=1)))
         layers = interval_layers(6 * np.exp(along), band, label="median")
         layers.append(Dots(flops, heights, INK, 5, "each scale's best"))
         layers.append(Dots(hero_flops, np.log10([hero["recommended"]]), GREEN, 9, "recommended"))
         if plan[setting] > 0 and plan[setting] != hero["recommended"]:
             layers.append(Dots(hero_flops, np.log10([plan[setting]]), ORANGE, 9, "planned"))
         texts = [
-            f"{say.scale_text(row)}\n{estimate_text(row, style=say.value_text)}"
-            for row in records(own)
+            f"{say.scale_text(row)}\n{say.value_text(10**height)}"
+            for row, height in zip(records(own), heights, strict=True)
         ]
-        title = f"Best {say.SETTING_NAMES[setting]}"
-        if setting == "peak_lr" and fixed_batch is not None:
-            title += " at the hero's batch"
         tips = tips_at(flops, heights, texts)
-        charts.append(
-            LogChart(title, "compute (FLOPs)", setting, layers, tips, True, x_text=format_count)
-        )
+        chart = Chart(title, "compute (FLOPs)", setting, layers, tips, True, format_count)
+        charts.append(replace(chart, log10_y=True))
     return with_shared_legend(charts)
 
 

@@ -15,14 +15,15 @@ SETTING_WARNINGS = ("may_diverge", "setting_not_counted", "cost_unreliable")
 RISKY = 0.2  # judgement: the chance of divergence from which a planned setting gets a warning
 WELL_CHOSEN = 0.5  # judgement: percent of the loss above the recommended setting's
 READING_THE_BOWLS = (
-    "Each bowl shows one scale's runs, at its best batch where that was swept. Diverged runs are "
-    "drawn along the top."
+    "A band runs from the smallest scale through the largest to the hero, so scales with other "
+    "tokens per parameter lie off it. Each bowl shows one scale's runs, at its best batch where "
+    "that was swept. Diverged runs are drawn along the top."
 )
 
 
 def value_text(value: float) -> str:
     """A rate or a batch, as in 0.0021, 3.1e-05 or 524K."""
-    return format_count(value) if value >= 1000 else f"{value:.2g}"
+    return format_count(value) if value >= 10 else f"{value:.2g}"
 
 
 def percent_text(value: float) -> str:
@@ -125,7 +126,7 @@ def cost_unreliable(causes: Sequence[str]) -> Note:
 
 def unbracketed(first: Row, scales: int, total: int) -> Note:
     """`first` is the run to add at the largest of the `scales` that miss their optimum."""
-    others = f" So it is at {scales - 1} more of the {total} scales." if scales > 1 else ""
+    others = f" In all, {scales} of its {total} scales lack a bracket." if scales > 1 else ""
     return Note(
         f"The sweep does not bracket its optimum at {scale_text(first)}: no run there beats the "
         f"{first['edge']} {SETTING_NAMES[first['setting']]} that was tried. Add one with "

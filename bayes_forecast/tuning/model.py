@@ -69,7 +69,7 @@ PRIORS = {
     "rate_curvature_size_exponent": _between(-0.15, 0.15, "Size changes the bowl little."),
     "rate_curvature_tokens_exponent": _between(-0.35, 0.05, "Longer runs forgive more."),
     "rate_skew": _between(-0.3, 1.5, "Too high a rate costs more than too low a one."),
-    "cliff_centre": _between(0.3, 2.3, "Log2 of the octaves from the best rate to divergence."),
+    "cliff_centre": _between(0, 2.4, "Log2 of the octaves from the best rate to divergence."),
     "cliff_size_exponent": _between(-0.25, 0.05, "Larger models diverge nearer their best rate."),
     "cliff_tokens_exponent": _between(-0.12, 0.12, "Length changes that margin little."),
     "cliff_width": _between(0.15, 0.4, "Octaves over which the odds of divergence grow e-fold."),

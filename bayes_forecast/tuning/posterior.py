@@ -16,8 +16,8 @@ from bayes_forecast.tuning.model import TRENDS, SweepModel, bowl, declared_prior
 from bayes_forecast.tuning.sampling import sample
 from bayes_forecast.tuning.sweep import sweep_of
 
-USUAL_DRAWS = 600  # per chain
-FEW_RUNS = 100  # judgement: up to here, twice the draws cost little and are often needed
+USUAL_DRAWS = 800  # per chain
+FEW_RUNS = 100  # judgement: up to here, more draws cost little and are often needed
 TARGET_ACCEPTS = (0.87, 0.93, 0.96)  # each further attempt takes smaller steps, and twice the draws
 DIVERGENCE_COST = 10.0  # judgement: a divergence weighs as much as a loss so many percent higher
 
@@ -99,7 +99,7 @@ class Surface:
 
 @dataclass(frozen=True, eq=False)
 class SweepPosterior:
-    """A model with its draws: `samples` `(chains, draws)`, `departures` `(chains, draws, scales)`."""
+    """A model with its draws, as `(chains, draws)`; `departures` have `scales` as a third axis."""
 
     model: SweepModel
     samples: Mapping[str, np.ndarray]
@@ -168,7 +168,7 @@ def _fit(
     sweep = sweep_of(ladder)
     model = SweepModel(sweep, declared_priors(sweep, priors, mup=mup))
     rng = np.random.default_rng(seed)
-    first_draws = 2 * USUAL_DRAWS if len(sweep.runs) <= FEW_RUNS else USUAL_DRAWS
+    first_draws = 3 * USUAL_DRAWS // 2 if len(sweep.runs) <= FEW_RUNS else USUAL_DRAWS
     for attempt, target_accept in enumerate(TARGET_ACCEPTS):
         count = draws or first_draws * 2**attempt
         with single_threaded():

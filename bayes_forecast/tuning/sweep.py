@@ -125,7 +125,7 @@ def sweep_of(ladder: Ladder) -> Sweep:
 
 
 def pared_down(ladder: Ladder) -> Ladder | None:
-    """The least of a ladder that gives the same sweep: none of the user's columns, and no curves."""
+    """The least of a ladder that gives the same sweep: no column of the user's, and no curves."""
     try:
         runs = sweep_of(ladder).runs
     except InputError:
