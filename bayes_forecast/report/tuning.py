@@ -39,8 +39,7 @@ HIGHEST_EXCESS = 12.0  # percent: where the axis of a bowl ends at the latest
 
 
 def summary(result: Tuning) -> list[Block]:
-    optima = optimum_charts(result, result.hero.flops.idxmax())
-    return [*_answer(result), *optima, *small_print(result)]
+    return [*_answer(result), *small_print(result)]
 
 
 def report(result: Tuning) -> Report:

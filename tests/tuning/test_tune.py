@@ -245,5 +245,5 @@ def test_the_command_writes_the_contract(cli, tmp_path, monkeypatch):
 
 
 def test_it_shows_in_a_notebook(tuned):
-    assert "<svg" in tuned._repr_html_()
+    assert f">{row(tuned)['recommended']:.2g}<" in tuned._repr_html_()
     assert tuned.to_datatree()["sample_stats"]["diverging"].shape[0] == 8
