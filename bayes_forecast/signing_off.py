@@ -91,9 +91,11 @@ class Signoff(Result):
         """Failed checks, then where the hero is unlike the ladder, then what no ladder can show."""
         findings = self.findings
         near_misses = [finding for finding in findings if is_prominent(finding)]
+        of_tuning = self.tuning.warnings if self.tuning else ()
+        divergence = [note for note in of_tuning if note.code == "may_diverge"]
         ranked = [
             *map(say.risk_of, problems(findings)),
-            *self.forecast.warnings,
+            *_said_once([divergence, self.forecast.warnings]),
             *map(say.risk_of, near_misses),
             say.extrapolation_risk(self._final, self.diagnosis.variance_percent),
         ]
@@ -177,6 +179,8 @@ def signoff(
     task: str | Iterable[str] = (),
     scores: Source | Sequence[Source] | None = None,
     served_tokens: float | str | None = None,
+    sweep: LadderSource | None = None,
+    mup: bool = False,
     **settings: Any,
 ) -> Signoff:
     """Forecast a hero, judge its plan and check the fit, as far as the inputs allow.
@@ -191,6 +195,11 @@ def signoff(
         As for `forecast_accuracy`.
     served_tokens : float or str, optional
         As for `allocate`: the size is then judged with the cost of serving.
+    sweep : path, DataFrame or Ladder, optional
+        Runs at several learning rates, as for `tune`, unless the ladder is such a sweep itself.
+        It is read with the ladder's keywords.
+    mup : bool
+        As for `tune`.
     **settings
         The keywords of `fit`, such as `metric` and `seed`, and those of `forecast`, such as
         `params` and `total_tokens`.
@@ -234,8 +243,13 @@ def signoff(
     split = partial(allocate, loss.fit, served_tokens=served_tokens)
     allocation = split() if served_tokens else _if_possible(split, "allocation", skipped)
     tuning = None
-    if loss.fit.ladder.sweep:
-        tuning = _if_possible(partial(tune, loss.fit), "tuning", skipped)
+    if sweep is not None:
+        tuning = tune(sweep, loss.hero, mup=mup, seed=fitted.seed, **reading)
+        if not fitted.ladder.sweep:
+            tuning = replace(tuning, warnings=(*tuning.warnings, say.SETTING_NOT_IN_FORECAST))
+    elif fitted.ladder.sweep:
+        own_sweep = partial(tune, loss.fit, mup=mup, seed=fitted.seed)
+        tuning = _if_possible(own_sweep, "tuning", skipped)
     else:
         skipped["tuning"] = say.no_sweep()
     return Signoff(loss, diagnose(loss.fit), accuracy, allocation, tuning, skipped)

@@ -215,11 +215,13 @@ def import_logs(call: Call) -> None:
 @command(
     "signoff",
     Stage.BEFORE_LAUNCH,
-    "one page on a planned run: loss, scores, size, trust and risks",
+    "one page on a planned run: loss, scores, size, rate, trust and risks",
     example="ladder.csv --params 23B --total-tokens 18T --out launch/",
     flags=[
         LADDER_OR_FIT,
         flag("--served-tokens", "N", "judge the size with the cost of serving these", type=number),
+        flag("--sweep", "SWEEP", "runs at several learning rates, if the ladder has none"),
+        switch("--mup", "the sweep's rates are muP base rates"),
         *READING,
         *flags.SCORES,
         *HERO,

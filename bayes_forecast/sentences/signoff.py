@@ -26,6 +26,11 @@ INSTABILITY_RISK = Note(
     "Small runs do not show instability at scale. The interval is for a run that does not diverge.",
     "instability",
 )
+SETTING_NOT_IN_FORECAST = Note(
+    "The forecast is for a run tuned as well as the rungs. The sweep is not part of the ladder, so "
+    "the cost that it gives for the planned rate and batch is not in the forecast.",
+    "setting_not_in_forecast",
+)
 PREREGISTER = (
     "To preregister this forecast, publish the SHA-256 at the end of this page before launch, and "
     "keep that file: tracking judges the run against it."
@@ -62,9 +67,8 @@ def why_skipped(part: str, refusal: str, code: str) -> Note:
 
 
 def no_sweep() -> Note:
-    return Note(
-        "That takes a sweep of learning rates. The forecast assumes a tuned one.", "no_sweep"
-    )
+    text = f"The forecast assumes a tuned one. To judge it, give a sweep with {option('sweep')}."
+    return Note(text, "no_sweep")
 
 
 def loss(final: Row, metric: str) -> Reply:

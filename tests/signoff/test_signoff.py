@@ -11,6 +11,7 @@ from bayes_forecast.files import sha256
 from bayes_forecast.fitting import laplace_fit
 from tests.accuracy.simulation import scored_ladder
 from tests.ladders import MARIN, simulated_ladder
+from tests.tuning.sweeps import best_rate, simulated_sweep
 
 HERO = {"params": "7B", "total_tokens": "1T"}
 
@@ -76,6 +77,14 @@ def test_the_best_size_passes_and_one_far_from_it_fails(grid_fit):
         plan = {"params": best["params"] * factor, "total_tokens": best["total_tokens"] / factor}
         sizes.append(statuses(bf.signoff(grid_fit, **plan))["size"])
     assert sizes == ["good", "bad"]
+
+
+def test_a_sweep_beside_the_ladder_judges_the_planned_rate(grid_fit):
+    plan = {"params": 2e9, "total_tokens": 4e10, "peak_lr": 32 * best_rate(2e9)}
+    signoff = bf.signoff(grid_fit, sweep=simulated_sweep(), **plan)
+    assert statuses(signoff)["learning_rate"] == "bad"
+    assert "may_diverge" in [risk.code for risk in signoff.risks]
+    assert "setting_not_in_forecast" in [note.code for note in signoff.warnings]
 
 
 def test_a_problem_denies_trust_and_is_the_first_risk():
