@@ -82,16 +82,8 @@ def schedules(path, fit):
 
 def sweep(path, fit):
     ladder = bf.read_ladder(path)
-    ends = {
-        name: bf.forecast(fit(runs), **TUNED).final.iloc[0]
-        for name, runs in {"all": ladder, "best": keep_best(ladder)}.items()
-    }
-    return (
-        pd.DataFrame(ends)
-        .T[["median", "lower_90", "upper_90"]]
-        .astype(float)
-        .assign(outcome=TUNED_LOSS)
-    )
+    final = bf.forecast(fit(keep_best(ladder)), **TUNED).final
+    return final[["median", "lower_90", "upper_90"]].assign(outcome=TUNED_LOSS)
 
 
 def main():
