@@ -244,7 +244,10 @@ def signoff(
     allocation = split() if served_tokens else _if_possible(split, "allocation", skipped)
     tuning = None
     if sweep is not None:
-        tuning = tune(sweep, loss.hero, mup=mup, seed=fitted.seed, **reading)
+        try:
+            tuning = tune(sweep, loss.hero, mup=mup, seed=fitted.seed, **reading)
+        except InputError as refusal:  # or it would read as a fault of the ladder
+            raise InputError(f"In the sweep: {refusal}", refusal.code) from None
         if not fitted.ladder.sweep:
             tuning = replace(tuning, warnings=(*tuning.warnings, say.SETTING_NOT_IN_FORECAST))
     elif fitted.ladder.sweep:
