@@ -1,9 +1,11 @@
 """Take each result to where the team looks, once or for as long as the run lasts."""
 
+import ctypes
+import gc
 import logging
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
 from os import PathLike
@@ -234,11 +236,19 @@ class Follower[R: Tracked]:
         self.complaint = None
         if callable(self.delivery.follow):
             self.delivery.follow(self.result)
+        _release_memory()
 
     def _complain(self, problem: InputError) -> None:
         if str(problem) != self.complaint:
             self.complaint = str(problem)
             LOGGER.warning(say.trying_again(self.complaint))
+
+
+def _release_memory() -> None:
+    """A figure is a cycle of large buffers, and glibc keeps what is freed unless it is asked."""
+    gc.collect()
+    with suppress(OSError, AttributeError):  # another C library
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
 
 
 def _tried_again[R: Tracked](result: R, delivery: Delivery, journal: Journal) -> R:

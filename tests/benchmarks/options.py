@@ -1,26 +1,27 @@
 """Backtest the paired differences of options.csv on real pairs of heroes.
 
-    python -m tests.benchmarks.options LADDERS [--fits FOLDER]
+    python -m tests.benchmarks.options LADDERS [--laplace]
 
-LADDERS is the folder that holds cases/. Fits are kept in FOLDER, and taken from it the next time.
+LADDERS is the folder that holds cases/.
 """
 
 import argparse
-import tempfile
 import warnings
+from functools import cache
 from itertools import combinations, pairwise
 from pathlib import Path
 
 import pandas as pd
 
 import bayes_forecast as bf
+from bayes_forecast.fitting import laplace_fit
 
 
-def fitted(case, folder):
-    path = folder / f"{case.name}.nc"
-    if not path.exists():
-        bf.save(bf.fit(case / "ladder.csv"), path)
-    return bf.load(path)
+@cache
+def fitted(case, laplace):
+    if laplace:
+        return laplace_fit(bf.load_model("default"), bf.read_ladder(case / "ladder.csv"))
+    return bf.fit(case / "ladder.csv")
 
 
 def plan_of(run):
@@ -82,20 +83,19 @@ def lengths(fit, runs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ladders", type=Path)
-    parser.add_argument("--fits", type=Path)
+    parser.add_argument("--laplace", action="store_true")
     args = parser.parse_args()
     warnings.simplefilter("ignore", bf.ForecastWarning)
     rows = []
-    with tempfile.TemporaryDirectory() as scratch:
-        for case in sorted((args.ladders / "cases").iterdir()):
-            hero = pd.read_csv(case / "hero.csv")
-            if not {"params", "total_tokens", "schedule"} <= set(hero):
-                continue
-            for _, same_size in hero.sort_values("total_tokens", kind="stable").groupby("params"):
-                runs = [run for _, run in same_size.groupby("run", sort=False)]
-                for kind in (forks, lengths) if len(runs) > 1 else ():
-                    for row in kind(fitted(case, args.fits or Path(scratch)), runs):
-                        rows.append({"kind": kind.__name__, "case": case.name, **row})
+    for case in sorted((args.ladders / "cases").iterdir()):
+        hero = pd.read_csv(case / "hero.csv")
+        if not {"params", "total_tokens", "schedule"} <= set(hero):
+            continue
+        for _, same_size in hero.sort_values("total_tokens", kind="stable").groupby("params"):
+            runs = [run for _, run in same_size.groupby("run", sort=False)]
+            for kind in (forks, lengths) if len(runs) > 1 else ():
+                for row in kind(fitted(case, args.laplace), runs):
+                    rows.append({"kind": kind.__name__, "case": case.name, **row})
     table = pd.DataFrame(rows)
     print(table.round(2).to_string(index=False))
     by_kind = table.drop(columns=["case", "truth"]).groupby("kind")
