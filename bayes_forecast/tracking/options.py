@@ -25,8 +25,8 @@ EXTEND = "extend"
 NEW_PLAN = "new plan"
 USUAL = (CONTINUE, COOL_DOWN, ROLL_BACK, EXTEND, NEW_PLAN)
 EXTENSION = 0.25  # a judgement: the share of its tokens by which `EXTEND` lengthens a run
-# A judgement: the share of its own size by which the law may miss what another plan changes. On
-# real pairs of runs, the model's errors alone held 17 of 23 differences in their 90% intervals.
+# A judgement: the share of its own size by which the law may miss what another plan changes. When
+# it was set, the model's errors alone held under 80% of real pairs in their 90% intervals.
 PLAN_ERROR = 0.3
 HARMS = (*FAILURES, "shift", "drift", "spike", "implausible")  # the alarms that a rollback undoes
 DIFFERENCES = {f"difference_{edge}": edge for edge in ("lower_90", "upper_90")}
