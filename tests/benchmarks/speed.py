@@ -71,6 +71,7 @@ def jobs(folder, ladders):
         "--help": (0.03, ["--help"]),
         "compare": (4, ["compare", ladder, "--hero", plan, *out]),
         "accuracy": (2, ["accuracy", *tasks, *out]),
+        "signoff": (1.5, ["signoff", *tasks, *out]),
         "tune": (2, ["tune", ladders / "extra" / "steplaw_sweep.csv", *hero, *out]),
     }
 
