@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 import bayes_forecast as bf
-from bayes_forecast.evaluation.hyperpriors import MISSES, quick_forecast
-from bayes_forecast.model import training_data
+from bayes_forecast.evaluation.hyperpriors import quick_forecast
+from bayes_forecast.model import thinning, training_data
 from bayes_forecast.model.features import points_of
 from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.planning import resolve_hero
@@ -24,14 +24,13 @@ def thinned_and_whole(table):
 
     def ending():
         model = LadderModel(bf.load_model(), training_data.select_training_data(ladder))
-        median, log_spread = quick_forecast(model, points_of(model.data.scaling, hero)[-1:])[:, 0]
-        return pd.Series(
-            np.exp(median + MISSES.ppf([0.05, 0.5, 0.95]) * np.exp(log_spread)),
-            ["5%", "50%", "95%"],
-        )
+        end = points_of(model.data.scaling, hero)[-1:]
+        median, _, log_half_width = quick_forecast(model, end)[:, 0]
+        log_loss = median + np.array([-1, 0, 1]) * np.exp(log_half_width)
+        return pd.Series(np.exp(log_loss), ["5%", "50%", "95%"])
 
     thinned = ending()
-    with patch.multiple(training_data, MOST_RUNS=10**6, MOST_ROWS_IN_ALL=10**7):
+    with patch.multiple(thinning, MOST_RUNS=10**6, MOST_ROWS_IN_ALL=10**7):
         return thinned, ending()
 
 
