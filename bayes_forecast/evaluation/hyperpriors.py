@@ -37,6 +37,8 @@ FARTHEST = 2.0
 # the hyperpriors, so that one family moves the constants a little and twenty decide.
 SCORE_WEIGHT = 4.0
 COVERAGE_WEIGHT = 25.0
+# Judgement: the score hardly changes with the width near its best, so narrowness breaks the tie.
+WIDTH_WEIGHT = 0.03
 # Judgement: beyond this, a score counts as its log, so that one wild case cannot rule.
 WILD_SCORE = 10.0
 # Judgement: the share of every group that the 90% interval should hold. Each group has only a dozen
@@ -213,6 +215,7 @@ def learn(emulators: Sequence[Emulator], left_out: str | None = None) -> np.ndar
         miss = outcomes - median - offsets
         pinball = (LEVELS[:, None] - 0.5) * miss + 0.5 * np.hypot(miss, SOFT_CORNER)
         score = WILD_SCORE * np.log1p(200 * pinball.mean(axis=0) / WILD_SCORE)
+        score += WIDTH_WEIGHT * 200 * half_90
         inside = special.expit((1 - np.abs(outcomes - median) / half_90) / SOFT_EDGE)
         shortfall = np.maximum(LEAST_COVERAGE - groups @ inside / families, 0)
         return float(
