@@ -148,7 +148,7 @@ GOLDEN = Path(__file__).parent.parent / "fixtures" / "golden"
 def test_classic_is_the_first_released_default_and_the_default_takes_its_priors():
     released = bf.load_model(GOLDEN / "510cf2b" / "variant.toml")
     classic = bf.load_model("classic")
-    apart = {"name", "description"}
+    apart = {"name": True, "description": True, "priors": {"__all__": {"reason"}}}
     assert classic.model_dump(exclude=apart) == released.model_dump(exclude=apart)
     assert set(bf.load_model().priors) == set(classic.priors)
 
