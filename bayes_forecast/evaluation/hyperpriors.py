@@ -35,7 +35,7 @@ SIZES = {"law": 0.3, "size": 0.4, "run": 0.3, "high_loss": 0.4, "far": 0.4, "flo
 FARTHEST = 2.0
 # Judgements: what one family's score, in percent, and a squared shortfall of coverage weigh against
 # the hyperpriors, so that one family moves the constants a little and twenty decide.
-SCORE_WEIGHT = 4.0
+SCORE_WEIGHT = 2.5
 COVERAGE_WEIGHT = 25.0
 # Judgement: the score hardly changes with the width near its best, so narrowness breaks the tie.
 WIDTH_WEIGHT = 0.03

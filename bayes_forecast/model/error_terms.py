@@ -373,7 +373,7 @@ def _smoothed_excess(pairs: Pairs) -> np.ndarray:
 
 # Chosen by backtest: a ladder that spans less than this in log compute leaves far more unseen.
 # Judgement: none counts as spanning less than a doubling.
-SHORT_SPAN = 1.5
+SHORT_SPAN = 1.6
 SHORTEST_SPAN = np.log(2)
 # Chosen by backtest: the least and the most by which a ladder's slope counts as unusual, and the
 # power of the distance with which that matters.
