@@ -127,6 +127,7 @@ class Settings(_Strict):
     epochs: Number | None = None
     phase_start_tokens: Number | None = None
     mix_effect: Checked | None = None
+    setting_cost: Checked | None = None
     phases: Checked | None = None
     forked_from: Name | None = None
     fork_tokens: Number | None = None

@@ -49,8 +49,7 @@ def with_setting_cost(ladder: Ladder, hero: RunSet) -> tuple[RunSet, list[Note]]
         cost = planned_cost(posterior, plan)
         if cost is None:
             continue
-        ends = (cost["lower_90"] / 100, cost["upper_90"] / 100)
-        plans.loc[name, "setting_cost"] = range_text(ends)
+        plans.loc[name, "setting_cost"] = _symmetric_range(cost)
         own = [say.setting_counted(cost)]
         if cost["probability_diverges"] >= say.RISKY:
             own.append(say.may_diverge(cost))
@@ -58,6 +57,13 @@ def with_setting_cost(ladder: Ladder, hero: RunSet) -> tuple[RunSet, list[Note]]
     if notes and posterior.health.problems:
         notes.append(say.cost_unreliable(posterior.health.problems))
     return replace(hero, plans=plans), notes
+
+
+def _symmetric_range(cost: Row) -> str:
+    """The cost is skewed and the model's term is normal, so its median and width are matched."""
+    median, low, high = np.log1p([cost[name] / 100 for name in ("median", "lower_90", "upper_90")])
+    half_width = (high - low) / 2
+    return range_text((np.expm1(median - half_width), np.expm1(median + half_width)))
 
 
 def without_setting_cost(ladder: Ladder, hero: RunSet) -> RunSet:
