@@ -136,16 +136,14 @@ class _Evidence:
 
     @cached_property
     def _mode(self) -> np.ndarray:
-        """On the parameters' unbounded scales."""
-        prior = self.model.prior
-        return prior.centre + prior.factor @ fit_laplace(self.model).mode
+        """In the prior's standard normal coordinates."""
+        return fit_laplace(self.model).mode
 
     @cached_property
     def _nudged(self) -> dict[str, np.ndarray]:
-        """The parameters at the mode, and then with each nudged in turn."""
+        """The parameters at the mode, and then with each coordinate nudged in turn."""
         count = len(self._mode)
-        around_mode = replace(self.model.prior, centre=self._mode, factor=NUDGE * np.eye(count))
-        return around_mode.values(np.eye(count + 1, count, k=-1))
+        return self.model.prior.values(self._mode + NUDGE * np.eye(count + 1, count, k=-1))
 
     @cached_property
     def _slopes(self) -> np.ndarray:
@@ -157,15 +155,16 @@ class _Evidence:
     def _residuals(self) -> np.ndarray:
         """From the linear law at the prior's centre."""
         at_mode = self.model.residuals(self._nudged)[0]
-        return at_mode + (self._mode - self.model.prior.centre) @ self._slopes
+        return at_mode + self._mode @ self._slopes
 
     @cached_property
     def _law_covariances(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Jᵀ prior J for unrelated recipes, and what each of the two correlations adds at 1."""
+        by_parameter = self._slopes.T @ np.linalg.pinv(self.model.prior.factor, rcond=1e-9)
 
         def covariance(level: float, parameters: float) -> np.ndarray:
             model = replace(self.model, similarity=Similarity(level, parameters))
-            root = self._slopes.T @ model.prior.factor
+            root = by_parameter @ model.prior.factor
             return root @ root.T
 
         unrelated = covariance(0, 0)

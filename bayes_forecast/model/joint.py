@@ -1,7 +1,7 @@
 """Several ladders as one model: a law for each, tied together so that what they share cancels."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from types import ModuleType, SimpleNamespace
 from typing import NamedTuple
@@ -72,14 +72,17 @@ class JointModel(LadderModel):
             for ladder, copy in enumerate(self._copies_of(name)):
                 copies.append((copy, name, index))
                 rows.append(np.kron(single.factor[index], root[ladder]))
-        given = single.distributions
-        return replace(
-            single,
-            kinds={copy: single.kinds[name] for copy, name, _ in copies},
+
+        def copied[T](by_name: Mapping[str, T]) -> dict[str, T]:
+            return {copy: by_name[name] for copy, name, _ in copies if name in by_name}
+
+        return JointPrior(
+            kinds=copied(single.kinds),
             centre=single.centre[[index for _, _, index in copies]],
             # Shared parameters leave columns unused, and the sampler needs a square factor.
             factor=np.linalg.qr(np.transpose(rows), mode="r").T,
-            distributions={copy: given[name] for copy, name, _ in copies if name in given},
+            distributions=copied(single.distributions),
+            tails=copied(single.tails),
         )
 
     @cached_property

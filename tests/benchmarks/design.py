@@ -1,9 +1,10 @@
-"""Ladders that `design` picks from real runs, against five evenly spaced rungs of the same cost.
+"""Ladders that `design` picks from real runs, against five evenly spaced rungs on the same budget.
 
-    python -m tests.benchmarks.design LADDERS/cases [--sample] [--only PREFIX]
+    python -m tests.benchmarks.design LADDERS/cases [--sample] [--same-spend] [--only PREFIX]
 
 Every case with at least 25 rungs offers its runs, without their losses, for a third of their cost.
-The heroes are then forecast from each choice: by Laplace fits, or with --sample by NUTS.
+The heroes are then forecast from each choice: by Laplace fits, or with --sample by NUTS. Five rungs
+often cannot use up that budget; with --same-spend, `design` gets only what they cost.
 """
 
 import argparse
@@ -49,13 +50,16 @@ def scores_from(case, rungs, sample):
     return scores[FIGURES].assign(run=forecast.table["run"]), width
 
 
-def trial(case, sample):
+def trial(case, sample, same_spend):
     costs = case.ladder.flops
     budget = costs.sum() / 3
+    even = evenly_spaced(costs, budget)
+    if same_spend:
+        budget = costs[even].sum()
     no_losses = case.ladder.checkpoints.assign(loss=np.nan)
     candidates = RunSet(case.ladder.plans, no_losses)
     design = bf.design(hero=case.hero, budget=budget, candidates=candidates)
-    choices = {"design": list(design.table["run"]), "even": evenly_spaced(costs, budget)}
+    choices = {"design": list(design.table["run"]), "even": even}
     tables = []
     for method, rungs in choices.items():
         scores, width = scores_from(case, rungs, sample)
@@ -70,11 +74,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", type=Path)
     parser.add_argument("--sample", action="store_true", help="forecast with NUTS")
+    parser.add_argument("--same-spend", action="store_true")
     parser.add_argument("--only", default="", metavar="PREFIX")
     args = parser.parse_args()
     folders = [each for each in case_folders(args.cases) if each.name.startswith(args.only)]
     cases = [case for case in map(read_case, folders) if len(case.ladder.plans) >= FEWEST_RUNGS]
-    scores = pd.concat([trial(case, args.sample) for case in cases])
+    scores = pd.concat([trial(case, args.sample, args.same_spend) for case in cases])
     by_case = average(scores, ["run"], keep=["case", "method"])
     print(by_case.round(2).to_string(index=False))
     print(f"\n{len(cases)} cases in {scores['family'].nunique()} families")

@@ -31,6 +31,7 @@ def test_each_ladder_keeps_its_prior_and_they_are_tied_as_documented():
     covariance = pd.DataFrame(joint.factor @ joint.factor.T, list(joint.kinds), list(joint.kinds))
     own = [f"{name}[2]" if name in model.law.parameters else name for name in single.kinds]
     assert np.allclose(covariance.loc[own, own], single.factor @ single.factor.T)
+    assert joint.tails["alpha[2]"] == single.tails["alpha"] > 0
     for name, expected in {
         "floor_share": 1,
         "alpha": Similarity().parameters,
