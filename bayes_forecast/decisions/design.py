@@ -44,7 +44,7 @@ from bayes_forecast.threads import single_threaded
 
 MOST_CANDIDATES = 400  # derived: a fit averages neighbours in a ladder of more runs
 BUDGETS_PLOTTED = 10.0 ** np.arange(-1.5, 1.1, 0.5)  # times the budget
-# Learnt: the backtests have few rungs below these, and forecasts that rest on those miss most.
+# Judgements: the backtests have few rungs below these, and forecasts from the smallest miss most.
 FEWEST_PARAMS = 1e7
 FEWEST_TOKENS = 1e8
 SHARE_OF_SMALL_HERO = 1 / 30  # a judgement: a small hero lowers those limits to this share of it
