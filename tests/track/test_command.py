@@ -208,7 +208,11 @@ def test_events_and_phases_are_named_on_the_plot_and_every_line_is_in_the_legend
     assert {"training 100000", "stable", "decay, maths"} <= {
         text.get_text() for text in figure.axes[0].texts
     }
-    assert all(layer.label for chart in report_of(tracking).figure.charts for layer in chart.layers)
+    run, residuals, history = report_of(tracking).figure.charts
+    assert all(layer.label for layer in (*run.layers, *history.layers))
+    # The residuals share the legend above them.
+    explained = {(type(layer), layer.colour) for layer in run.layers}
+    assert all(one.label or (type(one), one.colour) in explained for one in residuals.layers)
 
 
 def test_steps_need_a_batch_size(marin_fit, log):
