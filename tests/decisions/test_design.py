@@ -18,10 +18,10 @@ def first():
     return bf.design(**HERO, budget="1%")
 
 
-def trained(plan, seed=0):
+def trained(plan, seed=0, **law):
     """The plan with losses from the true law."""
     noise = 0.002 * np.random.default_rng(seed).standard_normal(len(plan))
-    return plan.assign(loss=true_loss(plan["params"], plan["total_tokens"]) * np.exp(noise))
+    return plan.assign(loss=true_loss(plan["params"], plan["total_tokens"], **law) * np.exp(noise))
 
 
 def width_percent(forecast):
@@ -45,7 +45,8 @@ def test_the_plan_is_within_the_budget_and_of_trusted_runs(first):
 
 
 def test_with_losses_it_is_a_ladder_that_tests_itself_and_is_as_wide_as_promised(first):
-    forecast = bf.forecast(quick_fit(trained(first.table)), **HERO)
+    # The promise is for a typical ladder, whose floor is half its lowest loss.
+    forecast = bf.forecast(quick_fit(trained(first.table, floor=0.85)), **HERO)
     assert "held_out_hit" in codes(forecast.findings)
     assert first.width_percent == pytest.approx(width_percent(forecast), rel=0.25)
 

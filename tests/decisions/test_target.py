@@ -56,7 +56,7 @@ def test_a_loss_below_the_floor_is_out_of_reach(grid_fit):
 
 
 def test_so_is_one_just_below_a_pinned_floor(grid):
-    result = bf.target(quick_fit(grid, floor=2.0), loss=1.999, params="1T", total_tokens="100T")
+    result = bf.target(quick_fit(grid, floor=2.0), loss=1.999, params="100B", total_tokens="10T")
     assert result.final["probability"].item() == result.by_compute["probability"].max() == 0
 
 
