@@ -72,7 +72,7 @@ PARAMETERS = {
     "discrepancy": Parameter("positive", 0.3, 3.3, shared=0.7),
     "noise": Parameter("positive", 0.3, 3.3, shared=0.3),
     # A ramp's slope per e-fold: next to nothing for most tasks, but a few turn, and even fall.
-    "bend": Parameter("positive", 1e-5, 0.025, shared=0.0),
+    "bend": Parameter("share", 1e-5, 0.025, shared=0.0),
 }
 
 

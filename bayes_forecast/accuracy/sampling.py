@@ -21,7 +21,7 @@ ENOUGH_EFFECTIVE = 800  # the effective sample size at which a task's sampling s
 FEWEST_TO_ADAPT = 8 * len(PARAMETERS)  # effective points from which a proposal is fitted
 TEMPERING = 0.7  # the power to which weights are raised until there are that many
 DEGREES_OF_FREEDOM = 5.0  # of the proposals
-FARTHEST = 12.0  # prior standard deviations, beyond which the curve would overflow
+FARTHEST = 12.0  # prior standard deviations, beyond which rounding would spoil the likelihood
 SWEEPS = 40  # of the Gibbs sampler
 
 
@@ -115,7 +115,7 @@ def _importance_sample(
     log_mixture = np.empty(0)
     while True:
         new = proposals[-1].draw(rng)
-        new = new[np.abs(new).max(axis=1) < FARTHEST]
+        new = new[np.linalg.norm(new, axis=1) < FARTHEST]
         at_earlier = np.logaddexp(log_mixture, proposals[-1].log_density(points))
         at_new = logsumexp([proposal.log_density(new) for proposal in proposals], axis=0)
         log_mixture = np.r_[at_earlier, at_new]

@@ -13,7 +13,7 @@ from bayes_forecast.accuracy.link import (
     shock_count,
 )
 from bayes_forecast.accuracy.pymc_model import build_model
-from bayes_forecast.accuracy.sampling import SHARED, sample_links
+from bayes_forecast.accuracy.sampling import FARTHEST, SHARED, sample_links
 from bayes_forecast.accuracy.tasks import Task
 from bayes_forecast.inference import DEFAULT_SEED
 from bayes_forecast.planning import resolve_hero
@@ -94,6 +94,13 @@ def test_draws_are_those_of_gaussian_conditioning():
     assert (np.abs(draws.mean(axis=0) - mean) < 5 * spread / np.sqrt(count)).all()
     assert draws.std(axis=0) == pytest.approx(spread, rel=0.03)
     assert spread[1] > 1.5 * spread[0]  # the link's own error grows beyond the ladder
+
+
+@pytest.mark.parametrize("rows", [2, 64])
+def test_the_likelihood_is_finite_as_far_out_as_the_sampler_goes(rows):
+    directions = np.random.default_rng(DEFAULT_SEED).standard_normal((20_000, len(PARAMETERS)))
+    z = FARTHEST * directions / np.linalg.norm(directions, axis=1, keepdims=True)
+    assert np.isfinite(link_of(rows=rows).log_likelihood(z)).all()
 
 
 def test_the_bound_leaves_every_score_seen_as_it_is():
