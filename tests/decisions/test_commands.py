@@ -96,7 +96,7 @@ def test_a_saved_fit_needs_no_pymc(marin_folder, requests):
     [
         ("allocate", {"within": 0}, "bad_value"),
         ("allocate", {"served_tokens": -1}, "bad_value"),
-        ("allocate", {"params": 23, "total_tokens": "18T"}, "bad_plan"),
+        ("allocate", {"params": 23, "total_tokens": "18T"}, "hero_units_mismatch"),
         ("target", {"loss": -1}, "bad_value"),
         ("target", {"loss": 2, "probability": 90}, "bad_value"),
         ("target", {"loss": 2, "tokens_per_day": "100B"}, "incomplete_dates"),
