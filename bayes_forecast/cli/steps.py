@@ -85,9 +85,12 @@ class Call:
 
     def check_hero(self, ladder: bf.Ladder) -> None:
         """Refuse a hero that cannot be planned now, rather than after the fit."""
-        from bayes_forecast.planning import resolve_hero
+        from bayes_forecast.planning import as_runs, resolve_hero
 
         hero = self.keywords.get("hero")
+        if hero is not None:
+            hero = as_runs(hero)
+            self.keywords["hero"] = hero  # so that the file is read once
         plan = self.given(*flags.PLAN)
         resolve_hero(ladder, None, hero, plan, **self.given(*flags.CHECKPOINTS))
 

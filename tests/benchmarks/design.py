@@ -79,10 +79,16 @@ def main():
     args = parser.parse_args()
     folders = [each for each in case_folders(args.cases) if each.name.startswith(args.only)]
     cases = [case for case in map(read_case, folders) if len(case.ladder.plans) >= FEWEST_RUNGS]
-    scores = pd.concat([trial(case, args.sample, args.same_spend) for case in cases])
+    trials = []
+    for case in cases:
+        try:
+            trials.append(trial(case, args.sample, args.same_spend))
+        except bf.InputError as error:
+            print(f"{case.name} is left out: {error}")
+    scores = pd.concat(trials)
     by_case = average(scores, ["run"], keep=["case", "method"])
     print(by_case.round(2).to_string(index=False))
-    print(f"\n{len(cases)} cases in {scores['family'].nunique()} families")
+    print(f"\n{len(trials)} cases in {scores['family'].nunique()} families")
     overall = average(scores, ["family", "case", "run"], keep=["method"])
     print(overall.drop(columns="predicted_over_real").round(2).to_string(index=False))
     ratios = by_case["predicted_over_real"].dropna()
