@@ -84,7 +84,11 @@ class NoiseGrid:
         """Log-normal in each of the three, as `(candidates,)`."""
         noise = np.clip(self.usual_noise, INDEPENDENT[0], INDEPENDENT[-1])
         medians = [noise, HERO_AUTOCORRELATED, 1.0]
-        spreads = [HERO_SCALES["hero_noise"].sigma, HERO_SCALES["hero_autocorrelation"].sigma, FACTOR_SPREAD]
+        spreads = [
+            HERO_SCALES["hero_noise"].sigma,
+            HERO_SCALES["hero_autocorrelation"].sigma,
+            FACTOR_SPREAD,
+        ]
         return -0.5 * ((np.log(self.grid / medians) / spreads) ** 2).sum(axis=1)
 
     @cached_property

@@ -1,8 +1,9 @@
-"""Forecast eleven domains of the 3B, 7B and 13B OLMo runs from the rungs up to 1.3B, against the time of one.
+"""Forecast eleven domains of OLMo's 3B, 7B and 13B runs from the rungs up to 1.3B.
 
     python -m tests.benchmarks.domains LADDERS
 
-LADDERS is the folder that holds score.py and extra/olmo_domains.csv. Both jobs are timed as whole processes, in turn.
+LADDERS is the folder that holds score.py and extra/olmo_domains.csv. One domain and all eleven are
+timed as whole processes, in turn.
 """
 
 import argparse
@@ -72,7 +73,8 @@ def main():
     result.loc["average of domains"] = result.loc[domains].mean()
     print(result[[*FIGURES, *result.filter(like="in_90 ")]].round(2).to_string())
     print(
-        f"One domain takes {one:.1f} s and {len(domains)} take {every:.1f} s, or {every / one:.2f} times as long."
+        f"One domain takes {one:.1f} s and {len(domains)} take {every:.1f} s, "
+        f"or {every / one:.2f} times as long."
     )
 
 

@@ -54,7 +54,8 @@ def best_size(path):
         median, low, high = best.loc["exponent", ["median", "lower_90", "upper_90"]]
         verdict = "met" if low <= EPOCH_EXPONENT <= high and high - low < WIDEST else "missed"
         print(
-            f"{model}: the best size grows as compute to the {median:.3f} [{low:.3f}, {high:.3f}]: {verdict}"
+            f"{model}: the best size grows as compute to the "
+            f"{median:.3f} [{low:.3f}, {high:.3f}]: {verdict}"
         )
 
 

@@ -44,7 +44,7 @@ def timed(words, folder, **environment):
 
 
 def jobs(folder, ladders):
-    """Each job's target, as a share of the plain script's time, and its command. A large one has a tenth beside it."""
+    """Each job's target over the plain script, and its command. Large ones have a tenth too."""
     ladder, plan, out = MARIN / "ladder.csv", MARIN / "hero.csv", ["--out", "out", "--overwrite"]
     live = [MARIN / "as_logged.csv", "--events", MARIN / "events.csv"]
     hero, olmo = ["--params", "20B", "--total-tokens", "1T"], ladders / "accuracy" / "olmo"
@@ -149,7 +149,8 @@ def main():
     print(f"{'job':28}{'seconds':>9}{'ratio':>8}{'target':>8}{'MiB':>7}")
     for name, times in seconds.items():
         print(
-            f"{name:28}{median(times):9.2f}{median(times) / base:8.3f}{chosen[name][0]:>8}{memory[name]:7.0f}"
+            f"{name:28}{median(times):9.2f}{median(times) / base:8.3f}"
+            f"{chosen[name][0]:>8}{memory[name]:7.0f}"
         )
     if update:
         print(f"{'Monitor.update':28}{update:9.2f}{update / base:8.3f}{0.02:>8}")

@@ -1,4 +1,4 @@
-"""How far thinning a very large ladder moves its forecast, with the Laplace approximation on both sides.
+"""How far thinning a very large ladder moves its forecast, by the Laplace approximation.
 
 python -m tests.benchmarks.thinning [RUNS]
 """
