@@ -2,12 +2,11 @@
 
     python -m tests.benchmarks.domains LADDERS
 
-LADDERS is the folder that holds score.py and extra/olmo_domains.csv. One domain and all eleven are
-timed as whole processes, in turn.
+LADDERS is the folder that holds extra/olmo_domains.csv. The figures are those of score.py. One
+domain and all eleven are timed as whole processes, in turn.
 """
 
 import argparse
-import runpy
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,8 @@ from pathlib import Path
 from statistics import median
 
 import pandas as pd
+
+from tests.benchmarks.score import summarise
 
 LARGEST_RUNG, TURNS = 1.5e9, 3
 FIGURES = ["error", "score", "in_50", "in_90", "width_90", "early_in_90"]
@@ -42,7 +43,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ladders", type=Path)
     folder = parser.parse_args().ladders
-    summarise = runpy.run_path(str(folder / "score.py"))["summarise"]
     runs = pd.read_csv(folder / "extra/olmo_domains.csv")
     domains = [name for name in runs if name.startswith("loss_")]
     heroes = runs[runs["params"] > LARGEST_RUNG].assign(

@@ -2,12 +2,11 @@
 
     python -m tests.benchmarks.sweeps LADDERS
 
-LADDERS holds score_sweeps.py and sweeps/. The one prior that was chosen by these scores is chosen
-again with each family left out.
+LADDERS is the folder that holds sweeps/. The answers are judged as in score_sweeps.py. The one
+prior that was chosen by these scores is chosen again with each family left out.
 """
 
 import argparse
-import runpy
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +15,7 @@ import pandas as pd
 import bayes_forecast as bf
 from bayes_forecast.tuning.cost import planned_cost
 from bayes_forecast.tuning.model import PRIORS
+from tests.benchmarks.score_sweeps import Grid, heroes, judge
 
 RIVAL = {"rate_tokens_exponent": PRIORS["rate_tokens_exponent"].range}  # where no batch is stated
 MOST_RUNS = 40  # of a hero's grid
@@ -39,13 +39,13 @@ def at_heroes_runs(tuning, plan, grid):
     return pd.DataFrame(rows).mean().to_dict()
 
 
-def figures(scorer, case, priors=None):
-    plans, runs = scorer["heroes"](case)
+def figures(case, priors=None):
+    plans, runs = heroes(case)
     tuning = bf.tune(case / "ladder.csv", pd.DataFrame(plans), priors=priors)
     rows = []
-    for plan, grid in zip(plans, map(scorer["Grid"], runs), strict=True):
+    for plan, grid in zip(plans, map(Grid, runs), strict=True):
         answers = tuning.table[tuning.table["run"] == plan["run"]].set_index("setting")
-        judged = scorer["judge"](grid, answers.to_dict("index"))
+        judged = judge(grid, answers.to_dict("index"))
         rows.append(judged | at_heroes_runs(tuning, plan, grid))
     return pd.DataFrame(rows).mean(), tuning
 
@@ -59,14 +59,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ladders", type=Path)
     folder = parser.parse_args().ladders
-    scorer = runpy.run_path(folder / "score_sweeps.py")
     shipped = {}
     rival = {}
     for case in sorted((folder / "sweeps").iterdir()):
-        shipped[case.name], tuning = figures(scorer, case)
+        shipped[case.name], tuning = figures(case)
         rival[case.name] = shipped[case.name]
         if tuning.runs["batch_tokens"].isna().all():
-            rival[case.name], _ = figures(scorer, case, RIVAL)
+            rival[case.name], _ = figures(case, RIVAL)
 
     choices = [by_family(shipped), by_family(rival)]
     left_out = []
