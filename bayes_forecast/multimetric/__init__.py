@@ -11,7 +11,7 @@ from bayes_forecast.fitting import Fit, Job, MetricsFit, as_ladder, check_sampli
 from bayes_forecast.forecasting import Forecast, forecast
 from bayes_forecast.inference import DEFAULT_SEED
 from bayes_forecast.intervals import as_intervals, records
-from bayes_forecast.model.laws import Law, find_law
+from bayes_forecast.model.laws import Law, adopt_law, find_law
 from bayes_forecast.model.variants import Floor, ModelSource, Priors, load_model
 from bayes_forecast.multimetric.mapping import MetricsResult as MetricsResult
 from bayes_forecast.multimetric.mapping import chosen_metrics, over_metrics
@@ -86,6 +86,7 @@ def _fit_one(job: Job, law: Law, excluded: list[str], best: bool) -> Fit:
     for note in job.ladder.notes:
         if note.code == "not_a_ladder":  # of a metric among several, reading refuses nothing
             raise InputError(note, note.about or note.code)
+    adopt_law(law)  # what a sweep keeps depends on the columns that the law reads
     rungs = as_ladder(job.ladder, exclude=excluded, best=best, variant=job.variant)
     return run_job(replace(job, ladder=rungs), law)
 
