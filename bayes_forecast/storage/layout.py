@@ -301,11 +301,12 @@ def _calendar_fields(calendar: Calendar | None) -> dict[str, object] | None:
 def _calendar_from(fields: dict | None) -> Calendar | None:
     if fields is None:
         return None
+    text, code = fields["note"]
     return Calendar(
         tokens=np.array(fields["tokens"]),
         seconds=np.array(fields["seconds"]),
         tokens_per_day=fields["tokens_per_day"],
-        note=Note(*fields["note"]),
+        note=Note(text, code),
     )
 
 

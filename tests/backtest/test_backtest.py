@@ -97,10 +97,13 @@ def test_a_heros_outcome_never_reaches_its_forecast(quick, seen):
 def test_nor_does_it_choose_among_the_heroes_of_a_sweep(quick):
     table = simulated_ladder(sizes=(5e7, 1.5e8, 4.5e8, 5e9), checkpoints=1).assign(peak_lr=1e-3)
     worse = table.assign(run=table["run"] + "-hot", peak_lr=4e-3, loss=1.05 * table["loss"])
-    scored = bf.backtest(pd.concat([table, worse]), hero_flops=1e21).checkpoints
-    assert sorted(scored["run"]) == ["5000M-20x", "5000M-20x-hot"]
-    alone = bf.backtest(table, hero_flops=1e21).checkpoints
-    assert list(scored["median"]) == pytest.approx([alone["median"].item()] * 2, rel=0.005)
+    sweep = pd.concat([table, worse], ignore_index=True)
+    scored = bf.backtest(sweep, hero_flops=1e21).checkpoints
+    assert list(scored["run"]) == ["5000M-20x", "5000M-20x-hot"]
+    # The rungs show what the higher rate costs, and the heroes' own losses change nothing.
+    assert scored["median"][1] / scored["median"][0] == pytest.approx(1.05, abs=0.02)
+    sweep.loc[sweep["run"] == "5000M-20x-hot", "loss"] *= 0.9
+    assert bf.backtest(sweep, hero_flops=1e21).checkpoints[QUANTILES].equals(scored[QUANTILES])
 
 
 def test_nor_does_it_from_a_folder(quick, tmp_path):

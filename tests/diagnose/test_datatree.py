@@ -31,7 +31,7 @@ def linear(marin_fit):
         "run_scale": 0.7,
         "surprise": 0.001,
     }
-    ladder = bf.read_ladder(simulated_ladder(checkpoints=6, noise=0.002))
+    ladder = bf.read_ladder(simulated_ladder(checkpoints=6, noise=0.003))
     fit = laplace_fit(
         bf.load_model().with_law("linear-level", priors), ladder, marin_fit.seed, DRAWS
     )

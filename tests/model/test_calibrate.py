@@ -75,8 +75,9 @@ def test_even_a_wild_case_moves_no_constant_far(emulator):
     assert np.abs(learn(like(emulator, [0.5]))).max() < 1.5
 
 
-@pytest.mark.parametrize(("miss", "least", "most"), [(0.04, 0.4, 2), (0.001, -2, -0.3)])
-def test_the_spread_follows_the_misses(emulator, miss, least, most):
+@pytest.mark.parametrize(("half_widths", "least", "most"), [(2, 0.4, 2), (0.05, -2, -0.3)])
+def test_the_spread_follows_the_misses(emulator, half_widths, least, most):
+    miss = half_widths * np.exp(emulator.at_start[2, -1])  # of the start's 90% interval
     assert least < change(emulator, learn(like(emulator, [miss, -miss] * 15)))[1] < most
 
 

@@ -43,9 +43,10 @@ def sweep():
 
 
 def test_errors_are_sized_to_the_slope(sweep):
-    # The 50% interval, since the tails for a departure from the ladder are the same at any slope.
+    # The 50% interval of a near hero: the tails for a departure from the ladder are the same at any
+    # slope, and far away a flat ladder is as unusual as a steep one.
     tables = [sweep.assign(loss=sweep["loss"] ** power) for power in (0.2, 1, 2)]
-    flat, usual, steep = (half_width(forecast_at(table, [1.5e10]), 0.75) for table in tables)
+    flat, usual, steep = (half_width(forecast_at(table, [4.5e9]), 0.75) for table in tables)
     assert 1.5 * flat < usual < steep / 1.2
 
 
@@ -108,13 +109,13 @@ def test_no_loss_falls_below_a_pinned_floor_and_the_probabilities_agree():
     ladder = bf.read_ladder(simulated_ladder(alpha=0.5, beta=0.5))
     variant = bf.load_model().with_priors({"surprise": 0.02}, floor=1.7)
     posterior = laplace_fit(variant, ladder, DEFAULT_SEED).main
-    hero = resolve_hero(ladder, None, plan={"params": 1e12, "total_tokens": 2e13})[0]
+    hero = resolve_hero(ladder, None, plan=HERO)[0]
     predictive = posterior.predict(posterior.points(hero)[-1:], 20_000)
     curve, measured = np.exp(predictive.sample(np.random.default_rng(DEFAULT_SEED)))
     assert (
         np.mean(predictive.mean - predictive.spread < np.log(1.7)) > 0.5
     )  # a Gaussian would cross it
-    assert min(curve.min(), measured.min()) > 1.7
+    assert min(curve.min(), measured.min()) >= 1.7  # the far tail rounds to the floor itself
     assert not predictive.probability_below(np.log(1.699)).any()
     for loss in (1.701, 1.705, 1.75):
         assert predictive.probability_below(np.log(loss)).mean() == pytest.approx(

@@ -208,11 +208,11 @@ def test_a_planned_rise_is_no_spike_but_a_spike_within_it_is():
 def test_a_rewarm_raises_the_loss_and_then_buys_more_than_a_cold_extension():
     fit, first = (
         fitted(pd.read_csv(MARIN / "ladder.csv")),
-        "warmup until=50B; decay until=5T lr=0.05; ",
+        "warmup until=50B; decay until=5T lr=0.01; ",
     )
     warm, cold = (
         forecast(fit, params="23B", total_tokens="10T", phases=first + rest)
-        for rest in ("rewarm tokens=100B; decay lr=0.05", "extension")
+        for rest in ("rewarm tokens=100B; decay lr=0.01", "extension")
     )
     assert warm.table["median"][10] > 1.01 * warm.table["median"][9]
     assert warm.final["median"][0] < 0.99 * cold.final["median"][0]

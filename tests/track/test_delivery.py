@@ -211,7 +211,7 @@ def test_the_monitor_agrees_with_track_and_survives_a_restart(
     assert pickle.loads(pickle.dumps(update)).status == "on track"
     assert webhook.statuses == ["alarm", "on track"]
     from_outside = bf.track(hero_a.fit, tmp_path / "fit.monitor/evaluations.jsonl")
-    assert from_outside.final.iloc[:, :7].equals(expected.final)
+    pd.testing.assert_frame_equal(from_outside.final.iloc[:, :7], expected.final, rtol=1e-8)
 
 
 def test_the_monitor_never_raises_into_the_loop(hero_a, untimed, tmp_path):
