@@ -68,6 +68,7 @@ class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     text_columns: int = 0  # how many of the first columns hold words, and so align left
+    minor_columns: Sequence[int] = ()  # which a phone's screen leaves out
 
 
 @dataclass(frozen=True)

@@ -31,14 +31,14 @@ def alerts(result: Result) -> list[Block]:
 def small_print(result: Result, *, with_fit: bool = False) -> list[Block]:
     """For a terminal: the notes, the assumptions that matter, and the passed checks in one line.
 
-    The checks of the fit are named only `with_fit`, so that each command does not repeat them.
+    The checks of the fit are given only `with_fit`, so that each command does not repeat them.
     """
     findings = _beside_alerts(result)
+    if not with_fit:
+        findings = [finding for finding in findings if not is_about_the_fit(finding)]
     notes = [captions.advice(finding) for finding in findings if finding.level == "note"]
     assumptions = [note for note in result.assumptions if not is_routine(note)]
     passed = [finding for finding in findings if finding.level == "ok"]
-    if not with_fit:
-        passed = [finding for finding in passed if not is_about_the_fit(finding)]
     blocks = [*section("Notes", notes), *section("What was assumed", assumptions)]
     if passed:
         blocks.append(Paragraph(captions.checks_passed(passed)))

@@ -50,7 +50,7 @@ FARTHEST_SHOWN = 4  # times the range of the best variant, so that a wild one sq
 
 
 def summary(comparison: Comparison) -> list[Block]:
-    return [*_blocks(comparison), *small_print(comparison)]
+    return [*_blocks(comparison), *small_print(comparison, with_fit=True)]
 
 
 def report(comparison: Comparison) -> Report:

@@ -1,7 +1,7 @@
 """Data frames as tables to show. Every table of medians and intervals is `interval_table`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -28,6 +28,7 @@ class Column:
     header: str
     cell: Callable[[Row], str]
     is_text: bool = False  # text aligns left, and numbers right
+    is_minor: bool = False  # a phone's screen has no room for it
 
 
 def text(name: str, header: str | None = None) -> Column:
@@ -51,7 +52,8 @@ def table(rows: pd.DataFrame, columns: Sequence[Column]) -> Table:
     for row in records(rows):
         cells.append([column.cell(row) for column in columns])
     leading_text = list(takewhile(lambda column: column.is_text, columns))
-    return Table([column.header for column in columns], cells, len(leading_text))
+    minor = [index for index, column in enumerate(columns) if column.is_minor]
+    return Table([column.header for column in columns], cells, len(leading_text), minor)
 
 
 def interval_table(
@@ -89,7 +91,8 @@ def interval_table(
 
     columns = [*before, Column(median, median_cell)]
     for width in widths or interval_widths(rows):
-        columns.append(Column(f"{width}% interval", partial(interval_cell, width)))
+        cell = partial(interval_cell, width)
+        columns.append(Column(f"{width}% interval", cell, is_minor=width == "50"))
     return table(rows, [*columns, *after])
 
 
@@ -97,6 +100,8 @@ def checkpoint_table(rows: pd.DataFrame, rows_per_run: int) -> Table:
     """The columns of `forecast.csv`, at evenly spread checkpoints of each run."""
     runs = [_evenly_spread(run, rows_per_run) for _, run in rows.groupby("run", sort=False)]
     places = [number(name, style) for name, style in PLACE_STYLES.items() if name in rows]
+    if "tokens" in rows:
+        places = [replace(place, is_minor=place.header == "step") for place in places]
     cooled = []
     if "cooled_median" in rows:
         cooled = [Column("if cooled down now (90%)", partial(estimate_text, prefix="cooled_"))]

@@ -26,6 +26,18 @@ MISFITS = {
     "shape": "the curves do not have the fitted shape",
     "coverage": "too few checkpoints lie in their 90% interval",
 }
+PARAMETER_WORDS = {
+    "floor_share": "irreducible loss",
+    "amplitude": "reducible loss",
+    "size_share": "weight on size against data",
+    "alpha": "size exponent",
+    "beta": "data exponent",
+    "gamma": "compute exponent",
+    "coupling": "interaction of size and data",
+    "anneal_gain": "gain from decaying the learning rate",
+    "law_scale": "departure from the scaling law",
+    "run_scale": "scatter between runs",
+}
 _OTHER_LENGTH = "add a rung of an existing size with a very different length"
 ON_ONE_LINE = {
     "compute": ("The ladder has only compute", "give each rung's params and total_tokens"),
@@ -60,7 +72,7 @@ class HeldOut(NamedTuple):
             end = self.ends[0]
             return (
                 f"From the smaller rungs alone, {end['run']} is forecast at {answer_text(end)}. It "
-                f"ended at {loss_text(end['loss'])}, {how}."
+                f"ended at {loss_text(end['loss'])}, {how} that."
             )
         outside = [end["run"] for end in self.ends if not end["inside"]]
         named = f" (outside: {listed(outside, 3)})" if outside else ""
@@ -85,6 +97,8 @@ def _level(is_problem: bool) -> Literal["problem", "note"]:
 
 
 def _percent_off(factor: float) -> str:
+    if abs(factor - 1) < 0.001:
+        return "within 0.1% of"
     return f"{abs(factor - 1):.1%} {'above' if factor > 1 else 'below'}"
 
 
@@ -213,14 +227,18 @@ def predictive_ok() -> Finding:
 def prior_conflict(shifts: Mapping[str, float], is_scatter: bool, is_problem: bool) -> Finding:
     """`shifts` are in the prior's standard deviations, the largest first."""
     parts = [
-        f"{name} is {abs(shift):.1f} standard deviations {'higher' if shift > 0 else 'lower'}"
+        f"a much {'higher' if shift > 0 else 'lower'} {_parameter_text(name)}"
         for name, shift in shifts.items()
     ]
-    text = f"The ladder is unlike those that the priors expect: its {listed(parts)}."
+    text = f"The ladder is unlike those that the priors expect: it needs {listed(parts)}."
     if is_scatter:
         text += " Its runs stray from the law far more than is usual."
     remedy = f"Check the rungs' losses and counts; if they are right, try wider {option('priors')}."
     return Finding("priors", _level(is_problem), text, remedy, code="prior_conflict", values=shifts)
+
+
+def _parameter_text(name: str) -> str:
+    return f"{PARAMETER_WORDS[name]} ({name})" if name in PARAMETER_WORDS else name
 
 
 def _sampler(variant: str | None) -> str:

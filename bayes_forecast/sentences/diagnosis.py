@@ -39,7 +39,7 @@ def verdict(problems: int, notes: int) -> str:
     if problems:
         return f"Do not rely on this fit yet: it has {counted(problems, 'problem')}."
     if notes:
-        return f"No check finds a problem with this fit; read its {counted(notes, 'note')}."
+        return f"No check finds a problem with this fit. It has {counted(notes, 'note')}."
     return "No check finds a problem with this fit."
 
 

@@ -195,16 +195,15 @@ def _rank(percentile: float) -> str:
 
 
 def fall_finding(run: str, extra_fall: float, is_surprising: bool) -> Finding:
-    """How far the run has fallen beyond the forecast, in standard deviations."""
-    way = "more" if extra_fall > 0 else "less"
-    text = (
-        f"Since its first usable evaluation, {run} has fallen {abs(extra_fall):.1f} standard "
-        f"deviations {way} than forecast"
-    )
+    """`extra_fall` is how much further the loss has fallen than was forecast."""
     if not is_surprising:
-        text += ", so the ladder's curve can be used."
+        text = f"The loss of {_name(run)} is falling about as fast as was forecast."
         return Finding("update", "ok", text, code="update_ok")
-    text += ", so the ladder's curve may not describe the rest of it either."
+    pace = "faster" if extra_fall > 0 else "more slowly"
+    text = (
+        f"The loss of {_name(run)} has fallen far {pace} than was forecast, so the ladder's curve "
+        "may not describe the rest of it either."
+    )
     remedy = (
         "Check its schedule, and that the evaluation is the ladder's; "
         f"then add {option('refit', True)}."
