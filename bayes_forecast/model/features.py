@@ -26,7 +26,7 @@ from bayes_forecast.runs.sizing import (
 )
 
 if TYPE_CHECKING:
-    from pytensor.tensor import TensorVariable
+    pass
 
 # Derived: the area under a cosine decay to a tenth, whose effective tokens are then its tokens.
 USUAL_AREA = 0.55
@@ -224,7 +224,9 @@ class Points:
                     f"one of {', '.join((*FEATURES, *CONSTANTS))}.",
                     code="missing_feature",
                 )
-        return law_inputs(self.table(names), scaling.constants, names)
+        features = dict(zip(names, self.table(names), strict=True))
+        constants = dict(zip(CONSTANTS, scaling.constants, strict=True))
+        return SimpleNamespace(**features, **constants)
 
     def _zeroed(self, names: Iterable[str]) -> Self:
         zeros: dict = dict.fromkeys(names, np.zeros(len(self)))
@@ -248,17 +250,6 @@ def _join_mappings(
             joined[key][start : start + length] = values
         start += length
     return joined
-
-
-def law_inputs(
-    features: np.ndarray | TensorVariable,
-    constants: np.ndarray | TensorVariable,
-    names: Sequence[str] = FEATURES,
-) -> SimpleNamespace:
-    """The `x` that a formula receives, from `(names, points)` in NumPy or PyTensor."""
-    named = {name: features[row] for row, name in enumerate(names)}
-    named |= {name: constants[row] for row, name in enumerate(CONSTANTS)}
-    return SimpleNamespace(**named)
 
 
 def run_points(

@@ -23,7 +23,7 @@ def sampling_again(cause: str) -> str:
 
 def compiling_law(law: str, is_kept: bool) -> str:
     how_often = ", the first time only" if is_kept else ""
-    return f"Compiling the law {law!r} (about 10 seconds{how_often})"
+    return f"Compiling the law {law!r} (about 5 seconds{how_often})"
 
 
 COMPILING_PYMC = "Compiling the PyMC model"

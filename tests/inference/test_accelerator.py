@@ -94,15 +94,26 @@ def test_a_cache_that_cannot_be_written_only_costs_time(raced, tmp_path):
 
 
 def test_the_compiled_gradient_is_that_of_the_density(marin_fit):
-    model, size = marin_fit.main.model, len(marin_fit.main.model.prior.centre)
-    density, z = (
-        _fast.density_of(model, np.zeros(size), np.eye(size)),
-        0.3 * np.sin(np.arange(size)),
-    )
+    model = marin_fit.main.model
+    size = len(model.prior.centre)
+    density = _fast.density_of(model, np.full(size, 0.1), np.eye(size) + 0.05)
+    at = 0.3 * np.sin(np.arange(size))
     slopes = [
-        (density(z + nudge)[0] - density(z - nudge)[0]) / 2e-6 for nudge in 1e-6 * np.eye(size)
+        (density(at + step)[0] - density(at - step)[0]) / 2e-6 for step in 1e-6 * np.eye(size)
     ]
-    np.testing.assert_allclose(density(z)[1], slopes, rtol=1e-4, atol=1e-4)
+    np.testing.assert_allclose(density(at)[1], slopes, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("far", [-1e4, 1e4])
+def test_a_point_that_overflows_has_no_density_and_raises_nothing(marin_fit, far, capfd):
+    model = marin_fit.main.model
+    size = len(model.prior.centre)
+    density = _fast.density_of(model, np.zeros(size), np.eye(size))
+    value, gradient = density(np.full(size, far))
+    assert not np.isfinite(value + gradient.sum())
+    for axis in np.eye(size):
+        density(far * axis)
+    assert capfd.readouterr().err == ""
 
 
 def test_the_tested_versions_are_the_pinned_ones():

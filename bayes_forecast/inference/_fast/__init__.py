@@ -18,6 +18,7 @@ from bayes_forecast.inference.laplace import Laplace
 from bayes_forecast.inference.nuts import Compiled
 from bayes_forecast.model.joint import JointModel
 from bayes_forecast.model.ladder_model import LadderModel
+from bayes_forecast.model.priors import BOUNDS
 
 # The release series that were tested, which are those that pyproject.toml allows.
 TESTED = {"nutpie": "0.16", "numba": "0.68", "llvmlite": "0.50", "pytensor": "3.4"}
@@ -55,22 +56,32 @@ class Density:
 def density_of(model: LadderModel, origin: np.ndarray, axes: np.ndarray) -> Density:
     """The density in coordinates w, where the prior's standard normal ones are `origin + w @ axes`.
 
-    `compiler.log_density` describes the matrices.
+    The compiled code is given four matrices:
+
+    rows : (rows, 3 + features + constants)
+        The log loss, the spectrum, the row's ladder by number, and what the law reads.
+    affine : (parameters + 1, 2 parameters)
+        Takes w to the prior's standard normal coordinates, followed by the parameters' normal
+        offsets. Its last row is the origin.
+    marginals : (parameters, 4)
+        The centre, the two constants of the tails, and the kind of support.
+    rotation : (rows, rows)
     """
     data = model.data
     prior = model.prior
     basis = model.errors.basis
+    count = len(data.points)
     rows = [
         data.log_loss - np.log(data.scaling.typical_loss),
         basis.spectrum,
+        model.ladder_of(data.points) if isinstance(model, JointModel) else np.zeros(count),
         *data.points.table(model.law.features),
+        *np.outer(data.scaling.constants, np.ones(count)),
     ]
-    if isinstance(model, JointModel):
-        rows += list(np.eye(model.ladders)[:, model.ladder_of(data.points)])
-    affine = np.block([[origin, origin @ prior.factor.T], [axes, axes @ prior.factor.T]])
-    marginals = np.array([prior.centre, *prior.tail_constants])
-    matrices = [np.array(rows), data.scaling.constants[None], affine, marginals, basis.rotation]
-    return Density(callback_for(model, joint=isinstance(model, JointModel)), matrices)
+    affine = np.block([[axes, axes @ prior.factor.T], [origin, origin @ prior.factor.T]])
+    kinds = [list(BOUNDS).index(support) for support in prior.kinds.values()]
+    marginals = np.column_stack([prior.centre, *prior.tail_constants, kinds])
+    return Density(callback_for(model), [np.column_stack(rows), affine, marginals, basis.rotation])
 
 
 def compiled(model: LadderModel, laplace: Laplace) -> Compiled:

@@ -16,14 +16,14 @@ import platformdirs
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.files import new_file
-from bayes_forecast.model import features, gaussian, laws, priors, terms
+from bayes_forecast.model import error_model, features, gaussian, laws, priors, terms
 from bayes_forecast.model.ladder_model import LadderModel
-from bayes_forecast.model.laws import find_law
+from bayes_forecast.model.laws import Law, find_law
 from bayes_forecast.progress import announce
 from bayes_forecast.sentences import sampling as sentences
 
 # Every module from which the compiler takes a formula, and every library that shapes the code.
-COMPILED_MODULES = (features, gaussian, laws, priors, terms)
+COMPILED_MODULES = (error_model, features, gaussian, laws, priors, terms)
 LIBRARIES = ("bayes-forecast", "pytensor", "numba", "llvmlite", "numpy", "scipy")
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
@@ -45,10 +45,10 @@ def cache_folder() -> Path:
     )
 
 
-def callback_for(model: LadderModel, joint: bool) -> Callback:
+def callback_for(model: LadderModel) -> Callback:
     """The machine code for the model's law, compiled at most once."""
     law = model.law
-    label = repr((law.name, dict(law.parameters), law.features, model.errors.parameters, joint))
+    label = repr((law.name, dict(law.parameters), law.features))
     key: Hashable
     if law.built_in:
         key = label
@@ -61,16 +61,16 @@ def callback_for(model: LadderModel, joint: bool) -> Callback:
     with _lock:
         if key not in _callbacks:
             stored = _load(path) if path else None
-            _callbacks[key] = stored or _compile(model, joint, path)
+            _callbacks[key] = stored or _compile(law, path)
         return _callbacks[key]
 
 
-def _compile(model: LadderModel, joint: bool, path: Path | None) -> Callback:
-    announce(sentences.compiling_law(model.law.name, is_kept=path is not None))
+def _compile(law: Law, path: Path | None) -> Callback:
+    announce(sentences.compiling_law(law.name, is_kept=path is not None))
     # The compiler imports PyTensor, which a warm fit does without.
     from bayes_forecast.inference._fast.compiler import compile_callback, machine_code
 
-    function = compile_callback(model, joint)
+    function = compile_callback(law)
     code = machine_code(function) if path else None
     if path and code:
         body = function.native_name.encode() + b"\n" + code
