@@ -109,6 +109,15 @@ class Fit(Plottable):
         pairs = zip(self._as_fitted, self.weights, strict=True)
         return " + ".join(f"{weight:.0%} {component.name}" for component, weight in pairs)
 
+    @cached_property
+    def rungs_used(self) -> Ladder:
+        """The ladder without the runs of which the heaviest variant left out every checkpoint."""
+        left_out = self.record.stored[0].spikes if self.record else self.main.model.data.spikes
+        used = np.unique(np.delete(self.ladder.run_index, left_out))
+        if len(used) == len(self.ladder.plans):
+            return self.ladder
+        return self.ladder.select(self.ladder.plans.index[used])
+
     @property
     def posterior(self) -> xr.Dataset:
         """The parameters by chain and draw; in a combination, those of the heaviest variant."""

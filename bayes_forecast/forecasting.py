@@ -257,7 +257,7 @@ def _issue(fit: Fit, hero: RunSet, assumed: list[Note], levels: Iterable[float])
         final_quantiles=at_ends,
         assumptions=tuple(note for note in assumed if note not in about_setting),
         model_assumptions=(*learnt, *ladder_assumptions(fit)),
-        warnings=(*about_setting, *hero_warnings(fit.ladder, hero), *unlearnt),
+        warnings=(*about_setting, *hero_warnings(fit.rungs_used, hero), *unlearnt),
         # Only the fit that was loaded can set its issued interval beside the new one.
         findings=tuple(quick_findings(fit, hero)) if fit.needs_refit else None,
         other_quantiles=dict(zip(other_levels, others, strict=True)),
@@ -294,7 +294,7 @@ def _read(fit: Fit, levels: dict[str, float]) -> Forecast:
     table = table.assign(**issued.cooled)
     final = columns[count:].reset_index(drop=True)
     final.insert(0, "run", hero.plans.index)
-    final["times_largest_rung"] = reach(fit.ladder, hero)
+    final["times_largest_rung"] = reach(fit.rungs_used, hero)
     assumptions = [*issued.assumptions, *issued.model_assumptions]
     if issued.calendar:
         table["date"] = issued.calendar.dates(table["tokens"])

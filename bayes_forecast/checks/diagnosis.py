@@ -152,7 +152,7 @@ def diagnose(
     """
     runs, assumed = hero_or_stand_in(require_fit(fit, "diagnose").ladder, fit.issued, hero, plan)
     fit = _without(fit, exclude)
-    times = reach(fit.ladder, runs)
+    times = reach(fit.rungs_used, runs)
     largest = runs.select([runs.plans.index[times.argmax()]])
     with single_threaded():
         trees = [datatree(component, fit.seed) for component in fit.components]
@@ -188,7 +188,7 @@ def diagnose(
         by_floor=by_floor,
         by_prior_strength=by_strength,
         variance_percent=shares,
-        warnings=(*hero_warnings(fit.ladder, largest), *unlearnt),
+        warnings=(*hero_warnings(fit.rungs_used, largest), *unlearnt),
         assumptions=(*assumed, *learnt, *ladder_assumptions(fit, everything=True)),
     )
 

@@ -118,7 +118,7 @@ def sampler_findings(fit: Fit) -> list[Finding]:
 
 def _unused_findings(fit: Fit, hero: RunSet | None) -> Iterator[Finding]:
     """The user's own columns that no law of this fit reads."""
-    read: set[str] = set()
+    read = set(fit.ladder.data_columns)  # they have chosen the rungs
     for component in fit.components:
         read.update(component.model.law.features)
     of_ladder = [name for name in fit.ladder.extra_columns if name not in read]

@@ -20,7 +20,6 @@ from bayes_forecast.decisions.splits import (
 )
 from bayes_forecast.errors import InputError
 from bayes_forecast.fitting import Fit, require_fit
-from bayes_forecast.formatting import format_count
 from bayes_forecast.intervals import records, summarise
 from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.priors import Draws
@@ -177,12 +176,6 @@ def _require_splittable(fit: Fit, hero: ScaledRun) -> Fit:
             "This ladder has compute alone, which says nothing of how to split it. Give each "
             "rung's params and total_tokens.",
             "compute_only",
-        )
-    if not SPLITS[0] <= Budget(hero.flops).split_of(hero.size) <= SPLITS[-1]:
-        raise InputError(
-            f"The hero has {format_count(hero.length / hero.size)} tokens per parameter. Are its "
-            "numbers missing a B or a T?",
-            "bad_plan",
         )
     able = able_to_split(fit, hero)
     if able is None:

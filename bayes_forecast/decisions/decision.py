@@ -96,5 +96,5 @@ def caveats(fit: Fit, run: RunSet) -> tuple[list[Note], list[Note]]:
     """The assumptions and the warnings of a forecast of this run's end."""
     learnt, from_priors = plan_notes(fit.main, fit.ladder, run)
     assumptions = [*learnt, *ladder_assumptions(fit)]
-    warnings = [*end_warnings(fit.ladder, run), *from_priors]
+    warnings = [*end_warnings(fit.rungs_used, run), *from_priors]
     return assumptions, list(dict.fromkeys(warnings))

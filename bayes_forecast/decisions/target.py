@@ -233,7 +233,7 @@ def _from_log(
     table = pd.concat(tables, ignore_index=True).dropna(axis=1, how="all")
     when, dates = _when(table)
     final = tracking.final[["run", *interval_levels()]].assign(
-        times_largest_rung=reach(fit.ladder, hero),
+        times_largest_rung=reach(fit.rungs_used, hero),
         probability=[along["probability"].iloc[-1] for along in tables],
     )
     return Target(
@@ -315,7 +315,7 @@ def _unit_warnings(fit: Fit, loss: float) -> list[Note]:
 
 def _far_warnings(fit: Fit, hero: RunSet, needed: pd.DataFrame) -> list[Note]:
     """Whether even the cheapest way to the target lies beyond the backtests."""
-    times_largest_rung = pd.Series(reach(fit.ladder, hero), hero.plans.index)
+    times_largest_rung = pd.Series(reach(fit.rungs_used, hero), hero.plans.index)
     cheapest = needed.groupby("run")["times_hero"].min() * times_largest_rung
     if (cheapest > FARTHEST_TESTED).any():
         return [say.needed_beyond_backtests(FARTHEST_TESTED)]

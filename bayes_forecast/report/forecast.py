@@ -176,4 +176,4 @@ def _largest(forecast: Forecast) -> tuple[Row, str]:
 
 def _reach(forecast: Forecast) -> str:
     times = forecast.final["times_largest_rung"].max()
-    return captions.beyond_ladder(times, len(forecast.final), len(forecast.fit.ladder.plans))
+    return captions.beyond_ladder(times, len(forecast.final), len(forecast.fit.rungs_used.plans))

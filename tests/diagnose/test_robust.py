@@ -85,6 +85,9 @@ def test_the_command_and_its_files_have_the_right_forecast(cli, tmp_path):
     what_if = bf.forecast(saved, total_tokens="141B")
     assert what_if.final["median"].item() == pytest.approx(written, rel=0.005)
     assert what_if.findings[0].values["rung"] == "r1000"
+    # The distance is from the largest rung that was used.
+    for times in (printed["final"][0], bf.forecast(saved).final.iloc[0]):
+        assert times["times_largest_rung"] == pytest.approx((7e9 / 480e6) ** 2)
 
 
 @pytest.mark.parametrize("model", ["default", "textbook"])
@@ -204,6 +207,7 @@ def test_two_data_sets_are_refused_until_the_heros_is_named(cli, tmp_path):
     printed = json.loads(cli("forecast", ladder, "--hero", plan, "--json")[1])
     assert printed["final"][0]["lower_90"] < 1.316 < printed["final"][0]["upper_90"]
     assert "rungs_chosen" in {note["code"] for note in printed["notes"]}
+    assert "unused_columns" not in {finding["code"] for finding in printed["findings"]}
 
 
 def test_a_backtest_forecasts_a_hero_from_the_rungs_of_its_data_set(tmp_path):
