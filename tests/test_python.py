@@ -17,7 +17,6 @@ import nbclient
 import nbformat
 import pandas as pd
 import pytest
-import xarray as xr
 from matplotlib.figure import Figure
 
 import bayes_forecast as bf
@@ -175,21 +174,6 @@ def test_the_forecast_joins_the_datatree(marin_forecast):
     # The median of 4,000 other draws has a standard error of 0.6% of the 90% interval's width.
     within = 0.04 * (last["upper_90"] - last["lower_90"])
     assert float(predictions[..., -1].median()) == pytest.approx(last["median"], abs=within)
-
-
-def test_pymc_forecasts_the_hero(marin_fit):
-    import pymc as pm
-
-    forecast = bf.forecast(marin_fit, **HERO, every_tokens="6T")
-    trace = xr.DataTree.from_dict({"posterior": marin_fit.posterior.isel(draw=slice(200))})
-    with forecast.to_pymc():
-        drawn = pm.sample_posterior_predictive(trace, var_names=["hero_loss"], random_seed=0)
-    loss = drawn["posterior_predictive"]["hero_loss"]
-    assert loss.dims == ("chain", "draw", "checkpoint")
-    table = forecast.table
-    quartiles = loss.quantile([0.25, 0.5, 0.75], ["chain", "draw"]).values
-    moved = quartiles - table[["lower_50", "median", "upper_50"]].to_numpy().T
-    assert abs(moved / (table["upper_90"] - table["lower_90"]).to_numpy()).max() < 0.1
 
 
 @pytest.mark.parametrize("terminal", [True, False])

@@ -115,7 +115,9 @@ def test_a_measurement_event_is_sized_and_kept_out_of_the_standing(planned, log,
     # The standing is known only as well as the event's own interval says.
     unsure = width(event) / factor / log["loss"][30] / 2
     assert unsure < 0.005
-    assert tracking.standing["loss"][0] == pytest.approx(on_course.standing["loss"][0], rel=unsure)
+    estimated = 1 + event["median"] / log["loss"][30]
+    expected = on_course.standing["loss"][0] * factor / estimated
+    assert tracking.standing["loss"][0] == pytest.approx(expected, rel=0.001)
     assert final(tracking, "final_without_offsets")["median"] == pytest.approx(
         final(on_course)["median"], rel=2 * unsure
     )
