@@ -466,6 +466,8 @@ def require_fit(fit: object, function: str) -> Fit:
     message = f"{function}() takes the result of fit() or load() for one metric."
     if isinstance(fit, MetricsFit):
         message += " For several metrics, pick one with fit[METRIC]."
+    elif hasattr(fit, "fit"):
+        message += " Give this result's .fit."
     raise InputError(message, "not_a_fit")
 
 

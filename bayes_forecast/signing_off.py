@@ -30,6 +30,8 @@ from bayes_forecast.tuning.recommending import tune
 from bayes_forecast.tuning.result import Tuning
 
 PARTS = ("forecast", "accuracy", "allocation", "tuning", "diagnosis")
+# Short of a problem, these keep the page from a plain "yes" on trust.
+DOUBTS = ("beyond_backtests", "predictive_misfit", "prior_conflict", "priors_overrule")
 RISKS_SHOWN = 3
 READING_KEYWORDS = ("metric", "perplexity", "columns", "where")
 SPACING_KEYWORDS = ("every_tokens", "every_steps")
@@ -97,8 +99,9 @@ class Signoff(Result):
             *map(say.risk_of, problems(findings)),
             *_said_once([divergence, self.forecast.warnings]),
             *map(say.risk_of, near_misses),
-            say.extrapolation_risk(self._final, self.diagnosis.variance_percent),
         ]
+        if all(risk.code != "beyond_backtests" for risk in ranked):
+            ranked.append(say.extrapolation_risk(self._final, self.diagnosis.variance_percent))
         floors = records(self.diagnosis.by_floor)
         if len(floors) > 1:
             ranked.append(say.floor_risk(floors[0], floors[-1]))
@@ -119,14 +122,19 @@ class Signoff(Result):
     @cached_property
     def _replies(self) -> dict[str, Reply]:
         """The questions of the first screen, with their answers."""
-        held_out = [finding for finding in self.findings if finding.topic == "held_out"]
         return {
             "loss": say.loss(self._final, self.forecast.fit.metric),
             "scores": self._scores_reply(),
             "size": self._size_reply(),
             "learning_rate": self._rate_reply(),
-            "trust": say.trust(len(problems(self.findings)), held_out[:1]),
+            "trust": self._trust_reply(),
         }
+
+    def _trust_reply(self) -> Reply:
+        held_out = [finding for finding in self.findings if finding.topic == "held_out"]
+        notes = [say.risk_of(finding) for finding in self.findings if finding.level == "note"]
+        doubts = [note for note in (*self.warnings, *notes) if note.code in DOUBTS]
+        return say.trust(len(problems(self.findings)), held_out[:1], doubts[:1])
 
     def _scores_reply(self) -> Reply:
         if not self.accuracy:

@@ -23,6 +23,7 @@ from bayes_forecast.planning import checkpoint_columns, run_ends, with_run_ends
 from bayes_forecast.results import Result
 from bayes_forecast.runs.runset import RunSet
 from bayes_forecast.sentences import accuracy as sentences
+from bayes_forecast.sentences.forecast import plan_text
 from bayes_forecast.storage import Groups, fit_from_groups, fit_groups
 from bayes_forecast.storage.privacy import Redaction
 
@@ -90,8 +91,9 @@ class AccuracyForecast(Result):
         means = self.final[self.final["task"] == find_task(MEAN, self._tasks)]
         largest = self.hero.flops.nlargest(MOST_RUNS_SAID).index
         rows = records(means.set_index("run", drop=False).loc[largest])
+        plans = map(plan_text, records(self.hero.plans.loc[largest]))
         return [
-            *map(sentences.final_score, rows),
+            *map(sentences.final_score, rows, plans),
             *map(sentences.chance_of_score, records(self.probabilities)),
         ]
 

@@ -49,6 +49,7 @@ FILES = Files(
 )
 _FORMATS = ("{:.2f}", "{:+.2f}", "{:.2f}", "{:.0f}", "{:.0f}", "{:.1f}", "{:.0f}")
 FORMATS = dict(zip(FIGURES, _FORMATS, strict=True))
+MINOR = ("signed_error", "in_50", "early_in_90")
 COUNTS = ("cases", "families")
 
 
@@ -85,7 +86,8 @@ def figures_table(rows: pd.DataFrame, names: Sequence[str]) -> Table:
         columns.append(tables.number(name, str) if name in COUNTS else tables.text(name))
     for name, style in FORMATS.items():
         if rows[name].notna().any():
-            columns.append(tables.number(name, style))
+            column = tables.number(name, style)
+            columns.append(tables.minor(column) if name in MINOR else column)
     return tables.table(rows, columns)
 
 

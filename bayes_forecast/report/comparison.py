@@ -96,11 +96,11 @@ def _ranking_table(ranking: pd.DataFrame) -> Table:
     columns = [
         tables.text("model"),
         tables.number("weight", "{:.0%}"),
-        tables.Column("log score", partial(_with_standard_error, "log_score")),
+        tables.minor(tables.Column("log score", partial(_with_standard_error, "log_score"))),
         tables.Column("against the best", partial(_with_standard_error, "log_score_diff")),
-        tables.Column("CRPS", partial(_with_standard_error, "crps")),
+        tables.minor(tables.Column("CRPS", partial(_with_standard_error, "crps"))),
         tables.number("error", "{:.2f}"),
-        tables.number("in_50", "{:.0f}%", "in 50%"),
+        tables.minor(tables.number("in_50", "{:.0f}%", "in 50%")),
         tables.number("in_90", "{:.0f}%", "in 90%"),
     ]
     return tables.table(ranking.assign(model=names), columns)

@@ -67,7 +67,7 @@ def _rungs_table(result: Design) -> Table:
         tables.text("run"),
         tables.number("params", format_count),
         tables.number("total_tokens", format_count, "tokens"),
-        tables.number("ratio", format_count, "tokens/param"),
+        tables.minor(tables.number("ratio", format_count, "tokens/param")),
         tables.number("total_flops", format_count, "FLOPs"),
         tables.number("share", say.share_text, "of the budget"),
     ]

@@ -59,7 +59,7 @@ def _pairs_table(result: Speedup) -> Table:
         tables.text("scale"),
         tables.text("recipe"),
         tables.text("baseline"),
-        tables.number("total_flops", format_count, "FLOPs"),
+        tables.minor(tables.number("total_flops", format_count, "FLOPs")),
     ]
     after = [tables.number("probability_better", probability_text, "better")]
     return tables.interval_table(result.table, before, after, median="speedup", style=times_text)

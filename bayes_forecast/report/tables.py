@@ -42,6 +42,11 @@ def number(name: str, style: Style | str, header: str | None = None) -> Column:
     return Column(name if header is None else header, partial(_cell, name, style))
 
 
+def minor(column: Column) -> Column:
+    """The same column, which a phone's screen leaves out."""
+    return replace(column, is_minor=True)
+
+
 def if_several(rows: pd.DataFrame, name: str) -> list[Column]:
     """A column of words, unless it would say the same in every row."""
     return [text(name)] if rows[name].nunique() > 1 else []
@@ -52,8 +57,8 @@ def table(rows: pd.DataFrame, columns: Sequence[Column]) -> Table:
     for row in records(rows):
         cells.append([column.cell(row) for column in columns])
     leading_text = list(takewhile(lambda column: column.is_text, columns))
-    minor = [index for index, column in enumerate(columns) if column.is_minor]
-    return Table([column.header for column in columns], cells, len(leading_text), minor)
+    minors = [index for index, column in enumerate(columns) if column.is_minor]
+    return Table([column.header for column in columns], cells, len(leading_text), minors)
 
 
 def interval_table(
@@ -101,7 +106,7 @@ def checkpoint_table(rows: pd.DataFrame, rows_per_run: int) -> Table:
     runs = [_evenly_spread(run, rows_per_run) for _, run in rows.groupby("run", sort=False)]
     places = [number(name, style) for name, style in PLACE_STYLES.items() if name in rows]
     if "tokens" in rows:
-        places = [replace(place, is_minor=place.header == "step") for place in places]
+        places = [minor(place) if place.header == "step" else place for place in places]
     cooled = []
     if "cooled_median" in rows:
         cooled = [Column("if cooled down now (90%)", partial(estimate_text, prefix="cooled_"))]

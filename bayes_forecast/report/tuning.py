@@ -83,7 +83,11 @@ def costs_table(result: Tuning) -> Table:
     costs = result.costs
     return tables.interval_table(
         costs,
-        [*tables.if_several(costs, "run"), tables.text("choice"), *_setting_columns(costs)],
+        [
+            *tables.if_several(costs, "run"),
+            tables.text("choice"),
+            *map(tables.minor, _setting_columns(costs)),
+        ],
         [tables.number("probability_diverges", probability_text, "risk of divergence")],
         median="loss above the best",
         style=say.percent_text,

@@ -18,6 +18,7 @@ POSSIBLE_TOKENS = (0.5, 1e6)  # judgement: per parameter, for the typical rung
 FEWEST_TOKENS = 0.005  # judgement: per parameter, for any rung; a real one has 0.036
 OTHER_UNIT = 300.0  # judgement: a missing suffix is a factor of 1,000, and so is a sequence
 OTHER_BATCH = 1.5  # derived: below the 2 of a forgotten device or accumulation step
+SMALLEST_BATCH = 1 / 30  # judgement: of the smallest rung's; a sequence has hundreds of tokens
 FIRST_STEPS = 10  # judgement: a log may count from 0, which matters before this step
 POSSIBLE_REACH = (1e-3, 1e5)  # judgement: times the smallest rung's compute, and the largest's
 # Derived: beyond this, the prior's interval for repeats reaches the loss of an untrained model.
@@ -158,6 +159,14 @@ def _require_same_units(rungs: pd.DataFrame, heroes: pd.DataFrame) -> None:
             "and look for a missing M, B or T.",
             "hero_units_mismatch",
         )
+    smallest = rungs["batch_tokens"].min()
+    for run, batch in heroes["batch_tokens"].items():
+        if batch < SMALLEST_BATCH * smallest:
+            raise InputError(
+                f"The plan of {run} has {format_count(batch)} tokens per step, and no rung under "
+                f"{format_count(smallest)}. Give the batch in tokens, not in sequences.",
+                "hero_units_mismatch",
+            )
 
 
 def _require_within_reach(ladder: RunSet, hero: RunSet) -> None:

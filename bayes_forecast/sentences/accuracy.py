@@ -14,10 +14,10 @@ ROUTES_MEANING = (
 )
 
 
-def final_score(row: Row) -> str:
+def final_score(row: Row, plan: str) -> str:
     return (
-        f"{_who(row)} should end at {row['median']:.1%} {_on(row)}, and with 90% probability "
-        f"between {row['lower_90']:.1%} and {row['upper_90']:.1%}."
+        f"{_who(row)} ({plan}) should end at {row['median']:.1%} {_on(row)}, and with 90% "
+        f"probability between {row['lower_90']:.1%} and {row['upper_90']:.1%}."
     )
 
 

@@ -19,8 +19,8 @@ def headline(overall: Row, seen: float) -> str:
     """One model's coverage and error over all cases."""
     when = f"With {100 * seen:g}% of each hero seen" if seen else "Before launch"
     return (
-        f"{when}, the 90% intervals of {overall['model']} held {overall['in_90']:.0f}% of the "
-        f"outcomes in {counted(overall['cases'], 'case')}, and its median {overall['measure']} was "
+        f"{when}, the 90% intervals of {overall['model']!r} held {overall['in_90']:.0f}% of the "
+        f"outcomes in {counted(overall['cases'], 'case')}. The forecast {overall['measure']} was "
         f"off by {overall['error']:.2f}{UNITS[overall['measure']]} (score {overall['score']:.2f})."
     )
 

@@ -72,7 +72,7 @@ class HeldOut(NamedTuple):
             end = self.ends[0]
             return (
                 f"From the smaller rungs alone, {end['run']} is forecast at {answer_text(end)}. It "
-                f"ended at {loss_text(end['loss'])}, {how} that."
+                f"reached {loss_text(end['loss'])}, {how} that."
             )
         outside = [end["run"] for end in self.ends if not end["inside"]]
         named = f" (outside: {listed(outside, 3)})" if outside else ""
@@ -233,7 +233,7 @@ def prior_conflict(shifts: Mapping[str, float], is_scatter: bool, is_problem: bo
     text = f"The ladder is unlike those that the priors expect: it needs {listed(parts)}."
     if is_scatter:
         text += " Its runs stray from the law far more than is usual."
-    remedy = f"Check the rungs' losses and counts; if they are right, try wider {option('priors')}."
+    remedy = "Check the rungs' losses and counts. `diagnose` shows each prior beside the fit."
     return Finding("priors", _level(is_problem), text, remedy, code="prior_conflict", values=shifts)
 
 

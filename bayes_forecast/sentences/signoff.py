@@ -131,12 +131,16 @@ def _lost(hero: Row) -> str:
     return estimate_text(hero, style="{:.3f}".format)
 
 
-def trust(problems: int, held_out: Sequence[Finding]) -> Reply:
+def trust(problems: int, held_out: Sequence[Finding], doubts: Sequence[str]) -> Reply:
     """`held_out` has the test on the largest rung, or the reason why there is none."""
     detail = " ".join(finding.text for finding in held_out)
     if problems:
         answer = f"No: the checks found {counted(problems, 'problem')}, shown above."
         return Reply(TRUST, answer, detail, "bad")
+    if doubts:
+        return Reply(
+            TRUST, "With care, though no check fails.", " ".join([*doubts, detail]), "caution"
+        )
     if not held_out or held_out[0].level != "ok":
         answer = "With care: no check fails, but no held-out rung confirms it."
         return Reply(TRUST, answer, detail, "caution")

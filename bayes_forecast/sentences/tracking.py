@@ -23,7 +23,7 @@ _ALARMS = {
 }
 # The numbers that `Monitor` gives and Prometheus gets, each with its meaning.
 FIGURES = {
-    "sick": "1 while the status is alarm, failed or stale.",
+    "sick": "1 while the status is alarm, failed, stale or unknown.",
     "open_alarms": "How many alarms are open.",
     "step": "The step of the latest usable evaluation.",
     "progress": "The share of the run's tokens at that evaluation.",
@@ -32,7 +32,7 @@ FIGURES = {
     "expected_median": "The issued median at that evaluation.",
     "expected_lower_90": "The lower end of the issued 90% interval there.",
     "expected_upper_90": "The upper end of the issued 90% interval there.",
-    "final_median": "The updated median of the final loss.",
+    "final_median": "The updated median of the final loss, as it will be measured.",
     "final_lower_90": "The lower end of its 90% interval.",
     "final_upper_90": "The upper end of its 90% interval.",
 }
@@ -155,10 +155,16 @@ def standing_sentence(row: Row, metric: str, alarmed: bool) -> str:
     return f"{state} at {where}, {gap} and {_rank(row['percentile'])}."
 
 
-def end_sentence(final: Row, metric: str, plan_text: str, is_failed: bool) -> str:
+def end_sentence(
+    final: Row, metric: str, plan_text: str, is_failed: bool, measurements_to_come: int
+) -> str:
     said = final_sentence(final, metric, plan_text)
     if is_failed:
         return f"{said.removesuffix('.')}, but only if it is rolled back to before the failure."
+    if measurements_to_come:
+        said += (
+            f" That allows for {counted(measurements_to_come, 'change')} of measurement to come."
+        )
     if final.get("date"):
         said += f" The end is due on {final['date'][:10]}."
     return said
@@ -178,7 +184,8 @@ def outcome_sentence(standing: Row, metric: str) -> str:
     miss = f"{abs(standing['error']):.2f}% too {'high' if standing['error'] > 0 else 'low'}"
     said += f". The {_reference(standing)} was {median} (90%: {lower} to {upper})"
     if standing["offset"]:
-        return f"{said}; without the changes of measurement, that is an estimated {miss}."
+        estimate = f"{loss_text(standing['loss'])}, the estimate without the changes of measurement"
+        return f"{said}, which is {miss} against {estimate}."
     return f"{said}, which is {miss}."
 
 
@@ -374,8 +381,7 @@ def dates_from_log(tokens_per_day: float) -> Note:
 
 
 OPTIONS_CAPTION = (
-    "Each difference is worked out draw by draw, so it is surer than the two intervals suggest. "
-    "After a failure, continuing is taken to leave the loss where it is."
+    "Each difference is worked out draw by draw, so it is surer than the two intervals suggest."
 )
 
 
@@ -388,10 +394,9 @@ def further_sentences(standing: Row, without_offsets: Row | None) -> list[str]:
     said = []
     factor = standing["compute_factor"]
     if factor is not None and abs(factor - 1) > 0.005:
-        change = f"{abs(factor - 1):.0%} {'more' if factor > 1 else 'less'}"
-        if factor >= 2:
-            change = f"{factor:.1f} times the"
-        said.append(f"The gap to the forecast is worth an estimated {change} compute.")
+        said.append(
+            f"This loss is what was forecast for a run with {factor:.2f} times the compute."
+        )
     if without_offsets and not standing["ended"]:
         said.append(
             "Without the declared changes of measurement, it should end at "

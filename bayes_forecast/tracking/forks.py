@@ -41,8 +41,13 @@ class Fork:
     tokens: float = np.inf
 
 
-def fork_ends(fit: Fit, updates: Sequence[Updated], name: str, forks: Sequence[Fork]) -> np.ndarray:
-    """Paired draws of the measured final loss of the run `name`, as `(draws, forks)`.
+def fork_ends(
+    fit: Fit, updates: Sequence[Updated], name: str, forks: Sequence[Fork]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Paired draws of the final loss of the run `name`, each as `(draws, forks)`.
+
+    The first is as it will be measured. The second leaves out the changes of measurement that are
+    still to come, which only some forks reach and which make none of them better.
 
     The forks are drawn jointly as one run, so they share its errors as far as the model holds
     their plans to be alike. Then each is conditioned on the readings along its own plan.
@@ -53,11 +58,13 @@ def fork_ends(fit: Fit, updates: Sequence[Updated], name: str, forks: Sequence[F
     heroes[number : number + 1] = [_hero(own.run, fork) for fork in forks]
     prior = PriorDraws.of(own.components, heroes, fit.seed, len(own.curves.latent))
     ends = []
+    comparable = []
     for index, fork in enumerate(forks):
         chosen = [*range(number), number + index, *range(number + len(forks), len(heroes))]
         curves = prior.given_readings(chosen)[number]
         ends.append(curves.loss(_latent_end(own, fork, curves)))
-    return np.column_stack(ends)
+        comparable.append(curves.loss(_latent_end(own, fork, curves, own.run.live.reached)))
+    return np.column_stack(ends), np.column_stack(comparable)
 
 
 def cooled_columns(
@@ -162,9 +169,13 @@ def _hero(run: Examined, fork: Fork, most: int | None = None) -> Hero:
     return Hero(fork.plan, run.readings_on(fork.plan, chosen))
 
 
-def _latent_end(updated: Updated, fork: Fork, curves: Curves) -> np.ndarray:
+def _latent_end(
+    updated: Updated, fork: Fork, curves: Curves, measured_until: float = np.inf
+) -> np.ndarray:
     """The fork's measured end before the link, as `(draws,)`."""
     run = replace(updated.run, live=replace(updated.run.live, plan=fork.plan))
-    forked = Updated(run, curves, updated.components, lasting_until=fork.tokens)
+    forked = Updated(
+        run, curves, updated.components, lasting_until=fork.tokens, measured_until=measured_until
+    )
     end = np.array([fork.plan.total])
     return (forked.latent(end) + forked.noise_at(end))[:, 0]

@@ -90,18 +90,20 @@ def _run_options(
     # A failed run can only go on from before its failure.
     start = good if len(failures) else live.reached
     forks = _forks(fit, live, start, good, settings.own_plans)
-    draws = fork_ends(fit, updates, live.plan.name, [fork for fork, _ in forks.values()])
-    ends = dict(zip(forks, draws.T, strict=True))
-    if len(failures):
-        # The model knows no failure. Left alone, the loss is taken to stay where it is.
-        latest = live.evaluations["loss"].iloc[-1]
-        ends[CONTINUE] = np.full(len(draws), latest if np.isfinite(latest) else np.inf)
-    elif good == live.reached:
-        ends[ROLL_BACK] = ends[CONTINUE]
+    measured, alike = fork_ends(fit, updates, live.plan.name, [fork for fork, _ in forks.values()])
+    ends = dict(zip(forks, measured.T, strict=True))
+    compared = dict(zip(forks, alike.T, strict=True))
+    for draws in (ends, compared):
+        if len(failures):
+            # The model knows no failure. Left alone, the loss is taken to stay where it is.
+            latest = live.evaluations["loss"].iloc[-1]
+            draws[CONTINUE] = np.full(len(measured), latest if np.isfinite(latest) else np.inf)
+        elif good == live.reached:
+            draws[ROLL_BACK] = draws[CONTINUE]
 
     pace = live.calendar.tokens_per_day if live.calendar else np.nan
     planned = forks[CONTINUE][0].plan.total - live.reached
-    misfit = PLAN_ERROR * np.random.default_rng(fit.seed).standard_normal(len(draws))
+    misfit = PLAN_ERROR * np.random.default_rng(fit.seed).standard_normal(len(measured))
     rows = []
     for name, (fork, begins) in forks.items():
         to_go = fork.plan.total - begins
@@ -123,7 +125,8 @@ def _run_options(
         if np.isfinite(loss).all():
             row |= summarise(loss, settings.intervals)
         is_same_plan = len(failures) or fork.plan is forks[CONTINUE][0].plan
-        rows.append(row | _against(ends[name], ends[CONTINUE], 0.0 if is_same_plan else misfit))
+        own_misfit = 0.0 if is_same_plan else misfit
+        rows.append(row | _against(compared[name], compared[CONTINUE], own_misfit))
     return rows
 
 

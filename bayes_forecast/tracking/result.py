@@ -222,7 +222,9 @@ def run_sentences(tracking: Tracking, run: str) -> list[str]:
     if standing["standing"] == "stale":
         final["date"] = None  # the pace is unknown
     is_failed = not kinds.isdisjoint(FAILURES)
-    return [stands, say.end_sentence(final, metric, hero_text(tracking, run), is_failed)]
+    events = of_run(tracking.events, run)
+    to_come = int(((events["kind"] == "measurement") & (events["status"] == "to come")).sum())
+    return [stands, say.end_sentence(final, metric, hero_text(tracking, run), is_failed, to_come)]
 
 
 def hero_text(tracking: Tracking, run: str) -> str:

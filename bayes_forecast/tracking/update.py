@@ -37,6 +37,8 @@ class Updated:
         The quick update, whose history stands for that of draws that have seen the whole log.
     lasting_until : float
         Shifts, drifts and changes in training from these tokens on are not carried on.
+    measured_until : float
+        Changes of measurement after these tokens are left out.
     """
 
     run: Examined
@@ -44,6 +46,7 @@ class Updated:
     components: Sequence[Component]
     before_refit: "Updated | None" = None
     lasting_until: float = np.inf
+    measured_until: float = np.inf
 
     @property
     def knots(self) -> np.ndarray:
@@ -65,7 +68,8 @@ class Updated:
         """The curve before the model's link, as `(draws, points)`."""
         latent = self.curves.latent_at(tokens / self.run.plan.total)
         for index, term in enumerate(self.run.terms):
-            if not self._is_undone(term) and (offsets or term.kind != "measurement"):
+            is_measured = offsets and term.tokens <= self.measured_until
+            if not self._is_undone(term) and (is_measured or term.kind != "measurement"):
                 latent += self.sizes[:, [index]] * self.run.effect(term, tokens, self._persistence)
         return latent
 

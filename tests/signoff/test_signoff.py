@@ -101,6 +101,14 @@ def test_a_hero_unlike_the_ladder_comes_before_the_standing_risks(marin_fit):
     assert codes.index("unlike_schedule") < codes.index("extrapolation")
 
 
+def test_a_hero_beyond_any_backtest_is_trusted_only_with_care(marin_fit):
+    page = bf.signoff(marin_fit, params="535B", total_tokens="18T")
+    assert page.to_dict()["answers"]["trust"]["status"] == "caution"
+    assert {"beyond_backtests", "extrapolation"} & {risk.code for risk in page.risks} == {
+        "beyond_backtests"
+    }
+
+
 def test_a_part_that_the_ladder_does_not_allow_is_named():
     table = simulated_ladder(np.geomspace(5e7, 2e9, 6), [20], 1, 0.002)
     table["total_flops"] = 6 * table["params"] * table["total_tokens"]

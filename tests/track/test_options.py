@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 import bayes_forecast as bf
@@ -43,6 +44,15 @@ def test_each_option_is_what_its_own_call_gives(hero_a, untimed):
     assert calls["mine"].options.set_index("option")["difference"]["new plan"] == pytest.approx(
         table["difference"]["mine"], abs=0.005
     )
+
+
+def test_a_change_of_measurement_to_come_makes_no_option_better(hero_a, untimed):
+    events = pd.DataFrame({"step": [30_000], "event": ["longer context"], "kind": ["measurement"]})
+    plain = bf.track(hero_a.fit, untimed[:20]).options
+    declared = bf.track(hero_a.fit, untimed[:20], events=events).options
+    differences = ["difference", "difference_lower_90", "difference_upper_90"]
+    np.testing.assert_allclose(declared[differences], plain[differences], atol=0.006)
+    assert width(declared.iloc[0]) > 1.5 * width(plain.iloc[0])
 
 
 def test_a_rollback_undoes_a_shift_and_costs_its_tokens(hero_a, untimed):

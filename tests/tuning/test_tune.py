@@ -149,6 +149,12 @@ def test_refusals(change, keywords, code):
     assert refusal.value.code == code
 
 
+def test_a_batch_in_sequences_is_refused(grid):
+    with pytest.raises(bf.InputError) as refusal:
+        bf.tune(grid, **HERO, batch_tokens=512)
+    assert refusal.value.code == "hero_units_mismatch"
+
+
 def test_which_runs_diverged():
     losses = {"slow": 4.8, "good": 3.0, "worse": 3.2, "high": 3.5, "nan": "nan", "blank": ""}
     table = pd.DataFrame({"run": list(losses), "loss": list(losses.values())})
