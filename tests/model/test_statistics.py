@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import bayes_forecast as bf
+from bayes_forecast.planning import only_run_ends
 from tests.calibration import coverage, is_uniform, simulated_ranks
 from tests.ladders import MARIN, SIZES, simulated_ladder, true_loss
 
@@ -63,9 +64,12 @@ def test_two_rungs_give_a_wider_forecast_and_say_why():
 
 
 def test_marin_with_its_own_floor_ends_where_marin_said():
-    assert final(MARIN / "ladder.csv", {"hero": MARIN / "hero.csv"}, floor=1.5)[
-        "median"
-    ] == pytest.approx(2.039, abs=0.02)
+    fit = bf.fit(MARIN / "ladder.csv", floor=1.5)
+    end = fit.main.points(only_run_ends(bf.forecast(fit, MARIN / "hero.csv").hero))
+    # The median lies within 0.02. Exact probabilities show that with less noise than draws do.
+    predictive = fit.main.predict(end, 4000)
+    assert predictive.probability_below(np.log(2.039 - 0.02)).mean() < 0.5
+    assert predictive.probability_below(np.log(2.039 + 0.02)).mean() > 0.5
 
 
 def test_marin_by_size_and_tokens_agrees_with_its_plan(marin_fit, marin_forecast):
