@@ -20,7 +20,7 @@ Support = Literal["share", "positive", "exponent", "real"]
 Draws = Mapping[str, np.ndarray]  # each parameter's values, as `(draws,)`
 
 Z_90 = 1.6448536269514722  # derived: the normal score of 95%
-BOUNDS = {
+BOUNDS: dict[Support, tuple[float, float]] = {
     "share": (0.0, 1.0),
     "positive": (0.0, np.inf),
     "exponent": (0.0, np.inf),

@@ -117,7 +117,7 @@ def test_forks_are_paired(planned, on_course):
     now = updated.run.live.reached
     nearly = plan.changed_from(now, {"total_tokens": 1.01 * TOTAL}, BATCH)
     forks = [Fork(plan), Fork(plan, now), Fork(nearly, now), Fork(plan.cooled_from(now), now)]
-    ends = fork_ends(planned.fit, [updated], plan.name, forks)
+    ends, _ = fork_ends(planned.fit, [updated], plan.name, forks)
     differences = ends[:, 1:] - ends[:, :1]
     spreads = differences.std(axis=0) / ends[:, 0].std()
     assert spreads[0] < 0.02 and spreads[1] < 0.3 and spreads[2] > 0.5
@@ -131,7 +131,8 @@ def test_a_rollback_undoes_the_shift_that_came_after_it(planned, log, on_course)
     (updated,) = bf.track(planned.fit, scaled(log, 1.03, 33))._updates.values()
     plan = updated.run.plan
     forks = [Fork(plan), Fork(plan, log["step"][32] * BATCH)]
-    onwards, back = np.median(fork_ends(planned.fit, [updated], plan.name, forks), axis=0)
+    ends, _ = fork_ends(planned.fit, [updated], plan.name, forks)
+    onwards, back = np.median(ends, axis=0)
     assert back == pytest.approx(final(on_course)["median"], rel=0.004)
     assert onwards / back == pytest.approx(1.03, abs=0.004)
 

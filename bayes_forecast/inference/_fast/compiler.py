@@ -35,7 +35,7 @@ SCALES = len(ErrorModel.names)
 NOT_FINITE = 4  # nutpie takes a positive status as a point to step back from
 
 # These functions are only called from compiled code, and wrappers for Python are slow to compile.
-_jit = partial(numba.njit, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_jit: Any = partial(numba.njit, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 def compile_callback(law: Law) -> CFunc:
@@ -86,7 +86,7 @@ def compile_callback(law: Law) -> CFunc:
                     arguments[k] = values[k * ladders + int(rows[i, 2])]
                 for k in range(count, width):
                     arguments[k] = rows[i, 3 + k - count]
-                at_row = log_law(*to_fixed_tuple(arguments, width))
+                at_row = log_law(*to_fixed_tuple(arguments, width))  # type: ignore[call-arg]
                 residuals[i] = rows[i, 0] - at_row[0]
                 for k in range(count):
                     jacobian[i, k] = at_row[1 + k]
@@ -130,7 +130,7 @@ def _with_derivatives(
 ) -> Callable[..., Sequence[float]]:
     """A compiled function of numbers: the formula's value, and its derivatives in the first few."""
     numbers = [ps.float64() for _ in range(inputs)]
-    tensors = [pt.tensor_from_scalar(number) for number in numbers]
+    tensors: list[Any] = [pt.tensor_from_scalar(number) for number in numbers]
     value = formula(*tensors)
     derivatives: Any = pytensor.grad(value, tensors[:differentiated], disconnected_inputs="ignore")
     outputs = [pt.scalar_from_tensor(each.astype("float64")) for each in (value, *derivatives)]
