@@ -236,15 +236,23 @@ def forecast(
 
     if issued is None or runs is not issued.hero:
         issued = _issue(fit, runs, assumed, levels.values())
+        with single_threaded():
+            issued = replace(issued, cooled=cooled_columns(fit, runs))
         fit = fit.as_fitted_today()
     return _read(replace(fit, issued=replace(issued, calendar=calendar)), levels)
+
+
+def forecast_without_cooldowns(fit: Fit, hero: RunSet, intervals: Iterable[float]) -> Forecast:
+    """What `forecast` gives for a new fit, less the `cooled_` columns, which take half its time."""
+    levels = interval_levels(intervals)
+    runs, assumed = resolve_hero(fit.ladder, None, hero, {}, None, None)
+    return _read(replace(fit, issued=_issue(fit, runs, assumed, levels.values())), levels)
 
 
 def _issue(fit: Fit, hero: RunSet, assumed: list[Note], levels: Iterable[float]) -> Issued:
     """Draw a new forecast from the model."""
     with single_threaded():
         curve, loss = _sample(fit, hero)
-        cooled = cooled_columns(fit, hero)
         learnt, unlearnt = plan_notes(fit.main, fit.ladder, hero)
     other_levels = [level for level in levels if level_row(level) is None]
     found = quantiles(loss, [*ISSUED_LEVELS, *other_levels])
@@ -263,7 +271,6 @@ def _issue(fit: Fit, hero: RunSet, assumed: list[Note], levels: Iterable[float])
         other_quantiles=dict(zip(other_levels, others, strict=True)),
         curve=curve.astype(np.float32),
         loss=loss.astype(np.float32),
-        cooled=cooled,
     )
 
 
@@ -271,7 +278,8 @@ def _sample(fit: Fit, hero: RunSet) -> tuple[np.ndarray, np.ndarray]:
     """Joint draws of the curve and the measured loss, as `(draws, checkpoints + runs)`."""
     curve, loss = sample_heroes(fit, with_run_ends(hero))
     points = np.concatenate([np.arange(len(hero.checkpoints)), run_ends(hero)])
-    return curve[:, points], loss[:, points]
+    curve = curve[:, points]  # one copy at a time, since each can be hundreds of megabytes
+    return curve, loss[:, points]
 
 
 def _issued(fit: Fit) -> Issued:

@@ -34,7 +34,7 @@ from bayes_forecast.fitting import (
     every_run,
     fit_variant,
 )
-from bayes_forecast.forecasting import forecast
+from bayes_forecast.forecasting import forecast_without_cooldowns
 from bayes_forecast.intervals import Row, interval_levels, records
 from bayes_forecast.model.laws import Law, adopt_law, find_law
 from bayes_forecast.model.variants import Floor, ModelSource, Priors, Variant
@@ -343,7 +343,7 @@ def _loss_forecasts(
         if rungs.sweep and set(find_law(method.law).reads) & set(rungs.plans):
             rungs = as_ladder(rungs.sweep, variant=method)  # its law may read the swept setting
         fit = fit_variant(method, replace(rungs, hero=None), seed, draws)
-        issued = forecast(fit, hero, intervals=WIDTHS)
+        issued = forecast_without_cooldowns(fit, hero, WIDTHS)
         table = issued.table
         if seen:
             table = track(issued.fit, live, same_metric=True, intervals=WIDTHS).table

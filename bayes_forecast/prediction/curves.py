@@ -34,6 +34,7 @@ MOMENT_DRAWS = 500  # a judgement: enough for the mean and covariance of the law
 KNOTS_IN_ALL = 600
 FEWEST_KNOTS = 25
 MOST_KNOTS = 200
+CHECKPOINTS_AT_ONCE = 200  # a judgement: it keeps the temporary arrays small
 # Each use of random numbers has a stream of its own.
 CURVES, READINGS, EFFECTS, EVALUATIONS, PERSISTENCE = range(5)
 
@@ -179,15 +180,17 @@ def sample_heroes(
         readings = Readings(progress[read], log_loss[read], np.ones(len(read)), no_effects)
         heroes.append(Hero(plan, readings, progress[owner == index]))
 
-    curve = np.empty((count, len(progress)))
-    loss = np.empty((count, len(progress)))
+    # A checkpoint's draws lie together in memory, since they are filled and sorted together.
+    curve = np.empty((count, len(progress)), order="F")
+    loss = np.empty((count, len(progress)), order="F")
     for index, curves in enumerate(predict(weigh(fit, heroes), heroes, fit.seed, count)):
-        own = owner == index
-        latent = curves.latent_at(progress[own])
-        curve[:, own] = curves.loss(latent)
-        noise = interpolated(curves.noise, curves.knots, progress[own])
-        latent += noise * curves.noise_scores(progress[own])
-        loss[:, own] = curves.loss(latent)
+        own = np.flatnonzero(owner == index)
+        for some in np.split(own, range(CHECKPOINTS_AT_ONCE, len(own), CHECKPOINTS_AT_ONCE)):
+            latent = curves.latent_at(progress[some])
+            curve[:, some] = curves.loss(latent)
+            noise = interpolated(curves.noise, curves.knots, progress[some])
+            latent += noise * curves.noise_scores(progress[some])
+            loss[:, some] = curves.loss(latent)
     return curve, loss
 
 
