@@ -25,7 +25,7 @@ _OTHER_NAMES = dict.fromkeys((*PLAN_ROLES, "seed", "state", "value"), "") | {
     "optimizer_step current_step current_steps global_steps iteration iter iter_num steps _step",
     "tokens": "tokens_seen seen_tokens n_tokens_seen num_input_tokens_seen consumed_tokens "
     "train/num_input_tokens_seen throughput/total_tokens train/tokens tokens_trained n_tokens "
-    "num_tokens D",
+    "num_tokens trained_tokens optim/total_tokens D",
     "samples": "consumed_samples samples_vs_steps",
     "lr": "learning_rate train/learning_rate train/lr optim/learning_rate optim/lr "
     "optim/learning_rate_group0 lr-AdamW lr-Adam",

@@ -278,3 +278,61 @@ def test_a_loss_above_every_step_is_mentioned(saved):
 def test_a_printed_count_is_taken_only_for_what_it_is(saved, start, plan):
     runs = read_runs(saved(f"{start}\n" + printed("step={s} loss={t}")))["loss"]
     assert runs.plans.select_dtypes(float).iloc[0].dropna().to_dict() == plan
+
+
+def logged(saved, template, **keywords):
+    """The rows of a log with this line at each step s, loss t and count of tokens n."""
+    lines = [template.format(s=s, t=t, v=t + 1, n=s * 4000, old=s - 200) for s, t in POINTS]
+    return read_live(saved("\n".join([*lines, ""]), "hero.log"), **keywords).rows
+
+
+def points_of(rows):
+    return list(zip(rows["step"], rows["loss"], strict=True))
+
+
+@pytest.mark.parametrize(
+    ("template", "metric"),
+    [
+        ("step {s} | train: loss {t} acc 0.4 | val: loss {v} acc 0.3", "loss"),
+        ("step {s} | train: loss {v} acc 0.4 | val: loss {t} acc 0.3", "loss val"),
+        ("step {s} | loss {t} | aux: loss 0.01", "loss"),
+        ("step {s} loss {v}\nDeleting the checkpoint of step {old}\nval loss {t}", "val loss"),
+        ("step {s}: {{'loss': np.float32({t}), 'lr': 0.0003}}", None),
+        ("step {s}: {{'loss': Array({t}, dtype=float32)}}", None),
+        ("step {s} loss tensor([{t}], device='cuda:0')", None),
+        ("step {s:_} loss {t} tokens {n:_}", None),
+    ],
+)
+def test_a_loss_keeps_its_own_value_and_step(saved, template, metric):
+    assert points_of(logged(saved, template, metric=metric)) == POINTS
+
+
+def test_a_name_given_twice_on_a_line_is_counted(saved):
+    lines = [f"step {step} loss {loss} | loss 0.01\n" for step, loss in POINTS]
+    runs = read_runs(saved("".join(lines), "run.log"))["loss"]
+    assert points_of(runs.checkpoints) == POINTS
+    assert runs.account == {"kept": 3, "unread_lines": 3}
+
+
+def test_a_list_of_counters_is_not_a_step(saved):
+    with refused("no_steps"):
+        logged(saved, "LOG step: [0, {s}] loss: {t}")
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "[step={s}/1000]\n    train/CrossEntropyLoss={t}\n    throughput/total_tokens={n:,}",
+        "step: {s}\ntokens seen: {n}\nloss: {t}",
+        "step {s} | loss {t} | total_tokens={n}",
+        "Iter {s}: Train loss {t}, Tokens/sec 3000.1, Trained Tokens {n}",
+        "Step: {s} | Loss: {t} | Tokens/s: 100K | Tokens: {s}K/1M",
+    ],
+)
+def test_a_printed_count_of_tokens_is_kept(saved, template):
+    per_step = 4000 if "{n" in template else 1000
+    assert logged(saved, template)["tokens"].tolist() == [step * per_step for step, _ in POINTS]
+
+
+def test_a_total_that_never_changes_is_no_count(saved):
+    assert logged(saved, "Total tokens: 10B\nstep {s} loss {t}")["tokens"].isna().all()

@@ -14,10 +14,11 @@ import pandas as pd
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.readers.cells import parse_printed
-from bayes_forecast.readers.names import fold, without_colour
+from bayes_forecast.readers.names import fold, role_of, without_colour
 from bayes_forecast.readers.sources.console_lines import (
     COUNTER,
     SETTING,
+    TOKENS_APART,
     Line,
     counter_rank,
     parse_line,
@@ -31,7 +32,7 @@ from bayes_forecast.readers.sources.console_settings import (
 )
 from bayes_forecast.readers.sources.text import RECENT_LINES, TextFile, is_half_written
 from bayes_forecast.readers.table import LOGGED_NAN, LeftOut, Table
-from bayes_forecast.readers.wanted import Wanted
+from bayes_forecast.readers.wanted import Wanted, how_to_name
 
 _ZEROS = str.maketrans("123456789", "0" * 9)
 _WORD_WITH_DIGITS = re.compile(r"(?<![\w.])[A-Za-z_][\w./-]*\d")
@@ -82,7 +83,8 @@ def refuse_without_steps(origin: str, text: str) -> None:
     if len(lines) > 1:
         raise InputError(
             f"{origin} prints losses but no steps. Print the step on the same line, as in "
-            "`step: 100 loss: 3.21`, or convert it to a CSV with step and loss columns.",
+            "`step: 100 loss: 3.21`, or convert it to a CSV with step and loss columns. If the "
+            f"step has another name, say so with {how_to_name('step')}.",
             code="no_steps",
         )
 
@@ -130,6 +132,19 @@ def _with_steps(frame: pd.DataFrame, trainer: str, wanted: Wanted) -> pd.DataFra
             steps = steps.mask(is_training, steps + 1)
     is_as_told = wanted.step_key and fold(wanted.step_key) in names
     frame[wanted.step_key if is_as_told else "step"] = steps
+    return _with_tokens_apart(frame, steps)
+
+
+def _with_tokens_apart(frame: pd.DataFrame, steps: pd.Series) -> pd.DataFrame:
+    """A count of tokens that has a line of its own holds for the other lines of its step."""
+    if TOKENS_APART not in frame:
+        return frame
+    counts = frame.pop(TOKENS_APART)
+    visits = (steps != steps.shift()).cumsum()
+    counts = counts.where(steps.notna()).groupby(visits).transform("first")
+    has_own = {"tokens", "total_tokens"} & set(map(role_of, frame))
+    if counts.nunique() > 1 and not has_own:  # one that never changes is a setting
+        frame["tokens"] = counts
     return frame
 
 

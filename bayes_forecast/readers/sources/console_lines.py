@@ -17,8 +17,9 @@ from bayes_forecast.readers.wanted import Wanted
 # These lead the name of a field that is not a column of the table.
 COUNTER = "#counter "
 SETTING = "#setting "
+TOKENS_APART = "#tokens apart"  # a running count on a line without a metric
 
-WHOLE = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d++)"
+WHOLE = r"(?:\d{1,3}(?:[,_]\d{3})+(?!\d)|\d++)"
 _NUMBER = rf"[-+]?(?:(?:{WHOLE}(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf)\b)"
 _WORD = r"(?!(?i:nan|inf)\b)[A-Za-z_][\w/.@()-]*+"
 _COUNTER_NAME = (
@@ -27,7 +28,7 @@ _COUNTER_NAME = (
     r"|batch(?==\d+/)|s(?=:\d+ (?:t[er]l|eval):)))\b"
 )
 _STEP = re.compile(
-    rf"{_COUNTER_NAME}['\"]? *[:=#]? *\[?"
+    rf"{_COUNTER_NAME}['\"]? *[:=#]? *(?:\[(?!\d+, ))?"
     rf"(?P<step>\d+(?:\.\d+)?(?:k|e\+?\d{{1,2}})\b|{WHOLE}(?!\.\d*[1-9]|[a-z]| ms\b))"
     rf"(?: *(?:/|of) *(?P<total>\d+(?:\.\d+)?k\b|{WHOLE}))?",
     re.I,
@@ -36,11 +37,14 @@ _UNREAD_STEP = re.compile(rf"{_COUNTER_NAME}['\"]? *[:=]", re.I)
 # Of several counters, the first of these that fits counts the optimizer's steps.
 _COUNTER_KINDS = ("global|optimizer|num", "step", "")
 _EVALUATING = re.compile(r"\b(?:e?val|validat)(?!.*\b(?:at|after)\b)", re.I)
+_ABOUT_AN_OLD_CHECKPOINT = re.compile(r"\b(?:delet|remov|upload)", re.I)
+_RUNNING_COUNT = re.compile(r"seen|consumed|total|trained", re.I)
+_WRAPPER = r"(?:(?:tensor|[Aa]rray|np\.float\d+)\(\[?)?"  # as Python prints a library's scalar
 _PAIR = re.compile(
     rf"(?<![\w/.@=-])(?P<name>{_WORD}(?: {_WORD}){{0,4}})['\"]?"
-    rf"(?:(?: *[:=] *| +)['\"]?(?:tensor\()?(?P<value>{_NUMBER})(?P<unit>[A-Za-z]*)| *[:=])"
+    rf"(?:(?: *[:=] *| +)['\"]?{_WRAPPER}(?P<value>{_NUMBER})(?P<unit>[A-Za-z]*)| *[:=])"
 )
-_LOSS_PAIR = re.compile(rf"loss\w*['\"]? *[:= ] *['\"]?{_NUMBER}", re.I)
+_LOSS_PAIR = re.compile(rf"loss\w*['\"]? *[:= ] *['\"]?{_WRAPPER}{_NUMBER}", re.I)
 _NOISE = re.compile(r"^(?:.*\b(?:INFO|DEBUG|WARNING|m?s|secs?|[GM]i?B|\w+/s(?:ec)?) )| value$")
 _SPLIT = re.compile(
     r"(?<![\w/.-])(validation|validate|valid|val|evaluation|eval|test)(-[\w./-]+)?(?![\w/.])", re.I
@@ -48,7 +52,7 @@ _SPLIT = re.compile(
 _STATED_SPLIT = re.compile(r"\b(?:split|mode|stage|phase|event)[:=] *(e?val\w*|test)\b", re.I)
 _DATA_SET = re.compile(r"\b(?:dataset|eval_set|domain)[:=] *([\w.-][\w./-]*)(?![:\w./-])", re.I)
 _SUMMARY = re.compile(r"best|final|last|min|max|mean|average", re.I)
-_SCALE = re.compile(r" ?(?:[kKMBGT]|bn|[mb]illion|trillion)\b(?![/:=])|(?![A-Za-z])")
+_SCALE = re.compile(r" ?(?:[kKMBGT]|bn|[mb]illion|trillion)\b(?![:=]|/\D)|(?![A-Za-z])")
 _CONTEXT = {
     "epoch": re.compile(r"\bepoch['\"]? *[:=]? *\[?(\d+(?:\.\d+)?)", re.I),
     "rank": re.compile(
@@ -117,6 +121,8 @@ def parse_line(text: str, trainer: str, wanted: Wanted) -> Line:
         is_progress = (step["total"] and not line.metrics) or "running" in text
         if is_progress and _EVALUATING.search(text[: step.start()]):  # as in [Eval batch=10/10]
             return Line()
+        if not line.metrics and _ABOUT_AN_OLD_CHECKPOINT.search(text):
+            return Line()
         if trainer == "megatron" and step["total"] and "|" in text and "lm loss" not in text:
             line.failed.append("lm loss")
         if step["total"] and (line.metrics or line.failed):
@@ -124,12 +130,21 @@ def parse_line(text: str, trainer: str, wanted: Wanted) -> Line:
     elif not line.has_step and not _belongs_to_step_above(text, pairs, line, trainer):
         return Line(unread=line.unread + line.metrics)
     if not line.metrics and not line.failed:
-        line.fields = {name: at for name, at in line.fields.items() if name.startswith(COUNTER)}
+        line.fields = _without_a_metric(line.fields)
     for counter in reversed(counters):
         line.fields[COUNTER + fold(counter["name"])] = slice(*counter.span("step"))
     if line.metrics or line.failed:
         _add_context(line, text, wanted)
     return line
+
+
+def _without_a_metric(fields: dict[str, slice]) -> dict[str, slice]:
+    """What such a line says for those around it: the step, and the tokens so far."""
+    kept = {name: place for name, place in fields.items() if name.startswith(COUNTER)}
+    for name, place in fields.items():
+        if role_of(name) in ("tokens", "total_tokens") and _RUNNING_COUNT.search(name):
+            kept[TOKENS_APART] = place
+    return kept
 
 
 def _belongs_to_step_above(text: str, pairs: list[re.Match[str]], line: Line, trainer: str) -> bool:
@@ -155,10 +170,11 @@ def _add_context(line: Line, text: str, wanted: Wanted) -> None:
 def _pairs(text: str, pairs: list[re.Match[str]], trainer: str, wanted: Wanted) -> Line:
     line = Line()
     first_metric = len(text)
+    heading = ""  # as `val` in "val: loss 3.2"
     for pair in pairs:
         name = _NOISE.sub("", pair["name"])
         name = _ABBREVIATIONS.get(name, name)
-        is_axis = role_of(name) in ("tokens", "samples", "lr") and len(name) > 1
+        is_axis = role_of(name) in ("tokens", "total_tokens", "samples", "lr") and len(name) > 1
         if name == wanted.step_key and pair["value"]:
             line.fields[COUNTER + fold(name)] = slice(*pair.span("value"))
         elif is_axis or wanted.mentions(name):
@@ -169,13 +185,17 @@ def _pairs(text: str, pairs: list[re.Match[str]], trainer: str, wanted: Wanted) 
             line.fields[f"{SETTING}batch_tokens"] = slice(*pair.span("value"))
         elif is_loss(name) or is_accuracy(name) or _is_spelt_out(name, wanted):
             first_metric = min(first_metric, pair.start())
-            name = _with_split(name, text, first_metric)
-            name = _TRACKER_NAMES.get(trainer, {}).get(name, name)
-            if _is_readable(pair, name):
-                line.fields[name] = slice(pair.start("value"), pair.end("unit"))
-                line.metrics.append(name)
+            metric = _with_split(name, text, first_metric)
+            metric = _TRACKER_NAMES.get(trainer, {}).get(metric, metric)
+            if metric in line.fields and heading:
+                metric = f"{name} {heading}"
+            if _is_readable(pair, metric) and metric not in line.fields:
+                line.fields[metric] = slice(pair.start("value"), pair.end("unit"))
+                line.metrics.append(metric)
             else:
-                line.unread.append(name)
+                line.unread.append(metric)
+        elif not pair["value"]:
+            heading = name
     # A perplexity beside its loss is not another metric.
     copies = [name for name in line.metrics if is_perplexity(name) and not wanted.asks_for(name)]
     copies += [name for name in line.metrics if is_perplexity(name) and wanted.many]
