@@ -31,6 +31,8 @@ _CHECKPOINT_ENDING = re.compile(
     re.I,
 )
 _PLAIN_VALUE = re.compile(r"[\w.+ -]{1,24}")
+_SPLIT_FLAG = re.compile(r"(is)?(train(ing)?|eval(uation)?|val(idation)?|test)")
+_YES_AND_NO = ({"true", "false"}, {"1", "0"}, {"yes", "no"})
 _PLAIN_SPLIT = re.compile(r"[A-Za-z_/ -]{1,24}")
 
 
@@ -214,10 +216,12 @@ class Grouping:
 
     def _refuse_splits_of_the_data(self, title: str, values: pd.Categorical) -> None:
         present = values[self.is_logged].remove_unused_categories().categories
-        if not all(map(_PLAIN_SPLIT.fullmatch, present)) or is_secret_column(title):
+        is_flag = _SPLIT_FLAG.fullmatch(fold(title)) and set(map(fold, present)) in _YES_AND_NO
+        is_plain = all(map(_PLAIN_SPLIT.fullmatch, present)) and not is_secret_column(title)
+        if not is_flag and not is_plain:
             return
         training = [value for value in present if names_training(value)]
-        evaluation = [value for value in present if names_evaluation(value)]
+        evaluation = [value for value in present if is_flag or names_evaluation(value)]
         has_unlabelled = values[self.is_logged].isna().any()
         if not evaluation or not (training or has_unlabelled or len(evaluation) > 1):
             return

@@ -38,15 +38,19 @@ from bayes_forecast.readers.table import (
     LeftOut,
     Table,
 )
-from bayes_forecast.readers.wanted import Wanted
+from bayes_forecast.readers.wanted import Wanted, how_to_name, two_columns
 from bayes_forecast.runs.columns import PLAN_TEXTS, Plan, checked_setting
 
 _COUNTS = ("step", "total_steps", "warmup_steps", "batch_tokens", "sequence_length")
-_WANDB_STATES = {"finished", "crashed", "failed", "killed", "running", "preempted", "pending"}
+# As W&B and MLflow call them.
+_UNFINISHED = {"crashed", "failed", "killed", "running", "preempted", "pending", "scheduled"}
+_SAME_STEP = 0.01  # a judgement: the share by which two counts of steps agree, beyond one step
 _TENSORBOARD_SAMPLE = 1000  # the points in a download from its page
 # These are matched against folded names.
 _COUNTERS = re.compile(r"epoch|index|unnamed\d+")
 _EPOCH_OR_RANK = re.compile(r"(?:global|local|dp)?(epoch|rank)")
+_STEPS = re.compile(r"[a-z]*(step|iter|iteration)s?\d*")
+_OPTIMIZER_STEPS = re.compile(r"[a-z]*(global|optimizer)steps?")
 _REMARKS = re.compile(
     r"(note|remark|comment|description|url|link|path|user|owner|tag)s?|created(at)?|runtime"
 )
@@ -139,6 +143,7 @@ class LongLayout:
             return [marked] if table.restarts else []
         rows = parsed.rows = self._without_running_totals(parsed.rows)
         self._check_ranges(rows)
+        self._refuse_rival_steps(parsed)
         self._note_conventions(rows)
         grouping = Grouping(table, self.wanted, self.roles, rows, parsed.extras, parsed.is_logged)
         runs, names = grouping.runs()
@@ -212,7 +217,11 @@ class LongLayout:
             held = [name for name in metrics if name in (self.available or metrics[:1])]
             return dict.fromkeys(held, self.value)
         names = [name for name in self.others if name in self.table.frame]
-        return {_metric_name(name): name for name in names if _metric_name(name) in metrics}
+        columns: dict[str, str] = {}
+        for name in [name for name in names if _metric_name(name) in metrics]:
+            if columns.setdefault(_metric_name(name), name) != name:  # `loss` and `Loss`
+                raise two_columns(self.table.origin, name)
+        return columns
 
     def _count_rows_set_aside(self, columns: dict[str, str]) -> None:
         for cause, frame in self.table.set_aside:
@@ -282,16 +291,17 @@ class LongLayout:
         return counters
 
     def _is_data(self, rows: pd.DataFrame, values: dict[str, np.ndarray]) -> np.ndarray:
-        """Neither an empty row, nor an unfinished run's last loss in W&B's table of runs."""
+        """Neither an empty row, nor an unfinished run's last loss in a tracker's table of runs."""
         has_metric = {name: ~np.isnan(column) for name, column in values.items()}
         has_role = rows.drop(columns="time", errors="ignore").notna().any(axis=1).to_numpy()
         is_data = any_of([has_role, *has_metric.values()], len(rows))
-        if "state" not in rows or has_curves(rows) or not self.wanted.reads_metrics:
+        names = [name for name in self.table.frame if fold(name) in ("state", "status")]
+        if not names or self.table.is_log or has_curves(rows) or not self.wanted.reads_metrics:
             return is_data
-        states = rows["state"].astype("str").str.lower()
-        if not states.isin(_WANDB_STATES).any() or not has_a_row_for_each_run(self.table, rows):
+        if not has_a_row_for_each_run(self.table, rows):
             return is_data
-        is_unfinished = (states.notna() & (states != "finished")).to_numpy()
+        states = pd.Series(Cells(self.table, []).labels(names[0])).astype("str")
+        is_unfinished = states.str.lower().isin(_UNFINISHED).to_numpy()
         for metric, is_filled in has_metric.items():
             dropped = rows.index[is_unfinished & is_filled]
             self.table.left_out.append(LeftOut("unfinished_runs", dropped, metric))
@@ -331,6 +341,34 @@ class LongLayout:
                 "sample. The event files have them all.",
                 "sampled_export",
             )
+
+    def _refuse_rival_steps(self, parsed: _Parsed) -> None:
+        """Another count may be the optimizer's, or that of a shorter series beside it."""
+        if "step" not in parsed.rows or self.wanted.step_key or self.table.is_log:
+            return
+        taken_name = self.roles["step"]
+        steps = parsed.rows["step"].to_numpy()
+        is_logged = parsed.is_logged
+        frame = self.table.frame
+        for name in [name for name in self.others if _STEPS.fullmatch(fold(name))]:
+            if list(frame).count(name) != 1:
+                continue
+            column = frame[name].loc[parsed.rows.index]
+            counts = pd.to_numeric(column, errors="coerce").to_numpy(float, na_value=np.nan)
+            is_filled = ~np.isnan(counts)
+            is_own = (is_filled == is_logged).all() and (~np.isnan(steps) != is_logged).any()
+            is_optimizers = fold(taken_name) == "step" and _OPTIMIZER_STEPS.fullmatch(fold(name))
+            if not is_optimizers and not (is_own and _fills_the_top(is_logged)):
+                continue
+            differs = is_logged & (np.abs(counts - steps) > 1 + _SAME_STEP * steps)
+            if differs.any():
+                row = int(np.argmax(differs))
+                cause = (
+                    f"the step is {steps[row]:,.0f} here, but {counts[row]:,.0f} in {name!r}. Say "
+                    f"which counts the optimizer's steps for this metric: "
+                    f"{how_to_name('step', name)} or {how_to_name('step', taken_name)}."
+                )
+                raise self.table.refusal(parsed.rows.index[row], taken_name, cause, "several_steps")
 
     def _refuse_steps_by_epoch(self, parsed: _Parsed, runs: np.ndarray) -> None:
         """A step that falls as the epoch rises is no rollback, and no epoch's length is known."""
@@ -437,6 +475,11 @@ def _metric_name(column: str) -> str:
     return "loss" if fold(column) == "loss" else column
 
 
+def _fills_the_top(is_filled: np.ndarray) -> bool:
+    """Whether a series fills the top rows only, as one pasted beside a longer one does."""
+    return bool(is_filled[: is_filled.sum()].all())
+
+
 def _may_be_own(name: str) -> bool:
     is_metric = is_loss(name) or is_accuracy(name)
     return not (is_metric or role_of(name) in AXES or _COUNTERS.fullmatch(fold(name)))
@@ -445,6 +488,7 @@ def _may_be_own(name: str) -> bool:
 def _checked_text(role: str, text: str) -> float | str | None:
     if is_blank(text) or text.lower() == "nan":
         return None
+    text = shown_cell(text)
     return parse_schedule(text) if role == "schedule" else checked_setting(role, text)
 
 

@@ -271,3 +271,111 @@ def test_tables_as_papers_lay_them_out(saved, layout):
 def test_a_log_goes_on_under_a_header_with_more_columns(saved):
     log = read_live(saved("step,loss\n1,4\nlr,step,loss\n0.1,2,3\n"))
     assert log.rows[["step", "loss"]].values.tolist() == [[1, 4], [2, 3]]
+
+
+def finals(source, **keywords):
+    table = read_ladder(source, **keywords).to_table().sort_values("params")
+    return table[["params", "loss"]].to_numpy().tolist()
+
+
+FINALS = [[2e7, 3.91], [6e7, 3.45]]
+RUNS = pd.DataFrame({"run": ["a", "b"], "params": [2e7, 6e7], "tokens": 1e9, "loss": [3.91, 3.45]})
+
+
+def tabular(row):
+    rows = [row % (name, size, loss) for name, size, loss in (("a", 2, 3.91), ("b", 6, 3.45))]
+    return "\n".join([r"\begin{tabular}{lrrr}", r"Model & $N$ & $D$ & Loss \\", *rows, ""])
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        tabular(r"%s & %d0M & 1B & %s\tnote{5} \\"),
+        tabular(r"%s & $%d \times 10^{7}$ & $1\cdot10^9$ & $%s_{\pm 0.01}$ \\"),
+        tabular(r"%s & %d0\,M & 1B & \cellcolor{gray!20}%s \\[2pt]"),
+        RUNS.to_string() + "\n",
+        '"run" "params" "tokens" "loss"\n"1" "a" 2e7 1e9 3.91\n"2" "b" 6e7 1e9 3.45\n',
+        RUNS.to_csv(index=False) + "Mean,4e7,1e9,3.68\n",
+        RUNS.assign(Status="FINISHED").to_csv(index=False) + "c,9e7,1e9,5.5,FAILED\n",
+        RUNS.assign(state="completed").to_csv(index=False) + "c,9e7,1e9,5.5,running\n",
+    ],
+)
+def test_only_the_finished_runs_own_figures_are_read(saved, table):
+    assert finals(saved(table)) == FINALS
+
+
+def test_a_commands_argument_never_joins_a_number(saved):
+    with refused("not_a_number"):
+        finals(saved(tabular(r"%s & %d0M & 1B & %s\textsuperscript{5} \\")))
+
+
+@pytest.mark.parametrize("symbol", "\u2248\u2193\u2713\u2212")
+def test_symbols_in_utf_8_are_not_garbled(saved, symbol):
+    names = [f"{symbol}a", f"{symbol}b"]
+    ladder = read_ladder(saved(RUNS.assign(run=names).to_csv(index=False)))
+    assert sorted(ladder.plans.index) == names
+
+
+def test_a_visible_sheet_comes_before_a_hidden_one(tmp_path):
+    with pd.ExcelWriter(tmp_path / "runs.xlsx") as book:
+        RUNS.assign(loss=9).to_excel(book, sheet_name="old", index=False)
+        RUNS.to_excel(book, sheet_name="new", index=False)
+        book.sheets["old"].sheet_state = "hidden"
+        book.book.active = 1
+    assert finals(tmp_path / "runs.xlsx") == FINALS
+
+
+def test_a_feather_file_is_not_read_as_text(tmp_path):
+    RUNS.to_feather(tmp_path / "runs")
+    with refused("unknown_format"):
+        finals(tmp_path / "runs")
+
+
+def curve(source, **keywords):
+    rows = read_live(source, **keywords).rows.dropna(subset="loss")
+    return rows[["step", "loss"]].to_numpy().tolist()
+
+
+@pytest.mark.parametrize(
+    ("table", "name"),
+    [
+        ("step,global_step,val_loss\n1600,200,3.5\n3200,400,3.1\n", "global_step"),
+        ("step,loss,val_step,val_loss\n100,4,200,3.5\n200,3,400,3.1\n300,3,,\n", "val_step"),
+        ("step,loss,step.1,val_loss\n100,4,200,3.5\n200,3,400,3.1\n300,3,,\n", "step.1"),
+    ],
+)
+def test_two_counts_of_steps_are_refused_until_one_is_chosen(saved, table, name):
+    with refused("several_steps", name):
+        curve(saved(table), metric="val_loss")
+    found = curve(saved(table), metric="val_loss", columns={"step": name})
+    assert found == [[200, 3.5], [400, 3.1]]
+
+
+def test_a_shorter_list_does_not_borrow_the_first_steps_of_a_longer(saved):
+    source = saved(
+        '{"steps": [100, 200, 300], "train_loss": [4, 3.6, 3.2],'
+        ' "val_steps": [200, 400], "val_loss": [3.5, 3.1]}'
+    )
+    assert curve(source, metric="train_loss") == [[100, 4], [200, 3.6], [300, 3.2]]
+    with refused("no_steps"):
+        curve(source, metric="val_loss")
+    found = curve(source, metric="val_loss", columns={"step": "val_steps"})
+    assert found == [[200, 3.5], [400, 3.1]]
+
+
+def test_a_nested_loss_does_not_replace_the_records_own(saved):
+    source = saved('{"step": 1, "loss": 4, "metrics": {"loss": 5}}\n{"step": 2, "loss": 3}\n')
+    assert curve(source, metric="loss") == [[1, 4], [2, 3]]
+
+
+def test_two_spellings_of_loss_do_not_hide_each_other(saved):
+    with refused("duplicate_column"):
+        curve(saved('{"step": 1, "loss": 4}\n{"step": 2, "Loss": 3}\n'))
+
+
+@pytest.mark.parametrize(("yes", "no"), [("True", "False"), ("1", "0")])
+def test_a_flag_parts_evaluations_from_training(saved, yes, no):
+    source = saved(f"step,loss,is_eval\n100,4,{no}\n101,4.2,{yes}\n200,3,{no}\n201,3.2,{yes}\n")
+    with refused("several_metrics", "is_eval"):
+        curve(source)
+    assert curve(source, where={"is_eval": yes}) == [[101, 4.2], [201, 3.2]]

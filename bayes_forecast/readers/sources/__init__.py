@@ -42,6 +42,8 @@ _UNREAD_FORMATS = {
     b"\x28\xb5\x2f\xfd": "is compressed with Zstandard. Unpack it first",
     b"\xd0\xcf\x11\xe0": "is an old or password-protected Excel file. Save it as .xlsx or CSV",
     b"\x89HDF": "is a saved fit or another netCDF file, not a log. Give the log or table here",
+    b"ARROW1": "is a Feather file. Save the table as Parquet or CSV",
+    b"\x93NUMPY": "is a NumPy array, which names no columns. Save the table as CSV",
     b"\x80\x04": "is a pickle, which is never loaded. Save the table as CSV",
     b"\x80\x05": "is a pickle, which is never loaded. Save the table as CSV",
 }

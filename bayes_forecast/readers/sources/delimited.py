@@ -23,8 +23,15 @@ _HEADER_WITHIN = 50  # lines
 _NUMBER = r"(?i)^\s*[*_`]*[-+]?(?:\.?\d|nan\s*$|inf)"
 _ONLY_A_NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*(e[-+]?\d+)? ?[kmbt%]?\s*", re.I)
 _RULE = re.compile(r"[\s\x1a:=+-]*")
-_TOTALS = ("total", "totals", "grandtotal", "sum", "average")
-_TEX_COMMAND = re.compile(r"\\(?:multi(?:row|column)\{[^}]*\}\{[^}]*\}|[a-zA-Z]+)")
+_TOTALS = ("total", "totals", "grandtotal", "sum", "average", "avg", "mean", "median")
+# With those of its arguments that are not the cell's text.
+_TEX_COMMAND = re.compile(
+    r"\\(?:multi(?:row|column)\{[^}]*\}\{[^}]*\}"
+    r"|(?:[a-z]*color|cite[a-z]*|tnote|phantom)(?:\[\w*\])?\{[^}]*\}|[a-zA-Z]+|[,;])"
+)
+_TEX_POWER = re.compile(r"\s*\\(?:times|cdot)\s*10\^\{?(-?\d+)\}?")
+_TEX_ERROR = re.compile(r"(?:_\{\s*)?\\pm")
+_TEX_BREAK = re.compile(r"\\\\(?:\[[^\]]*\])?")
 _TEX_RULE = re.compile(r"\\(?:c(?:midrule|line)(?:\(\w+\))?\{[^}]*\})|(?<!\\)%.*")
 
 
@@ -87,13 +94,16 @@ def tex_as_text(document: str) -> str:
     lines = []
     spanning: dict[int, str] = {}
     for line in document.split("\n"):
-        line = _TEX_RULE.sub("", line).replace(r"\pm", "±").replace(r"\\", "")
+        line = _TEX_BREAK.sub("", _TEX_RULE.sub("", line))
+        line = _TEX_POWER.sub(r"e\1", _TEX_ERROR.sub("±", line))
         cells = re.split(r"(?<!\\)&", line)
         if len(cells) == 1:
             lines.append("")
             continue
         for index, cell in enumerate(cells):
-            text = re.sub(r"[{}$\\~]", "", _TEX_COMMAND.sub("", cell)).strip()
+            # A command leaves a space, or its argument would join the digits before it.
+            text = re.sub(r"[{}$\\~]", "", _TEX_COMMAND.sub(" ", cell))
+            text = " ".join(text.split())
             if text:
                 spanning[index] = text if r"\multirow" in cell else ""
             cells[index] = text or spanning.get(index, "")
@@ -129,13 +139,22 @@ def _headers_at(lines: list[str], index: int, wanted: Wanted) -> Iterator[Header
     line = lines[index]
     following = next((later for later in lines[index + 1 :] if not _is_rule(later)), "")
     separators = [separator for separator in _SEPARATORS if separator in line]
+    has_row_numbers = not separators and _heads_numbered_rows(line, following)
     if not separators:
-        is_aligned = len(line.split()) == len(following.split()) > 1
+        is_aligned = len(line.split()) + has_row_numbers == len(following.split()) > 1
         separators = [" "] if is_aligned and not set(following) & set(_SEPARATORS) else [","]
     for separator in separators:
         names = [tidy_text(name) for name in _split(line.lstrip("# "), separator)]
+        if has_row_numbers and separator == " ":
+            names.insert(0, "")
         known = _count_known(names, wanted)
         yield Header(index + 1, separator, names, known, (line, following), len(names))
+
+
+def _heads_numbered_rows(line: str, following: str) -> bool:
+    """As pandas and R print a table: the first column counts the rows, and has no name."""
+    cells = following.split()
+    return len(cells) == len(line.split()) + 1 > 2 and cells[0].strip('"') in ("0", "1")
 
 
 def _with_second_row(header: Header, lines: list[str], wanted: Wanted) -> Header:

@@ -59,7 +59,9 @@ def open_parquet(path: Path, origin: str, wanted: Wanted) -> Table:
 
 def open_workbook(path: Path, origin: str, wanted: Wanted) -> Table:
     """The first sheet that holds a table. Formulas give their saved values."""
-    sheets = {sheet.title: _as_csv(sheet) for sheet in _workbook(path, origin).worksheets}
+    worksheets = _workbook(path, origin).worksheets
+    visible_first = sorted(worksheets, key=lambda sheet: sheet.sheet_state != "visible")
+    sheets = {sheet.title: _as_csv(sheet) for sheet in visible_first}
     headers = {}
     for title, text in sheets.items():
         header = find_header(text, wanted)

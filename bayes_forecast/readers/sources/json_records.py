@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Iterator, Mapping
-from itertools import chain, pairwise, zip_longest
+from itertools import chain, pairwise
 from typing import Any
 
 import pandas as pd
@@ -37,7 +37,10 @@ def flatten(nested: Mapping[str, Json], prefix: str = "") -> dict[str, Json]:
         if not isinstance(value, dict):
             flat[prefix + key] = value
         elif not prefix and key in _WRAPPERS:
-            flat |= flatten(value)
+            for name, inner in flatten(value).items():
+                outer = nested.get(name)
+                is_taken = not isinstance(outer, dict | None) and outer != inner
+                flat[f"{key}/{name}" if is_taken else name] = inner
         else:
             flat |= flatten(value, f"{prefix}{key}/")
     return flat
@@ -216,10 +219,11 @@ def _records_in_lists(flat: Json, shared: dict[str, Json]) -> Iterator[dict[str,
     if not any(map(_is_known, lists)):
         yield shared
         return
-    longest = max(map(len, lists.values()))
-    keys = [key for key, cells in lists.items() if len(cells) == longest or _is_known(key)]
-    for row in zip_longest(*(lists[key] for key in keys)):
-        yield shared | dict(zip(keys, row, strict=True))
+    # Nothing says which of a longer list's places a shorter one fills.
+    for length in dict.fromkeys(len(cells) for key, cells in lists.items() if _is_known(key)):
+        keys = [key for key, cells in lists.items() if len(cells) == length]
+        for row in zip(*(lists[key] for key in keys), strict=True):
+            yield shared | dict(zip(keys, row, strict=True))
 
 
 def _records_by_label(node: Json, shared: dict[str, Json]) -> Iterator[dict[str, Json]]:

@@ -30,8 +30,14 @@ class TextFile:
         self.origin = origin
         with path.open("rb") as file:
             sample = file.read(_SAMPLE_BYTES).rstrip(_NOT_ASCII)  # ends in a whole character
+        # Whatever decodes will do: weighed as prose, UTF-8 with a few symbols loses to cp1252.
         matches = from_bytes(
-            sample, cp_isolation=_ENCODINGS, threshold=float("inf"), language_threshold=1.0
+            sample,
+            steps=1,
+            chunk_size=1,
+            cp_isolation=_ENCODINGS,
+            threshold=float("inf"),
+            language_threshold=1.0,
         )
         self.encoding = matches[0].encoding
 
