@@ -231,3 +231,53 @@ def test_a_damaged_file_is_refused_by_its_name_alone(read, rungs, tmp_path, text
     error = refusal(read)
     assert (error.code, "cut.json" in str(error)) == ("bad_json", True)
     assert str(tmp_path) not in str(error)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "pretrained=/out/{run}/step-{thousands:g}k",
+        "pretrained=/out/{run}/checkpoint-2-step-{step}",
+        "pretrained=/out/{run}/epoch=0-step={step}.ckpt",
+        "pretrained=/out/{run}/iteration_{step}/converted",
+        "pretrained=/ckpt2/{run}/checkpoints/{step:010}/consolidated",
+        "pretrained=/out/step{step}/{run}",
+        "pretrained=lab/{run},subfolder=checkpoint-{step}",
+        "pretrained=lab/base,peft=/out/{run}/checkpoint-{step}",
+    ],
+)
+def test_other_layouts_of_checkpoints(read, rungs, tmp_path, model):
+    def document(row):
+        return harness(model.format(thousands=row.step / 1000, **row._asdict()), row.acc_piqa)
+
+    write_all(tmp_path, rungs, document)
+    assert_are_the_rungs(read(), rungs)
+
+
+def test_a_folder_above_the_run_gives_no_step(read, rungs, tmp_path):
+    ends = rungs[rungs["tokens"] == rungs["total_tokens"]]
+    write_all(tmp_path, ends, lambda row: harness(f"pretrained=/iter3/{row.run}", row.acc_piqa))
+    assert_are_the_rungs(read(), ends)
+
+
+def test_a_namesake_in_another_folder_does_not_replace_a_score(read, rungs, tmp_path):
+    write_all(tmp_path, rungs)
+    other = harness("pretrained=other/50M-20x,revision=step500", 0.95)
+    write(tmp_path / "other", other, day=2)
+    assert refusal(read).code == "several_values"
+
+
+def test_a_models_link_keeps_its_login_and_query_out_of_notes(read, rungs, tmp_path):
+    write_all(tmp_path, rungs)
+    write(tmp_path / "a", harness("pretrained=https://me:zqmarker@host", 0.9))
+    write(tmp_path / "b", harness("pretrained=s3://out/50M-20x/step700?sig=zqmarker", 0.9, asked=5))
+    assert "zqmarker" not in "".join(read().notes)
+
+
+def test_lightevals_flag_after_the_shots_is_no_task(read, rungs, tmp_path):
+    def document(row):
+        general = {"model_name": f"{row.run}/step{row.step}"}
+        return {"config_general": general, "results": {"custom|piqa|5|1": {"acc": row.acc_piqa}}}
+
+    write_all(tmp_path, rungs, document)
+    assert {task.name: task.shots for task in read().tasks} == {"piqa/acc": 5}

@@ -8,6 +8,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -15,19 +16,28 @@ import pandas as pd
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.notes import Note, counted, listed
+from bayes_forecast.readers.privacy import shown_address
 from bayes_forecast.readers.wanted import how_to_choose
+from bayes_forecast.runs.numbers import parse_number
 
 type Document = Mapping[str, Any]  # parsed JSON
 
 _FIRST_KEY = re.compile(r'\s*\{\s*"(?:results|config_general)"\s*:\s*\{')
 _DATE = re.compile(r"\d{4}-\d\d-\d\dT[\d.-]*\d")
 _STEP = re.compile(
-    r"[-_.]*(?<![a-z])(?:global_?step|step|checkpoint|ckpt|iter)[-_=]?(\d+)(?![a-z\d]).*", re.I
+    r"[-_.]*(?<![a-z])(?:(?:epoch|checkpoint|ckpt)[-_=]?\d*[-_])*"
+    r"(?:(?:global_?)?steps?|checkpoint|ckpt|iter(?:ation)?)[-_=]?"
+    r"(\d+(?:\.\d+)?k|\d{1,3}(?:,\d{3})+|\d+)(?![a-z\d]).*",
+    re.I,
 )
+_CHECKPOINTS = re.compile(r"(?:checkpoint|ckpt)s?", re.I)
+_LIGHTEVAL_KEY = re.compile(r"(?P<name>.+?)(?:\|(?P<shots>\d+)(?:\|[01])?)?")
 _STAGE = re.compile(r"(?:stage|phase)[-_]?(\d+).*", re.I)
 _FINAL = re.compile(r"(?:(?:checkpoint|ckpt|model)[-_])?final(?:[-_](?:checkpoint|model))?", re.I)
 _NOT_A_RUN = re.compile(
-    r"|/|\d+|hf|huggingface|last|latest|best|main|unsharded|(?:checkpoint|ckpt|result|eval)s?", re.I
+    r"|/|\d+|hf(?:[-_]model)?|huggingface|last|latest|best|main|(?:checkpoint|ckpt|result|eval)s?"
+    r"|unsharded|converted|consolidated|items",
+    re.I,
 )
 
 
@@ -40,6 +50,7 @@ class Checkpoint(NamedTuple):
     branch: str  # what stands before the step, such as "stage2"; "" for the first stage
     label: str  # as a message names it
     origin: str  # the model and the file's folder, which tell checkpoints without a step apart
+    home: str  # the folders above the run's own, which tell models of one name apart
 
 
 class TaskResult(NamedTuple):
@@ -153,8 +164,10 @@ def _harness_model(document: Document) -> tuple[str, str]:
     if isinstance(settings, str):
         pairs = [pair.strip().partition("=") for pair in settings.split(",")]
         settings = {key: value for key, _, value in pairs}
-    model = settings.get("pretrained") or document.get("model_name") or ""
-    return str(model), str(settings.get("revision") or "")
+    # An adapter is what was trained, and `pretrained` only its base.
+    model = settings.get("peft") or settings.get("pretrained") or document.get("model_name")
+    parts = filter(None, (model, settings.get("subfolder")))
+    return "/".join(map(str, parts)), str(settings.get("revision") or "")
 
 
 def _harness_tasks(document: Document) -> list[TaskResult]:
@@ -203,9 +216,8 @@ def _lighteval_tasks(document: Document) -> list[TaskResult]:
     for key, scores in document["results"].items():
         if key == "all":
             continue  # the mean over whichever tasks were run together
-        name, _, shots = key.rpartition("|")
-        if not shots.isdecimal():
-            name, shots = key, "nan"
+        parts = _LIGHTEVAL_KEY.fullmatch(key)
+        name, shots = parts.groups("nan") if parts else (key, "nan")
         suite, _, task = name.rpartition("|")
         config = _section(configs, key) or _section(configs, name)
         size = _size(config.get("effective_num_docs"), config.get("original_num_docs"), limit)
@@ -224,18 +236,22 @@ def _lighteval_tasks(document: Document) -> list[TaskResult]:
 
 def _checkpoint(model: str, revision: str, path: Path) -> Checkpoint:
     """From the revision and the model that was scored, or else from the file's own path."""
+    if "://" in model:
+        model = shown_address(model).partition("://")[2]
     model_parts = PurePosixPath(model.replace("\\", "/")).parts[::-1]
     file_name = _DATE.sub("", path.stem).strip("_")
     places = [revision, *model_parts, file_name, *path.parent.parts[::-1]]
 
     run = ""
     branch = ""
-    for place in places[1:]:
+    home = ""
+    for depth, place in enumerate(places[1:], 1):
         name = _STEP.sub("", place)
         if _STAGE.fullmatch(name):
             branch = name
         elif not (_NOT_A_RUN.fullmatch(name) or _FINAL.fullmatch(name)):
             run = name
+            home = "/".join(model_parts[depth:])
             break
     if _STEP.search(revision):
         branch = _STEP.sub("", revision) or branch
@@ -243,8 +259,13 @@ def _checkpoint(model: str, revision: str, path: Path) -> Checkpoint:
     if stage and int(stage[1]) <= 1:
         branch = ""
 
+    # A folder above the run, such as `ckpt2`, says nothing of a checkpoint unless it says "step".
+    above = [place for place in home.split("/") if "step" not in place.lower()]
+    places = [place for place in places if not place or place not in above]
     with_step = [found for found in map(_STEP.search, places) if found]
-    bare_numbers = [place for place in (revision, *model_parts[:1]) if place.isdecimal()]
+    in_checkpoints = [own for own, upper in pairwise(model_parts) if _CHECKPOINTS.fullmatch(upper)]
+    numbered = (revision, *model_parts[:1], *(own for own in in_checkpoints if own not in above))
+    bare_numbers = [place for place in numbered if place.isdecimal()]
     steps = [found[1] for found in with_step] + bare_numbers
     names = (
         [found.string for found in with_step] + [place for place in places if place] + [path.name]
@@ -253,11 +274,12 @@ def _checkpoint(model: str, revision: str, path: Path) -> Checkpoint:
     nearest = [revision, *model_parts[:2]] if model else places[:3]
     return Checkpoint(
         run=run,
-        step=float(steps[0]) if steps else math.nan,
+        step=parse_number(steps[0]) if steps else math.nan,
         is_final=any(_FINAL.fullmatch(place) for place in nearest),
         branch=branch,
         label=names[0] if run in names[0] else f"{run} {names[0]}",
         origin=f"{model} {revision} {path.parent}",
+        home=home,
     )
 
 
@@ -281,6 +303,7 @@ def settle(evaluations: pd.DataFrame) -> tuple[pd.DataFrame, list[Note]]:
             table = table[~is_unusable]
     _require_one_number_of_shots(table)
     _require_one_end(table)
+    _require_one_model(table)
 
     keys = ["metric", "run", "step"]
     is_replaced = table.drop_duplicates([*keys, "value"], keep="last").duplicated(keys, keep="last")
@@ -339,6 +362,20 @@ def _require_one_number_of_shots(table: pd.DataFrame) -> None:
                 "column in the table of tasks.",
                 "mixed_shots",
             )
+
+
+def _require_one_model(table: pd.DataFrame) -> None:
+    """A later score replaces one of the same model, not of its namesake in another folder."""
+    known = table[table["home"] != ""]
+    checkpoints = known.groupby(["metric", "run", "step"], dropna=False)[["home", "value"]]
+    is_shared = (checkpoints.transform("nunique") > 1).all(axis=1)
+    if is_shared.any():
+        metric, label = known[is_shared].iloc[0][["metric", "label"]]
+        raise InputError(
+            f"{metric!r} has different scores for {label}, from models of that name in different "
+            "folders. Give only the results of the models in the ladder.",
+            "several_values",
+        )
 
 
 def _require_one_end(table: pd.DataFrame) -> None:
