@@ -47,12 +47,17 @@ def openable_path(path: Path) -> str:
 
 
 def without_links(message: str, words: Sequence[str]) -> str:
-    """An error message without the links among the words that were typed."""
-    for word in words:
+    """An error message without the links and absolute paths among the words that were typed."""
+    for word in sorted(words, key=len, reverse=True):
         _, slashes, rest = word.partition("://")
         if slashes and rest:
             for spelling in (rest, repr(rest)[1:-1], str(PurePath(rest)).lstrip("/")):
                 message = message.replace(spelling, HIDDEN)
+            continue
+        path = PurePath(word.partition("=")[2] if word.startswith("--") else word)
+        if path.is_absolute() and path.name:
+            whole = re.compile(rf"(?<![\w./]){re.escape(str(path))}(?![\w-])")
+            message = shown_path(path).join(whole.split(message))
     return message
 
 

@@ -8,12 +8,18 @@ from pathlib import PurePosixPath, PureWindowsPath
 
 _SECRET_COLUMN = re.compile(
     r"secret|passw|passphrase|credential|cookie|signature|webhook|api.?key|access.?key"
-    r"|(?<![a-z])(?:auth|authorization|pwd|dsn)(?![a-z])|(?<!per.)(?<![a-z])(?:token|key)$"
-    r"|(?:hub|hf|api|auth|access)token",
+    r"|(?<![a-z])(?:auth|authorization|bearer|pwd|dsn|sas)(?![a-z])|(?<!per.)(?<![a-z])(?:token|key)$"
+    r"|(?:hub|hf|api|auth|access|session|refresh)(?:token|.?tok$)|private.?key|(?<![a-z])pass$",
     re.I,
 )
-_LINK_OR_PATH = re.compile(r"://|(?:^|[\s=\"'(,:])(?:~?/[^\s/]+/|[A-Za-z]:[\\/]|\\\\)|^/\S")
+_LINK_OR_PATH = re.compile(
+    r"://|(?:^|[\s=\"'(\[{,;|:])(?:~?/[^\s/]+/|[A-Za-z]:[\\/]|\\\\)|^/\S"
+    r"|[^\s/:]:\S{0,500}@[A-Za-z][\w.-]*[:/]|\?\w+="  # a login or a query without its scheme
+)
+# As in a command line, an environment or a configuration.
+_SETTING_NAME = re.compile(r"--([\w-]{1,100})[ =]|(?<![\w-])([\w-]+)[\"']? ?[=:]")
 _ROOTED = re.compile(r"~?/|[A-Za-z]:[\\/]|\\\\")
+_WORDS_BEFORE_A_PATH = re.compile(r"[\w .(\[-]+[ =(\[](?=~?/)")
 _PARAMETER = re.compile(r"[?&;]\w+=")
 _LOGIN = re.compile(r"[^/:]+:.*@")
 
@@ -46,8 +52,9 @@ def is_secret_column(name: str) -> bool:
 
 
 def shown_cell(text: str) -> str:
-    """A link or an absolute path as a digest, which still tells one from another."""
-    if not _LINK_OR_PATH.search(text):
+    """Text with a link, an absolute path or a key as a digest, which still tells it apart."""
+    settings = map("".join, _SETTING_NAME.findall(text))
+    if not _LINK_OR_PATH.search(text) and not any(map(is_secret_column, settings)):
         return text
     digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()
     return f"path-{digest[:8]}"
@@ -56,14 +63,19 @@ def shown_cell(text: str) -> str:
 def shown_names(names: Sequence[str]) -> list[str]:
     """Runs' names. Paths and links keep only the last parts that tell them apart."""
     paths = {}
+    leads = {}
     for name in names:
-        if "://" in name or _ROOTED.match(name):
-            text = shown_address(name).partition("://")[2] if "://" in name else name
+        if _LINK_OR_PATH.search(name) or _ROOTED.match(name):
+            lead = _WORDS_BEFORE_A_PATH.match(name)
+            leads[name] = lead[0] if lead else ""
+            text = name.removeprefix(leads[name])
+            if "://" in text or not _ROOTED.match(text):
+                text = shown_address(text).rpartition("://")[2]
             paths[name] = PurePosixPath(text.replace("\\", "/").lstrip("~/")).parts
     if not paths:
         return list(names)
     for length in range(1, max(map(len, paths.values())) + 1):
-        endings = {name: "/".join(parts[-length:]) for name, parts in paths.items()}
+        endings = {name: leads[name] + "/".join(parts[-length:]) for name, parts in paths.items()}
         if len(set(endings.values())) == len(endings):
             return [endings.get(name, name) for name in names]
     return [shown_cell(name) for name in names]

@@ -12,7 +12,7 @@ from bayes_forecast.runs.runset import RunSet
 HIDDEN = "(not stored)"
 LINK = re.compile(r"\b[a-z][\w+]*://\S*[^\s.,;:)'\"]", re.IGNORECASE)
 # The folders of a path from the root, from a home folder or from a drive. Its last name stays.
-FOLDERS = re.compile(r"(?<![^\s'\"(=`])(?:~\w*|[A-Za-z]:)?[/\\](?:[^\s/\\'\"]+[/\\]+)+")
+FOLDERS = re.compile(r"(?<![^\s'\"(\[{,;=`])(?:~\w*|[A-Za-z]:)?[/\\](?:[^\s/\\'\"]+[/\\]+)+")
 
 
 def without_paths(text: str) -> str:

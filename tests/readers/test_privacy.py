@@ -89,3 +89,47 @@ def test_no_part_of_a_password_is_in_a_message(address, signs):
     with pytest.raises(InputError) as failure:
         read_live(address.format(password))
     assert MARKER not in "".join(traceback.format_exception(failure.value))
+
+
+@pytest.mark.parametrize(
+    ("column", "cell"),
+    [
+        ("command", "train --hf-token {}"),
+        ("environment", "WANDB_API_KEY={} DEBUG=1"),
+        ("dataset", "[/srv/{}/c4]"),
+        ("dataset", "someone:{}@host:5432/store"),
+        ("dataset", "bucket.example/d.bin?sig={}"),
+        ("sessionToken", "{}"),
+        ("privateKey", "{}"),
+        ("db_pass", "{}"),
+    ],
+)
+def test_a_secret_that_forms_groups_does_not_enter_a_ladder(column, cell):
+    cells = (MARKER + TABLE.run.str[-1]).map(cell.format)
+    ladder = read_ladder(TABLE.assign(**{column: cells}))
+    assert MARKER not in ladder.to_table().to_csv() + "".join(ladder.notes)
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"),
+    [(f"someone:{MARKER}@host/{{}}", "{}"), (f"{{}} on /srv/{MARKER}/c4", "{} on c4")],
+)
+def test_a_login_or_a_path_inside_a_runs_name_is_cut(name, shown):
+    ladder = read_ladder(TABLE.assign(run=TABLE.run.map(name.format)))
+    assert set(ladder.plans.index) == set(TABLE.run.map(shown.format))
+
+
+def test_a_refused_schedule_is_not_quoted_if_it_is_a_path():
+    with pytest.raises(InputError) as failure:
+        read_ladder(TABLE.assign(schedule=f"/srv/{MARKER}/schedule.yaml"))
+    assert MARKER not in str(failure.value)
+
+
+def test_a_refusal_does_not_repeat_a_typed_path(saved, capsys):
+    path = str(saved(TABLE.to_csv(), f"{MARKER}/runs.csv"))
+    assert main(["import", path, "--out", path]) == 2
+    with pytest.raises(SystemExit):
+        main(["import", path, path])
+    shown = capsys.readouterr().err
+    assert shown.count("runs.csv") == 2
+    assert MARKER not in shown
