@@ -10,7 +10,7 @@ from bayes_forecast.sentences.forecast import final_sentence
 
 MOST_SAID = 3  # open alarms of a run that are spelt out
 _ALARMS = {
-    "nan": "has been NaN or infinite since {place}",
+    "nan": "has been NaN, infinite or zero since {place}",
     "divergence": "has diverged since {place}, by {size}",
     "shift": "shifted by {size} at {place}",
     "drift": "has drifted by {size} since {place}",
@@ -309,6 +309,14 @@ def monitor_failed(cause: str) -> str:
 
 def monitor_not_kept(cause: str) -> str:
     return f"The monitor cannot write to its folder, so it will not survive a restart: {cause}"
+
+
+def monitor_left_out(cause: str) -> str:
+    return f"{cause} The monitor leaves it out."
+
+
+def monitor_context_stands(cause: str) -> str:
+    return f"The monitor goes on with the events and the plan that it last read. {cause}"
 
 
 def event_under_way(event: str) -> Note:

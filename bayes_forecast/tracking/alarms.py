@@ -45,6 +45,8 @@ EXPLAINABLE = ("shift", "drift", "spike")
 GROWN = 1 / 3  # a judgement: an acknowledged alarm opens again once it is this much larger
 LEAST_GROWTH = 0.01  # a judgement, in log loss: well above the noise of three evaluations' median
 LONGEST_RISE = 12  # a judgement, in readings: what an event does to the loss is done by then
+LONGEST_SHARE = 0.2  # a judgement: the same as a share of the run, where evaluations are far apart
+FEWEST_RISES = 4  # a judgement: the readings that it takes to see a rise go on
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,14 +78,15 @@ def alarm_rows(fit: Fit, issued: Issued, updated: Updated, metric: str) -> list[
     rows = []
     episodes = _sized_episodes(updated)
     departure = _departure(updated) if live.since else np.full(len(live.evaluations), np.nan)
+    departure -= _later_shifts(updated)
     for episode in episodes:
         rows.append(_alarm(episode, tracked, departure, updated))
     for episode, event in _outgrown_events(updated):
         row = _alarm(episode, tracked, _departure(updated, episode), updated, explainable=False)
         rows.append(row | {"event": event})
 
-    # A loss that an open alarm has taken far from the forecast needs no second one.
-    is_alarmed = any(row["status"] == "open" and row["kind"] in FAILURES for row in rows)
+    # A loss that a failure has taken far from the forecast needs no second alarm.
+    is_alarmed = any(row["status"] != "recovered" and row["kind"] in FAILURES for row in rows)
     far = None if is_alarmed else implausible_stretch(fit, issued, updated)
     if far:
         episode, gaps = far
@@ -135,6 +138,14 @@ def _departure(updated: Updated, since: Episode | None = None) -> np.ndarray:
     return np.log(run.live.evaluations["loss"].to_numpy()) - curve
 
 
+def _later_shifts(updated: Updated) -> np.ndarray:
+    """What shifts since the acknowledgement add to each log loss. They have their own alarms."""
+    run = updated.run
+    tokens = run.live.evaluations["tokens"].to_numpy()
+    is_later = [term.kind == "shift" and term.tokens >= run.live.since for term in run.terms]
+    return design(run.terms, run.plan, tokens) @ (np.median(updated.sizes, axis=0) * is_later)
+
+
 def _outgrown_events(updated: Updated) -> Iterator[tuple[Episode, str]]:
     """What events cannot explain: a change of an implausible size, or a rise that goes on."""
     run = updated.run
@@ -149,15 +160,23 @@ def _outgrown_events(updated: Updated) -> Iterator[tuple[Episode, str]]:
         if not 0 < first < len(run.tokens):
             continue
         effect = design(terms, run.plan, run.tokens[first:]) @ sizes[group]
-        lately = effect[-1] - effect[-LONGEST_RISE // 3 :][0]
-        # Of an even rise, the latest readings hold their share; of one that is ending, far less.
-        even = effect[-1] * (LONGEST_RISE // 3 - 1) / len(effect)
-        is_rising = len(effect) > LONGEST_RISE and effect[-1] > LEAST_GROWTH and lately > even / 4
+        is_rising = _goes_on_rising(effect, (run.tokens[-1] - terms[0].tokens) / run.plan.total)
         if is_rising or not is_plausible(effect[-1], [term.kind for term in terms]):
             start = int(np.searchsorted(tokens, terms[0].tokens))
             kind = "drift" if any(term.onset for term in terms) else "shift"
             names = [run.live.events["event"].iloc[term.source] for term in terms]
             yield Episode(kind, start, len(tokens) - 1, size=effect[-1]), "; ".join(names)
+
+
+def _goes_on_rising(effect: np.ndarray, share: float) -> bool:
+    """Whether an event's effect at each reading, over that share of the run, is still growing."""
+    is_long = len(effect) > LONGEST_RISE or (share > LONGEST_SHARE and len(effect) >= FEWEST_RISES)
+    if not is_long or effect[-1] <= LEAST_GROWTH:
+        return False
+    gaps = max(min(len(effect), LONGEST_RISE) // 3 - 1, 1)
+    lately = effect[-1] - effect[-1 - gaps]
+    # Of an even rise, the latest readings hold their share; of one that is ending, far less.
+    return bool(lately > effect[-1] * gaps / len(effect) / 4)
 
 
 def _sized_episodes(updated: Updated) -> list[Episode]:

@@ -17,7 +17,7 @@ from bayes_forecast.files import new_file
 from bayes_forecast.intervals import Row
 from bayes_forecast.notes import Note
 from bayes_forecast.sentences import tracking as say
-from bayes_forecast.tracking.journal import Journal, read_lines
+from bayes_forecast.tracking.journal import Journal, is_entry, read_lines
 
 VARIABLE = "BAYES_FORECAST_NOTIFY"
 STATE = "alerts.json"
@@ -46,7 +46,26 @@ def subscribe(journal: Journal) -> None:
     """Begin at the journal's present end, unless the webhook is being told already."""
     state = _state(journal)
     if state is None or state["told"] > journal.size:
-        _remember(journal, journal.size, journal.latest["status"] if journal.latest else None)
+        skip_to_end(journal, last_told(journal))
+
+
+def skip_to_end(journal: Journal, status: str | None) -> None:
+    """Take the whole journal as told, and `status` as what the webhook believes."""
+    _remember(journal, journal.size, status)
+
+
+def last_told(journal: Journal) -> str | None:
+    """The status that the webhook believes, even if the journal has lost that line since."""
+    state = _state(journal) or journal.latest
+    return state["status"] if state else None
+
+
+def tell(address: str, entry: Row, previous: str | None) -> list[Note]:
+    """Post the entry if it is news. The note says why that failed."""
+    if not _is_news(previous, entry["status"]):
+        return []
+    failure = _post(address, payload(entry, previous))
+    return [say.alert_not_sent(failure)] if failure else []
 
 
 def send_pending(journal: Journal, address: str) -> list[Note]:
@@ -54,15 +73,14 @@ def send_pending(journal: Journal, address: str) -> list[Note]:
     state = _state(journal) or {"told": journal.size, "status": None}
     status = state["status"]
     for entry, end in read_lines(journal.path, state["told"]):
-        if not entry or entry.get("status", status) == status:
+        if not (entry and is_entry(entry)) or entry["status"] == status:
             continue
-        if _is_news(status, entry["status"]):
-            failure = _post(address, payload(entry, status))
-            if failure:
-                return [say.alert_not_sent(failure)]
+        failures = tell(address, entry, status)
+        if failures:
+            return failures
         status = entry["status"]
         _remember(journal, end, status)
-    _remember(journal, journal.size, status)
+    skip_to_end(journal, status)
     return []
 
 
@@ -79,7 +97,7 @@ def payload(entry: Row, previous: str | None) -> Row:
 def _is_news(previous: str | None, status: str) -> bool:
     """A run that starts well is no news."""
     is_start = previous in (None, "too early to judge")
-    return not (is_start and status in ("too early to judge", "on track"))
+    return status != previous and not (is_start and status in ("too early to judge", "on track"))
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):

@@ -23,6 +23,7 @@ NOISE_ROWS = 200  # evaluations that show the noise
 SMALLEST_RISE = 0.01  # in log loss
 SPIKE_SIGMAS = 7.0  # high, because a dense log gives noise very many chances
 DIVERGED = 0.1  # a loss this far above its best has lost most of what scaling up bought
+EARLY_PACE = 1 / 3  # of its later pace: at first a rise has the run's own fall to overcome
 
 # The odds that raise an alarm. Learnt: the bound is loose for lasting shifts, so these were set by
 # simulation, for about one false alarm in twenty runs.
@@ -143,7 +144,26 @@ def _divergence(log_loss: np.ndarray, since: int) -> Episode | None:
     # A loss that has come halfway down from its peak is a spike on the mend.
     if above[-2:].max() < above[start:].max() / 2:
         return None
-    return Episode("divergence", since + start, since + far[1], None, above[-1])
+    pace = (values[far[0]] - values[start - 1]) / (far[0] - start + 1)
+    began = _foot_of_rise(log_loss[: since + start], since, pace)
+    return Episode("divergence", began, since + far[1], None, above[-1])
+
+
+def _foot_of_rise(before: np.ndarray, since: int, pace: float) -> int:
+    """The position at which a rise began that shows only after the values `before`.
+
+    A gradual rise takes a while to clear the margin, and a rollback must undo that part too. It is
+    followed back at its `pace`, so a leap, whose pace is great, begins where it shows.
+    """
+    if pace <= 0:
+        return len(before)
+    values = before[since:]
+    if since:
+        # Of the jump at an event, only what is in step with the rise belongs to it.
+        values = np.r_[max(before[since - 1], values[0] - pace), values]
+    lowest = int(values.argmin())
+    reach = round((values[-1] - values[lowest]) / (EARLY_PACE * pace))
+    return len(before) - min(reach, len(values) - 1 - lowest)
 
 
 def _margin(log_loss: np.ndarray) -> np.ndarray:

@@ -131,7 +131,10 @@ def deliver[R: Tracked](
             return Follower(read, judge, delivery, journal).to_the_end()
         _refuse_going_back(journal, delivery.as_of)
         clock = delivery.clock(journal)
-        return _passed_on(judge(read(delivery.as_of), clock), clock, delivery, journal)
+        result = _passed_on(judge(read(delivery.as_of), clock), clock, delivery, journal)
+        if delivery.out:
+            delivery.out.save(result)
+        return result
 
 
 def recorded[R: Tracked](result: R, clock: Clock, journal: Journal, webhook: str | None) -> R:
@@ -139,7 +142,7 @@ def recorded[R: Tracked](result: R, clock: Clock, journal: Journal, webhook: str
     with journal.held():
         if webhook:
             alerts.subscribe(journal)
-        journal.append(_entry(result, clock, journal))
+        journal.append(entry_of(result, clock, journal))
         warnings = alerts.send_pending(journal, webhook) if webhook else []
     if journal.damaged:
         warnings.append(say.damaged_journal(journal.damaged))
@@ -158,10 +161,7 @@ def _passed_on[R: Tracked](
         result = recorded(result, clock, journal, delivery.webhook)
     elif delivery.webhook:
         result = _warned(result, [say.no_journal(alerts.VARIABLE)])
-    result = _warned(result, _publish(result, delivery.dashboards))
-    if delivery.out:
-        delivery.out.save(result)
-    return result
+    return _warned(result, _publish(result, delivery.dashboards))
 
 
 def _publish(result: Tracked, dashboards: Sequence[Dashboard]) -> list[Note]:
@@ -234,6 +234,9 @@ class Follower[R: Tracked]:
         self.logs = logs
         self.was_shorter = False
         self.complaint = None
+        # Last, so that a report that cannot be written does not repeat the entry at every poll.
+        if self.delivery.out:
+            self.delivery.out.save(self.result)
         if callable(self.delivery.follow):
             self.delivery.follow(self.result)
         _release_memory()
@@ -290,7 +293,7 @@ def _warned[R: Tracked](result: R, warnings: list[Note], instead_of: Sequence[st
     return result._with_trackings(trackings)
 
 
-def _entry(result: Tracked, clock: Clock, journal: Journal) -> Row:
+def entry_of(result: Tracked, clock: Clock, journal: Journal) -> Row:
     """What is said now, under the keys of `--json`."""
     said = datetime.fromtimestamp(clock.now, UTC).isoformat(timespec="milliseconds")
     entry: Row = {"time": said, "status": result.status, "text": result._headline()}
@@ -335,19 +338,17 @@ def _refuse_going_back(journal: Journal | None, as_of: float | None) -> None:
         return
     if as_of < moment_of(journal.latest["time"], "time") - 1:
         raise InputError(
-            f"{journal.path} goes on to {journal.latest['time'][:10]}, and its past is never "
+            f"The journal goes on to {journal.latest['time'][:10]}, and its past is never "
             f"rewritten. To replay an earlier day, give {option('out')} another folder.",
             "journal_is_later",
         )
 
 
 def _end_of(as_of: date | str) -> float:
-    """A time as it is; a day at its end, or now if it is today."""
+    """A time as it is, and a day at its end. Never later than now, since the journal keeps it."""
     moment = moment_of(as_of, "as_of")
-    if len(str(as_of).strip()) > len("2026-03-01"):
-        return moment
-    now = time.time()
-    return now if moment <= now < moment + DAY else moment + DAY - 1
+    is_day = len(str(as_of).strip()) <= len("2026-03-01")
+    return min(moment + DAY - 1 if is_day else moment, time.time())
 
 
 def _positive(keyword: str, value: float | str | None) -> float | None:

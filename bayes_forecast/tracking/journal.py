@@ -10,11 +10,21 @@ from pathlib import Path
 from bayes_forecast.errors import InputError
 from bayes_forecast.files import locked
 from bayes_forecast.intervals import Row
+from bayes_forecast.readers.privacy import shown_path
 from bayes_forecast.runs.calendar import moment_of
 from bayes_forecast.tracking.silence import RECENT
 
 JOURNAL = "journal.jsonl"
-_ENTRY_KEYS = {"time", "status", "reached", "history"}
+_ENTRY_TYPES = {
+    "time": str,
+    "status": str,
+    "reached": dict,
+    **dict.fromkeys(("text", "standing", "final", "alarms", "history"), list),
+}
+
+
+def is_entry(record: Row) -> bool:
+    return all(isinstance(record.get(key), kind) for key, kind in _ENTRY_TYPES.items())
 
 
 def append_line(path: Path, record: Row) -> None:
@@ -90,7 +100,7 @@ class Journal:
                 self._forget()  # somebody has moved the journal away, to begin a new one
             for entry, end in read_lines(self.path, self.size):
                 self.size = end
-                if entry and entry.keys() >= _ENTRY_KEYS:
+                if entry and is_entry(entry):
                     self._take(entry)
                 else:
                     self.damaged += 1
@@ -124,5 +134,5 @@ class Journal:
         try:
             yield
         except OSError as problem:
-            text = f"Cannot keep the journal {self.path}: {problem.strerror or problem}."
+            text = f"Cannot keep {shown_path(self.path)}: {problem.strerror or problem}."
             raise InputError(text, "unwritable_output") from problem

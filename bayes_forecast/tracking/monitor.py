@@ -20,7 +20,7 @@ from bayes_forecast.runs.runset import LiveLog, RunSet
 from bayes_forecast.sentences import tracking as say
 from bayes_forecast.storage import load_one
 from bayes_forecast.tracking import alerts
-from bayes_forecast.tracking.delivery import LOGGER, RETRIED, recorded
+from bayes_forecast.tracking.delivery import LOGGER, RETRIED, entry_of, recorded
 from bayes_forecast.tracking.journal import Journal, append_line, read_lines
 from bayes_forecast.tracking.logs import Logs, with_context
 from bayes_forecast.tracking.result import Tracking, figures
@@ -127,7 +127,10 @@ class Monitor:
                     self._add(row)
             if self._journal.latest:
                 self.status = self._journal.latest["status"]
-        with_context({}, [], None, events, hero, {})  # a wrong path is refused before the loop
+        self._context = self._read_context()  # a wrong path is refused before the loop
+        self._told = alerts.last_told(self._journal) if self._journal else None
+        self._is_telling_directly = False
+        self._complaints: set[str] = set()
 
     def update(
         self,
@@ -155,12 +158,10 @@ class Monitor:
             With the attributes `status` and `text`.
         """
         try:
-            row = {"step": float(step), "loss": float(loss)}
-            for name, value in {"tokens": tokens, **watched}.items():
-                if value is not None:
-                    row[name] = float(value)
+            row = {"step": _number("step", step), "loss": _number("loss", loss)}
             if not 0 <= row["step"] < math.inf:
                 raise InputError(f"The step is {step}.", "bad_value")
+            row |= self._extras({"tokens": tokens, **watched})
             update = self._judged(row | {"timestamp": time.time()})
         except Exception as problem:  # whatever goes wrong here, the training goes on
             update = Update("unknown", say.monitor_failed(str(problem)), {f"{PREFIX}sick": 1.0})
@@ -168,14 +169,40 @@ class Monitor:
         self.status = update.status
         return update
 
+    def _extras(self, values: Mapping[str, object]) -> Row:
+        """One that is of no use must cost neither this evaluation nor those that follow."""
+        row = {}
+        for name, value in values.items():
+            if value is None:
+                continue
+            try:
+                row[name] = _number(name, value)
+            except InputError as problem:
+                self._complain(say.monitor_left_out(str(problem)))
+        if not 0 < row.get("tokens", 0) < math.inf:
+            row.pop("tokens", None)  # then the step tells
+        return row
+
+    def _complain(self, text: str) -> None:
+        """Once, since it may be so at every evaluation."""
+        if text not in self._complaints:
+            self._complaints.add(text)
+            LOGGER.warning(text)
+
+    def _read_context(self) -> Logs:
+        return with_context({}, [], None, self._events, self._hero, {})
+
     def _judged(self, row: Row) -> Update:
         self._add(row)
         self._keep(row)
         table = pd.DataFrame(self._rows)
         watched = table.columns.difference([*_PLACES, "loss"])
-        logs = with_context({}, [], None, self._events, self._hero, {})
+        try:
+            self._context = self._read_context()
+        except InputError as problem:
+            LOGGER.warning(say.monitor_context_stands(str(problem)))
         logs = replace(
-            logs,
+            self._context,
             tracked={self._fit.metric: self._log(table, "loss", self._fit.metric)},
             watched=[self._log(table, name, name) for name in watched],
         )
@@ -198,7 +225,7 @@ class Monitor:
             self._journal.path.parent.mkdir(parents=True, exist_ok=True)
             append_line(self._journal.path.with_name(EVALUATIONS), row)
         except OSError as problem:
-            LOGGER.warning(say.monitor_not_kept(str(problem)))
+            LOGGER.warning(say.monitor_not_kept(problem.strerror or str(problem)))
 
     def _log(self, table: pd.DataFrame, column: str, metric: str) -> LiveLog:
         """A value that is not positive is a failure, as NaN is. Step 0 has nothing to judge."""
@@ -216,10 +243,36 @@ class Monitor:
         if not self._journal:
             return tracking
         try:
+            if self._is_telling_directly:
+                with self._journal.held():
+                    alerts.skip_to_end(self._journal, self._told)
+                self._is_telling_directly = False
             tracking = recorded(tracking, clock, self._journal, self._webhook)
         except InputError as problem:
             LOGGER.warning(say.monitor_not_kept(str(problem)))
+            self._tell_directly(entry_of(tracking, clock, self._journal))
+        else:
+            self._told = alerts.last_told(self._journal)
         for note in tracking.warnings:
             if note.code in RETRIED:
                 LOGGER.warning(note)
         return tracking
+
+    def _tell_directly(self, entry: Row) -> None:
+        """A full disk stops the journal, and is just when the team must still hear."""
+        if not self._webhook:
+            return
+        self._is_telling_directly = True
+        failures = alerts.tell(self._webhook, entry, self._told)
+        if failures:
+            LOGGER.warning(failures[0])
+        else:
+            self._told = entry["status"]
+
+
+def _number(name: str, value: Any) -> float:
+    """From a number, its text, or an array or tensor that holds one."""
+    try:
+        return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(f"{name} is not a single number.", "bad_value") from None

@@ -147,6 +147,7 @@ def _forks(
     if plan.change and plan.change.tokens >= live.reached:
         # A change that has not begun is itself an option, against the plan that was issued.
         forks[CONTINUE] = (Fork(plan.as_issued), live.reached)
+        forks[ROLL_BACK] = (Fork(plan.as_issued, good), good)
         forks[NEW_PLAN] = (Fork(plan, start), start)
     for name, phases in own_plans.items():
         plan = _own_plan(live, name, phases, start or live.reached)
@@ -165,7 +166,12 @@ def _last_good(updated: Updated, lasting: pd.DataFrame) -> float:
         return updated.run.live.reached
     began = min(alarm["tokens"] for alarm in pressing or harms)
     tokens = updated.run.live.evaluations["tokens"].to_numpy()
-    return float(tokens[usable(updated) & (tokens < began)].max(initial=0))
+    is_good = usable(updated) & (tokens < began)
+    for term in updated.run.terms:
+        # In a log that is averaged in groups, a drift sets out some evaluations before it shows.
+        if not term.declared and tokens[updated.run.episodes[term.source].start] >= began:
+            is_good &= tokens <= term.tokens
+    return float(tokens[is_good].max(initial=0))
 
 
 def _against(loss: np.ndarray, continued: np.ndarray, misfit: np.ndarray | float) -> Row:

@@ -13,6 +13,7 @@ SHORTEST_GAP = 0.002  # a judgement, as a share of the run: dense logs are writt
 SHORTEST_WAIT = 3600.0  # a judgement, in seconds: a restart from a checkpoint can take an hour
 WAIT_AT_UNKNOWN_PACE = 3 * 86_400.0  # a judgement, in seconds: few runs are evaluated less often
 LONGEST_ZONE_LAG = 12 * 3600.0  # derived, in seconds: no time zone is further behind UTC
+LONGEST_ZONE_LEAD = 14 * 3600.0  # derived, in seconds: and none is further ahead
 
 
 def is_left_behind(tokens: np.ndarray, log_end: float, total: float) -> bool:
@@ -67,9 +68,12 @@ def heartbeat(
     seen = list((clock.sightings or {}).get(run, ()))
     if not seen or seen[-1][0] != log_end:
         seen.append((log_end, clock.now))
-    timed = [rows.dropna(subset="time") for rows in series if rows["time"].tail(1).notna().any()]
+    # A time still to come is a wrong clock's, and would keep a dead job alive until then.
+    latest = clock.now + LONGEST_ZONE_LEAD
+    timed = [rows[rows["time"] <= latest] for rows in series if _ends_timed(rows, latest)]
     if timed:
-        last = float(np.nanmax([last_time, *(rows["time"].max() for rows in timed)]))
+        times = np.array([last_time, *(rows["time"].max() for rows in timed)])
+        last = float(times[times <= latest].max())
         wait = min(usual_wait(rows["tokens"].to_numpy(), rows["time"].to_numpy()) for rows in timed)
         # A time without a zone is read as UTC, and may be a local one that is hours behind it.
         lag = seen[-1][1] - last if len(seen) > 1 else -time.localtime().tm_gmtoff
@@ -81,6 +85,10 @@ def heartbeat(
     else:
         return None
     return Heartbeat(last, last + (clock.stale_after or wait), clock.now)
+
+
+def _ends_timed(rows: pd.DataFrame, latest: float) -> bool:
+    return bool((rows["time"].tail(1) <= latest).any())
 
 
 def usual_wait(tokens: np.ndarray, seconds: np.ndarray) -> float:

@@ -32,7 +32,7 @@ def alarm_findings(alarms: list[Row]) -> list[Finding]:
     """An update that rests on another run's log, or on an old part of this one's, is a problem."""
     findings = []
     for alarm in alarms:
-        if alarm["status"] == "open" and alarm["kind"] == "implausible":
+        if alarm["kind"] == "implausible":
             findings.append(say.implausible_loss(alarm["run"]))
         if alarm["kind"] == "unreadable":
             findings.append(say.unread_lines(alarm["run"]))

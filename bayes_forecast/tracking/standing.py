@@ -9,7 +9,7 @@ from bayes_forecast.intervals import Row, quantiles
 from bayes_forecast.prediction import DRAWS
 from bayes_forecast.prediction.run_plan import ENDED, RunPlan
 from bayes_forecast.record import ISSUED_LEVELS, Issued
-from bayes_forecast.tracking.anomalies import Episode
+from bayes_forecast.tracking.anomalies import FAILURES, Episode
 from bayes_forecast.tracking.examination import first_judged
 from bayes_forecast.tracking.update import Updated
 
@@ -37,6 +37,7 @@ TOO_EARLY = "too early to judge"
 WORST_FIRST = ("alarm", "failed", "stale", "behind", "on track", "ahead", TOO_EARLY)
 SICK = ("alarm", "failed", "stale")
 SILENCES = ("stale", "stopped", "unreadable")  # kinds of alarm
+FATAL = (*FAILURES, "implausible")  # kinds of alarm that leave no run to judge
 AHEAD_BELOW = 5.0  # percentile: the lower end of the 90% interval
 BEHIND_ABOVE = 95.0  # percentile: its upper end
 MOST_SCORED = 200  # a judgement: evaluations enough for the coverage of an ended run
@@ -56,12 +57,14 @@ def standing_row(fit: Fit, issued: Issued, updated: Updated, alarms: list[Row], 
     row |= {"run": live.plan.name, "standing": TOO_EARLY, "ended": False}
     row |= _place(fit, issued, updated)
 
-    lasting = set()
-    for alarm in alarms:
-        is_own = alarm["metric"] == metric
-        if alarm["status"] == "open" or (alarm["status"] == "acknowledged" and is_own):
-            lasting.add(alarm["kind"])
-    if "nan" in lasting or ("divergence" in lasting and row["standing"] != "behind"):
+    lasting = {alarm["kind"] for alarm in alarms if alarm["status"] == "open"}
+    # Once its alarm is acknowledged, only the standing says that the run is sick.
+    is_written_off = any(
+        alarm["metric"] == metric and alarm["status"] == "acknowledged" and alarm["kind"] in FATAL
+        for alarm in alarms
+    )
+    has_diverged = "divergence" in lasting and row["standing"] != "behind"
+    if is_written_off or has_diverged or "nan" in lasting:
         row["standing"] = "failed"
     elif any(alarm["kind"] in SILENCES and alarm["metric"] == metric for alarm in alarms):
         row["standing"] = "stale"

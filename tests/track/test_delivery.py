@@ -233,3 +233,72 @@ def test_the_monitor_imports_no_sampler(hero_a_file, tmp_path):
     status, modules = subprocess.check_output(words, text=True).splitlines()
     assert status == "on track" and Path(tmp_path, "journal.jsonl").exists()
     assert not {"pymc", "pytensor", "arviz", "numba", "matplotlib"} & set(modules.split())
+
+
+@pytest.mark.parametrize(("factor", "posts"), [(3, ["alarm"]), (1, ["alarm", "on track"])])
+def test_a_cut_journal_neither_repeats_nor_loses_an_alert(
+    hero_a, untimed, webhook, tmp_path, factor, posts
+):
+    for log in (untimed[:20], scaled(untimed[:22], 3, 20)):
+        bf.track(hero_a.fit, log, out=tmp_path, notify=webhook.url)
+    path = tmp_path / "journal.jsonl"
+    path.write_bytes(path.read_bytes()[:-10])
+    bf.track(hero_a.fit, scaled(untimed[:23], factor, 20), out=tmp_path, notify=webhook.url)
+    assert webhook.statuses == posts
+
+
+def test_a_foreign_line_in_the_journal_is_no_alert(hero_a, untimed, webhook, tmp_path):
+    bf.track(hero_a.fit, untimed[:20], out=tmp_path, notify=webhook.url)
+    with (tmp_path / "journal.jsonl").open("a") as file:
+        file.write('{"status": "stale"}\n{"time": 1, "status": "", "reached": 3, "history": 4}\n')
+    tracking = bf.track(hero_a.fit, untimed[:21], out=tmp_path, notify=webhook.url)
+    assert (codes(tracking.warnings), webhook.posts) == (["damaged_journal"], [])
+
+
+def test_a_report_that_cannot_be_written_repeats_no_entry(hero_a, untimed, tmp_path, monkeypatch):
+    live = tmp_path / "live.csv"
+    untimed[:15].to_csv(live, index=False)
+
+    def refuse(*arguments, **keywords):
+        raise bf.InputError("No room.", "unwritable_output")
+
+    def grow():
+        monkeypatch.setattr(bf.Tracking, "_save", refuse)
+        untimed[:16].to_csv(live, index=False)
+
+    between_polls(monkeypatch, grow, grow, grow)
+    with pytest.raises(Stopped):
+        bf.track(hero_a.fit, live, follow=True, out=tmp_path / "out")
+    assert len(entries(tmp_path / "out")) == 2
+
+
+def test_the_monitor_judges_the_loss_whatever_comes_with_it(hero_a, untimed, tmp_path):
+    declared = tmp_path / "events.csv"
+    events((5000, "note")).to_csv(declared, index=False)
+    monitor = bf.Monitor(hero_a.fit, events=declared)
+    declared.unlink()
+    extras = [{"phase": "stable"}, {"tokens": 0}, {"grad_norm": np.ones(3)}, {}]
+    for (step, loss), extra in zip(untimed[9:13].to_numpy(), extras, strict=True):
+        assert monitor.update(step=step, loss=np.array([loss]), **extra).status == "on track"
+    assert monitor.update(step=14_000, loss=np.nan, phase="stable").status == "alarm"
+    assert (len(monitor.tracking.evaluations), len(monitor.tracking.events)) == (5, 1)
+
+
+def test_the_monitor_alerts_once_while_its_folder_is_away(
+    hero_a, untimed, webhook, tmp_path, caplog
+):
+    out, away = tmp_path / "out", tmp_path / "away"
+    monitor = bf.Monitor(hero_a.fit, out=out, notify=webhook.url)
+    monitor.update(step=10_000, loss=untimed["loss"][9])
+    out.rename(away)
+    out.write_text("a file where the folder should be")
+    for step, code, told in ((11_000, 500, []), (12_000, 200, ["alarm"]), (13_000, 200, ["alarm"])):
+        webhook.code = code
+        monitor.update(step=step, loss=np.nan)
+        assert webhook.statuses == told
+    assert caplog.text and str(tmp_path) not in caplog.text
+    out.unlink()
+    away.rename(out)
+    monitor.update(step=14_000, loss=np.nan)
+    monitor.update(step=11_000, loss=untimed["loss"][10])
+    assert webhook.statuses == ["alarm", "on track"]

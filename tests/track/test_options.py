@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 import bayes_forecast as bf
-from tests.track.simulation import FAULTS, final, refusal, scaled, width
+from tests.track.simulation import FAULTS, alarms, events, final, refusal, scaled, width
 
 PACE = {"tokens_per_day": "4B", "start_date": "2026-03-01"}
 OWN = "stable tokens=20B; decay tokens=20B lr=0"
@@ -47,9 +47,8 @@ def test_each_option_is_what_its_own_call_gives(hero_a, untimed):
 
 
 def test_a_change_of_measurement_to_come_makes_no_option_better(hero_a, untimed):
-    events = pd.DataFrame({"step": [30_000], "event": ["longer context"], "kind": ["measurement"]})
     plain = bf.track(hero_a.fit, untimed[:20]).options
-    declared = bf.track(hero_a.fit, untimed[:20], events=events).options
+    declared = bf.track(hero_a.fit, untimed[:20], events=events((30_000, "measurement"))).options
     differences = ["difference", "difference_lower_90", "difference_upper_90"]
     np.testing.assert_allclose(declared[differences], plain[differences], atol=0.006)
     assert width(declared.iloc[0]) > 1.5 * width(plain.iloc[0])
@@ -63,11 +62,11 @@ def test_a_rollback_undoes_a_shift_and_costs_its_tokens(hero_a, untimed):
 
 
 @pytest.mark.parametrize(
-    ("log", "events", "step"),
+    ("log", "event", "step"),
     [("blow-up-gradual", "blow-up", 25_000), ("keeps-rising", "keeps-rising", 17_500)],
 )
-def test_a_rollback_undoes_the_event_that_did_the_harm(hero_a, log, events, step):
-    table = options(hero_a.fit, FAULTS / f"{log}.csv", events=FAULTS / f"{events}-event.csv")
+def test_a_rollback_undoes_the_event_that_did_the_harm(hero_a, log, event, step):
+    table = options(hero_a.fit, FAULTS / f"{log}.csv", events=FAULTS / f"{event}-event.csv")
     assert table["from_step"]["roll back"] == step
     assert table["median"]["roll back"] == pytest.approx(2.135, abs=0.02)
     assert table["median"]["continue"] > 2.3 and table["probability_better"]["roll back"] > 0.99
@@ -86,3 +85,35 @@ def test_an_ended_run_has_no_options_and_a_bad_plan_is_refused(hero_a, untimed):
         refusal(bf.track, hero_a.fit, untimed[:20], options={"a": "decay until=1B"}) == "bad_phases"
     )
     assert refusal(bf.track, hero_a.fit, untimed[:20], options={"extend": OWN}) == "bad_value"
+
+
+def rising(untimed, every, start, rate):
+    """Up to step 30,000, with a loss that gains `rate` every 1,000 steps from `start` on."""
+    steps = np.arange(2000, 30_001, every)
+    curve = np.interp(np.log(steps), np.log(untimed["step"]), np.log(untimed["loss"]))
+    noise = 0.0005 * np.random.default_rng(0).standard_normal(len(steps))
+    rise = rate * np.maximum(steps - start, 0) / 1000
+    return pd.DataFrame({"step": steps, "loss": np.exp(curve + noise + rise)})
+
+
+@pytest.mark.parametrize("is_declared", [False, True])
+@pytest.mark.parametrize(("every", "rate"), [(1000, 0.02), (1000, 0.05), (100, 0.02), (100, 0.006)])
+def test_a_rollback_undoes_the_whole_of_a_gradual_rise(hero_a, untimed, every, rate, is_declared):
+    declared = events((18_050, "training")) if is_declared else None
+    table = options(hero_a.fit, rising(untimed, every, 18_000, rate), events=declared)
+    assert 17_000 <= table["from_step"]["roll back"] <= 18_400
+    assert table["median"]["roll back"] == pytest.approx(untimed["loss"].iloc[-1], abs=0.025)
+    assert table["probability_better"]["roll back"] > 0.99
+
+
+def test_a_rollback_keeps_the_shift_that_was_acknowledged(hero_a, untimed):
+    twice = scaled(scaled(untimed[:30], 1.03, 15), 1.03, 24)
+    tracking = bf.track(hero_a.fit, twice, since=20_000)
+    assert alarms(tracking) == [("shift", "acknowledged", 16_000), ("shift", "open", 25_000)]
+    assert tracking.options.set_index("option")["from_step"]["roll back"] == 24_000
+
+
+def test_nothing_to_undo_costs_nothing_beside_a_new_plan(hero_a, untimed):
+    table = options(hero_a.fit, untimed[:20], replan_from=20_000, total_tokens="200B")
+    same = ["tokens", "median", "difference", "extra_tokens"]
+    assert table.loc["roll back", same].tolist() == table.loc["continue", same].tolist()

@@ -206,3 +206,30 @@ def test_the_standing_comes_from_the_stored_numbers_alone(hero_a):
     around = 0.9 * hero_a.table.set_index("step")["median"]
     assert around[21_000] < standing["issued_median"] < around[20_000]
     assert standing["standing"] == "behind"
+
+
+@pytest.mark.parametrize(("lasts", "status"), [(2, "behind"), (7, "alarm")])
+def test_a_long_rise_is_an_alarm_however_few_the_evaluations(hero_a, untimed, lasts, status):
+    rise = 1.06 ** (np.minimum(np.arange(1, 8), lasts) / lasts)
+    log = scaled(untimed[1:30:2], rise, 8)
+    assert bf.track(hero_a.fit, log, events=events((16_500, "training"))).status == status
+
+
+@pytest.mark.parametrize(
+    ("factor", "start", "kind"),
+    [(3, 20, "divergence"), (1 / 8, 0, "implausible"), (2, 0, "implausible")],
+)
+def test_an_acknowledged_failure_is_still_sick(hero_a, untimed, factor, start, kind):
+    tracking = bf.track(hero_a.fit, scaled(untimed[:26], factor, start), since=25_000)
+    assert [alarm[:2] for alarm in alarms(tracking)] == [(kind, "acknowledged")]
+    assert (tracking.status, tracking.reliable) == ("failed", kind == "divergence")
+
+
+def test_a_time_to_come_keeps_no_dead_job_alive(hero_a, healthy, tmp_path, no_report):
+    later = pd.Timestamp.now("UTC").floor("s") + pd.Timedelta(days=900)
+    log = healthy[:20].copy()
+    log.loc[10, "timestamp"] = later
+    assert bf.track(hero_a.fit, log).status == "stale"
+    bf.track(hero_a.fit, healthy[:20], as_of=later.date(), out=tmp_path)
+    said = json.loads((tmp_path / "journal.jsonl").read_text())["time"]
+    assert pd.Timestamp(said) <= pd.Timestamp.now("UTC")
