@@ -38,7 +38,9 @@ _METRIC_WORD = re.compile(rf"(?<![a-z])(?:{'|'.join(PREFERRED_METRICS)})(?![a-z]
 _ERROR_RATE = re.compile(
     r"(?<![a-z\d])(?:1|one)[ _]*(?:-|minus)[ _]*acc|^(?!.*acc).*(?<![a-z])err(?:or)?(?![a-z])", re.I
 )
-_SPREAD = re.compile(r"std_?err|(?<![a-z])std(?![a-z])", re.I)
+_SPREAD = re.compile(
+    r"std_?err|(?<![a-z])(?:std|stdev|stddev|sem)(?![a-z])|acc\w*[_/ ](?:se|sd|ci)$", re.I
+)
 
 
 @dataclass(frozen=True)

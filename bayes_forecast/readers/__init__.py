@@ -206,7 +206,7 @@ def read_scores(
     """
     first, *others = patterns
     wanted = Wanted(first, many=True, also=tuple(others), purpose="live" if live else "ladder")
-    wanted = wanted.told(columns, where)
+    wanted = replace(wanted, are_scores=True).told(columns, where)
     try:
         assembly = _live(source, wanted, False) if live else _rungs(source, wanted, False)[0]
     except InputError as problem:

@@ -10,6 +10,7 @@ from bayes_forecast.errors import InputError
 from bayes_forecast.notes import Note, counted, listed
 from bayes_forecast.readers.launches import Launch, by_run, part_versions
 from bayes_forecast.readers.names import is_loss
+from bayes_forecast.readers.score_tables import arrange_scores
 from bayes_forecast.readers.selection import choose_rows
 from bayes_forecast.readers.sources import (
     Source,
@@ -45,6 +46,8 @@ def load(source: Source, wanted: Wanted, folder: Path | None = None) -> Log:
     with read_failures(origin):
         tables = open_tables(source, wanted, folder)
         patterns = choose_rows(origin, tables, wanted)
+        for table in tables if wanted.are_scores else ():
+            arrange_scores(table, wanted)
         layouts = [find_layout(table, wanted) for table in tables]
         metrics, notes = _choose_metrics(origin, layouts, wanted)
         launches = list(chain.from_iterable(layout.launches(metrics) for layout in layouts))

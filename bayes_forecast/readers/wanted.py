@@ -57,6 +57,7 @@ class Wanted:
     runs: tuple[str, ...] = ()  # a hint for sources that fetch run by run
     columns: tuple[tuple[str, str], ...] = ()  # a role, and the user's name for its column
     where: tuple[tuple[str, tuple[str, ...]], ...] = ()  # a column, and the values to keep
+    are_scores: bool = False  # of benchmarks, whose tables may name tasks and shots
     repeats: str | None = None
     until: float | None = None  # rows timed later are left out
 

@@ -8,6 +8,7 @@ import pytest
 
 import bayes_forecast as bf
 from bayes_forecast.accuracy.scores import ladder_scores, thinned
+from bayes_forecast.accuracy.selection import Selection
 from bayes_forecast.accuracy.tasks import Request, read_tasks
 from bayes_forecast.readers.benchmarks import recognise
 from tests.accuracy.simulation import TASKS, scored_ladder
@@ -207,3 +208,48 @@ def test_a_trainers_logs_give_what_a_table_gives(read, table, tmp_path):
     assert list(tasks) == ["eval/piqa/acc_norm"] and "scores_left_out" not in codes
     columns = ["run", "tokens", "value"]
     pd.testing.assert_frame_equal(scores[columns], read(table, "acc_piqa")[1][columns])
+
+
+def by_task(table):
+    names = {"acc_piqa": "piqa", "acc_mmlu": "mmlu"}
+    rows = table.rename(columns=names).melt(["run", "tokens"], ["piqa", "mmlu"], "task", "acc")
+    return rows.assign(shots=rows["task"].map({"piqa": 0, "mmlu": 5}), stderr=rows["acc"] / 50)
+
+
+@pytest.mark.parametrize("has_metric_column", [False, True])
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_row_for_each_task_reads_like_a_column_for_each(
+    read, table, tmp_path, has_metric_column, is_saved
+):
+    rows = by_task(table)
+    if has_metric_column:
+        rows = rows.rename(columns={"acc": "value"}).assign(metric="acc")
+    rows.to_csv(tmp_path / "scores.csv", index=False)
+    tasks, scores, _ = read(tmp_path / "scores.csv" if is_saved else rows)
+    _, expected, _ = read(table[["run", "tokens", "acc_mmlu", "acc_piqa"]])
+    assert set(tasks) == {"piqa/acc", "mmlu/acc"}
+    pd.testing.assert_frame_equal(scores.drop(columns="metric"), expected.drop(columns="metric"))
+
+
+@pytest.mark.parametrize("is_long", [False, True])
+def test_a_tables_mixed_shots_are_refused_until_one_number_is_chosen(loss_fit, table, is_long):
+    rows = table[["run", "tokens", "acc_piqa"]].assign(shots=0)
+    if is_long:
+        rows = rows.rename(columns={"acc_piqa": "acc"}).assign(task="piqa")
+    is_other = rows["run"] == rows["run"].iloc[0]
+    rows.loc[is_other, "shots"] = 10
+    with pytest.raises(bf.InputError) as caught:
+        ladder_scores([rows], loss_fit.ladder, {})
+    assert caught.value.code == "mixed_shots"
+    chosen = ladder_scores([rows], loss_fit.ladder, {}, selection=Selection({"shots": 0}))
+    assert set(chosen.table["run"]) == set(rows["run"][~is_other])
+
+
+def test_a_scores_standard_error_is_no_task(read, table):
+    tasks, _, _ = read(table.assign(acc_piqa_se=0.01, acc_mmlu_sem=0.01))
+    assert set(tasks) == set(TASKS)
+
+
+def test_a_task_column_leaves_metrics_that_name_their_tasks_alone(read, table):
+    rows = table.melt(["run", "tokens"], list(TASKS), "metric", "value").assign(task="pretraining")
+    assert set(read(rows)[0]) == set(TASKS)
