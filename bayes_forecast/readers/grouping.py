@@ -64,6 +64,8 @@ class Grouping:
         codes = self._numbered(keys)
         check_run_count(self.table.origin, codes.max() + 1)
         names = self._first_names(codes, labels, has_keys=bool(keys))
+        if "state" in self.rows and not is_constant(_numbers(self.rows["state"].array), codes):
+            self._refuse_splits_of_the_data(self.roles["state"], self.rows["state"].array)
         for title, values in self._columns_that_may_split().items():
             if self._splits(title, values, codes):
                 codes, names = self._split(title, values, codes, names)
@@ -217,10 +219,12 @@ class Grouping:
     def _refuse_splits_of_the_data(self, title: str, values: pd.Categorical) -> None:
         present = values[self.is_logged].remove_unused_categories().categories
         is_flag = _SPLIT_FLAG.fullmatch(fold(title)) and set(map(fold, present)) in _YES_AND_NO
-        is_plain = all(map(_PLAIN_SPLIT.fullmatch, present)) and not is_secret_column(title)
-        if not is_flag and not is_plain:
-            return
         training = [value for value in present if names_training(value)]
+        # Beside `train`, a set may have digits, as `c4_val` has. Without it, those may be counts.
+        words = [re.sub(r"\d", "", value) for value in present] if training else present
+        is_plain = all(map(_PLAIN_SPLIT.fullmatch, words))
+        if not is_flag and (not is_plain or is_secret_column(title)):
+            return
         evaluation = [value for value in present if is_flag or names_evaluation(value)]
         has_unlabelled = values[self.is_logged].isna().any()
         if not evaluation or not (training or has_unlabelled or len(evaluation) > 1):

@@ -336,3 +336,15 @@ def test_a_printed_count_of_tokens_is_kept(saved, template):
 
 def test_a_total_that_never_changes_is_no_count(saved):
     assert logged(saved, "Total tokens: 10B\nstep {s} loss {t}")["tokens"].isna().all()
+
+
+def test_a_split_in_a_printed_dict_is_another_series(saved):
+    template = "{{'step': {s}, 'loss': {v}, 'split': 'train'}}\n"
+    template += "{{'step': {s}, 'loss': {t}, 'split': 'val'}}"
+    assert points_of(logged(saved, template, metric="loss val")) == POINTS
+
+
+def test_a_loss_spelt_infinity_is_a_failure(saved):
+    rows = read_live(saved("step 1 loss 4.0\nstep 2 loss Infinity\n", "hero.log")).rows
+    assert rows["logged"].tolist() == [True, True]
+    assert not rows["loss"].iloc[1] < 100

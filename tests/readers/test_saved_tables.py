@@ -379,3 +379,12 @@ def test_a_flag_parts_evaluations_from_training(saved, yes, no):
     with refused("several_metrics", "is_eval"):
         curve(source)
     assert curve(source, where={"is_eval": yes}) == [[101, 4.2], [201, 3.2]]
+
+
+@pytest.mark.parametrize(("column", "name"), [("split", "c4_val"), ("state", "val")])
+def test_splits_at_steps_of_their_own_are_not_one_series(saved, column, name):
+    rows = f"100,4,train\n101,4.2,{name}\n200,3,train\n201,3.2,{name}\n"
+    source = saved(f"step,loss,{column}\n{rows}")
+    with refused("several_metrics", column):
+        curve(source)
+    assert curve(source, where={column: name}) == [[101, 4.2], [201, 3.2]]

@@ -20,8 +20,8 @@ SETTING = "#setting "
 TOKENS_APART = "#tokens apart"  # a running count on a line without a metric
 
 WHOLE = r"(?:\d{1,3}(?:[,_]\d{3})+(?!\d)|\d++)"
-_NUMBER = rf"[-+]?(?:(?:{WHOLE}(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf)\b)"
-_WORD = r"(?!(?i:nan|inf)\b)[A-Za-z_][\w/.@()-]*+"
+_NUMBER = rf"[-+]?(?:(?:{WHOLE}(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf|infinity)\b)"
+_WORD = r"(?!(?i:nan|inf|infinity)\b)[A-Za-z_][\w/.@()-]*+"
 _COUNTER_NAME = (
     r"(?<![\w/])(?<!per )(?P<name>(?:(?:global|trainer|train|optimizer|current)[_/]?|global )*"
     r"(?:step|(?<![a-z] )steps(?=['\"]? *[:=])|iter(?:ation|_num)?|(?:num_)?updates?"
@@ -49,7 +49,9 @@ _NOISE = re.compile(r"^(?:.*\b(?:INFO|DEBUG|WARNING|m?s|secs?|[GM]i?B|\w+/s(?:ec
 _SPLIT = re.compile(
     r"(?<![\w/.-])(validation|validate|valid|val|evaluation|eval|test)(-[\w./-]+)?(?![\w/.])", re.I
 )
-_STATED_SPLIT = re.compile(r"\b(?:split|mode|stage|phase|event)[:=] *(e?val\w*|test)\b", re.I)
+_STATED_SPLIT = re.compile(
+    r"\b(?:split|mode|stage|phase|event)['\"]?[:=] *['\"]?(e?val\w*|test)\b", re.I
+)
 _DATA_SET = re.compile(r"\b(?:dataset|eval_set|domain)[:=] *([\w.-][\w./-]*)(?![:\w./-])", re.I)
 _SUMMARY = re.compile(r"best|final|last|min|max|mean|average", re.I)
 _SCALE = re.compile(r" ?(?:[kKMBGT]|bn|[mb]illion|trillion)\b(?![:=]|/\D)|(?![A-Za-z])")
