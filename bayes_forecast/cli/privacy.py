@@ -54,7 +54,7 @@ def without_links(message: str, words: Sequence[str]) -> str:
             for spelling in (rest, repr(rest)[1:-1], str(PurePath(rest)).lstrip("/")):
                 message = message.replace(spelling, HIDDEN)
             continue
-        path = PurePath(word.partition("=")[2] if word.startswith("--") else word)
+        path = Path(word.partition("=")[2] if word.startswith("--") else word)
         if path.is_absolute() and path.name:
             whole = re.compile(rf"(?<![\w./]){re.escape(str(path))}(?![\w-])")
             message = shown_path(path).join(whole.split(message))
