@@ -28,6 +28,7 @@ from bayes_forecast.readers.loading import Log, is_of_run, load, select, without
 from bayes_forecast.readers.names import fold, natural_order
 from bayes_forecast.readers.plans import is_dense
 from bayes_forecast.readers.points import Points, Run
+from bayes_forecast.readers.privacy import shown_column, without_folders
 from bayes_forecast.readers.selection import has_value
 from bayes_forecast.readers.sources import Source, describe, locate
 from bayes_forecast.readers.wanted import NothingLoggedError, Wanted
@@ -133,7 +134,7 @@ def assemble_entries(file: LadderFile, entries: Sequence[Entry], wanted: Wanted)
             launches = _pick(entry, logs, wanted, assembly.notes)
         except InputError as problem:
             message = f"{file.origin}, run {entry.name!r}: {problem}"
-            raise InputError(message, code=problem.code) from None
+            raise InputError(without_folders(message), code=problem.code) from None
         _agree_on_metrics(assembly, wanted)
         assembly.runs.append(
             _join(entry.name, launches, assembly, entry.plan(), entry.own_columns())
@@ -232,7 +233,7 @@ def _logs_of(
         if (source, asked) not in loaded:
             log = _load_or_skip(source, asked, file.folder, assembly)
             if own and shared and isinstance(log, Log):
-                _relabel(log, shared)
+                _relabel(log, shown_column(shared))
             loaded[source, asked] = log
         found.append(loaded[source, asked])
     return found

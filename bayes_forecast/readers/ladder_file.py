@@ -26,7 +26,7 @@ from bayes_forecast.errors import InputError
 from bayes_forecast.notes import listed
 from bayes_forecast.readers.names import PLAN_ROLES, tidy_text
 from bayes_forecast.readers.plans import out_of_range, parse_schedule
-from bayes_forecast.readers.privacy import is_secret_column, shown_cell
+from bayes_forecast.readers.privacy import is_secret_column, shown_cell, shown_column
 from bayes_forecast.readers.sources import Source, describe, locate, read_failures
 from bayes_forecast.readers.sources.text import TextFile
 from bayes_forecast.readers.table import check_run_count, too_deep
@@ -52,7 +52,7 @@ _SCHEDULE_KEYS = (
 
 
 def _number(value: object, info: ValidationInfo) -> float:
-    number = parse_number(str(value))
+    number = parse_number(shown_cell(str(value)))
     key = info.field_name or ""
     problem = out_of_range(_STAGE_ROLES.get(key, key), np.array([number]))
     if problem:
@@ -61,11 +61,12 @@ def _number(value: object, info: ValidationInfo) -> float:
 
 
 def _setting(value: object, info: ValidationInfo) -> float | str:
-    return checked_setting(info.field_name or "", value)
+    shown = shown_cell(value) if isinstance(value, str) else value
+    return checked_setting(info.field_name or "", shown)
 
 
 def _schedule(value: object) -> str:
-    return parse_schedule(str(value))
+    return parse_schedule(shown_cell(str(value)))
 
 
 def _one_or_more(value: object) -> object:
@@ -172,7 +173,7 @@ class Settings(_Strict):
         own: Plan = {}
         for name, value in self.extra.items():
             if not is_secret_column(name):
-                own[name] = shown_cell(value) if isinstance(value, str) else value
+                own[shown_column(name)] = shown_cell(value) if isinstance(value, str) else value
         return own
 
     def plan(self) -> Plan:
@@ -238,7 +239,7 @@ def open_ladder_file(source: Source) -> LadderFile | None:
             if path.suffix.lower() != ".toml" and not _SECTION.search(file.read(2**14)):
                 return None
         text = TextFile(path, origin).whole()
-    parsed = _validated(origin, _document(origin, text))
+        parsed = _validated(origin, _document(origin, text))
     parsed._origin = origin
     parsed._folder = path.parent
     parsed._guesses = len(re.findall(rf"^[^#\n]+=.*# {GUESS}\b", text, re.M))

@@ -31,7 +31,7 @@ from bayes_forecast.readers.names import (
     role_of,
 )
 from bayes_forecast.readers.plans import out_of_range, parse_schedule
-from bayes_forecast.readers.privacy import is_secret_column, shown_cell
+from bayes_forecast.readers.privacy import is_secret_column, shown_cell, shown_column
 from bayes_forecast.readers.table import (
     MAX_EXTRA_COLUMNS,
     MAX_RUNS,
@@ -113,7 +113,8 @@ class LongLayout:
         if self.value:
             self.available = None
         if "metric" in self.roles:
-            self.available = list(Cells(table, []).labels(self.roles["metric"]).categories) or None
+            labels = Cells(table, []).labels(self.roles["metric"])
+            self.available = list(map(shown_column, labels.categories)) or None
         self.unread: list[str] = []
 
     def _column_of_values(self) -> str | None:
@@ -228,13 +229,16 @@ class LongLayout:
             for metric, name in columns.items():
                 has_metric = frame[name].notna()
                 if "metric" in self.roles:
-                    has_metric &= frame[self.roles["metric"]].map(label_of) == metric
+                    labels = frame[self.roles["metric"]].map(label_of).astype("category")
+                    has_metric &= labels.map(shown_column) == metric
                 self.table.left_out.append(LeftOut(cause, frame.index[has_metric], metric))
 
     def _parse_roles(self, cells: Cells) -> pd.DataFrame:
         columns = {}
         for role, name in self.roles.items():
-            if role in LABELS:
+            if role == "metric":
+                columns[role] = cells.labels(name).rename_categories(shown_column)
+            elif role in LABELS:
                 columns[role] = cells.labels(name)
             elif role == "time":
                 columns[role] = cells.times(name)

@@ -10,6 +10,7 @@ from bayes_forecast.errors import InputError
 from bayes_forecast.notes import Note, counted, listed
 from bayes_forecast.readers.launches import Launch, by_run, part_versions
 from bayes_forecast.readers.names import is_loss
+from bayes_forecast.readers.privacy import shown_column
 from bayes_forecast.readers.score_tables import arrange_scores
 from bayes_forecast.readers.selection import choose_rows
 from bayes_forecast.readers.sources import (
@@ -140,7 +141,7 @@ def _choose_metrics(
     if not wanted.reads_metrics:
         return [], []
     if layouts and all(layout.available is None for layout in layouts):
-        name = wanted.metric or wanted.expected or "loss"
+        name = shown_column(wanted.metric or wanted.expected or "loss")
         text = f"{origin} does not name its metric; it is taken to be {name!r}."
         return [name], [Note(text, "unnamed_metric")]
     names = chain.from_iterable(layout.available or () for layout in layouts)

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from functools import lru_cache
 
+from bayes_forecast.readers.privacy import without_folders
 from bayes_forecast.runs.columns import PLAN_COLUMNS, PLAN_TEXTS
 
 # A role is what a column is for. Axes place a checkpoint, and labels are read as text.
@@ -97,6 +98,7 @@ def without_colour(text: str) -> str:
 @lru_cache(maxsize=20_000)
 def fold(name: str) -> str:
     """Remove case, spaces and punctuation. A leading underscore stays: `_step` is not `step`."""
+    name = without_folders(name)  # so that a name with a path equals the one that is shown
     name = unicodedata.normalize("NFKC", name).strip().casefold()
     letters = re.sub(r"[\W_]+", "", name)
     return f"_{letters}" if name.startswith("_") else letters

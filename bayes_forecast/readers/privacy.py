@@ -22,6 +22,14 @@ _ROOTED = re.compile(r"~?/|[A-Za-z]:[\\/]|\\\\")
 _WORDS_BEFORE_A_PATH = re.compile(r"[\w .(\[-]+[ =(\[](?=~?/)")
 _PARAMETER = re.compile(r"[?&;]\w+=")
 _LOGIN = re.compile(r"[^/:]+:.*@")
+# An absolute path may stand inside a name, as in `eval//data/sets/c4/loss`. One folder is too few
+# to tell it from a name such as `/train/loss`.
+_FOLDER = r"[^\s/\\,'\"]++(?: [\w.]++){0,4}[/\\]+"
+_FOLDERS = re.compile(
+    r"(?<![^\s='\"(\[{,;|:/_])(?!//)(?<!:/)(?:~?/|[A-Za-z]:[\\/]+|\\{2,})"
+    rf"(?P<upper>(?:{_FOLDER})+)(?P<last>{_FOLDER})"
+)
+_BARE_METRIC = re.compile(r"(?:loss|ppl|perplexity|bpb|nll|acc|exact_match|f1)", re.I)
 
 
 def shown_path(path: str | os.PathLike[str]) -> str:
@@ -51,13 +59,42 @@ def is_secret_column(name: str) -> bool:
     return bool(_SECRET_COLUMN.search(name))
 
 
+def sets_a_secret(text: str) -> bool:
+    """As `--token abc` and `API_KEY=abc` do."""
+    return any(map(is_secret_column, map("".join, _SETTING_NAME.findall(text))))
+
+
+def without_folders(text: str) -> str:
+    """A name or a message with the folders of each absolute path as a digest.
+
+    A name comes out the same whatever stands beside it, so that sources agree on it.
+    """
+    return _FOLDERS.sub(_hidden_folders, text)
+
+
+def _hidden_folders(found: re.Match[str]) -> str:
+    # Before a bare `loss` stands the data's own name, unless the path is as short as a home's.
+    is_deep = len(re.findall(_FOLDER, found["upper"])) > 1
+    kept = found["last"] if is_deep and _BARE_METRIC.match(found.string, found.end()) else ""
+    folders = re.sub(r"[/\\]+", "/", found[0].removesuffix(kept))
+    # In digits, since letters could spell a metric such as `ce`.
+    return f"path-{int(_digest(folders), 16):010}/{kept}"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
+
+
 def shown_cell(text: str) -> str:
     """Text with a link, an absolute path or a key as a digest, which still tells it apart."""
-    settings = map("".join, _SETTING_NAME.findall(text))
-    if not _LINK_OR_PATH.search(text) and not any(map(is_secret_column, settings)):
+    if not _LINK_OR_PATH.search(text) and not sets_a_secret(text):
         return text
-    digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()
-    return f"path-{digest[:8]}"
+    return f"path-{_digest(text)}"
+
+
+def shown_column(name: str) -> str:
+    """The name of a column or a metric, without folders or a key."""
+    return shown_cell(name) if sets_a_secret(name) else without_folders(name)
 
 
 def shown_names(names: Sequence[str]) -> list[str]:

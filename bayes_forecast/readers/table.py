@@ -1,8 +1,8 @@
 """What every source is opened as: a DataFrame, and what the source states beside it."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from itertools import chain
 
@@ -61,6 +61,15 @@ class Table:
 
     def place(self, row: float) -> str:
         return f"{self.origin}, {self.unit} {int(row)}"
+
+    def rename(self, shown: Callable[[str], str]) -> None:
+        """Change the columns' names wherever they are held."""
+        self.names = list(map(shown, self.names))
+        for frame in (self.frame, *(frame for _, frame in self.set_aside)):
+            frame.columns = pd.Index(list(map(shown, frame.columns)))
+        self.left_out = [
+            replace(rows, metric=rows.metric and shown(rows.metric)) for rows in self.left_out
+        ]
 
     def note(self, text: str, code: str) -> None:
         self.notes.append(Note(text, code))

@@ -22,6 +22,7 @@ from bayes_forecast.readers.names import (
     rank_in_role,
     role_of,
 )
+from bayes_forecast.readers.privacy import without_folders
 
 type Columns = Mapping[str, str] | None
 type Where = Mapping[str, object] | None
@@ -247,5 +248,6 @@ def _named(origin: str, header: Sequence[str], role: str, theirs: str) -> str:
 
 def _matches(name: str, asked: str) -> bool:
     if name != asked and re.search(r"[*?\[]", asked):
-        return fnmatchcase(name.casefold(), asked.casefold()) and not is_beside_a_loss(name)
+        shown, pattern = (without_folders(text).casefold() for text in (name, asked))
+        return fnmatchcase(shown, pattern) and not is_beside_a_loss(name)
     return fold(name) == fold(asked)

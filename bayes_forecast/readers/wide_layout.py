@@ -18,7 +18,7 @@ from bayes_forecast.readers.names import (
     is_measured,
     is_perplexity,
 )
-from bayes_forecast.readers.privacy import shown_names
+from bayes_forecast.readers.privacy import shown_column, shown_names
 from bayes_forecast.readers.table import (
     LeftOut,
     Table,
@@ -38,20 +38,36 @@ _NOT_RUNS = re.compile(
 
 
 def find_layout(table: Table, wanted: Wanted) -> Layout:
+    """Columns lose their folders here, except runs' names, which `shown_names` cuts together."""
+    may_be_wide = wanted.reads_metrics and not table.is_log
+    if may_be_wide and _is_panel(table, wanted):
+        table.rename(_shown_in_panel)
+        return WideLayout(table, wanted, _roles(table, wanted), is_panel=True)
+    if may_be_wide and _is_headed_by_runs(table, wanted):
+        return WideLayout(table, wanted, _roles(table, wanted), is_panel=False)
+    table.rename(shown_column)
+    return LongLayout(table, wanted, _roles(table, wanted))
+
+
+def _roles(table: Table, wanted: Wanted) -> dict[str, str]:
     roles = wanted.find_roles(table.origin, table.names)
     if wanted.purpose != "live":
         roles.pop("time", None)
-    if not wanted.reads_metrics or table.is_log:
-        return LongLayout(table, wanted, roles)
-    if _is_panel(table, wanted):
-        return WideLayout(table, wanted, roles, is_panel=True)
+    return roles
+
+
+def _shown_in_panel(title: str) -> str:
+    run, dash, metric = title.rpartition(" - ")
+    return run + dash + shown_column(metric)
+
+
+def _is_headed_by_runs(table: Table, wanted: Wanted) -> bool:
+    roles = _roles(table, wanted)
     others = [name for name in table.names if name not in roles.values()]
     has_metric = any(is_loss(name) or wanted.asks_for(name) for name in others)
     may_be_runs = [name for name in others if not _NOT_RUNS.fullmatch(fold(name))]
     axes = set(roles) - {"time"}
-    if len(may_be_runs) > 1 and not has_metric and axes and axes <= {"step", "tokens"}:
-        return WideLayout(table, wanted, roles, is_panel=False)
-    return LongLayout(table, wanted, roles)
+    return len(may_be_runs) > 1 and not has_metric and bool(axes) and axes <= {"step", "tokens"}
 
 
 class WideLayout:

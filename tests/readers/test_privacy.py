@@ -3,6 +3,7 @@
 import json
 import traceback
 
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from bayes_forecast.cli import main
 from bayes_forecast.errors import InputError
 from bayes_forecast.readers import read_ladder, read_live, read_runs
+from tests.readers.checks import refused
 from tests.readers.marin import TABLE
 
 MARKER = "zqmarker"
@@ -133,3 +135,50 @@ def test_a_refusal_does_not_repeat_a_typed_path(saved, capsys):
     shown = capsys.readouterr().err
     assert shown.count("runs.csv") == 2
     assert MARKER not in shown
+
+
+SETS = [f"eval//srv/{MARKER}/{place}/c4/loss" for place in ("old", "new")]
+HISTORY = pd.DataFrame({"step": [1, 2], SETS[0]: [4.0, 3.5], SETS[1]: [5.0, 4.5]})
+HISTORIES = {
+    "columns": HISTORY.assign(**{f"C:\\Users\\{MARKER}\\x": [1, 2]}),
+    "rows": HISTORY.melt("step", var_name="metric"),
+    "panel": HISTORY.rename(columns={name: f"/srv/{MARKER}/a - {name}" for name in SETS}),
+}
+
+
+@pytest.mark.parametrize("layout", HISTORIES)
+def test_metrics_named_by_paths_lose_their_folders_and_stay_apart(saved, layout):
+    path = saved(HISTORIES[layout].to_csv(index=False))
+    with refused("several_metrics") as failure:
+        read_live(path)
+    assert MARKER not in str(failure.value)
+    for typed, shown in zip(SETS, failure.value.candidates, strict=True):
+        assert shown.endswith("/c4/loss")
+        for name in (typed, shown):
+            log = read_live(path, metric=name)
+            assert (log.metric, log.rows.loss.tolist()) == (shown, HISTORY[typed].tolist())
+    for ladder in read_runs(path, metric="*c4*").values():
+        assert MARKER not in ladder.metric + ladder.to_table().to_csv() + "".join(ladder.notes)
+
+
+@pytest.mark.parametrize("key", ["params", "schedule", "phases", "mix_effect", "select"])
+def test_a_refused_value_of_a_ladder_file_is_not_quoted_if_it_is_a_path(saved, key):
+    saved(TABLE.to_csv())
+    text = f'[[runs]]\nname = "a"\nsource = "runs.csv"\n{key} = "/srv/{MARKER}/x"\n'
+    with pytest.raises(InputError) as failure:
+        read_ladder(saved(text, "ladder.toml"))
+    assert MARKER not in str(failure.value)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"export HF_TOKEN={MARKER}, loss=x\na,1\na,2\n",
+        f"wandb login {MARKER}\nepoch 1 done\nepoch 2 done\n",
+        f"Logged in with {MARKER}, loss scaling is on\nStarting, please wait\n",
+    ],
+)
+def test_a_logs_first_line_is_not_quoted_as_a_header(saved, text):
+    with refused("unknown_format") as failure:
+        read_live(saved(text))
+    assert MARKER not in str(failure.value)

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.readers.names import is_loss, without_colour
-from bayes_forecast.readers.privacy import shown_address, shown_path
+from bayes_forecast.readers.privacy import shown_address, shown_path, without_folders
 from bayes_forecast.readers.sources import (
     console,
     delimited,
@@ -107,6 +107,9 @@ def describe(source: Source, folder: Path | None = None) -> str:
 def read_failures(origin: str) -> Iterator[None]:
     try:
         yield
+    except InputError as problem:  # it may quote a column by the name that the source gives it
+        problem.args = (without_folders(str(problem)),)
+        raise
     except MemoryError:
         raise InputError(
             f"There is not enough memory to read {origin}. Save only the columns needed, as CSV "
@@ -236,6 +239,10 @@ def _starts_a_list(start: str) -> bool:
 def _header_of_table(start: str, wanted: Wanted) -> delimited.Header | None:
     header = delimited.find_header(start, wanted)
     if header and all(prints_a_loss(without_colour(line)) for line in filter(None, header.lines)):
+        return None
+    least_known = 2 if wanted.reads_metrics else 1  # a side table may have no numbers
+    # Messages quote a table's names, and a log's first line may hold a key.
+    if header and header.known < least_known and not delimited.heads_rows(header, start):
         return None
     return header
 

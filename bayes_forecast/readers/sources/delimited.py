@@ -14,12 +14,14 @@ from bayes_forecast.errors import InputError
 from bayes_forecast.notes import counted
 from bayes_forecast.readers.cells import contains
 from bayes_forecast.readers.names import fold, role_of, tidy_text
+from bayes_forecast.readers.privacy import sets_a_secret
 from bayes_forecast.readers.sources.text import MAX_LINE_LENGTH, RECENT_LINES, is_half_written
 from bayes_forecast.readers.table import MAX_RUNS, LeftOut, Table
 from bayes_forecast.readers.wanted import Wanted
 
 _SEPARATORS = ",\t;|"
 _HEADER_WITHIN = 50  # lines
+_FIRST_ROWS = 5  # a judgement: the lines that tell a table from other text
 _NUMBER = r"(?i)^\s*[*_`]*[-+]?(?:\.?\d|nan\s*$|inf)"
 _ONLY_A_NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*(e[-+]?\d+)? ?[kmbt%]?\s*", re.I)
 _RULE = re.compile(r"[\s\x1a:=+-]*")
@@ -71,6 +73,19 @@ def find_header(start: str, wanted: Wanted) -> Header | None:
         if best and best.known >= 2 and best.heads_numbers:
             break
     return best and _with_second_row(best, lines, wanted)
+
+
+def heads_rows(header: Header, start: str) -> bool:
+    """Whether the line is no command, and most lines just under it are rows of numbers."""
+    if sets_a_secret(header.lines[0]):
+        return False
+    below = start.split("\n", RECENT_LINES)[header.line : RECENT_LINES]
+    lines = [line for line in below if not _is_rule(line)][:_FIRST_ROWS]
+    rows = [_split(line, header.separator) for line in lines]
+    if header.separator == " " and not header.known:  # any words have spaces between them
+        return all(all(map(_is_number, row[1:])) for row in rows)
+    numeric = [row for row in rows if len(row) == len(header.names) and any(map(_is_number, row))]
+    return len(numeric) >= len(rows) / 2
 
 
 def open_delimited(

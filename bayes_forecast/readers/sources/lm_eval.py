@@ -16,7 +16,7 @@ import pandas as pd
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.notes import Note, counted, listed
-from bayes_forecast.readers.privacy import shown_address
+from bayes_forecast.readers.privacy import shown_address, without_folders
 from bayes_forecast.readers.wanted import how_to_choose
 from bayes_forecast.runs.numbers import parse_number
 
@@ -126,7 +126,7 @@ def _scores(document: Document, path: Path) -> Iterator[dict[str, object]]:
         for key, value in result.scores.items():
             if isinstance(value, int | float) and "_stderr" not in key:
                 # lm-evaluation-harness writes `acc,none` for a metric and its filter.
-                metric = f"{result.task}/{key.removesuffix(',none')}"
+                metric = without_folders(f"{result.task}/{key.removesuffix(',none')}")
                 yield {"metric": metric, "value": value, **checkpoint._asdict(), **result._asdict()}
 
 
