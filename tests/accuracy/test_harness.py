@@ -238,6 +238,9 @@ def test_a_damaged_file_is_refused_by_its_name_alone(read, rungs, tmp_path, text
     [
         "pretrained=/out/{run}/step-{thousands:g}k",
         "pretrained=/out/{run}/checkpoint-2-step-{step}",
+        "pretrained=/out/{run}/checkpoint_1_{step}",
+        "pretrained=/out/{run}/checkpoint_{step}_2.pt",
+        "pretrained=/out/{run}/checkpoint_{step}_20260301",
         "pretrained=/out/{run}/epoch=0-step={step}.ckpt",
         "pretrained=/out/{run}/iteration_{step}/converted",
         "pretrained=/ckpt2/{run}/checkpoints/{step:010}/consolidated",
@@ -281,3 +284,22 @@ def test_lightevals_flag_after_the_shots_is_no_task(read, rungs, tmp_path):
 
     write_all(tmp_path, rungs, document)
     assert {task.name: task.shots for task in read().tasks} == {"piqa/acc": 5}
+
+
+def test_results_are_found_whatever_their_name_and_order_of_keys(read, rungs, tmp_path):
+    for row in rungs.itertuples():
+        (tmp_path / f"{row.Index}.json").write_text(json.dumps(plain(row), sort_keys=True))
+    (tmp_path / "other.json").write_text(json.dumps({"job": {"results": {"exit": 0}}}))
+    assert_are_the_rungs(read(), rungs)
+
+
+def test_a_task_named_by_a_path_loses_its_folders(read, rungs, tmp_path):
+    def document(row):
+        return plain(row) | {"results": {"/srv/zqmarker/tasks/piqa": {"acc,none": row.acc_piqa}}}
+
+    write_all(tmp_path, rungs, document)
+    scores = read("/srv/zqmarker/tasks/piqa/acc")
+    (task,) = scores.tasks
+    assert_are_the_rungs(scores, rungs, task.name)
+    assert task.name.endswith("/piqa/acc")
+    assert "zqmarker" not in task.name + "".join(scores.notes)

@@ -23,6 +23,9 @@ from bayes_forecast.runs.numbers import parse_number
 type Document = Mapping[str, Any]  # parsed JSON
 
 _FIRST_KEY = re.compile(r'\s*\{\s*"(?:results|config_general)"\s*:\s*\{')
+_RESULTS_KEY = re.compile(rb'"results"\s*:\s*\{')
+_HARNESS_KEYS = {"n-shot", "configs", "versions", "config_general"}
+_MOST_BYTES = 32 * 2**20  # a judgement: of a result file that only its keys mark as one
 _DATE = re.compile(r"\d{4}-\d\d-\d\dT[\d.-]*\d")
 _STEP = re.compile(
     r"[-_.]*(?<![a-z])(?:(?:epoch|checkpoint|ckpt)[-_=]?\d*[-_])*"
@@ -30,6 +33,7 @@ _STEP = re.compile(
     r"(\d+(?:\.\d+)?k|\d{1,3}(?:,\d{3})+|\d+)(?![a-z\d]).*",
     re.I,
 )
+_EPOCH_AND_STEP = re.compile(r"(?:checkpoint|ckpt)[-_]?(\d+)[-_](\d{1,7})(?:\.[a-z]+)?$", re.I)
 _CHECKPOINTS = re.compile(r"(?:checkpoint|ckpt)s?", re.I)
 _LIGHTEVAL_KEY = re.compile(r"(?P<name>.+?)(?:\|(?P<shots>\d+)(?:\|[01])?)?")
 _STAGE = re.compile(r"(?:stage|phase)[-_]?(\d+).*", re.I)
@@ -66,13 +70,27 @@ class TaskResult(NamedTuple):
 
 
 def is_results(path: Path) -> bool:
-    """Whether a file is named or begins as either harness writes it."""
+    """Whether a file is named, begins or has its keys as either harness writes it."""
     if path.suffix.lower() != ".json" or not path.is_file():
         return False
     if _DATE.fullmatch(path.stem.removeprefix("results_")):
         return True
     with path.open(encoding="utf-8-sig", errors="replace") as file:
-        return bool(_FIRST_KEY.match(file.read(256)))
+        if _FIRST_KEY.match(file.read(256)):
+            return True
+    return path.stat().st_size < _MOST_BYTES and _has_harness_keys(path.read_bytes())
+
+
+def _has_harness_keys(content: bytes) -> bool:
+    try:
+        document = json.loads(content) if _RESULTS_KEY.search(content) else None
+    except (ValueError, RecursionError):
+        return False
+    if not isinstance(document, dict) or not isinstance(document.get("results"), dict):
+        return False
+    config = document.get("config")
+    names_its_model = isinstance(config, dict) and "model_args" in config
+    return names_its_model or bool(_HARNESS_KEYS & set(document))
 
 
 def find_results(source: Path) -> list[Path]:
@@ -266,7 +284,7 @@ def _checkpoint(model: str, revision: str, path: Path) -> Checkpoint:
     in_checkpoints = [own for own, upper in pairwise(model_parts) if _CHECKPOINTS.fullmatch(upper)]
     numbered = (revision, *model_parts[:1], *(own for own in in_checkpoints if own not in above))
     bare_numbers = [place for place in numbered if place.isdecimal()]
-    steps = [found[1] for found in with_step] + bare_numbers
+    steps = list(map(_step_in, with_step)) + bare_numbers
     names = (
         [found.string for found in with_step] + [place for place in places if place] + [path.name]
     )
@@ -281,6 +299,12 @@ def _checkpoint(model: str, revision: str, path: Path) -> Checkpoint:
         origin=f"{model} {revision} {path.parent}",
         home=home,
     )
+
+
+def _step_in(found: re.Match[str]) -> str:
+    """In fairseq's `checkpoint_1_1000`, the smaller number counts epochs."""
+    pair = _EPOCH_AND_STEP.search(found[0])
+    return max(pair.groups(), key=int) if pair else found[1]
 
 
 def settle(evaluations: pd.DataFrame) -> tuple[pd.DataFrame, list[Note]]:
