@@ -348,3 +348,18 @@ def test_a_loss_spelt_infinity_is_a_failure(saved):
     rows = read_live(saved("step 1 loss 4.0\nstep 2 loss Infinity\n", "hero.log")).rows
     assert rows["logged"].tolist() == [True, True]
     assert not rows["loss"].iloc[1] < 100
+
+
+@pytest.mark.parametrize("count", [" | tokens (B): ", " | tokens [B] ", "\ntokens seen (B): "])
+def test_a_unit_beside_the_name_of_tokens_scales_them(saved, count):
+    text = f"step 100 | loss 4.0{count}1.5\nstep 200 | loss 3.5{count}3.0\n"
+    assert read_live(saved(text)).rows.tokens.tolist() == [1.5e9, 3e9]
+
+
+def test_an_evaluation_that_calls_its_iteration_a_step_is_placed_by_the_step(saved):
+    text = "".join(
+        f"iter {8 * step} step {step}: loss 3.9, iter time: 300.12ms (optimizer.step)\n"
+        f"Validating ...\nstep {8 * step}: val loss {4 - step / 1000}, val time: 1000.00ms\n"
+        for step in (100, 200, 800)
+    )
+    assert read_live(saved(text), metric="val loss").rows.step.tolist() == [100, 200, 800]

@@ -14,7 +14,7 @@ import pandas as pd
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.readers.cells import parse_printed
-from bayes_forecast.readers.names import fold, role_of, without_colour
+from bayes_forecast.readers.names import fold, role_of, split_unit, without_colour
 from bayes_forecast.readers.sources.console_lines import (
     COUNTER,
     SETTING,
@@ -120,6 +120,9 @@ def _with_steps(frame: pd.DataFrame, trainer: str, wanted: Wanted) -> pd.DataFra
         has_both = counts.notna() & steps.notna()
         count_then = counts.where(has_both).ffill()
         step_then = steps.where(has_both).ffill()
+        lone = steps[steps.notna() & ~has_both]
+        misnamed = _lesser_counts(lone, step_then.loc[lone.index], count_then.loc[lone.index])
+        steps.loc[misnamed] = step_then.loc[misnamed]
         per_step = (count_then / step_then.clip(lower=1)).round().clip(lower=1)
         converted = step_then + (counts - count_then) // per_step
         steps = steps.fillna(converted).fillna(counts)
@@ -135,11 +138,21 @@ def _with_steps(frame: pd.DataFrame, trainer: str, wanted: Wanted) -> pd.DataFra
     return _with_tokens_apart(frame, steps)
 
 
+def _lesser_counts(lone: pd.Series, step_then: pd.Series, count_then: pd.Series) -> pd.Index:
+    """The lines whose `step` as a rule repeats the iteration above, as TinyLlama's does."""
+    is_apart = (lone - step_then).abs() > 1
+    is_repeat = is_apart & ((lone - count_then).abs() <= 1)
+    return lone.index[is_repeat & (is_repeat.sum() > is_apart.sum() / 2)]
+
+
 def _with_tokens_apart(frame: pd.DataFrame, steps: pd.Series) -> pd.DataFrame:
     """A count of tokens that has a line of its own holds for the other lines of its step."""
-    if TOKENS_APART not in frame:
+    names = [name for name in frame if name.startswith(TOKENS_APART)]
+    if not names:
         return frame
-    counts = frame.pop(TOKENS_APART)
+    counts = pd.Series(np.nan, frame.index)
+    for name in names:
+        counts = counts.fillna(frame.pop(name) * split_unit(name.removeprefix(TOKENS_APART))[1])
     visits = (steps != steps.shift()).cumsum()
     counts = counts.where(steps.notna()).groupby(visits).transform("first")
     has_own = {"tokens", "total_tokens"} & set(map(role_of, frame))

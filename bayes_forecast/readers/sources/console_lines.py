@@ -17,7 +17,7 @@ from bayes_forecast.readers.wanted import Wanted
 # These lead the name of a field that is not a column of the table.
 COUNTER = "#counter "
 SETTING = "#setting "
-TOKENS_APART = "#tokens apart"  # a running count on a line without a metric
+TOKENS_APART = "#tokens apart "  # a running count on a line without a metric
 
 WHOLE = r"(?:\d{1,3}(?:[,_]\d{3})+(?!\d)|\d++)"
 _NUMBER = rf"[-+]?(?:(?:{WHOLE}(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf|infinity)\b)"
@@ -40,8 +40,9 @@ _EVALUATING = re.compile(r"\b(?:e?val|validat)(?!.*\b(?:at|after)\b)", re.I)
 _ABOUT_AN_OLD_CHECKPOINT = re.compile(r"\b(?:delet|remov|upload)", re.I)
 _RUNNING_COUNT = re.compile(r"seen|consumed|total|trained", re.I)
 _WRAPPER = r"(?:(?:tensor|[Aa]rray|np\.float\d+)\(\[?)?"  # as Python prints a library's scalar
+_UNIT = r"(?: ?[(\[](?:in )?(?:[kKMBT]|(?i:thousand|[mb]illion|trillion)s?)[)\]])?"
 _PAIR = re.compile(
-    rf"(?<![\w/.@=-])(?P<name>{_WORD}(?: {_WORD}){{0,4}})['\"]?"
+    rf"(?<![\w/.@=-])(?P<name>{_WORD}(?: {_WORD}){{0,4}}{_UNIT})['\"]?"
     rf"(?:(?: *[:=] *| +)['\"]?{_WRAPPER}(?P<value>{_NUMBER})(?P<unit>[A-Za-z]*)| *[:=])"
 )
 _LOSS_PAIR = re.compile(rf"loss\w*['\"]? *[:= ] *['\"]?{_WRAPPER}{_NUMBER}", re.I)
@@ -145,7 +146,7 @@ def _without_a_metric(fields: dict[str, slice]) -> dict[str, slice]:
     kept = {name: place for name, place in fields.items() if name.startswith(COUNTER)}
     for name, place in fields.items():
         if role_of(name) in ("tokens", "total_tokens") and _RUNNING_COUNT.search(name):
-            kept[TOKENS_APART] = place
+            kept[TOKENS_APART + name] = place
     return kept
 
 
