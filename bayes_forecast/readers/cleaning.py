@@ -19,6 +19,8 @@ from bayes_forecast.readers.wanted import how_to_name
 _STORED_INFINITY = 3.4e38  # MLflow stores infinity as the largest float; this is float32's
 _FLOAT32_ROUNDING = 1e-6  # derived: the share by which an event file's token count may be off
 # Judgements, all of these.
+_NO_LOSS = 1e9  # no loss is as large
+_ROUND_PLACEHOLDERS = [10.0**power - less for power in range(3, 10) for less in (0, 1)]
 _DIVERGED = 1.25  # times the run's best loss
 _SAME_COUNT = 0.01  # the share by which two counts of tokens agree
 _SAME_RATE = 0.1  # the share by which two rates agree, from counts that may be rounded
@@ -96,7 +98,10 @@ def _as_losses(points: Points, rows: np.ndarray, *, perplexity: bool) -> np.ndar
     loss[loss < 0] = LOGGED_NAN
     loss[loss >= _STORED_INFINITY] = np.inf
     by_name = [points.metric in launch.perplexities for launch in points.run.launches]
-    is_perplexity = (np.array(by_name, bool) | perplexity)[rows["launch"]] & (loss > 0)
+    in_nats = ~(np.array(by_name, bool) | perplexity)
+    rows = _without_placeholders(points, rows, in_nats)
+    loss = rows["loss"]
+    is_perplexity = ~in_nats[rows["launch"]] & (loss > 0)
     too_low = rows[is_perplexity & (loss <= 1)]
     if len(too_low):
         remedy = f"leave out {option('perplexity', True)}" if perplexity else "rename the column"
@@ -108,6 +113,30 @@ def _as_losses(points: Points, rows: np.ndarray, *, perplexity: bool) -> np.ndar
     loss[is_perplexity] = np.log(loss[is_perplexity])
     points.count("converted_perplexity", rows[is_perplexity])
     return rows
+
+
+def _without_placeholders(points: Points, rows: np.ndarray, in_nats: np.ndarray) -> np.ndarray:
+    """A value such as 1e9 stands for no evaluation, before the first or as a rule between them.
+
+    Anywhere else it is a failure. `in_nats` says which launches log no perplexity.
+    """
+    loss = rows["loss"]
+    large = np.flatnonzero(np.isfinite(loss) & (loss >= min(_ROUND_PLACEHOLDERS)))
+    is_no_loss = np.isin(loss[large], _ROUND_PLACEHOLDERS) | (loss[large] >= _NO_LOSS)
+    # An untrained model's perplexity is in the thousands, and a diverged one's has no bound.
+    found = large[np.where(in_nats[rows["launch"][large]], is_no_loss, loss[large] == _NO_LOSS)]
+    if not len(found):
+        return rows
+    is_real = np.isfinite(loss) & (loss > 0)
+    is_real[found] = False
+    evaluations_before = np.cumsum(is_real)[found]
+    is_alike = loss[found] == loss[found[0]]
+    gaps_filled = len(np.unique(evaluations_before[is_alike]))
+    is_the_rule = gaps_filled > max(1, is_real.sum() / 2)
+    is_dropped = np.zeros(len(rows), bool)
+    is_dropped[found] = (evaluations_before == 0) | (is_alike & is_the_rule)
+    loss[found] = np.inf
+    return points.drop("placeholder_loss", rows, is_dropped)
 
 
 def _axis(points: Points, rows: np.ndarray) -> str | None:

@@ -25,6 +25,12 @@ from bayes_forecast.readers.wanted import Wanted, how_to_choose, how_to_name
 _SIZES = ("params", "total_flops", "total_params")
 _LAUNCH_COLUMN = re.compile(r"rank|attempt|launch|restart|job|host|gpu|worker|epoch|version")
 _ARCHITECTURE = re.compile(r"depth|width|size|(n|num|numhidden)?layers?|dmodel|nembd|hiddensize")
+_DATA_SET = re.compile(
+    r"(eval|val|validation|test)?(data|dataset|set|subset|split|domain|corpus|task)(name)?"
+)
+_LATEST_POINTS = 10_000  # a judgement: enough to see two curves in one
+_LEAST_TURNS = 0.9  # a judgement: the share of points whose neighbour is of another curve
+_ROUGHER = 2  # a judgement: how much further a merged curve moves than its parts, at least
 _CHECKPOINT_ENDING = re.compile(
     r"[-_/@. ]+\(?(?:global_?)?(?:step|iter|checkpoint|ckpt)[-_= ]?\d+k?\)?"
     r"(?:[-_]tokens?[-_]?[\d.]+[MBT])?$|@\d+k?$",
@@ -48,6 +54,8 @@ class Grouping:
         The user's own columns, by name.
     is_logged : numpy.ndarray
         Whether each row has a metric.
+    metrics : dict
+        Each metric's values, row for row.
     """
 
     table: Table
@@ -56,6 +64,7 @@ class Grouping:
     rows: pd.DataFrame
     extras: dict[str, pd.Categorical]
     is_logged: np.ndarray
+    metrics: dict[str, np.ndarray]
 
     def runs(self) -> tuple[np.ndarray, list[str]]:
         """Each row's run, numbered in order of first appearance, and the runs' names."""
@@ -214,7 +223,7 @@ class Grouping:
         self._refuse_splits_of_the_data(title, values)
         if _LAUNCH_COLUMN.search(name):
             return False
-        return is_always_filled and self._are_side_by_side(values, runs)
+        return is_always_filled and self._are_side_by_side(name, values, runs)
 
     def _refuse_splits_of_the_data(self, title: str, values: pd.Categorical) -> None:
         present = values[self.is_logged].remove_unused_categories().categories
@@ -235,7 +244,7 @@ class Grouping:
             code="several_metrics",
         )
 
-    def _are_side_by_side(self, values: pd.Categorical, runs: np.ndarray) -> bool:
+    def _are_side_by_side(self, name: str, values: pd.Categorical, runs: np.ndarray) -> bool:
         """Whether each value brings a curve of its own, from one start or over the same ground."""
         axis = self._axis()
         if axis is None and not set(_SIZES) & set(self.rows):
@@ -251,9 +260,28 @@ class Grouping:
         highest = curves.groupby(level="run").max()
         common_span = lowest["end"] - highest["start"]
         whole_span = highest["end"] - lowest["start"]
-        overlap = (common_span >= whole_span / 2) & (highest["shared"] > 0.5)
+        overlap = common_span >= whole_span / 2
         start_together = ~(lowest["start"] < highest["start"])
-        return bool((overlap | start_together).all())
+        if ((overlap & (highest["shared"] > 0.5)) | start_together).all():
+            return True
+        # At steps of their own, they may as well be the shards that one curve goes round.
+        if not (overlap | start_together).all():
+            return False
+        return bool(_DATA_SET.fullmatch(name)) or self._zigzags(
+            points.nlargest(_LATEST_POINTS, "at")
+        )
+
+    def _zigzags(self, points: pd.DataFrame) -> bool:
+        """Whether the values take turns, and their curves are far smoother apart than as one."""
+        for metric in self.metrics.values():
+            own = points.assign(loss=metric[points.index])
+            own = own[np.isfinite(own["loss"])].sort_values("at", kind="stable")
+            changes = own.groupby("run")[["value", "loss"]].diff().dropna().abs()
+            apart = own.groupby(["run", "value"])["loss"].diff().abs().sum()
+            takes_turns = (changes["value"] > 0).mean() > _LEAST_TURNS
+            if takes_turns and changes["loss"].sum() > _ROUGHER * apart > 0:
+                return True
+        return False
 
     def _split(
         self, title: str, values: pd.Categorical, runs: np.ndarray, names: list[str]

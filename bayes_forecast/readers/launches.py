@@ -170,7 +170,8 @@ def _with_trials_apart(launches: list[Launch]) -> list[Launch]:
         return launches
     groups = [[launches[0]]]
     for launch in launches[1:]:
-        if _begins_again_and_stops_short(groups[-1], [launch]):
+        own = [earlier for earlier in groups[-1] if earlier.table.rank == launch.table.rank]
+        if _begins_again_and_stops_short(own, [launch]):
             groups.append([])
         groups[-1].append(launch)
     if len(groups) == 1:

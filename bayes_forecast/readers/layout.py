@@ -146,7 +146,9 @@ class LongLayout:
         self._check_ranges(rows)
         self._refuse_rival_steps(parsed)
         self._note_conventions(rows)
-        grouping = Grouping(table, self.wanted, self.roles, rows, parsed.extras, parsed.is_logged)
+        grouping = Grouping(
+            table, self.wanted, self.roles, rows, parsed.extras, parsed.is_logged, parsed.values
+        )
         runs, names = grouping.runs()
         self._refuse_steps_by_epoch(parsed, runs)
         plans = self._plans(rows, runs, names)
@@ -191,6 +193,8 @@ class LongLayout:
         ranks = parsed.counters.get("rank")
         if ranks is not None and np.any(ranks == 0):
             axes["rank"] = ranks
+        elif self.table.rank is not None:
+            axes["rank"] = np.full(len(parsed.rows), float(self.table.rank))
         # Of series that are equally dense, one that is not read comes last, and says more.
         densest = sorted(parsed.series, key=lambda name: parsed.series[name].sum())[-1:]
         # A table that `import` wrote has a perplexity's name beside its logarithm.

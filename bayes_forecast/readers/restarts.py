@@ -93,7 +93,21 @@ def replay_starts(positions: np.ndarray) -> np.ndarray:
     place = np.unique(positions, return_inverse=True)[1]
     are_repeats = (previous[:-1] >= 0) & (previous[1:] >= 0)
     are_neighbours = (np.diff(previous) == 1) | (np.diff(place) == 1)
-    return np.flatnonzero(are_repeats & are_neighbours & (np.diff(positions) > 0))
+    is_start = are_repeats & are_neighbours & (np.diff(positions) > 0)
+    return np.flatnonzero(is_start & ~_are_detours(positions, previous)[:-1])
+
+
+def _are_detours(positions: np.ndarray, previous: np.ndarray) -> np.ndarray:
+    """The points that only redo old ones, after which the series goes on from where it was.
+
+    A run that went back would have to pass its furthest step again.
+    """
+    furthest = np.maximum.accumulate(positions)
+    is_behind = positions < furthest
+    stretch = np.cumsum(~is_behind)
+    leaps_on = np.append(is_behind[:-1] & (positions[1:] > furthest[:-1]), False)
+    breaks_new_ground = is_behind & (previous < 0)
+    return is_behind & np.isin(stretch, np.setdiff1d(stretch[leaps_on], stretch[breaks_new_ground]))
 
 
 def _is_shuffled(positions: np.ndarray) -> bool:
@@ -131,6 +145,8 @@ def _marked_as_void(points: Points, rows: np.ndarray) -> np.ndarray:
             continue
         for row, step in launch.table.restarts:
             is_earlier = (rows["launch"] < index) | (is_own & (rows["row"] < row))
+            if launch.table.rank is not None:  # each process marks its own
+                is_earlier &= rows["rank"] == launch.table.rank
             began = np.fmin.reduce(rows["time"][is_own & ~is_earlier], initial=np.nan)
             is_void |= is_earlier & (rows["step"] >= step) & ~(rows["time"] > began)
     return is_void

@@ -48,6 +48,7 @@ class Table:
     run: str = ""  # the run that it belongs to, if no column says so
     run_id: str = ""
     version: str = ""  # a launch's own folder or ID; it may or may not continue an earlier one
+    rank: int | None = None  # of the process that wrote it, if its folder says so
     architecture: frozenset[tuple[str, str]] = frozenset()  # the sizes in its hyperparameters
     stands_alone: bool = False  # never a launch of a run with another name
     stated: Plan = field(default_factory=dict)  # by a configuration beside the numbers

@@ -30,8 +30,10 @@ FALLING = [(100, 4.0), (200, 3.5), (300, 3.25), (400, 3.125)]
         ([(200, 3.51)], [4, 3.51, 3.25, 3.125]),
         ([(200, 3.51), (500, 3)], [4, 3.51, 3.25, 3.125, 3]),
         ([(200, 3.51), (300, 3.26)], [4, 3.51, 3.26]),
+        ([(100, 4.01), (200, 3.51), (500, 3)], [4.01, 3.51, 3.25, 3.125, 3]),
+        ([(100, 4.01), (200, 3.51), (350, 3.2), (500, 3)], [4.01, 3.51, 3.2, 3]),
     ],
-    ids=["late", "redone", "redone on the way", "replayed"],
+    ids=["late", "redone", "redone on the way", "replayed", "two redone", "replayed anew"],
 )
 def test_only_a_replay_voids_later_points(saved, later, expected):
     assert losses(saved(printed(FALLING + later))) == expected
@@ -140,6 +142,79 @@ def test_a_console_log_counts_its_latest_unread_lines(saved, ending, unread):
 def test_a_table_counts_its_latest_unread_lines(saved, text, unread):
     log = read_live(saved(text))
     assert (log.rows.loss.tolist(), log.unread_lines) == ([4, 3], unread)
+
+
+@pytest.mark.parametrize("mark", ["#", "# "])
+def test_a_row_that_is_commented_out_is_counted_and_no_run(saved, mark):
+    text = f"run,params,tokens,loss\na,1M,1B,4\n{mark}b,2M,2B,9\nc,3M,3B,3\n"
+    ladder = read_runs(saved(text))["loss"]
+    assert list(ladder.plans.index) == ["a", "c"]
+    assert ladder.account == {"kept": 2, "commented_rows": 1}
+
+
+def test_runs_that_are_all_numbered_with_a_hash_are_no_comments(saved):
+    ladder = read_runs(saved("run,params,tokens,loss\n#1,1M,1B,4\n#2,2M,2B,3\n"))["loss"]
+    assert list(ladder.plans.index) == ["#1", "#2"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "later", "unread"),
+    [
+        ("50400,3.1\n500,3\n", [500], 0),
+        ("5300,3.2\n", [], 1),
+        ("1000,3\n", [1000], 0),
+        ("5000,3\n", [5000], 0),
+    ],
+)
+def test_a_line_glued_to_a_torn_one_gives_no_step(saved, ending, later, unread):
+    text = "step,loss\n" + "".join(f"{step},{loss}\n" for step, loss in FALLING)
+    log = read_live(saved(text + ending))
+    assert (log.rows.step.tolist(), log.unread_lines) == ([100, 200, 300, 400, *later], unread)
+
+
+@pytest.mark.parametrize(
+    ("column", "gap", "runs"), [("dataset", 0.01, 2), ("which", 0.5, 2), ("shard", 0, 1)]
+)
+def test_curves_at_offset_steps_stay_apart(column, gap, runs):
+    steps = np.arange(1000, 3000, 50)
+    is_second = steps % 100 > 0
+    table = pd.DataFrame({"step": steps, "loss": 2 + 20 / steps**0.5 + gap * is_second})
+    table[column] = np.where(is_second, "pile", "c4")
+    assert read_live(table).rows.groupby("run").size().tolist() == [40 // runs] * runs
+
+
+@pytest.mark.parametrize("big", [1e9, 1e10, 9999])
+def test_a_placeholder_is_no_loss_and_hides_no_failure(big):
+    def read(*values):
+        return losses(pd.DataFrame({"step": range(1, len(values) + 1), "loss": values}))
+
+    assert read(big, big, 4, 3.5) == [4, 3.5]
+    assert read(big, 4, big, 3.5, big) == [4, 3.5]
+    assert read(4, 3.5, 3, big) == read(4, 3.5, 3, np.inf)
+
+
+def test_folders_of_ranks_are_one_run(tmp_path):
+    write_events(tmp_path / "rank_0", [(step, {"loss": loss}) for step, loss in FALLING], 0, 0)
+    behind = [(step, {"loss": loss + 1}) for step, loss in FALLING[:3]]
+    write_events(tmp_path / "rank_1", behind, 1, 0)
+    assert losses(tmp_path) == [4.5, 4, 3.75]
+    assert losses(f"{tmp_path}#rank_1") == [5, 4.5, 4.25]
+
+
+@pytest.mark.parametrize("names", [("rank_4", "rank_8"), ("eval_60m", "eval_120m")])
+def test_folders_that_only_look_like_ranks_or_splits_are_runs(tmp_path, names):
+    for name in names:
+        write_events(tmp_path / name, [(step, {"loss": loss}) for step, loss in FALLING], 0)
+    assert set(read_live(tmp_path).rows.run) == set(names)
+
+
+@pytest.mark.parametrize("tag", ["loss", "eval/loss"])
+def test_folders_of_evaluation_sets_are_metrics(tmp_path, tag):
+    for level, name in enumerate(["train", "eval_c4", "eval_pile"], 3):
+        write_events(tmp_path / name, [(1, {tag if level > 3 else "loss": level})], 0)
+    with refused("several_metrics"):
+        read_live(tmp_path)
+    assert losses(tmp_path, metric=f"eval_c4/{tag}") == [4]
 
 
 def test_a_damaged_end_of_an_event_file_is_unread(tmp_path):

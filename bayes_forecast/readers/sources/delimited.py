@@ -6,9 +6,12 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from bayes_forecast.errors import InputError
 from bayes_forecast.notes import counted
@@ -25,6 +28,9 @@ _FIRST_ROWS = 5  # a judgement: the lines that tell a table from other text
 _NUMBER = r"(?i)^\s*[*_`]*[-+]?(?:\.?\d|nan\s*$|inf)"
 _ONLY_A_NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*(e[-+]?\d+)? ?[kmbt%]?\s*", re.I)
 _RULE = re.compile(r"[\s\x1a:=+-]*")
+_SPREADSHEET_ERROR = re.compile(r"#(?:N/A|[A-Z/0]+[!?])")
+_RECENT_COUNTS = 10  # a judgement: the rows that show a log's rhythm
+_LEAP = 5  # a judgement: the intervals by which a glued count is out of that rhythm, at least
 _TOTALS = ("total", "totals", "grandtotal", "sum", "average", "avg", "mean", "median")
 # With those of its arguments that are not the cell's text.
 _TEX_COMMAND = re.compile(
@@ -98,6 +104,8 @@ def open_delimited(
     frames = [reading.frame(text) for text in _body(blocks, header.line)]
     table.frame = _joined(frames or [reading.frame("")])
     _leave_out_totals(table)
+    if wanted.reads_metrics:
+        _leave_out_glued(table, wanted)
     if header.line > 1:
         skipped = counted(header.line - 1, "line")
         table.note(f"Skipped {skipped} above the header of {origin}.", "title_rows")
@@ -265,6 +273,52 @@ def _leave_out_totals(table: Table) -> None:
         table.frame = frame.iloc[:-1]
 
 
+def _leave_out_glued(table: Table, wanted: Wanted) -> None:
+    """A crash inside a line's first cell leaves its digits before those of the next line."""
+    frame = table.frame
+    name = next(iter(frame), "")
+    if role_of(name) not in ("step", "tokens") and name != wanted.step_key:
+        return
+    cells = frame.iloc[:, 0]
+    lengths = pc.binary_length(pa.array(cells, pa.large_string())).fill_null(0)
+    growth = np.diff(lengths.to_numpy(), append=0)
+    longer = np.flatnonzero((growth[:-1] > 0) & (growth[1:] < 0)) + 1
+    if len(longer) > max(2, len(frame) / _RECENT_COUNTS):  # the rows are in no order
+        return
+    glued = []
+    for place in longer:
+        before = list(cells.iloc[max(place - _RECENT_COUNTS, 0) : place])
+        if _is_glued(before, cells.iat[place], list(cells.iloc[place + 1 : place + 2])):
+            glued.append(frame.index[place])
+    if glued:
+        table.left_out.append(LeftOut("unread_lines", glued))
+        table.frame = frame.drop(glued)
+
+
+def _is_glued(before: list[str], cell: str, after: list[str]) -> bool:
+    """Whether a count is the start of the one that was due, and then one to resume at."""
+    if not all(str(text).isdecimal() for text in (*before, cell, *after)):
+        return False
+    counts = list(map(int, before))
+    intervals = [later - earlier for earlier, later in pairwise(counts)]
+    if len(intervals) < 2 or min(intervals[-2:]) < 0:
+        return False
+    longest = max(intervals)
+    if int(cell) <= counts[-1] + _LEAP * longest:
+        return False
+    due = [counts[-1] + interval for interval in intervals if interval >= 0]
+    for cut in range(1, len(cell)):
+        resumed = int(cell[cut:])
+        is_torn = any(str(count).startswith(cell[:cut]) for count in due)
+        if not is_torn or cell[cut] == "0" or resumed > max(due):
+            continue
+        if after and min(np.abs(intervals)) <= int(after[0]) - resumed <= longest:
+            return True
+        if not after and longest and any((count - resumed) % longest == 0 for count in due):
+            return True
+    return False
+
+
 class _Reading:
     """One pass over the rows under a header. A later header may change the columns."""
 
@@ -275,6 +329,7 @@ class _Reading:
         self.names: list[str] | None = header.names  # None while another table is passed over
         self.next_row = header.line + 1
         self.recent: list[str] = []
+        self.has_plain_rows = False  # if every row begins with #, that is part of a name such as #1
 
     def frame(self, text: str) -> pd.DataFrame:
         grid = self._parse(self._without_cut_line(text))
@@ -335,13 +390,14 @@ class _Reading:
 
     def _rows_without_numbers(self, grid: pd.DataFrame) -> pd.DataFrame:
         """Those that may be a header, a caption, a rule or a comment."""
-        is_comment = grid[0].str.startswith(("# ", "```")).to_numpy(bool)
+        is_comment = grid[0].str.startswith(("#", "```")).to_numpy(bool)
         candidates = np.flatnonzero(~is_comment)
         for position in reversed(grid.columns):
             cells = grid[position].iloc[candidates]
             candidates = candidates[~contains(cells, _NUMBER)]
             if not len(candidates):
                 break
+        self.has_plain_rows |= len(candidates) + is_comment.sum() < len(grid)
         return grid.iloc[np.union1d(candidates, np.flatnonzero(is_comment))]
 
     def _is_header(self, cells: list[str]) -> bool:
@@ -365,7 +421,9 @@ class _Reading:
     def _is_data(self, row: int, cells: list[str]) -> bool:
         if all(map(_RULE.fullmatch, cells)) or cells[0].startswith("```"):
             return False
-        if cells[0].startswith("# ") or (cells[0].startswith("#") and not any(cells[1:])):
+        if self._is_comment(cells):
+            if any(map(_ONLY_A_NUMBER.fullmatch, cells[1:])):
+                self.table.left_out.append(LeftOut("commented_rows", [row]))
             return False
         is_alone = len(self.header.names) > 1 and not any(cells[1:])
         is_prose = " " in cells[0] and self.wanted.purpose != "table" and len(cells) > 3
@@ -374,6 +432,13 @@ class _Reading:
             self.table.left_out.append(LeftOut("text_rows", [row]))
             return False
         return True
+
+    def _is_comment(self, cells: list[str]) -> bool:
+        if not cells[0].startswith("#"):
+            return False
+        if cells[0].startswith("# ") or not any(cells[1:]):
+            return True
+        return self.has_plain_rows and not _SPREADSHEET_ERROR.fullmatch(cells[0])
 
     def _named(self, grid: pd.DataFrame) -> pd.DataFrame:
         if self.names is None:

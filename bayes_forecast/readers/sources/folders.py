@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bayes_forecast.errors import InputError, option
@@ -29,6 +29,8 @@ _SPLIT = re.compile(
     r"(?:(?P<stem>.+)[-_])?(?P<split>train(ing)?|val|valid|validation|eval|evaluation|test|dev)",
     re.I,
 )
+_NAMED_EVALUATION = re.compile(r"(?:val|valid|validation|eval|evaluation)[-_].+", re.I)
+_RANK = re.compile(r"(?:global_|local_)?rank[-_]?(\d+)", re.I)
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class _LogFile:
     subfolder: str
     run: str  # its subfolder without launches and checkpoints, or "" for the folder's own
     version: str
+    rank: int | None = None
 
 
 def open_folder(folder: Path, origin: str, wanted: Wanted, open_file: FileOpener) -> list[Table]:
@@ -48,6 +51,8 @@ def open_folder(folder: Path, origin: str, wanted: Wanted, open_file: FileOpener
         raise _nothing_found(folder, origin, has_empty_logs=bool(notes))
     kind = next(iter(kinds))
     files = kinds.pop(kind)
+    if kind != _TRAINER_STATE:
+        files = _with_ranks(files, wanted)
     runs = list(dict.fromkeys(file.run for file in files))
     check_run_count(origin, len(runs))
     splits = _splits(origin, runs, wanted) if kind == _EVENTS else []
@@ -78,6 +83,7 @@ def _open(file: _LogFile, wanted: Wanted, open_file: FileOpener, *, is_split: bo
     for table in tables:
         table.run = table.run or run
         table.version = file.version
+        table.rank = file.rank
         table.architecture = _architecture(file.path.with_name("hparams.yaml"))
     return tables
 
@@ -104,16 +110,38 @@ def _find(folder: Path, origin: str, kind: str, notes: list[Note]) -> list[_LogF
     return files
 
 
+def _with_ranks(files: list[_LogFile], wanted: Wanted) -> list[_LogFile]:
+    """Folders rank_0, rank_1 and so on are one run's processes, unless one was chosen as a run."""
+    parted = {file: _without_rank(file) for file in files}
+    ranks: dict[str, set[int | None]] = {}
+    for file, own in parted.items():
+        if own.rank is not None:
+            # Ranks count from 0 without a gap, unlike those in a sweep over adapters.
+            is_chosen = _is_named(file.run, own.run, wanted)
+            ranks.setdefault(own.run, set()).add(None if is_chosen else own.rank)
+    runs = {run for run, found in ranks.items() if found == set(range(len(found)))}
+    return [own if own.run in runs else file for file, own in parted.items()]
+
+
+def _without_rank(file: _LogFile) -> _LogFile:
+    parts = file.run.split("/")
+    found = next(filter(None, map(_RANK.fullmatch, parts)), None)
+    if not found:
+        return file
+    parts.remove(found[0])
+    return replace(file, run="/".join(parts), rank=int(found[1]))
+
+
 def _time_in_name(path: Path) -> list[str | int]:
     return natural_order(path.name.partition("tfevents")[2].split(".")[:2])
 
 
 def run_and_split(subfolder: str) -> tuple[str, str]:
-    """As in `gpt/validation`, `gpt_val`, or the `gpt/loss_val` that `add_scalars` makes."""
+    """As in `gpt/validation`, `gpt_val`, `gpt/eval_c4`, or the `gpt/loss_val` of `add_scalars`."""
     parent, _, last = subfolder.rpartition("/")
     match = _SPLIT.fullmatch(last)
     if not match:
-        return subfolder, ""
+        return (parent, last) if _NAMED_EVALUATION.fullmatch(last) else (subfolder, "")
     if match["stem"] and not is_loss(match["stem"]):
         return f"{parent}/{match['stem']}".lstrip("/"), match["split"]
     return parent, match["split"]
@@ -128,6 +156,10 @@ def _splits(origin: str, subfolders: list[str], wanted: Wanted) -> list[str]:
             by_run.setdefault(run, []).append(subfolder)
     splits = []
     for run, own in by_run.items():
+        # With no training beside them, `eval_60m` and `eval_120m` may well be runs.
+        last_parts = [subfolder.rpartition("/")[2] for subfolder in own]
+        if run not in subfolders and all(map(_NAMED_EVALUATION.fullmatch, last_parts)):
+            continue
         named = [subfolder for subfolder in own if _is_named(subfolder, run, wanted)]
         if len(named) > 1:
             raise InputError(

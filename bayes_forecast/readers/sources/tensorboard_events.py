@@ -80,7 +80,8 @@ class _Tags(dict[str, int | None]):
     def __missing__(self, tag: str) -> int | None:
         name = tidy_text(tag)
         says_its_split = names_training(name) or names_evaluation(name)
-        if self.split and not says_its_split and not self.wanted.places(name):
+        names_its_data = not self.split.isalpha()  # `eval_c4` and `eval_pile` share their tags
+        if self.split and (names_its_data or not says_its_split) and not self.wanted.places(name):
             name = f"{self.split}/{name}"
         self.names.append(name)
         is_kept = name in self.wanted.columns_to_keep(self.names, most_others=0)
