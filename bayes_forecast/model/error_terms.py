@@ -382,8 +382,8 @@ MOST_UNUSUAL = 0.06
 FAR_POWER = 3
 # Judgements, with the tracking backtests in view: how much a departure stretches the curve for each
 # e-fold before the end, how much it bends it, and how alike the runs of one plan are.
-DEPARTURE_STRETCH = 0.08
-DEPARTURE_BEND = 0.15
+DEPARTURE_STRETCH = 0.07
+DEPARTURE_BEND = 0.125
 HERO_CORRELATION = 0.8
 # Chosen by the tracking backtest: a hero's own slope, in log loss per e-fold of its run.
 HERO_SLOPE = 0.005
