@@ -400,15 +400,21 @@ def _off_curve(
 
 
 def _recovery(off: np.ndarray, covariance: np.ndarray, first: int) -> int | None:
-    """The first reading that is back on the old curve, and likelier so than on a shifted one."""
+    """The first reading that is back on the old curve, and likelier so than on a shifted one.
+
+    If the next reading is back too, their evidence counts together.
+    """
     covariance = covariance[: len(off), : len(off)]
     spread = np.sqrt(np.diag(covariance))
     unshifted = -0.5 * (off / spread) ** 2 - np.log(spread)
     shift_size = max(np.abs(off).max(), SHIFT_SIZE)
     shifted = log_densities(np.linalg.cholesky(covariance + shift_size**2), off)
+    evidence = unshifted - shifted
+    peak = np.maximum.accumulate(np.abs(off))
+    is_back = np.abs(off) < np.minimum(BACK_ON_CURVE * spread, peak / 2)
+    from_next = np.append(np.where(is_back, np.maximum(evidence, 0), 0)[1:], 0)
     for row in range(first, len(off)):
-        is_back = abs(off[row]) < min(BACK_ON_CURVE * spread[row], np.abs(off[:row]).max() / 2)
         needed = 0 if row == 1 else np.log(RECOVERY_ODDS)
-        if is_back and unshifted[row] - shifted[row] > needed:
+        if is_back[row] and evidence[row] > 0 and evidence[row] + from_next[row] > needed:
             return row
     return None
