@@ -31,6 +31,9 @@ _SUPERSCRIPT = re.compile("[\u00b2\u00b3\u00b9\u2070-\u2079]")
 _ANNOTATION = re.compile(r"\s*(?:\(?(?:±|\+/?-)\s*[\d.,]+%?\)?|[*†‡]+)$")
 _SAMPLE = 500  # a judgement: cells of a column that are searched for its decimal mark
 _EPOCH_SECONDS = (1e9, 4e9)  # 2001 to 2096; a smaller number is time elapsed
+# Left out, since several zones share a name such as CST.
+_ZONE_NAME = r" (?:UTC|[A-Z]{1,2}[DEGKMS]T)\b"
+_WHOLE_DATE = r"\d+[/.-]\w+[/.-]\d+|[A-Za-z]{3}.*\b20\d\d\b"  # and not a time of day alone
 
 
 class Cells:
@@ -92,16 +95,27 @@ class Cells:
         return [math.nan if number == LOGGED_NAN else number for number in numbers]
 
     def times(self, name: str) -> np.ndarray:
-        """Seconds since 1970, from those, finer units or ISO dates, by default in UTC."""
+        """Seconds since 1970, from those, finer units or dates. Without an offset they are UTC."""
         column = self._column(name)
         if pd.api.types.is_numeric_dtype(column):
             return _epoch_seconds(column.to_numpy(float, na_value=np.nan))
-        texts = column.astype("str").str.strip().str.removesuffix(" UTC").str.replace(",", ".")
+        texts = column.astype("str").str.strip().str.replace(_ZONE_NAME, "", regex=True)
+        texts = texts.str.replace(r",(\d)", r".\1", regex=True)
         numbers = _cast(texts)
         if numbers is not None:
             return _epoch_seconds(numbers)
         dates = pd.to_datetime(texts, format="ISO8601", utc=True, errors="coerce")
-        if (dates.isna() & contains(texts, r"\d")).any():
+        is_other_style = dates.isna() & contains(texts, _WHOLE_DATE)
+        others = _local_dates(texts[is_other_style])
+        if others is None:
+            self.table.note(
+                f"The dates of {name!r} in {self.table.origin} may have the day or the month "
+                "first. Write them as in 2026-03-01 10:00.",
+                "ambiguous_dates",
+            )
+        elif len(others):
+            dates = dates.dt.as_unit("us").fillna(others.dt.as_unit("us"))
+        if others is not None and (dates.isna() & contains(texts, r"\d")).any():
             self.table.note(
                 f"Left out the cells of {name!r} in {self.table.origin} that are not dates "
                 "such as 2026-03-01 10:00.",
@@ -236,6 +250,21 @@ def _shows_decimal_comma(texts: list[str], *, is_loss: bool) -> bool | None:
 
 def _plainly(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold().rstrip(".")
+
+
+def _local_dates(texts: pd.Series) -> pd.Series | None:
+    """With the day or the month first, whichever goes back less often; None if that cannot tell."""
+    month_first, day_first = (
+        pd.to_datetime(texts, format="mixed", dayfirst=dayfirst, utc=True, errors="coerce")
+        for dayfirst in (False, True)
+    )
+    if month_first.equals(day_first):
+        return month_first
+    month_first_reversals = (month_first.diff() < pd.Timedelta(0)).sum()
+    day_first_reversals = (day_first.diff() < pd.Timedelta(0)).sum()
+    if month_first_reversals == day_first_reversals:
+        return None
+    return month_first if month_first_reversals < day_first_reversals else day_first
 
 
 def _epoch_seconds(values: np.ndarray) -> np.ndarray:

@@ -30,7 +30,7 @@ _OTHER_NAMES = dict.fromkeys((*PLAN_ROLES, "seed", "state", "value"), "") | {
     "samples": "consumed_samples samples_vs_steps",
     "lr": "learning_rate train/learning_rate train/lr optim/learning_rate optim/lr "
     "optim/learning_rate_group0 lr-AdamW lr-Adam",
-    "time": "_timestamp timestamp wall_time datetime date",
+    "time": "_timestamp timestamp wall_time datetime date logged_at ts created_at",
     "params": f"{_ACTIVE_COUNTS} n_params num_params parameters n_parameters num_parameters "
     "parameter_count param_count model_size model_params N",
     "total_params": "total_parameters params_total n_params_total n_total_params "

@@ -54,6 +54,8 @@ def with_context(
     reading: Mapping[str, Any],
 ) -> Logs:
     """The tracked logs, with what else `track` was given. `reading` is for `read_live`."""
+    for log in tracked.values():
+        _require_clear_dates(log)
     reading = {**reading, "perplexity": False}
     names = [watch] if isinstance(watch, str | LiveLog) else list(watch or ())
     watched = {}
@@ -72,3 +74,10 @@ def with_context(
         None if events is None else read_events(events),
         hero if hero is None or isinstance(hero, RunSet) else read_plan(hero),
     )
+
+
+def _require_clear_dates(log: LiveLog) -> None:
+    """Without its dates, a log that has stopped would pass for a live one."""
+    for note in log.notes:
+        if note.code == "ambiguous_dates":
+            raise InputError(str(note), note.code)

@@ -88,7 +88,8 @@ def heartbeat(
 
 
 def _ends_timed(rows: pd.DataFrame, latest: float) -> bool:
-    return bool((rows["time"].tail(1) <= latest).any())
+    """Whether one of the last two rows has a time. One blank does not put the clock out."""
+    return bool((rows["time"].tail(2) <= latest).any())
 
 
 def usual_wait(tokens: np.ndarray, seconds: np.ndarray) -> float:

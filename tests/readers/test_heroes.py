@@ -144,6 +144,8 @@ NOON = 1772366400
         ("timestamp", [1000 * NOON, 1000 * (NOON + 60)]),
         ("wall_time", [f"{NOON}.0", f"{NOON + 60}.0"]),
         ("date", ["2026-03-01 12:00", "2026-03-01T14:01:00+02:00"]),
+        ("ts", ["Sun Mar  1 12:00:00 2026", "Sun Mar  1 12:01:00 PST 2026"]),
+        ("created_at", ["March 1, 2026 12:00 PM", "2026-03-01 12:01:00,000 CET"]),
     ],
 )
 def test_times_come_as_seconds_since_the_epoch(saved, column, cells):
@@ -158,8 +160,9 @@ def test_times_come_as_seconds_since_the_epoch(saved, column, cells):
 
 def test_what_is_not_a_date_gives_no_time(saved):
     assert read_live(saved("step,time,loss\n1,12.5,4\n")).rows.time.isna().all()
-    log = read_live(saved("step,date,loss\n1,01/02/2026,4\n"))
-    assert (log.rows.time.isna().all(), codes(log)) == (True, ["unread_times"])
+    for cell, code in (("01/02/2026", "ambiguous_dates"), ("10:00:05", "unread_times")):
+        log = read_live(saved(f"step,date,loss\n1,{cell},4\n"))
+        assert (log.rows.time.isna().all(), codes(log)) == (True, [code])
 
 
 @pytest.mark.parametrize(

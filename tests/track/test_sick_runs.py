@@ -62,6 +62,24 @@ def test_a_log_is_stale_after_three_of_its_gaps(hero_a, healthy, keywords, statu
     assert bf.track(hero_a.fit, healthy[:20], **keywords).status == status
 
 
+@pytest.mark.parametrize("style", ["%m/%d/%Y %I:%M %p", "%d.%m.%Y %H:%M", "%d/%m/%y %H:%M", "%c"])
+def test_dates_in_any_style_show_that_a_log_has_stopped(hero_a, healthy, style):
+    log = healthy[:20].assign(timestamp=healthy["timestamp"].dt.strftime(style))
+    assert bf.track(hero_a.fit, log, as_of="2026-03-22").status == "on track"
+    assert bf.track(hero_a.fit, log, as_of="2026-03-24").status == "stale"
+
+
+def test_dates_that_may_have_the_day_or_the_month_first_are_refused(hero_a, healthy):
+    log = healthy[:10].assign(timestamp=healthy["timestamp"].dt.strftime("%m/%d/%Y %H:%M"))
+    assert refusal(bf.track, hero_a.fit, log) == "ambiguous_dates"
+
+
+def test_a_blank_last_timestamp_keeps_no_dead_job_alive(hero_a, healthy):
+    log = healthy[:20].assign(timestamp=healthy["timestamp"][:19])
+    assert bf.track(hero_a.fit, log, as_of="2026-03-21").status == "on track"
+    assert bf.track(hero_a.fit, log, as_of="2026-03-30").status == "stale"
+
+
 def test_an_ended_run_is_never_stale(hero_a, healthy):
     assert bf.track(hero_a.fit, healthy).status == "on track"
 
