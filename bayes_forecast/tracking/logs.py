@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from bayes_forecast.errors import InputError, option
+from bayes_forecast.notes import Note
 from bayes_forecast.readers import Source, read_events, read_live, read_plan
 from bayes_forecast.runs.runset import LiveLog, RunSet
 
@@ -79,5 +80,5 @@ def with_context(
 def _require_clear_dates(log: LiveLog) -> None:
     """Without its dates, a log that has stopped would pass for a live one."""
     for note in log.notes:
-        if note.code == "ambiguous_dates":
+        if isinstance(note, Note) and note.code == "ambiguous_dates":
             raise InputError(str(note), note.code)
