@@ -17,6 +17,7 @@ SAME_RATIO = 1.3  # judgement: ratios to 6ND within this factor show no trend wi
 POSSIBLE_TOKENS = (0.5, 1e6)  # judgement: per parameter, for the typical rung
 FEWEST_TOKENS = 0.005  # judgement: per parameter, for any rung; a real one has 0.036
 OTHER_UNIT = 300.0  # judgement: a missing suffix is a factor of 1,000, and so is a sequence
+SHORT_RUN = 1.0  # judgement: so many tokens per parameter can be meant, however long the rungs are
 OTHER_BATCH = 1.5  # derived: below the 2 of a forgotten device or accumulation step
 SMALLEST_BATCH = 1 / 30  # judgement: of the smallest rung's; a sequence has hundreds of tokens
 FIRST_STEPS = 10  # judgement: a log may count from 0, which matters before this step
@@ -150,7 +151,9 @@ def _require_same_convention(ladder: RunSet, heroes: pd.DataFrame) -> None:
 def _require_same_units(rungs: pd.DataFrame, heroes: pd.DataFrame) -> None:
     usual = _tokens_per_parameter(rungs)
     ratios = _tokens_per_parameter(heroes)
-    odd = _beyond(ratios / ratios.clip(usual.min(), usual.max()), OTHER_UNIT)
+    relative = ratios / ratios.clip(usual.min(), usual.max())
+    is_only_short = (relative < 1) & (ratios >= SHORT_RUN)
+    odd = _beyond(relative[~is_only_short], OTHER_UNIT)
     if len(odd):
         run = odd.index[0]
         raise InputError(

@@ -281,3 +281,11 @@ def test_steps_that_contradict_the_batch_are_refused_but_a_ramp_is_not():
     assert (error.code, "d1024" in str(error)) == ("batch_mismatch", True)
     ramped = steps + 3 * steps.groupby(LADDER["run"]).transform("min")
     assert not problems(found(LADDER.assign(step=ramped.round())))
+
+
+def test_a_short_hero_after_long_rungs_is_no_slip_of_units(marin_fit):
+    short = bf.forecast(marin_fit, params="500B", total_tokens="1T")
+    assert short.final["lower_90"].item() < short.final["upper_90"].item() < 2.8
+    with pytest.raises(bf.InputError) as caught:
+        bf.forecast(marin_fit, params="23B", total_tokens="18B")
+    assert caught.value.code == "hero_units_mismatch"

@@ -16,6 +16,7 @@ from bayes_forecast.model.features import points_of
 from bayes_forecast.model.ladder_model import LadderModel
 from bayes_forecast.model.training_data import select_training_data
 from bayes_forecast.planning import resolve_hero
+from bayes_forecast.prediction import sample_heroes
 from tests.ladders import SIZES, scattered_ladder, simulated_ladder, true_loss
 
 HERO = {"params": 1.5e10, "total_tokens": 3e11}
@@ -101,7 +102,8 @@ def test_a_run_is_not_behind_for_lacking_the_others_decay(sweep):
 def test_the_mean_is_near_the_median_from_the_first_step(power):
     table = simulated_ladder().assign(loss=lambda rows: rows["loss"] ** power)
     plan = pd.DataFrame({"run": "hero", **HERO, "tokens": np.geomspace(3e6, 3e11, 12)})
-    draws = bf.forecast(bf.fit(table), plan).draws["loss"].values
+    forecast = bf.forecast(bf.fit(table), plan)
+    _, draws = sample_heroes(forecast.fit, forecast.hero, 40_000)  # a skewed mean needs many
     np.testing.assert_allclose(draws.mean(axis=0), np.median(draws, axis=0), rtol=0.05)
 
 
