@@ -20,6 +20,7 @@ from bayes_forecast.readers.sources import (
     folders,
     frames,
     json_records,
+    latex,
     lm_eval,
     mlflow_store,
     tensorboard_events,
@@ -211,7 +212,7 @@ def _open_text(file: TextFile, wanted: Wanted) -> list[Table]:
         raise InputError(message, code="bad_json")
     blocks = file.blocks()
     if "\\begin{tabular" in start:
-        start = delimited.tex_as_text(file.whole())
+        start = latex.tex_as_text(file.whole())
         blocks = iter([(1, start)])
     header = _header_of_table(start, wanted)
     if not (header and header.known > 1 and header.heads_numbers):
