@@ -243,9 +243,9 @@ def forecast(
 
 
 def forecast_without_cooldowns(fit: Fit, hero: RunSet, intervals: Iterable[float]) -> Forecast:
-    """What `forecast` gives for a new fit, less the `cooled_` columns, which take half its time."""
+    """What `forecast` gives for a new fit, less the `cooled_` columns, which are slow to draw."""
     levels = interval_levels(intervals)
-    runs, assumed = resolve_hero(fit.ladder, None, hero, {}, None, None)
+    runs, assumed = resolve_hero(fit.ladder, None, hero)
     return _read(replace(fit, issued=_issue(fit, runs, assumed, levels.values())), levels)
 
 

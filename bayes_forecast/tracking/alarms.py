@@ -77,8 +77,9 @@ def alarm_rows(fit: Fit, issued: Issued, updated: Updated, metric: str) -> list[
     tracked = Series(metric, live.evaluations)
     rows = []
     episodes = _sized_episodes(updated)
-    departure = _departure(updated) if live.since else np.full(len(live.evaluations), np.nan)
-    departure -= _later_shifts(updated)
+    departure = np.full(len(live.evaluations), np.nan)
+    if live.since:
+        departure = _departure(updated) - _later_shifts(updated)
     for episode in episodes:
         rows.append(_alarm(episode, tracked, departure, updated))
     for episode, event in _outgrown_events(updated):
